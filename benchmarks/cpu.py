@@ -1,0 +1,56 @@
+"""One prompt on the CPU in fp32, against diffusers (Linux): cpu.py MODEL_FOLDER."""
+
+import re
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+ROUNDS = 3
+PROMPT = "A red fox crosses a snowy field at dawn, its breath hanging in the cold air. " * 4
+folder = sys.argv[1]
+
+
+def load(who: str):
+    if who == "flux2-te":
+        from flux2_te import Encoder
+
+        return Encoder.load(folder, device="cpu", precision="fp32").encode
+    import torch
+    from diffusers import Flux2KleinPipeline
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    return lambda prompt: Flux2KleinPipeline._get_qwen3_prompt_embeds(model, tokenizer, prompt)
+
+
+def measure(who: str) -> None:
+    unshared = [0]
+
+    def watch() -> None:
+        while True:
+            status = Path("/proc/self/status").read_text()
+            unshared[0] = max(unshared[0], int(re.search(r"RssAnon:\s*(\d+)", status)[1]) * 1024)
+            time.sleep(0.02)
+
+    threading.Thread(target=watch, daemon=True).start()
+    encode, times = load(who), []
+    for _ in range(ROUNDS):
+        began = time.perf_counter()
+        encode(PROMPT)
+        times.append(time.perf_counter() - began)
+    print(statistics.median(times), unshared[0])
+
+
+if len(sys.argv) > 2:
+    measure(sys.argv[2])
+else:
+    results = {}
+    for who in ("flux2-te", "diffusers"):  # apart, since both at once need over 24 GB
+        output = subprocess.check_output([sys.executable, __file__, folder, who], text=True)
+        results[who], memory = map(float, output.split())
+        print(f"{who}: {results[who]:.1f} s a prompt, {memory / 1e9:.2f} GB unshared")
+    print(f"{results['diffusers'] / results['flux2-te']:.2f} x faster")

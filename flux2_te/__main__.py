@@ -1,0 +1,3 @@
+from flux2_te.cli import main
+
+main()

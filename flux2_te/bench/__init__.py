@@ -1,0 +1,1 @@
+"""Timings of kernels and whole prompts, beside what limits them and what they replace."""

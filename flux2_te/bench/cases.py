@@ -1,0 +1,145 @@
+"""Each kernel at a model's shape, beside its torch equivalent, with the work that it must do."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, cast
+
+import torch
+from torch import Tensor
+
+from flux2_te.engine import Engine
+from flux2_te.model import torch_ops
+from flux2_te.model.forward import Ops, Residual
+from flux2_te.model.fp8 import quantize_rows
+from flux2_te.model.rows import Rows, Span
+from flux2_te.model.torch_ops import TorchOps
+from flux2_te.model.weights import DTYPES, Layer, Rotary
+
+if TYPE_CHECKING:
+    from flux2_te.kernels.ops import TritonOps
+
+
+@dataclass(frozen=True)
+class Case:
+    """`ours` and `theirs` take an input, which they may overwrite, and a layer."""
+
+    name: str
+    input: Tensor
+    ours: Callable[[Tensor, Layer], object]
+    theirs: Callable[[Tensor, Layer], object]
+    flops: float = 0.0
+    moved_bytes: float = 0.0
+    values: Callable[[object], Tensor] = lambda result: cast(Tensor, result)  # what to compare
+
+
+def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[Case]:
+    config, device, length = engine.spec.config, engine.trunk.device, engine.spec.max_length
+    spans = [Span(i * length, length, keys) for i, keys in enumerate(key_counts)]
+    rows, count, keys = Rows.on(device, spans), length * len(spans), sum(key_counts)
+    rotary, dtype = Rotary.build(config, length, device), DTYPES[engine.plan.arithmetic]
+    oracle, size, hidden = TorchOps(config, rotary), dtype.itemsize, config.hidden
+    generator = torch.Generator(device).manual_seed(0)
+
+    def random(width: int) -> Tensor:
+        return torch.randn(count, width, generator=generator, device=device, dtype=dtype)
+
+    def op(name: str, input: Tensor, call: Callable[[Ops, Tensor, Layer], object]) -> Case:
+        ops = engine.trunk.ops
+        return Case(name, input, lambda *a: call(ops, *a), lambda *a: call(oracle, *a))
+
+    def add(name: str, field: str) -> Case:
+        h = random(getattr(layer, field).weight.shape[1])
+
+        def call(ops: Ops, total: Tensor, layer: Layer) -> Tensor:
+            x = Residual(total)
+            ops.add_product(x, h, getattr(layer, field))
+            return ops.read(x, None)
+
+        return replace(op(name, random(hidden), call), flops=2 * h.numel() * hidden)
+
+    def without_pad_keys(qkv: object) -> Tensor:
+        kept = cast(Tensor, qkv).clone()
+        for start, _, some in spans:
+            kept[start + some : start + length, config.q_width :] = 0
+        return kept
+
+    qkv = random(config.q_width + 2 * config.kv_width)
+    pairs = sum(k * (k + 1) // 2 + (length - k) * k for k in key_counts)
+    cases = [
+        replace(
+            op("RMSNorm", random(hidden), lambda o, x, w: o.read(Residual(x), w.mlp_gain)),
+            moved_bytes=2 * count * hidden * size,
+        ),
+        replace(
+            op("norm, QKV, K rotary", random(hidden), lambda o, x, w: o.qkv(Residual(x), w, rows)),
+            flops=2 * hidden * (count * config.q_width + keys * 2 * config.kv_width),
+            values=without_pad_keys,
+        ),
+        replace(
+            op("Q rotary, attention", qkv, lambda o, x, w: o.attend(x, w, rows)),
+            flops=4 * pairs * config.q_width,
+            moved_bytes=2 * (count * config.q_width + keys * config.kv_width) * size,
+        ),
+        add("output matmul, add", "attention_out"),
+        replace(
+            op("norm, gate/up, SwiGLU", random(hidden), lambda o, x, w: o.gate(Residual(x), w)),
+            flops=4 * count * hidden * config.mlp_width,
+        ),
+        add("down matmul, add", "down"),
+    ]
+    if engine.plan.backend == "triton":
+        ops = cast("TritonOps", engine.trunk.ops)
+        cases += _parts(ops, oracle, rows, qkv, random, layer.qkv.scales is not None)
+    return cases
+
+
+def _parts(
+    ops: "TritonOps",
+    oracle: TorchOps,
+    rows: Rows,
+    qkv: Tensor,
+    random: Callable[[int], Tensor],
+    fp8: bool,
+) -> list[Case]:
+    """The small kernels that run inside the ops, alone."""
+    from flux2_te.kernels.activation import finish
+    from flux2_te.kernels.norm import quantize
+    from flux2_te.kernels.rotary import rotate_keys
+
+    config, size = ops.config, qkv.element_size()
+
+    def our_rotary(x: Tensor, layer: Layer) -> Tensor:
+        rotate_keys(x, layer.k_gain, ops.rotary, rows, config, ops.card)
+        return x
+
+    def their_rotary(x: Tensor, layer: Layer) -> Tensor:
+        oracle.rotate_keys(x, layer.k_gain, rows)
+        return x
+
+    def dequantized(result: object) -> Tensor:
+        codes, scales = cast(tuple[Tensor, Tensor], result)
+        return codes.float() * scales[:, None]
+
+    keys, wide = sum(span.keys for span in rows.spans), len(qkv) * config.mlp_width
+    cases = [
+        Case("K norm, rotary", qkv, our_rotary, their_rotary, 0, 2 * keys * config.kv_width * size),
+        Case(
+            "SwiGLU",
+            random(2 * config.mlp_width),
+            lambda x, _: finish(x, True, ops.card),
+            lambda x, _: torch_ops.gated_activation(x),
+            moved_bytes=3 * wide * size,
+        ),
+    ]
+    if fp8:
+        cases.append(
+            Case(
+                "FP8 quantisation",
+                random(config.mlp_width),
+                lambda x, _: quantize(Residual(x), None, 0.0, ops.card),
+                lambda x, _: quantize_rows(x),
+                moved_bytes=wide * (size + 1),
+                values=dequantized,
+            )
+        )
+    return cases

@@ -1,0 +1,78 @@
+"""A benchmark's report as tables and as a chart."""
+
+from typing import BinaryIO
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from flux2_te.bench.prompts import MATMULS
+from flux2_te.bench.run import Report
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(first, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in others:
+        table.add_column(heading, justify="right")
+    return table
+
+
+def _small(error: float | None) -> str:
+    return "-" if error is None else f"{error:.1e}"
+
+
+def print_report(report: Report) -> None:
+    console = Console(markup=False, highlight=False, emoji=False, width=100)
+    console.print(f"{report.model} on {report.device}, {report.backend} backend")
+    console.print(f"prompts: {report.prompts}, median {report.median_tokens:g} tokens")
+    for precision, rows in report.kernels.items():
+        limits = report.ceilings[precision]
+        console.print(
+            f"\n{precision} ceilings: copy {limits.bytes_per_second / 1e9:,.0f} GB/s, "
+            f"matmul {limits.flops_per_second / 1e12:,.4g} TFLOP/s"
+        )
+        table = _table("kernel", "prompts", "us", "torch us", "rate", "ceiling", "error")
+        for row in rows:
+            timings = ["WRONG", "", "", ""]
+            if row.seconds and row.torch_seconds and row.rate is not None:
+                timings = [
+                    f"{row.seconds * 1e6:,.1f}",
+                    f"{row.torch_seconds * 1e6:,.1f}",
+                    f"{row.rate:,.{0 if row.rate >= 10 else 2}f} {row.unit}",
+                    f"{row.share:.0%}",
+                ]
+            table.add_row(row.name, str(row.prompts), *timings, _small(row.error))
+        console.print(table)
+    table = _table("whole prompts", "prompts", "ms a prompt", "x matmuls", "differs by")
+    for whole in report.whole_prompts:
+        table.add_row(
+            whole.name,
+            str(whole.prompts),
+            f"{whole.seconds_per_prompt * 1e3:,.2f}",
+            f"{whole.times_matmuls:.3f}",
+            _small(whole.difference),
+        )
+    console.print(table)
+
+
+def draw_report(report: Report, file: BinaryIO, kind: str) -> None:
+    from matplotlib.figure import Figure
+
+    sizes = sorted({row.prompts for row in report.whole_prompts})
+    figure = Figure(figsize=(9, 2.6), dpi=110, layout="constrained")
+    title = f"{report.model} on {report.device}: ms a prompt, lower is better"
+    figure.suptitle(title, parse_math=False)
+    for place, size in enumerate(sizes, 1):
+        rows = [row for row in report.whole_prompts if row.prompts == size]
+        rows.sort(key=lambda row: row.seconds_per_prompt, reverse=True)
+        axes = figure.add_subplot(1, len(sizes), place)
+        colours = [
+            "#d95f02" if "flux2-te" in row.name else "#444444" if row.name == MATMULS else "#aaaaaa"
+            for row in rows
+        ]
+        times = [row.seconds_per_prompt * 1e3 for row in rows]
+        axes.bar_label(axes.barh([row.name for row in rows], times, color=colours), fmt=" %.2f")
+        axes.set(title="one prompt" if size == 1 else f"batch of {size}", xticks=[])
+        axes.margins(x=0.18)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(file, format=kind)

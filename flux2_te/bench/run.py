@@ -1,0 +1,112 @@
+"""One run of the benchmark: what was measured, on what, with which versions."""
+
+import logging
+import platform
+import random
+import statistics
+import string
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from importlib import metadata
+from itertools import cycle, islice
+
+import torch
+
+from flux2_te.bench.cases import make_cases
+from flux2_te.bench.kernels import Ceilings, KernelRow, measure_ceilings, measure_kernel
+from flux2_te.bench.prompts import PromptRow, measure_prompts
+from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
+from flux2_te.engine import Engine, explaining_memory, start
+from flux2_te.errors import Flux2TEError
+from flux2_te.machine import probe
+from flux2_te.options import Options
+from flux2_te.spec import resolve
+from flux2_te.version import VERSION
+
+log = logging.getLogger("flux2_te")
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    device: str
+    backend: str
+    prompts: str
+    median_tokens: float
+    versions: dict[str, str]
+    ceilings: dict[str, Ceilings]  # by precision, as are the kernels
+    kernels: dict[str, list[KernelRow]]
+    whole_prompts: list[PromptRow]
+
+
+def _made_up_prompts(engine: Engine) -> list[str]:
+    """Random letters, about as many tokens as long captions have: 70 to 114 with the template."""
+    rng, tokenize = random.Random(0), engine.spec.tokenize
+    texts = []
+    for _ in range(64):
+        text, wanted = "", min(rng.randint(70, 114), engine.spec.max_length - 2)
+        while tokenize([text])[0].uncut < wanted:
+            text += rng.choice(string.ascii_lowercase + "     ")
+        texts.append(text)
+    return texts
+
+
+def _versions() -> dict[str, str]:
+    versions = {"flux2-te": VERSION, "python": platform.python_version()}
+    for name in ("torch", "triton", "transformers", "diffusers"):
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+def run_benchmark(
+    options: Options,
+    shape: str | None,
+    precisions: Sequence[str],
+    texts: Sequence[str] | None,
+    with_peers: bool,
+) -> Report:
+    machine = probe(options.device)
+    if machine.interpreter and options.backend == "triton":
+        raise Flux2TEError("TRITON_INTERPRET is set, and the interpreter's times are no timings")
+    checkpoint = None
+    if options.model is None:
+        if shape is None and machine.gpu is None:
+            log.info("no CUDA GPU in use: timing the torch backend on the small shape tiny")
+        shape = shape or ("klein-4b" if machine.gpu else "tiny")
+        # A large table is needed only to fit a real tokenizer.
+        config = SHAPES[shape]
+        vocabulary = SHAPES["klein-4b" if options.tokenizer else "tiny"].vocabulary
+        checkpoint = RandomCheckpoint(f"{shape} shape", replace(config, vocabulary=vocabulary))
+    spec = resolve(options, checkpoint)
+    engines = [start(spec, replace(options, precision=precision)) for precision in precisions]
+    device, sizes = engines[0].trunk.device, sorted({1, engines[0].plan.batch_size})
+    source, texts = "from a file" if texts else "made up", texts or _made_up_prompts(engines[0])
+    lengths = [len(tokens.ids) for tokens in spec.tokenize(texts)]
+    ceilings, kernels = {}, {}
+    with (
+        torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+        explaining_memory("lower --batch-size, or leave out --peers"),
+    ):
+        for engine in engines:
+            precision, layers = engine.plan.precision, list(engine.trunk.weights.layers)
+            ceilings[precision] = limits = measure_ceilings(device, precision)
+            kernels[precision] = [
+                measure_kernel(case, layers, size, engine.plan, limits)
+                for size in sizes
+                for case in make_cases(engine, layers[0], list(islice(cycle(lengths), size)))
+            ]
+        right = [e for e in engines if all(row.seconds for row in kernels[e.plan.precision])]
+        whole = measure_prompts(right, texts, sizes, with_peers) if right else []
+    return Report(
+        model=spec.checkpoint.name,
+        device=machine.gpu.name if machine.gpu else f"{device.type} ({platform.machine()})",
+        backend=engines[0].plan.backend,
+        prompts=f"{len(texts):,} {source}",
+        median_tokens=statistics.median(lengths),
+        versions=_versions(),
+        ceilings=ceilings,
+        kernels=kernels,
+        whole_prompts=whole,
+    )

@@ -1,0 +1,58 @@
+"""Timing that is fair to every contender: warmed up, interleaved, and reported as medians."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import torch
+
+Key = TypeVar("Key")
+Work = Callable[[], object]
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def graphed(work: Work, device: torch.device) -> Work:
+    """`work` as one CUDA graph, which takes launch time out of it; unchanged off CUDA."""
+    if device.type != "cuda":
+        return work
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        work()
+    with torch.cuda.graph(graph, stream=stream):
+        work()
+
+    def replay(keep_alive: Work = work) -> None:  # a graph does not own the tensors that it reads
+        graph.replay()
+
+    return replay
+
+
+def race(
+    contenders: Mapping[Key, Work], device: torch.device, rounds: int, turn_seconds: float
+) -> dict[Key, float]:
+    """The median seconds of one call of each, by the wall clock, until the device has finished.
+
+    Contenders take turns, so that a card that heats up slows them all alike. A turn is long enough
+    for the card to settle at that work's own clock rate, and its first half is not counted.
+    """
+    times: dict[Key, list[float]] = {key: [] for key in contenders}
+    for work in contenders.values():
+        for _ in range(3 if device.type == "cuda" else 1):  # to compile, and to capture graphs
+            work()
+    synchronize(device)
+    for _ in range(rounds):
+        for key, work in contenders.items():
+            turn: list[float] = []
+            while not turn or sum(turn) < turn_seconds:
+                began = time.perf_counter()
+                work()
+                synchronize(device)
+                turn.append(time.perf_counter() - began)
+            times[key] += turn[len(turn) // 2 :]
+    return {key: statistics.median(values) for key, values in times.items()}

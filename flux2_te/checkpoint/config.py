@@ -1,0 +1,153 @@
+"""A trunk's sizes, read from a transformers `config.json`. What is not implemented is refused."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from flux2_te.errors import Flux2TEError
+
+FAMILIES = ("qwen3", "llama", "mistral")
+MAX_HEAD_SIZE = 256  # attention holds whole heads on chip
+
+_EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+
+
+@dataclass(frozen=True)
+class Config:
+    family: str
+    hidden: int
+    mlp_width: int
+    depth: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    eps: float
+    theta: float
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    windows: tuple[tuple[int, int], ...] = ()  # (layer, sliding window), where there is one
+
+    @property
+    def qk_norm(self) -> bool:
+        return self.family == "qwen3"
+
+    @property
+    def q_width(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_size
+
+    @property
+    def layer_parameters(self) -> int:
+        """How many elements one layer's matrices hold."""
+        return self.hidden * (2 * self.q_width + 2 * self.kv_width + 3 * self.mlp_width)
+
+
+def parse_config(raw: dict[str, Any], origin: str) -> Config:
+    """The trunk that `raw` describes. Errors begin with `origin`, the file's name."""
+    try:
+        _refuse_unimplemented(raw)
+        return _parse(raw)
+    except ValueError as error:
+        raise Flux2TEError(f"{origin}: {error}") from None
+
+
+def _positive(raw: dict[str, Any], key: str, default: Any = None, whole: bool = True) -> Any:
+    value = default if raw.get(key) is None else raw[key]
+    if value is None:
+        raise ValueError(f"{key} is missing")
+    if type(value) not in ((int,) if whole else (int, float)) or not 0 < value < math.inf:
+        kind = "whole number" if whole else "number"
+        raise ValueError(f"{key} must be a positive {kind}, not {value!r}")
+    return value
+
+
+def _section(raw: dict[str, Any], key: str) -> dict[str, Any]:
+    section = raw.get(key) or {}
+    if not isinstance(section, dict):
+        raise ValueError(f"{key} must be an object, not {section!r}")
+    return section
+
+
+def _refuse_unimplemented(raw: dict[str, Any]) -> None:
+    for key in _EXPERT_KEYS:
+        if raw.get(key):
+            raise ValueError(f"mixture-of-experts (MoE) models are not implemented ({key} is set)")
+    if raw.get("model_type") not in FAMILIES:
+        raise ValueError(
+            f"model_type {raw.get('model_type')!r} is not implemented; "
+            f"the types read are {', '.join(FAMILIES)}"
+        )
+    if quantization := _section(raw, "quantization_config") or _section(raw, "quantization"):
+        raise ValueError(
+            f"quantised checkpoints are not implemented (quantization_config: "
+            f"{quantization.get('quant_method', quantization)}); use bf16, fp16 or fp32 weights"
+        )
+    for key in ("rope_scaling", "rope_parameters"):
+        rope = _section(raw, key)
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        if kind != "default":
+            raise ValueError(f"rope scaling is not implemented ({key} has type {kind!r})")
+        if any(isinstance(value, dict) for value in rope.values()):
+            raise ValueError(f"{key} for each layer type are not implemented")
+    for section in (raw, _section(raw, "rope_parameters")):
+        if section.get("partial_rotary_factor") not in (None, 1):
+            raise ValueError("partial_rotary_factor is not implemented")
+    if raw.get("hidden_act", "silu") not in ("silu", "swish"):
+        raise ValueError(f"hidden_act {raw['hidden_act']!r} is not implemented; only silu is")
+    if raw.get("is_causal") is False:
+        raise ValueError("bidirectional attention is not implemented (is_causal is false)")
+
+
+def _windows(raw: dict[str, Any], depth: int) -> tuple[tuple[int, int], ...]:
+    """Each family's own rule, and its defaults, as transformers applies them."""
+    kinds = raw.get("layer_types") or []
+    if not isinstance(kinds, list):
+        raise ValueError(f"layer_types must be a list, not {kinds!r}")
+    for kind in kinds:
+        if kind not in ("full_attention", "sliding_attention"):
+            raise ValueError(f"layer_types holds {kind!r}, which is not implemented")
+    family = raw["model_type"]
+    slides = family == "mistral" or (family == "qwen3" and raw.get("use_sliding_window"))
+    if not slides or raw.get("sliding_window", 4096) is None:
+        return ()
+    window = _positive(raw, "sliding_window", 4096)
+    if kinds:
+        return tuple((i, window) for i, kind in enumerate(kinds) if kind == "sliding_attention")
+    first = raw.get("max_window_layers", 28) if family == "qwen3" else 0
+    if type(first) is not int:
+        raise ValueError(f"max_window_layers must be a whole number, not {first!r}")
+    return tuple((i, window) for i in range(first, depth))
+
+
+def _parse(raw: dict[str, Any]) -> Config:
+    family = raw["model_type"]
+    hidden, heads = _positive(raw, "hidden_size"), _positive(raw, "num_attention_heads")
+    depth = _positive(raw, "num_hidden_layers")
+    kv_heads = _positive(raw, "num_key_value_heads", heads)
+    head_size = _positive(raw, "head_dim", 128 if family == "qwen3" else hidden // heads)
+    if heads % kv_heads:
+        raise ValueError(f"num_key_value_heads ({kv_heads}) must divide the {heads} heads")
+    if head_size % 2 or head_size > MAX_HEAD_SIZE:
+        raise ValueError(f"head_dim must be even and at most {MAX_HEAD_SIZE}, not {head_size}")
+    # transformers 5 nests theta, and that wins. Its default of 10000 would be silently wrong.
+    rope = _section(raw, "rope_parameters")
+    theta = _positive(rope, "rope_theta", raw.get("rope_theta"), whole=False)
+    return Config(
+        family=family,
+        hidden=hidden,
+        mlp_width=_positive(raw, "intermediate_size"),
+        depth=depth,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        vocabulary=_positive(raw, "vocab_size"),
+        eps=float(_positive(raw, "rms_norm_eps", 1e-6, whole=False)),
+        theta=float(theta),
+        attention_bias=family != "mistral" and bool(raw.get("attention_bias")),
+        mlp_bias=family == "llama" and bool(raw.get("mlp_bias")),
+        windows=_windows(raw, depth),
+    )

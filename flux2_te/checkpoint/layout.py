@@ -1,0 +1,72 @@
+"""The names and shapes of the tensors that a trunk needs."""
+
+from collections.abc import Collection
+
+from flux2_te.checkpoint.config import Config
+from flux2_te.errors import Flux2TEError
+
+Shape = tuple[int, ...]
+
+EMBEDDING = "embed_tokens.weight"
+FINAL_NORM = "norm.weight"
+_PREFIXES = ("model.", "", "language_model.model.", "model.language_model.")
+
+
+def layer_shapes(config: Config) -> dict[str, Shape]:
+    hidden, mlp = config.hidden, config.mlp_width
+    shapes: dict[str, Shape] = {
+        "input_layernorm.weight": (hidden,),
+        "post_attention_layernorm.weight": (hidden,),
+    }
+    if config.qk_norm:
+        shapes["self_attn.q_norm.weight"] = shapes["self_attn.k_norm.weight"] = (config.head_size,)
+    for name, shape, bias in (
+        ("self_attn.q_proj", (config.q_width, hidden), config.attention_bias),
+        ("self_attn.k_proj", (config.kv_width, hidden), config.attention_bias),
+        ("self_attn.v_proj", (config.kv_width, hidden), config.attention_bias),
+        ("self_attn.o_proj", (hidden, config.q_width), config.attention_bias),
+        ("mlp.gate_proj", (mlp, hidden), config.mlp_bias),
+        ("mlp.up_proj", (mlp, hidden), config.mlp_bias),
+        ("mlp.down_proj", (hidden, mlp), config.mlp_bias),
+    ):
+        shapes[f"{name}.weight"] = shape
+        if bias:
+            shapes[f"{name}.bias"] = shape[:1]
+    return shapes
+
+
+def needed_shapes(config: Config, last_tap: int) -> dict[str, Shape]:
+    """Every tensor up to `last_tap`. Only a tap at the model's depth has the final norm."""
+    shapes: dict[str, Shape] = {EMBEDDING: (config.vocabulary, config.hidden)}
+    for index in range(last_tap):
+        shapes |= {f"layers.{index}.{name}": shape for name, shape in layer_shapes(config).items()}
+    if last_tap == config.depth:
+        shapes[FINAL_NORM] = (config.hidden,)
+    return shapes
+
+
+def find_prefix(names: Collection[str], origin: str) -> str:
+    for lead in ("", "text_encoder."):
+        for prefix in _PREFIXES:
+            if lead + prefix + EMBEDDING in names:
+                return lead + prefix
+    raise Flux2TEError(
+        f"{origin}: the tensor model.{EMBEDDING} is missing, under every known prefix "
+        f"(the first names are {', '.join(sorted(names)[:3]) or 'none'})"
+    )
+
+
+def refuse_unread(
+    names: Collection[str], prefix: str, needed: Collection[str], origin: str
+) -> None:
+    """A scale, bias or adapter in a layer that we run must never be passed over in silence."""
+    layers = tuple(
+        {f"{prefix}layers.{n.split('.')[1]}." for n in needed if n.startswith("layers.")}
+    )
+    for name in names:
+        unread = name.startswith(layers) and name.removeprefix(prefix) not in needed
+        if unread and not name.endswith("rotary_emb.inv_freq"):  # a buffer that old files kept
+            raise Flux2TEError(
+                f"{origin}: the config does not account for the tensor {name}. "
+                "Quantised weights and unmerged adapters are not implemented"
+            )

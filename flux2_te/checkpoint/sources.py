@@ -1,0 +1,94 @@
+"""Where a model's files are: in a folder, or in a hub repository and its cache."""
+
+import re
+from pathlib import Path
+from typing import Protocol
+
+from flux2_te.errors import Flux2TEError
+
+PRESETS = {
+    "klein-4b": "black-forest-labs/FLUX.2-klein-4B",
+    "klein-9b": "black-forest-labs/FLUX.2-klein-9B",
+}
+_OTHER_WAYS = (
+    "pass --model with a folder that holds the weights, or --model tiny to try the program offline"
+)
+
+
+class Source(Protocol):
+    name: str
+
+    def find(self, *names: str) -> Path | None:
+        """The first of these files that the model has, as a local path."""
+
+
+class Folder:
+    def __init__(self, root: Path) -> None:
+        self.name = str(root)
+        self._root = root
+
+    def find(self, *names: str) -> Path | None:
+        return next((self._root / name for name in names if (self._root / name).is_file()), None)
+
+
+class Hub:
+    """Asks the network only for files that are not cached, and keeps to one commit."""
+
+    def __init__(self, repository: str) -> None:
+        self.name = repository
+        self._commit: str | None = None
+
+    def find(self, *names: str) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        for fetch in (try_to_load_from_cache, self._download):
+            for name in names:
+                found = fetch(self.name, name, revision=self._commit)
+                if isinstance(found, str):
+                    self._commit = Path(found).parents[name.count("/")].name
+                    return Path(found)
+        return None
+
+    @staticmethod
+    def _download(repository: str, name: str, revision: str | None) -> str | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return hf_hub_download(repository, name, revision=revision)
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.GatedRepoError:
+            problem = (
+                f"{repository} is gated. Accept its licence at https://huggingface.co/{repository} "
+                "and log in (`hf auth login`, or set HF_TOKEN)"
+            )
+        except errors.RepositoryNotFoundError:
+            problem = (
+                f"{repository} is neither a folder here nor a hub repository that you can see. "
+                "Check the name, log in if it is private (`hf auth login`, or set HF_TOKEN)"
+            )
+        except Exception as error:  # a download that breaks off raises the HTTP client's own errors
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            problem = (
+                f"{name} of {repository} is not cached and could not be downloaded ({cause}). "
+                "Check the connection, the free disk and HF_HUB_OFFLINE"
+            )
+        raise Flux2TEError(f"{problem}, or {_OTHER_WAYS}")
+
+
+def open_source(model: str) -> Source:
+    if model in PRESETS:
+        return Hub(PRESETS[model])
+    path = Path(model).expanduser()
+    if model and path.is_dir():
+        return Folder(path.resolve())
+    if path.is_file():
+        raise Flux2TEError(f"--model {model} is a file; pass the folder that holds its config.json")
+    if re.fullmatch(r"\w([\w.-]{0,94}\w)?/\w([\w.-]{0,94}\w)?", model, re.ASCII) and not (
+        "--" in model or ".." in model or model.endswith(".git")
+    ):
+        return Hub(model)
+    raise Flux2TEError(
+        f"--model {model!r} is not a folder, a hub id (owner/name), "
+        f"or one of {', '.join(PRESETS)} and tiny"
+    )

@@ -1,0 +1,87 @@
+"""Seeded random models with a byte tokenizer: `tiny`, and the real shapes for benchmarks."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from flux2_te.checkpoint.config import Config
+from flux2_te.checkpoint.layout import EMBEDDING, needed_shapes
+from flux2_te.checkpoint.tensors import Stored
+from flux2_te.recipes import KLEIN
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_KLEIN_4B = Config("qwen3", 2560, 9728, 36, 32, 8, 128, vocabulary=151936, eps=1e-6, theta=1e6)
+SHAPES = {
+    "tiny": Config("qwen3", 64, 160, 28, 4, 2, 32, vocabulary=272, eps=1e-6, theta=1e6),
+    "klein-4b": _KLEIN_4B,
+    "klein-9b": replace(_KLEIN_4B, hidden=4096, mlp_width=12288),
+}
+_MOST_DRAWS = 1_048_573  # a prime, so that no two rows of a larger tensor are alike
+
+
+@dataclass(frozen=True)
+class RandomTensor:
+    """Values that bf16 holds exactly, the same on every machine. Gains are far from 1."""
+
+    name: str
+    shape: tuple[int, ...]
+
+    @cached_property
+    def _draws(self) -> Tensor:
+        import torch
+
+        # RandomState's stream is frozen across numpy's releases.
+        generator = np.random.RandomState(zlib.crc32(self.name.encode()))
+        values = generator.random_sample(min(math.prod(self.shape), _MOST_DRAWS))
+        if len(self.shape) == 1:
+            values += 0.5
+        else:
+            values = (values - 0.5) * (12 / (1 if self.name == EMBEDDING else self.shape[1])) ** 0.5
+        return torch.from_numpy(values).to(torch.bfloat16)
+
+    def _repeated(self, draws: Tensor) -> Tensor:
+        count = math.prod(self.shape)
+        return draws.repeat(-(-count // len(draws)))[:count].view(self.shape)
+
+    def read(self) -> Tensor:
+        return self._repeated(self._draws)
+
+    def read_into(self, target: Tensor) -> None:
+        target.copy_(self._repeated(self._draws.to(target.device)))
+
+    def sample(self) -> bytes:
+        return b"random"
+
+
+def byte_tokenizer() -> bytes:
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.add_special_tokens([*KLEIN.markers, *KLEIN.family_markers])
+    return tokenizer.to_str().encode()
+
+
+@dataclass(frozen=True)
+class RandomCheckpoint:
+    name: str
+    config: Config
+
+    @property
+    def notice(self) -> str:
+        return f"the model {self.name} has random weights: its output is no use for images"
+
+    def tokenizer(self) -> tuple[bytes, str]:
+        return byte_tokenizer(), "(built in, bytes)"
+
+    def tensors(self, last_tap: int) -> dict[str, Stored]:
+        shapes = needed_shapes(self.config, last_tap)
+        return {name: RandomTensor(name, shape) for name, shape in shapes.items()}

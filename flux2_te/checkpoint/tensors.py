@@ -1,0 +1,113 @@
+"""A tensor of a checkpoint, wherever its values come from. torch is imported on the first read."""
+
+from __future__ import annotations
+
+import math
+import mmap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from flux2_te.errors import Flux2TEError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FLOATS = {"BF16": ("bfloat16", 2), "F16": ("float16", 2), "F32": ("float32", 4)}
+_SAMPLE_BYTES = 1024
+_CHUNK_BYTES = 8 * 2**20
+
+
+class Stored(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def read(self) -> Tensor:
+        """The values on the host, in their stored type; mapped where they lie in a file."""
+
+    def read_into(self, target: Tensor) -> None:
+        """Fill the contiguous `target`, of any type and device, on the current stream."""
+
+    def sample(self) -> bytes:
+        """A few bytes that tell these values from another model's."""
+
+
+@dataclass(frozen=True)
+class FileTensor:
+    path: Path
+    dtype: str  # as safetensors names it
+    shape: tuple[int, ...]
+    start: int
+    size: int
+
+    def read(self) -> Tensor:
+        import torch
+
+        lead = self.start % mmap.ALLOCATIONGRANULARITY
+        with self.path.open("rb") as file:
+            if file.seek(0, 2) < self.start + self.size:
+                raise self._changed()
+            view = mmap.mmap(
+                file.fileno(), lead + self.size, access=mmap.ACCESS_COPY, offset=self.start - lead
+            )
+        name, width = FLOATS[self.dtype]
+        raw = torch.frombuffer(view, dtype=torch.uint8, offset=lead)
+        aligned = raw.clone() if lead % width else raw
+        return aligned.view(getattr(torch, name)).view(self.shape)
+
+    def read_into(self, target: Tensor) -> None:
+        import torch
+
+        if not target.is_cuda:
+            target.copy_(self.read())
+            return
+        # Reading into pinned chunks takes no page faults, and several threads can do it at once.
+        name, width = FLOATS[self.dtype]
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            for part in target.view(-1).split(_CHUNK_BYTES // width):
+                chunk = torch.empty(
+                    len(part) * width, dtype=torch.uint8, device="cpu", pin_memory=True
+                )
+                if file.readinto(chunk.numpy().data) != len(chunk):
+                    raise self._changed()
+                part.copy_(chunk.view(getattr(torch, name)), non_blocking=True)
+
+    def sample(self) -> bytes:
+        size = min(_SAMPLE_BYTES, self.size)
+        parts = []
+        with self.path.open("rb", buffering=0) as file:
+            for step in range(3):
+                file.seek(self.start + (self.size - size) * step // 2)
+                parts.append(file.read(size))
+        return b"".join(parts)
+
+    def is_zeros(self) -> bool:
+        if any(self.sample()):
+            return False
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            for done in range(0, self.size, _CHUNK_BYTES):
+                if file.read(min(_CHUNK_BYTES, self.size - done)).strip(b"\0"):
+                    return False
+        return True
+
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
+        """Refuse this tensor unless it can serve as the weight `name` of that shape."""
+        what = f"{self.path}: the tensor {name}"
+        if self.dtype not in FLOATS:
+            raise Flux2TEError(
+                f"{what} is {self.dtype}. Quantised weights are not implemented; "
+                "use bf16, fp16 or fp32"
+            )
+        if self.shape != shape:
+            raise Flux2TEError(
+                f"{what} has shape {list(self.shape)}, and the config needs {list(shape)}"
+            )
+        if self.size != math.prod(shape) * FLOATS[self.dtype][1]:
+            raise Flux2TEError(f"{what} has {self.size} bytes, which do not match its shape")
+        if len(shape) == 2 and self.is_zeros():
+            raise Flux2TEError(f"{what} is all zeros, as in a broken download; fetch it again")
+
+    def _changed(self) -> Flux2TEError:
+        return Flux2TEError(f"{self.path} was cut short while it was in use")

@@ -1,0 +1,71 @@
+"""The command line. Errors become exit codes here and nowhere else."""
+
+import logging
+import signal
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from flux2_te.commands.bench import bench
+from flux2_te.commands.encode import encode
+from flux2_te.errors import Flux2TEError, Flux2TEWarning
+from flux2_te.version import VERSION
+
+log = logging.getLogger("flux2_te")
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(encode)
+app.command()(bench)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"flux2-te {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Turn prompts into FLUX.2 prompt embeddings."""
+
+
+class _Stderr(logging.Handler):
+    """Plain lines. Control characters from a path or a tensor's name are shown, not obeyed."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
+        text = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in record.getMessage())
+        print(label + "".join(text), file=sys.stderr)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    handler = _Stderr()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    # Unwinding removes partial files, which dying on the spot would leave.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", Flux2TEWarning)
+            warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
+            app(arguments, prog_name="flux2-te")
+    except Flux2TEError as error:
+        log.error("%s", error)
+        sys.exit(1)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+        log.removeHandler(handler)

@@ -1,0 +1,1 @@
+"""One module for each command: options in, one call, results out."""

@@ -1,0 +1,105 @@
+"""`flux2-te bench`."""
+
+import json
+from contextlib import ExitStack
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flux2_te.checkpoint.synthetic import SHAPES
+from flux2_te.commands import flags
+from flux2_te.errors import Flux2TEError
+from flux2_te.options import PRECISIONS, Options, check_choice
+from flux2_te.outputs.atomic import open_output
+from flux2_te.prompts.text import read_prompts
+from flux2_te.recipes import MAX_LENGTH
+
+_REPORT_VERSION = 1
+
+
+def _need(flag: str, *modules: str) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise Flux2TEError(f"{flag} needs {' and '.join(missing)}: install the extra `bench`")
+
+
+def bench(
+    shape: Annotated[
+        str | None,
+        typer.Option(
+            metavar="|".join(SHAPES),
+            help="Random weights of this shape. By default klein-4b on a GPU, tiny elsewhere.",
+        ),
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME|PATH", help="Real weights, in place of --shape.")
+    ] = None,
+    file: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Prompts to time, in place of made-up ones.")
+    ] = None,
+    peers: Annotated[
+        bool, typer.Option("--peers", help="Also time diffusers and compiled transformers.")
+    ] = False,
+    json_path: Annotated[
+        Path | None, typer.Option("--json", metavar="PATH", help="Save everything as JSON.")
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Draw whole prompts as a .png or .svg.")
+    ] = None,
+    precision: Annotated[
+        str,
+        typer.Option(
+            metavar="auto|bf16|fp32|fp8", help="The arithmetic; bf16,fp8 times both in one run."
+        ),
+    ] = "auto",
+    tokenizer: flags.Tokenizer = None,
+    recipe: flags.Recipe = None,
+    max_length: flags.MaxLength = MAX_LENGTH,
+    batch_size: flags.BatchSize = None,
+    device: flags.Device = "auto",
+    backend: flags.Backend = "auto",
+) -> None:
+    """Check and time each kernel, then whole prompts. Needs no weights."""
+    options = Options(
+        model=model,
+        tokenizer=tokenizer,
+        recipe=recipe,
+        max_length=max_length,
+        batch_size=batch_size,
+        device=device,
+        backend=backend,
+    )
+    precisions = list(dict.fromkeys(precision.split(",")))
+    for each in precisions:
+        check_choice("--precision", each, PRECISIONS)
+    if shape is not None:
+        check_choice("--shape", shape, SHAPES)
+        if model is not None:
+            raise Flux2TEError("give either --shape or --model")
+    if peers:
+        _need("--peers", "transformers", "diffusers")
+    if plot:
+        check_choice("--plot's ending", plot.suffix.lower(), (".png", ".svg"))
+        _need("--plot", "matplotlib")
+    texts = [prompt.text for prompt in read_prompts(file)] if file else None
+    with ExitStack() as stack:
+        saved, drawn = (
+            stack.enter_context(open_output(p)) if p else None for p in (json_path, plot)
+        )
+
+        from flux2_te.bench.report import draw_report, print_report
+        from flux2_te.bench.run import run_benchmark
+
+        report = run_benchmark(options, shape, precisions, texts, peers)
+        print_report(report)
+        if saved:
+            record = {"format_version": _REPORT_VERSION, **asdict(report)}
+            saved.file.write(json.dumps(record, indent=1).encode())
+        if drawn:
+            draw_report(report, drawn.file, drawn.path.suffix.lower()[1:])
+    if wrong := {row.name for rows in report.kernels.values() for row in rows if not row.seconds}:
+        raise Flux2TEError(
+            f"wrong results on this device, so not timed: {'; '.join(sorted(wrong))}"
+        )

@@ -1,0 +1,75 @@
+"""Puts a spec on this machine: settles the plan, readies the ops and loads the weights."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+
+from flux2_te.errors import Flux2TEError
+from flux2_te.machine import probe
+from flux2_te.model.forward import Ops
+from flux2_te.model.torch_ops import TorchOps
+from flux2_te.model.trunk import Trunk, loading_weights
+from flux2_te.model.weights import Rotary
+from flux2_te.options import Options
+from flux2_te.plan import Plan, make_plan
+from flux2_te.spec import Spec
+from flux2_te.tokenizer import quote
+
+log = logging.getLogger("flux2_te")
+
+
+@dataclass(frozen=True)
+class Engine:
+    spec: Spec
+    plan: Plan
+    trunk: Trunk
+
+    def check_result(self, prompts: Sequence[str], peaks: Sequence[float]) -> None:
+        for prompt, peak in zip(prompts, peaks, strict=True):
+            if peak == torch.inf and self.plan.dtype == "fp16":
+                raise Flux2TEError(
+                    f"the embedding of {quote(prompt)} overflows fp16; use --dtype bf16 or fp32"
+                )
+            if not peak < torch.inf:
+                raise Flux2TEError(
+                    f"the embedding of {quote(prompt)} is not finite: "
+                    f"the weights of {self.spec.checkpoint.name} may hold NaN or be damaged"
+                )
+
+
+@contextmanager
+def explaining_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise Flux2TEError(f"the GPU ran out of memory; {advice}") from None
+
+
+def start(spec: Spec, options: Options) -> Engine:
+    machine = probe(options.device)
+    plan = make_plan(options, machine, spec.config, spec.taps)
+    with (
+        torch.inference_mode(False),  # the reader threads could not write to inference tensors
+        explaining_memory("the weights do not fit. Free the card, or use --device cpu"),
+        loading_weights(spec.config, spec.tensors, max(spec.taps), plan) as weights,
+    ):
+        rotary = Rotary.build(spec.config, spec.max_length, plan.device)
+        ops: Ops = TorchOps(spec.config, rotary)
+        if plan.backend == "triton":
+            try:
+                from flux2_te.kernels.warmup import ready_ops
+
+                ops = ready_ops(spec.config, rotary, plan.precision)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # whatever a broken Triton, compiler or cache folder raises
+                cause = str(error).strip().rpartition("\n")[2][:200] or type(error).__name__
+                machine = replace(machine, triton_problem=f"Triton failed to start ({cause})")
+                plan = make_plan(options, machine, spec.config, spec.taps)
+    unexpected = plan.fallback and plan.device.startswith("cuda")
+    log.log(logging.WARNING if unexpected else logging.INFO, "%s", plan.describe())
+    trunk = Trunk(weights, ops, plan, spec.taps, spec.tokenize.pad_id, spec.max_length)
+    return Engine(spec, plan, trunk)

@@ -1,0 +1,1 @@
+"""From prompts to files: batch, encode and write, overlapped."""

@@ -1,0 +1,1 @@
+"""The trunk's ops in Triton, one kernel family to a file."""

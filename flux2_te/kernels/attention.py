@@ -1,0 +1,127 @@
+"""Grouped-query attention in which row i sees key j when j <= i and j < its prompt's key count.
+
+One program serves all the query heads that share a KV head, so K and V are read once and never
+copied. Queries get their norm and rotary here. Rows past the key count are never read as keys or
+values, and may hold anything. Softmax is online and fp32; its weights round to V's type.
+"""
+
+import math
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from flux2_te.checkpoint.config import Config
+from flux2_te.kernels.launch import Card, follow_previous_kernel
+from flux2_te.kernels.rotary import head_constants, load_rotated
+from flux2_te.model.rows import Rows
+from flux2_te.model.weights import Rotary
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def attention_kernel(
+    qkv,
+    out,
+    spans,
+    gain,
+    cos,
+    sin,
+    eps,
+    log2_scale,
+    tiles,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+    SLOTS: tl.constexpr,
+    KEYS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    HEAD: tl.constexpr = 2 * HALF
+    STRIDE: tl.constexpr = (HEADS + 2 * KV_HEADS) * HEAD
+    follow_previous_kernel(DEPENDENT)
+    kv_head = tl.program_id(0) % KV_HEADS
+    tile = tl.program_id(0) // KV_HEADS
+    span = spans + 3 * (tile // tiles)
+    start, count, keys = tl.load(span).to(tl.int64), tl.load(span + 1), tl.load(span + 2)
+    first = (tiles - 1 - tile % tiles) * SLOTS  # late rows see the most keys, so they start first
+    if first < count * GROUP:
+        qkv += start * STRIDE
+        slots = first + tl.arange(0, SLOTS)  # a slot is one query head of one row
+        positions = slots // GROUP
+        heads = (kv_head * GROUP + slots % GROUP) * HEAD
+        valid = positions < count
+        queries = qkv + positions * STRIDE + heads
+        qa, qb = load_rotated(queries, positions, valid, gain, cos, sin, eps, HALF, BLOCK_HALF)
+        qa, qb = qa.to(qkv.dtype.element_ty), qb.to(qkv.dtype.element_ty)
+
+        half = tl.arange(0, BLOCK_HALF)[None, :]
+        whole = tl.arange(0, 2 * BLOCK_HALF)[None, :]
+        last_key = tl.minimum(positions, keys - 1)[:, None]
+        peak = tl.full([SLOTS], -float("inf"), tl.float32)
+        total = tl.zeros([SLOTS], tl.float32)
+        mixed = tl.zeros([SLOTS, 2 * BLOCK_HALF], tl.float32)
+        for block in range(0, tl.minimum(keys, (first + SLOTS - 1) // GROUP + 1), KEYS):
+            j = block + tl.arange(0, KEYS)
+            k = qkv + j[:, None] * STRIDE + (HEADS + kv_head) * HEAD
+            is_key = j[:, None] < keys
+            ka = tl.load(k + half, is_key & (half < HALF), 0.0)
+            kb = tl.load(k + HALF + half, is_key & (half < HALF), 0.0)
+            v = tl.load(k + KV_HEADS * HEAD + whole, is_key & (whole < HEAD), 0.0)
+            scores = tl.dot(qa, ka.T, input_precision="ieee")
+            scores = tl.dot(qb, kb.T, scores, input_precision="ieee")
+            scores = tl.where(j[None, :] <= last_key, scores * log2_scale, -float("inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            weights = tl.exp2(scores - new_peak[:, None])
+            decay = tl.exp2(peak - new_peak)
+            total = total * decay + tl.sum(weights, 1)
+            mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
+            peak = new_peak
+
+        mixed *= (1.0 / total)[:, None]
+        targets = out + start * (HEADS * HEAD) + (positions * (HEADS * HEAD) + heads)[:, None]
+        tl.store(targets + whole, mixed.to(out.dtype.element_ty), valid[:, None] & (whole < HEAD))
+
+
+@dataclass(frozen=True)
+class AttentionTile:
+    slots: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def choose_tile(head_bytes: int) -> AttentionTile:
+    """The tile for heads of `head_bytes`; each fits the 99 KiB of the smallest cards."""
+    if head_bytes <= 256:
+        return AttentionTile(slots=64, keys=32, warps=4, stages=2)
+    return AttentionTile(slots=32, keys=16, warps=4, stages=1)
+
+
+def attention(
+    qkv: Tensor, gain: Tensor | None, rotary: Rotary, rows: Rows, config: Config, card: Card
+) -> Tensor:
+    """[rows, heads * head size], from `qkv` with raw queries and rotated keys."""
+    tile = choose_tile(config.head_size * qkv.element_size())
+    out = qkv.new_empty(len(qkv), config.q_width)
+    tiles = triton.cdiv(rows.longest * config.heads // config.kv_heads, tile.slots)
+    attention_kernel[(config.kv_heads * tiles * len(rows.spans),)](
+        qkv,
+        out,
+        rows.device_spans,
+        gain,
+        rotary.cos,
+        rotary.sin,
+        config.eps,
+        math.log2(math.e) / math.sqrt(config.head_size),
+        tiles,
+        SLOTS=tile.slots,
+        KEYS=tile.keys,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **head_constants(config),
+        **card.launch_options,
+    )
+    return out

@@ -1,0 +1,199 @@
+"""Hopper's matmul, x @ weight.T, with what follows it done on the fp32 accumulator.
+
+That is FP8's row and column scales, the bias, and then the gated activation or the residual add.
+The kernel is persistent and moves every tile by TMA, which also clips tiles at the edges.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from flux2_te.kernels.activation import gate, scale_and_shift
+from flux2_te.kernels.launch import Card, follow_previous_kernel
+from flux2_te.model.rows import KEY_BLOCK, Rows
+from flux2_te.model.weights import Matrix
+
+
+@triton.jit
+def _place(tile, blocks, columns, key_blocks, KEY_COLUMNS: tl.constexpr):
+    """A tile's row block and column. Tiles go down bands of row blocks, which share L2.
+
+    The tiles of the KEY_COLUMNS that only keys need come last.
+    """
+    BAND: tl.constexpr = 16
+    band = tl.minimum(tile // (BAND * columns), (blocks - 1) // BAND) * BAND
+    height = tl.minimum(blocks - band, BAND)
+    block = band + (tile - band * columns) % height
+    column = (tile - band * columns) // height
+    if KEY_COLUMNS > 0:
+        late = tile - blocks * columns
+        key_block = tl.load(key_blocks + 1 + tl.maximum(late, 0) // KEY_COLUMNS)
+        block = tl.where(late >= 0, key_block, block)
+        column = tl.where(late >= 0, columns + late % KEY_COLUMNS, column)
+    return block, column
+
+
+@triton.jit(do_not_specialize=["M", "first_column", "columns"])
+def matmul_kernel(
+    x,
+    weight,
+    out,
+    x_scales,
+    weight_scales,
+    bias,
+    key_blocks,
+    M,
+    first_column,
+    columns,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    KEY_COLUMNS: tl.constexpr,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    WIDTH: tl.constexpr = 2 * BLOCK_N if GATED else BLOCK_N
+    follow_previous_kernel(DEPENDENT)
+    blocks = tl.cdiv(M, BLOCK_M)
+    tiles = blocks * columns
+    if KEY_COLUMNS > 0:
+        tiles += tl.load(key_blocks) * KEY_COLUMNS
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        block, column = _place(tile, blocks, columns, key_blocks, KEY_COLUMNS)
+        m, n = block * BLOCK_M, (first_column + column) * BLOCK_N
+        product = tl.zeros([BLOCK_M, WIDTH], tl.float32)
+        for k in range(0, K, BLOCK_K):
+            a = x.load([m, k])
+            b = weight.load([0, n, k]).reshape(WIDTH, BLOCK_K) if GATED else weight.load([n, k])
+            product = tl.dot(a, b.T, product)
+
+        rows = m + tl.arange(0, BLOCK_M)[:, None]
+        outputs = n + tl.arange(0, BLOCK_N)[None, :]
+        inside = outputs < N
+        scales = 1.0 if x_scales is None else tl.load(x_scales + rows, rows < M, 0.0)
+        if GATED:
+            gates, ups = product.reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1).split()
+            result = gate(
+                scale_and_shift(gates, outputs, inside, scales, weight_scales, bias),
+                scale_and_shift(ups, N + outputs, inside, scales, weight_scales, bias),
+            )
+        else:
+            result = scale_and_shift(product, outputs, inside, scales, weight_scales, bias)
+        if ADD:
+            out.atomic_add([m, n], result.to(out.dtype))  # once an element, so in no order
+        else:
+            out.store([m, n], result.to(out.dtype))
+
+
+@dataclass(frozen=True)
+class Tile:
+    width: int  # weight rows; a gated tile gives half as many outputs
+    stages: int
+
+
+WIDE = Tile(width=256, stages=3)
+NARROW = Tile(width=128, stages=5)
+_DEPTH_BYTES = 128
+
+
+def suits(matrix: Matrix, card: Card) -> bool:
+    """Whether this kernel can take the matrix: TMA needs rows of a multiple of 16 bytes."""
+    weight = matrix.weight
+    return card.hopper and weight.element_size() <= 2 and not any(n % 16 for n in weight.shape)
+
+
+def fills_card(rows: int, matrix: Matrix, tile: Tile, card: Card) -> bool:
+    """With fewer tiles than two for each multiprocessor, cuBLAS's odd tile sizes win."""
+    tiles = triton.cdiv(rows, KEY_BLOCK) * triton.cdiv(len(matrix.weight), tile.width)
+    return tiles >= 2 * card.multiprocessors
+
+
+def _launch(
+    x: Tensor,
+    x_scales: Tensor | None,
+    matrix: Matrix,
+    out: Tensor,
+    tile: Tile,
+    card: Card,
+    columns: range,
+    keys: tuple[Tensor, int] | tuple[None, int] = (None, 0),
+    add: bool = False,
+) -> None:
+    """Compute the tile columns `columns` for every row, and `keys[1]` more for keys alone."""
+    (m, k), n = x.shape, out.shape[1]
+    gated = len(matrix.weight) == 2 * n
+    block_n, block_k = tile.width // (1 + gated), _DEPTH_BYTES // x.element_size()
+    weight = matrix.weight.view(2, n, k) if gated else matrix.weight
+    tiles = triton.cdiv(m, KEY_BLOCK) * (len(columns) + keys[1])
+    matmul_kernel[(min(tiles, card.multiprocessors),)](
+        TensorDescriptor.from_tensor(x, [KEY_BLOCK, block_k]),
+        TensorDescriptor.from_tensor(weight, [2] * gated + [block_n, block_k]),
+        TensorDescriptor.from_tensor(out, [KEY_BLOCK, block_n]),
+        x_scales,
+        matrix.scales,
+        matrix.bias,
+        keys[0],
+        m,
+        columns.start,
+        len(columns),
+        N=n,
+        K=k,
+        KEY_COLUMNS=keys[1],
+        GATED=gated,
+        ADD=add,
+        BLOCK_M=KEY_BLOCK,
+        BLOCK_N=block_n,
+        BLOCK_K=block_k,
+        num_warps=8,
+        num_stages=tile.stages,
+        **card.launch_options,
+    )
+
+
+def qkv_matmul(
+    x: Tensor,
+    x_scales: Tensor | None,
+    matrix: Matrix,
+    out: Tensor,
+    q_width: int,
+    rows: Rows,
+    card: Card,
+) -> None:
+    """Q for every row, and K and V only for the row blocks that hold a key."""
+    columns = triton.cdiv(q_width, WIDE.width)
+    key_columns = triton.cdiv(out.shape[1], WIDE.width) - columns
+    _launch(x, x_scales, matrix, out, WIDE, card, range(columns), (rows.table, key_columns))
+
+
+def add_matmul(x: Tensor, x_scales: Tensor | None, matrix: Matrix, out: Tensor, card: Card) -> None:
+    columns = range(triton.cdiv(out.shape[1], NARROW.width))
+    _launch(x, x_scales, matrix, out, NARROW, card, columns, add=True)
+
+
+def gated_columns(rows: int, width: int, card: Card) -> dict[Tile, range]:
+    """Wide tiles, but for a last wave that would leave half the card idle: that goes narrow."""
+    blocks, wide = triton.cdiv(rows, KEY_BLOCK), triton.cdiv(width, WIDE.width // 2)
+    whole = blocks * wide // card.multiprocessors * card.multiprocessors // blocks
+    if 2 * blocks * (wide - whole) > card.multiprocessors:
+        whole = wide
+    return {WIDE: range(whole), NARROW: range(2 * whole, triton.cdiv(width, NARROW.width // 2))}
+
+
+def gated_matmul(
+    x: Tensor,
+    x_scales: Tensor | None,
+    matrix: Matrix,
+    out: Tensor,
+    card: Card,
+    columns: dict[Tile, range] | None = None,
+) -> None:
+    """silu(gate) * up, from a matrix that holds the gate's rows and then up's."""
+    for tile, some in (columns or gated_columns(len(out), out.shape[1], card)).items():
+        if some:
+            _launch(x, x_scales, matrix, out, tile, card, some)

@@ -1,0 +1,79 @@
+"""The trunk's ops on a GPU: Triton kernels, with cuBLAS for the matmuls where it is faster."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flux2_te.checkpoint.config import Config
+from flux2_te.kernels import matmul, norm
+from flux2_te.kernels.activation import finish
+from flux2_te.kernels.attention import attention
+from flux2_te.kernels.launch import Card
+from flux2_te.kernels.rotary import rotate_keys
+from flux2_te.model.forward import Residual, Unscaled
+from flux2_te.model.rows import Rows
+from flux2_te.model.weights import Layer, Matrix, Rotary
+
+
+class TritonOps:
+    def __init__(self, config: Config, rotary: Rotary, card: Card) -> None:
+        self.config, self.rotary, self.card = config, rotary, card
+        self._one = rotary.cos.new_ones(())
+
+    def operand(
+        self, x: Residual, gain: Tensor | None, matrix: Matrix
+    ) -> tuple[Tensor, Tensor | None]:
+        """`x`, normed if there is a gain, in the type that `matrix` takes, and its FP8 scales."""
+        if matrix.scales is not None:
+            return norm.quantize(x, gain, self.config.eps, self.card)
+        return self.read(x, gain), None
+
+    def cublas(self, h: Tensor, scales: Tensor | None, matrix: Matrix) -> Tensor | Unscaled:
+        if scales is None:
+            return F.linear(h, matrix.weight, matrix.bias)
+        # With no scales cuBLAS is faster than with row scales, and it is built for every card.
+        product = torch._scaled_mm(
+            h, matrix.weight.T, self._one, self._one, out_dtype=torch.bfloat16, use_fast_accum=True
+        )
+        return Unscaled(product, scales, matrix)
+
+    def qkv(self, x: Residual, layer: Layer, rows: Rows) -> Tensor:
+        matrix, card = layer.qkv, self.card
+        h, scales = self.operand(x, layer.attention_gain, matrix)
+        if matmul.suits(matrix, card) and (
+            scales is not None or matmul.fills_card(len(h), matrix, matmul.WIDE, card)
+        ):
+            qkv = x.total.new_empty(len(h), len(matrix.weight))
+            matmul.qkv_matmul(h, scales, matrix, qkv, self.config.q_width, rows, card)
+        else:
+            qkv = finish(self.cublas(h, scales, matrix), False, card)
+        rotate_keys(qkv, layer.k_gain, self.rotary, rows, self.config, card)
+        return qkv
+
+    def attend(self, qkv: Tensor, layer: Layer, rows: Rows) -> Tensor:
+        return attention(qkv, layer.q_gain, self.rotary, rows, self.config, self.card)
+
+    def gate(self, x: Residual, layer: Layer) -> Tensor:
+        h, scales = self.operand(x, layer.mlp_gain, layer.gate_up)
+        if not matmul.suits(layer.gate_up, self.card):
+            return finish(self.cublas(h, scales, layer.gate_up), True, self.card)
+        out = x.total.new_empty(len(h), self.config.mlp_width)
+        matmul.gated_matmul(h, scales, layer.gate_up, out, self.card)
+        return out
+
+    def add_product(self, x: Residual, h: Tensor, matrix: Matrix) -> None:
+        total, card = norm.settle(x, self.card), self.card
+        h, scales = self.operand(Residual(h), None, matrix)
+        if scales is None and matrix.bias is None:
+            total.addmm_(h, matrix.weight.T)
+        elif matmul.suits(matrix, card) and matmul.fills_card(len(h), matrix, matmul.NARROW, card):
+            matmul.add_matmul(h, scales, matrix, total, card)
+        elif isinstance(product := self.cublas(h, scales, matrix), Unscaled):
+            x.pending = product
+        else:
+            total += product
+
+    def read(self, x: Residual, gain: Tensor | None) -> Tensor:
+        if gain is None:
+            return norm.settle(x, self.card)
+        return norm.rms_norm(x, gain, self.config.eps, self.card)

@@ -1,0 +1,94 @@
+"""Readies every kernel variant that a model can need, so that no later batch compiles one.
+
+Triton keeps what it compiles on disk. The first run on a machine compiles the variants side by
+side; later runs only load them.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import torch
+
+from flux2_te.checkpoint.config import Config
+from flux2_te.kernels import matmul
+from flux2_te.kernels.activation import finish
+from flux2_te.kernels.launch import card_of
+from flux2_te.kernels.ops import TritonOps
+from flux2_te.kernels.rotary import rotate_keys
+from flux2_te.model.forward import Residual, Unscaled
+from flux2_te.model.loading import blank_layer
+from flux2_te.model.rows import Rows, Span
+from flux2_te.model.weights import Layer, Rotary
+
+
+def every_launch(ops: TritonOps, layer: Layer) -> list[Callable[[], object]]:
+    """Calls that between them launch each variant, on one row whose values do not matter."""
+    config, card, gain = ops.config, ops.card, layer.mlp_gain
+    rows = Rows.on(gain.device, [Span(0, 1, 1)])
+    fp8 = layer.qkv.scales is not None
+    scales = gain.new_empty(1, dtype=torch.float32) if fp8 else None
+
+    def row(width: int, like: torch.Tensor = gain) -> torch.Tensor:
+        return like.new_empty(1, width)
+
+    x, qkv = row(config.hidden), row(len(layer.qkv.weight))
+    h = row(config.hidden, layer.qkv.weight)
+    calls: list[Callable[[], object]] = [
+        partial(ops.attend, qkv, layer, rows),
+        partial(rotate_keys, qkv, layer.k_gain, ops.rotary, rows, config, card),
+        partial(ops.read, Residual(x), gain),
+    ]
+    for matrix, gated in ((layer.qkv, False), (layer.gate_up, True)):
+        if not matmul.suits(matrix, card):
+            values = row(len(matrix.weight))
+            product = values if scales is None else Unscaled(values, scales, matrix)
+            calls.append(partial(finish, product, gated, card))
+        elif gated:
+            gate = partial(matmul.gated_matmul, h, scales, matrix, row(config.mlp_width), card)
+            calls += [partial(gate, {tile: range(1)}) for tile in (matmul.WIDE, matmul.NARROW)]
+        else:
+            q_width = config.q_width
+            calls.append(partial(matmul.qkv_matmul, h, scales, matrix, qkv, q_width, rows, card))
+    for matrix in (layer.attention_out, layer.down):
+        width = matrix.weight.shape[1]
+        if matmul.suits(matrix, card) and (fp8 or matrix.bias is not None):
+            codes = row(width, matrix.weight)
+            calls.append(partial(matmul.add_matmul, codes, scales, matrix, x, card))
+        if scales is not None:
+            pending = Unscaled(row(config.hidden), scales, matrix)
+            calls += [
+                partial(ops.operand, Residual(row(width)), None, matrix),
+                partial(ops.operand, Residual(x), gain, matrix),
+                partial(ops.operand, Residual(x, pending), gain, matrix),
+                partial(ops.read, Residual(x, pending), gain),
+                partial(ops.read, Residual(x, pending), None),
+            ]
+    return calls
+
+
+def ready_ops(config: Config, rotary: Rotary, precision: str) -> TritonOps:
+    device = rotary.cos.device
+    ops = TritonOps(config, rotary, card_of(device))
+    if device.type != "cuda":  # the interpreter compiles nothing
+        return ops
+    layer = blank_layer(config, precision, device)
+
+    def launch(call: Callable[[], object]) -> None:
+        with torch.cuda.device(device):
+            torch.cuda.current_stream().synchronize()  # gives this thread the CUDA context
+            call()
+
+    calls = every_launch(ops, layer)
+    torch.cuda.current_stream(device).synchronize()
+    launch(calls[2])  # alone, since Triton sets itself up in its first launch
+    with ThreadPoolExecutor(len(calls)) as pool:
+        runs = {pool.submit(launch, call): call for call in calls}
+    for run, call in runs.items():
+        # Some CPython 3.11 and 3.12 releases can fail to parse source in two threads at once.
+        if isinstance(run.exception(), SystemError):
+            launch(call)
+        else:
+            run.result()
+    torch.cuda.synchronize(device)
+    return ops

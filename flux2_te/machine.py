@@ -1,0 +1,43 @@
+"""Looks at this machine for the plan."""
+
+import os
+import shutil
+import sys
+import sysconfig
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from flux2_te.plan import Gpu, Machine
+
+
+def probe(device: str) -> Machine:
+    """The machine, as far as `device` concerns it: no other card is opened."""
+    interpreter = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+    problem = _triton_problem(interpreter)
+    wants_cuda = device not in ("cpu", "mps")
+    count = torch.cuda.device_count() if wants_cuda and torch.cuda.is_available() else 0
+    gpu, index = None, 0
+    if count:
+        index = int(device[5:]) if ":" in device else torch.cuda.current_device()
+    if index < count:
+        card = torch.cuda.get_device_properties(index)
+        cached = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
+        free = torch.cuda.mem_get_info(index)[0] + cached
+        gpu = Gpu(card.name, 10 * card.major + card.minor, free)
+    return Machine(gpu, index, count, torch.backends.mps.is_available(), problem, interpreter)
+
+
+def _triton_problem(interpreter: bool) -> str | None:
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    if torch.version.hip:
+        return "the kernels are written for NVIDIA cards"
+    if interpreter or sys.platform != "linux":  # triton-windows brings its own compiler
+        return None
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler, and neither gcc nor clang is on PATH"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Triton needs Python's headers (python3-dev), and Python.h is missing"
+    return None

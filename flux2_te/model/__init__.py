@@ -1,0 +1,1 @@
+"""The one forward, its weights, its torch ops, and what runs it."""

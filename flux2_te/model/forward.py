@@ -1,0 +1,69 @@
+"""The trunk's one forward. It knows nothing of backends, precision, placement or graphs."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from flux2_te.model.rows import Rows
+from flux2_te.model.weights import Layer, Matrix
+
+
+class Unscaled(NamedTuple):
+    """An FP8 product that still lacks its row scales, and its matrix's scales and bias."""
+
+    product: Tensor
+    row_scales: Tensor
+    matrix: Matrix
+
+
+@dataclass
+class Residual:
+    """The residual stream. Ops may leave an addition pending, to fuse it with the next norm."""
+
+    total: Tensor  # [rows, hidden], updated in place
+    pending: Unscaled | None = None
+
+
+class Ops(Protocol):
+    def qkv(self, x: Residual, layer: Layer, rows: Rows) -> Tensor:
+        """Norm, then Q, K and V side by side. Only keys need K and V; K has its norm and rotary."""
+
+    def attend(self, qkv: Tensor, layer: Layer, rows: Rows) -> Tensor:
+        """Q's norm and rotary, then attention."""
+
+    def gate(self, x: Residual, layer: Layer) -> Tensor:
+        """Norm, then act(gate) * up."""
+
+    def add_product(self, x: Residual, h: Tensor, matrix: Matrix) -> None:
+        """x += h @ weight.T + bias."""
+
+    def read(self, x: Residual, gain: Tensor | None) -> Tensor:
+        """The stream's value, under RMSNorm if there is a gain."""
+
+
+def forward(
+    ops: Ops,
+    embedded: Tensor,
+    layers: Iterable[Layer],
+    final_gain: Tensor | None,
+    rows: Rows,
+    taps: Sequence[int],
+    out: Tensor,
+) -> None:
+    """Run `layers`, which end at the last tap, and fill `out` [rows, taps, hidden].
+
+    `final_gain` is given only where the last tap is the model's depth. `embedded` is overwritten.
+    """
+    x = Residual(embedded)
+
+    def tap(depth: int) -> None:
+        for slot in (slot for slot, wanted in enumerate(taps) if wanted == depth):
+            out[:, slot] = ops.read(x, final_gain if depth == max(taps) else None)
+
+    tap(0)
+    for depth, layer in enumerate(layers, 1):
+        ops.add_product(x, ops.attend(ops.qkv(x, layer, rows), layer, rows), layer.attention_out)
+        ops.add_product(x, ops.gate(x, layer), layer.down)
+        tap(depth)

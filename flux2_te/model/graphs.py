@@ -1,0 +1,58 @@
+"""CUDA graphs around the forward: one for each batch size that comes a second time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from flux2_te.model.inputs import Batch
+
+Compute = Callable[[Batch, Tensor], tuple[Tensor, ...]]
+
+MOST_GRAPHS = 4  # each keeps its input and output; the least recently used goes first
+
+
+@dataclass(frozen=True)
+class _Captured:
+    graph: torch.cuda.CUDAGraph
+    packed: Tensor
+    results: tuple[Tensor, ...]
+
+
+class Graphs:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._seen: set[int] = set()
+        self._captured: dict[int, _Captured] = {}
+
+    def __len__(self) -> int:
+        return len(self._captured)
+
+    def clear(self) -> None:
+        self._captured.clear()
+
+    def run(self, compute: Compute, batch: Batch) -> tuple[Tensor, ...]:
+        """`compute(batch, its bytes on the device)`, in tensors that nothing overwrites."""
+        size = len(batch.spans)
+        if size not in self._seen:
+            self._seen.add(size)
+            return compute(batch, batch.packed.to(self._device, non_blocking=True))
+        captured = self._captured.pop(size, None) or self._capture(compute, batch)
+        self._captured[size] = captured
+        captured.packed[: len(batch.packed)].copy_(batch.packed, non_blocking=True)
+        captured.graph.replay()
+        return tuple(result.clone() for result in captured.results)
+
+    def _capture(self, compute: Compute, batch: Batch) -> _Captured:
+        if len(self._captured) == MOST_GRAPHS:
+            torch.cuda.synchronize()  # it may still be running
+            del self._captured[next(iter(self._captured))]
+        # Graphs share their scratch memory: one runs at a time, and its results are copied at once.
+        pool = next((other.graph.pool() for other in self._captured.values()), None)
+        packed = torch.empty(batch.capacity, dtype=torch.uint8, device=self._device)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+            results = compute(batch, packed)
+        return _Captured(graph, packed, results)

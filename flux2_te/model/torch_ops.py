@@ -1,0 +1,94 @@
+"""The ops in plain torch: the path for every device without Triton, and the kernels' oracle.
+
+Norms, rotary and the activation compute in fp32 and round once, as the kernels do.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flux2_te.checkpoint.config import Config
+from flux2_te.model.forward import Residual
+from flux2_te.model.fp8 import quantize_rows
+from flux2_te.model.rows import Rows
+from flux2_te.model.weights import Layer, Matrix, Rotary
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    """In fp32, whatever `x` is."""
+    return F.rms_norm(x.float(), gain.shape, gain.float(), eps)
+
+
+def rotate(heads: Tensor, gain: Tensor | None, rotary: Rotary, eps: float) -> Tensor:
+    """Per-head norm and rotary of `heads` [rows, heads, head size], at positions from 0."""
+    a, b = (heads.float() if gain is None else rms_norm(heads, gain, eps)).chunk(2, -1)
+    cos, sin = rotary.cos[: len(heads), None], rotary.sin[: len(heads), None]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(heads.dtype)
+
+
+def gated_activation(gate_up: Tensor) -> Tensor:
+    gates, ups = gate_up.chunk(2, -1)
+    return F.silu(gates.float()).mul_(ups).to(gate_up.dtype)
+
+
+def project(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    if matrix.scales is None:
+        return F.linear(x.to(dtype), matrix.weight, matrix.bias)
+    codes, scales = quantize_rows(x)
+    product = F.linear(codes.float(), matrix.weight.float()) * scales[:, None] * matrix.scales
+    return (product if matrix.bias is None else product + matrix.bias).to(dtype)
+
+
+@dataclass(frozen=True)
+class TorchOps:
+    config: Config
+    rotary: Rotary
+
+    def qkv(self, x: Residual, layer: Layer, rows: Rows) -> Tensor:
+        config, dtype, q_width = self.config, x.total.dtype, self.config.q_width
+        h = rms_norm(x.total, layer.attention_gain, config.eps)
+        qkv = x.total.new_empty(len(h), q_width + 2 * config.kv_width)
+        qkv[:, :q_width] = project(h, layer.qkv.part(0, q_width), dtype)
+        for start, _, keys in rows.spans:
+            kv = project(h[start : start + keys], layer.qkv.part(q_width, qkv.shape[1]), dtype)
+            qkv[start : start + keys, q_width:] = kv
+        self.rotate_keys(qkv, layer.k_gain, rows)
+        return qkv
+
+    def rotate_keys(self, qkv: Tensor, gain: Tensor | None, rows: Rows) -> None:
+        for start, _, keys in rows.spans:
+            k = self._split(qkv[start : start + keys])[1]
+            k.copy_(rotate(k, gain, self.rotary, self.config.eps))
+
+    def _split(self, qkv: Tensor) -> tuple[Tensor, ...]:
+        config = self.config
+        heads = qkv.unflatten(1, (-1, config.head_size))
+        return heads.split_with_sizes([config.heads, config.kv_heads, config.kv_heads], 1)
+
+    def attend(self, qkv: Tensor, layer: Layer, rows: Rows) -> Tensor:
+        config, group = self.config, self.config.heads // self.config.kv_heads
+        out = qkv.new_empty(len(qkv), config.kv_heads, group, config.head_size)
+        for start, count, keys in rows.spans:
+            q, k, v = self._split(qkv[start : start + count])
+            q = rotate(q, layer.q_gain, self.rotary, config.eps)
+            # The query heads of one KV head go in as more rows, so K and V are not copied.
+            q = q.transpose(0, 1).reshape(1, config.kv_heads, group * count, config.head_size)
+            k, v = k[None, :keys].transpose(1, 2), v[None, :keys].transpose(1, 2)
+            sees = qkv.new_ones(count, keys, dtype=torch.bool).tril().repeat(group, 1)
+            mixed = F.scaled_dot_product_attention(q, k, v, sees)[0]
+            out[start : start + count] = mixed.unflatten(1, (group, count)).permute(2, 0, 1, 3)
+        return out.flatten(1)
+
+    def gate(self, x: Residual, layer: Layer) -> Tensor:
+        h = rms_norm(x.total, layer.mlp_gain, self.config.eps)
+        return gated_activation(project(h, layer.gate_up, x.total.dtype))
+
+    def add_product(self, x: Residual, h: Tensor, matrix: Matrix) -> None:
+        x.total += project(h, matrix, x.total.dtype)
+
+    def read(self, x: Residual, gain: Tensor | None) -> Tensor:
+        return (
+            x.total if gain is None else rms_norm(x.total, gain, self.config.eps).to(x.total.dtype)
+        )

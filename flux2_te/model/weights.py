@@ -1,0 +1,47 @@
+"""The trunk's weights as the forward sees them: frozen records, with projections merged."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from flux2_te.checkpoint.config import Config
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Matrix:
+    weight: Tensor  # [out, in]
+    bias: Tensor | None = None
+    scales: Tensor | None = None  # fp32 [out], where the weight holds FP8 codes
+
+    def part(self, start: int, end: int) -> "Matrix":
+        """A view of some of the outputs."""
+        bias, scales = (None if t is None else t[start:end] for t in (self.bias, self.scales))
+        return Matrix(self.weight[start:end], bias, scales)
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_gain: Tensor
+    qkv: Matrix
+    q_gain: Tensor | None
+    k_gain: Tensor | None
+    attention_out: Matrix
+    mlp_gain: Tensor
+    gate_up: Matrix
+    down: Matrix
+
+
+@dataclass(frozen=True)
+class Rotary:
+    cos: Tensor  # fp32 [positions, head size / 2]
+    sin: Tensor
+
+    @classmethod
+    def build(cls, config: Config, positions: int, device: torch.device | str) -> "Rotary":
+        exponents = torch.arange(0, config.head_size, 2, dtype=torch.float64, device="cpu")
+        frequencies = config.theta ** -(exponents / config.head_size)
+        angles = torch.arange(positions, dtype=torch.float64, device="cpu").outer(frequencies)
+        return cls(angles.cos().float().to(device), angles.sin().float().to(device))

@@ -1,0 +1,1 @@
+"""The files that embeddings are stored in, one format to a module. No torch."""

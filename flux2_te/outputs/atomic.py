@@ -1,0 +1,94 @@
+"""Files that appear whole or not at all."""
+
+import itertools
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from flux2_te.errors import Flux2TEError
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
+def check_space(folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise Flux2TEError(
+            f"the output needs {size_text(needed)}, and {folder} has {size_text(free)} free"
+        )
+
+
+@contextmanager
+def naming_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Flux2TEError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+class PendingFile:
+    """Written under a hidden name, synced, and renamed to `path` if the block ends without error.
+
+    Making one proves that the folder can be written.
+    """
+
+    def __init__(self, path: Path, partial: Path | None = None) -> None:
+        self.path = path
+        self._partial = partial or path.with_name(f".flux2-te-{secrets.token_hex(8)}.partial")
+        self.file: BinaryIO = self._partial.open("xb")
+
+    def __enter__(self) -> "PendingFile":
+        return self
+
+    def discard(self) -> None:
+        with suppress(OSError):  # closing flushes, which a full disk refuses again
+            self.file.close()
+        self._partial.unlink(missing_ok=True)
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        try:
+            if failure is None:
+                with naming_errors(self.path):
+                    self.file.flush()
+                    os.fsync(self.file.fileno())
+                    self.file.close()
+                    self._partial.replace(self.path)
+        finally:
+            self.discard()
+
+
+def open_output(path: Path) -> PendingFile:
+    with naming_errors(path):
+        if path.exists() and not path.is_file():
+            raise Flux2TEError(f"cannot write {path}: it is a folder or a device, not a file")
+        return PendingFile(path)
+
+
+def open_unused_name(text: str, suffix: str) -> PendingFile:
+    """A new file in the working folder, named after `text`.
+
+    The hidden file's name follows from the final one, so two runs at once cannot pick the same.
+    """
+    stem = "-".join(re.findall(r"[^\W_]+", text.lower()))[:48].rstrip("-") or "prompt"
+    for number in itertools.count(1):
+        path = Path(f"{stem}{suffix}" if number == 1 else f"{stem}-{number}{suffix}")
+        with naming_errors(path):
+            try:
+                pending = PendingFile(path, path.with_name(f".{path.name}.partial"))
+            except FileExistsError:
+                continue
+        if not os.path.lexists(path):
+            break
+        pending.discard()
+    return pending

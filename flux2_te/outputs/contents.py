@@ -1,0 +1,48 @@
+"""What an output file holds besides the embeddings. docs/formats.md describes it."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from flux2_te.options import DTYPE_BYTES
+from flux2_te.spec import Spec, join_taps
+from flux2_te.version import VERSION
+
+FORMAT_VERSION = "1"
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Known before any prompt is encoded, so that embeddings can stream in behind it."""
+
+    spec: Spec
+    precision: str
+    dtype: str
+    prompts: Sequence[str]
+    token_counts: Sequence[int]  # with the template, before any cut
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.prompts), self.spec.max_length, self.spec.width
+
+    @property
+    def prompt_bytes(self) -> int:
+        return self.spec.max_length * self.spec.width * DTYPE_BYTES[self.dtype]
+
+    def metadata(self) -> dict[str, str]:
+        spec = self.spec
+        notice = spec.checkpoint.notice
+        return {
+            "format_version": FORMAT_VERSION,
+            "producer": f"flux2-te {VERSION}",
+            "prompts": json.dumps(list(self.prompts), ensure_ascii=False),
+            "token_counts": json.dumps(list(self.token_counts)),
+            "model": spec.checkpoint.name.encode(errors="replace").decode(),
+            "model_fingerprint": spec.fingerprint,
+            "tokenizer_sha256": spec.tokenizer_sha256,
+            "recipe": spec.recipe.name,
+            "layers": join_taps(spec.taps),
+            "max_length": str(spec.max_length),
+            "precision": self.precision,
+            **({"warning": notice} if notice else {}),
+        }

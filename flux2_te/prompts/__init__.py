@@ -1,0 +1,1 @@
+"""Files of prompts, read and checked. No torch."""

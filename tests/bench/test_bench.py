@@ -1,0 +1,41 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from flux2_te.bench.cases import Case
+from flux2_te.bench.kernels import Ceilings, measure_kernel
+from flux2_te.checkpoint.synthetic import SHAPES
+from flux2_te.options import Options
+from flux2_te.plan import Machine, make_plan
+
+
+def test_without_a_gpu_it_times_the_torch_backend_and_says_so(cli):
+    flags = ["--peers", "--json", "b.json", "--plot", "b.png", "--max-length", 48]
+    result = cli("bench", "--device", "cpu", *flags)
+    assert result.code == 0 and "timing the torch backend on the small shape" in result.err
+    report = json.loads(Path("b.json").read_text())
+    assert report["backend"] == "torch" and report["versions"]["torch"]
+    assert all(
+        row["seconds"] > 0 and row["name"] in result.out for row in report["kernels"]["fp32"]
+    )
+    whole = {row["name"]: row for row in report["whole_prompts"]}
+    assert whole.keys() == {"bare matmuls", "flux2-te fp32", "diffusers"}
+    assert whole["diffusers"]["difference"] < 1e-4  # the peer does the same job
+    assert Path("b.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("factor", [1.001, float("nan")])
+def test_a_wrong_kernel_gets_no_time(factor):
+    plan = replace(make_plan(Options(), Machine(), SHAPES["tiny"], (1,)), backend="triton")
+    right = Case("copy", torch.ones(4, 4), lambda x, _: x + 0, lambda x, _: x + 0, moved_bytes=128)
+    wrong = replace(right, ours=lambda x, _: x * factor)
+    rows = [measure_kernel(case, [None], 1, plan, Ceilings(1, 1)) for case in (right, wrong)]
+    assert [row.seconds is None for row in rows] == [False, True]
+
+
+def test_the_interpreter_is_never_timed(refused, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert "no timings" in refused("bench", "--backend", "triton", "--device", "cpu")

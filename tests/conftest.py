@@ -1,0 +1,88 @@
+import os
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from flux2_te.cli import main
+from tests import references
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+os.environ.pop("FLUX2_TE_MODEL", None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not os.environ.get("FLUX2_TE_TEST_DATA"):
+        pytest.skip("FLUX2_TE_TEST_DATA does not name the folder of reference data")
+    return Path(os.environ["FLUX2_TE_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    from huggingface_hub import snapshot_download
+
+    name, files = "HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "model.safetensors"]
+    try:
+        return Path(snapshot_download(name, allow_patterns=files))
+    except Exception as error:
+        pytest.skip(f"{name} could not be downloaded: {type(error).__name__}")
+
+
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    """A random 28-layer Qwen3 in the transformers layout, in several shards. Do not change it."""
+    return references.save_random_model(tmp_path_factory.mktemp("qwen"), shard_size="300KB")
+
+
+@pytest.fixture
+def own_qwen(qwen, tmp_path):
+    return shutil.copytree(qwen, tmp_path / "model")
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty working folder."""
+    (tmp_path / "cwd").mkdir()
+    monkeypatch.chdir(tmp_path / "cwd")
+    return tmp_path / "cwd"
+
+
+@pytest.fixture
+def cli(folder, capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return Result(stop.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def refused(cli, folder):
+    """Runs a command that must fail with one error and write nothing, and gives that error."""
+
+    def run(*arguments):
+        before = sorted(folder.rglob("*"))
+        result = cli(*arguments)
+        assert (result.code, result.out) == (1, "")
+        assert sorted(folder.rglob("*")) == before
+        (_, message) = ("\n" + result.err).split("\nerror: ")
+        return message
+
+    return run

@@ -1,0 +1,64 @@
+"""Rotary and attention together, against transformers' own functions in float64."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from flux2_te.checkpoint.synthetic import SHAPES
+from flux2_te.kernels.attention import attention
+from flux2_te.kernels.rotary import rotate_keys
+from flux2_te.model.rows import Rows, Span
+from flux2_te.model.weights import Rotary
+from tests.kernels.devices import CARD, DEVICE, HALF, assert_rows_close, has_loops, randn
+
+
+def expected_for(qkv, keys, gains, config):
+    from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
+
+    heads = qkv.double().nan_to_num().unflatten(1, (-1, config.head_size)).transpose(0, 1)[None]
+    q, k, v = heads.split([config.heads, config.kv_heads, config.kv_heads], 1)
+    if gains[0] is not None:
+        q, k = (
+            F.rms_norm(x, g.shape, g.double(), config.eps)
+            for x, g in zip((q, k), gains, strict=True)
+        )
+    i = torch.arange(len(qkv), device=DEVICE)
+    steps = torch.arange(0, config.head_size, 2, device=DEVICE).double() / config.head_size
+    angles = (i[:, None] / config.theta**steps).repeat(1, 2)[None]
+    q, k = apply_rotary_pos_emb(q, k, angles.cos(), angles.sin())
+    mixed = F.scaled_dot_product_attention(q, k, v, (i <= i[:, None]) & (i < keys), enable_gqa=True)
+    return k[0, :, :keys].transpose(0, 1).flatten(1), mixed[0].transpose(0, 1).flatten(1)
+
+
+@has_loops
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "normed"),
+    [(9, 3, 64, False), (8, 2, 128, True), (2, 2, 10, True), (5, 1, 80, True), (1, 1, 256, False)],
+)
+def test_ragged_prompts(dtype, heads, kv_heads, head_size, normed):
+    rng = random.Random(head_size)
+    torch.manual_seed(head_size)
+    config = replace(SHAPES["tiny"], heads=heads, kv_heads=kv_heads, head_size=head_size)
+    spans, total = [], 0
+    for count, keys in [(77, rng.randint(2, 76)), (1, 1), (130, 129), (40, 1), (64, 64)]:
+        spans.append(Span(total, count, keys))
+        total += count
+    qkv = randn(total, config.q_width + 2 * config.kv_width, dtype=dtype)
+    for start, count, keys in spans:
+        qkv[start + keys : start + count, config.q_width :] = torch.nan  # must never be read
+    gains = [
+        torch.rand(head_size, device=DEVICE).add(0.5).to(dtype) if normed else None for _ in "qk"
+    ]
+    rows, rotary, before = Rows.on(DEVICE, spans), Rotary.build(config, 130, DEVICE), qkv.clone()
+
+    rotate_keys(qkv, gains[1], rotary, rows, config, CARD)
+    out = attention(qkv, gains[0], rotary, rows, config, CARD)
+
+    for start, count, keys in spans:
+        k, mixed = expected_for(before[start : start + count], keys, gains, config)
+        assert_rows_close(qkv[start : start + keys, config.q_width :][:, : config.kv_width], k)
+        assert_rows_close(out[start : start + count], mixed)

@@ -1,0 +1,19 @@
+import json
+
+import pytest
+
+from tests.references import run_python
+
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
+
+
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_kernels_compile_within_the_cards_shared_memory(capability):
+    limit = SHARED_KIB[capability] * 1024
+    run = run_python("-m", "tests.kernels.compile_for", capability, limit)
+    assert run.returncode == 0, run.stderr[-3000:]
+    shared = json.loads(run.stdout.splitlines()[-1])
+    kernels = {"norm_kernel", "rotate_keys_kernel", "attention_kernel", "activation_kernel"}
+    assert shared.keys() == kernels | ({"matmul_kernel"} if capability == 90 else set())
+    assert shared["attention_kernel"] > 32 * 1024  # far less if pointers count as unaligned
+    assert max(shared.values()) <= limit, shared

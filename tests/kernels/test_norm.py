@@ -1,0 +1,54 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from flux2_te.kernels import norm
+from flux2_te.model.forward import Residual, Unscaled
+from flux2_te.model.fp8 import quantize_rows
+from flux2_te.model.weights import Matrix
+from tests.kernels.devices import CARD, HALF, assert_rows_close, has_fp8, randn
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+@pytest.mark.parametrize("width", [7, 576, 2560])
+def test_rms_norm(dtype, width):
+    torch.manual_seed(width)
+    x, gain = randn(5, width, dtype=dtype), randn(width, dtype=dtype)
+    x[1] *= 5000  # squares that overflow fp16
+    x[2] *= 1e-3  # where eps matters
+    x[3] = 0
+    expected = F.rms_norm(x.double(), (width,), gain.double(), 1e-5)
+    assert_rows_close(norm.rms_norm(Residual(x), gain, 1e-5, CARD), expected)
+
+
+def test_a_pending_addition_is_made_once_whether_or_not_it_is_read_first():
+    torch.manual_seed(0)
+    x, product, gain = randn(5, 72, dtype=HALF), randn(5, 72, dtype=HALF), randn(72, dtype=HALF)
+    pending = Unscaled(product, randn(5), Matrix(x, randn(72, dtype=HALF), randn(72)))
+    fused, apart = Residual(x.clone(), pending), Residual(x.clone(), pending)
+    scaled = product * pending.row_scales[:, None] * pending.matrix.scales
+    assert_rows_close(norm.settle(apart, CARD), x + scaled + pending.matrix.bias)
+    assert torch.equal(*(norm.rms_norm(each, gain, 1e-6, CARD) for each in (fused, apart)))
+    assert torch.equal(norm.settle(fused, CARD), apart.total)
+
+
+@pytest.mark.parametrize("normed", [False, True])
+def test_fp8_scales(normed):
+    torch.manual_seed(0)
+    x, gain = randn(4, 80, dtype=HALF), randn(80, dtype=HALF) if normed else None
+    wide = F.rms_norm(x.float(), (80,), gain.float(), 1e-6) if normed else x.float()
+    if torch.cuda.is_available() and CARD.capability < 89:
+        pytest.skip("needs sm_89")
+    scales = norm.quantize(Residual(x), gain, 1e-6, CARD)[1]
+    torch.testing.assert_close(scales, wide.abs().amax(1) / 448, rtol=1e-5, atol=0)
+
+
+@pytest.mark.gpu
+@has_fp8
+def test_fp8_codes_are_torchs():
+    torch.manual_seed(0)
+    x = randn(64, 9728, dtype=HALF)
+    x[0], x[1, 5] = 0, 26000
+    ours, theirs = norm.quantize(Residual(x), None, 0.0, CARD)[0], quantize_rows(x)[0]
+    steps = (ours.view(torch.uint8).int() - theirs.view(torch.uint8).int()).abs()
+    assert steps.max() <= 1 and steps.float().mean() < 0.01  # ties may fall either way

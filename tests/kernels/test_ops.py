@@ -1,0 +1,50 @@
+"""The whole trunk on the kernels, against diffusers."""
+
+import pytest
+import torch
+
+from flux2_te import Encoder
+from flux2_te.kernels.launch import Card
+from tests import references as ref
+from tests.kernels.devices import CARD, DEVICE, SMALL_HOPPER, has_loops
+
+PROMPTS = ["", "a red fox in the snow", "x" * 200]
+ODD = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64, "hidden_size": 144}
+BIASED = {"family": "llama", "attention_bias": True, "mlp_bias": True, "hidden_size": 128}
+
+
+@has_loops
+@pytest.mark.parametrize("settings", [ODD, BIASED])
+def test_fp32(tmp_path, settings):
+    ref.save_random_model(tmp_path, num_hidden_layers=2, **settings)
+    options = {"recipe": "klein", "layers": (2, 0, 1), "max_length": 77, "precision": "fp32"}
+    out = Encoder.load(tmp_path, backend="triton", **options).encode(PROMPTS)
+    model, tokenizer = ref.load_model(tmp_path), ref.load_tokenizer(tmp_path)
+    ref.assert_fp32_agrees(out, ref.diffusers_embeds(model, tokenizer, PROMPTS, (2, 0, 1), 77))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("card", [CARD, SMALL_HOPPER, Card(89, 99 * 1024, 128)])
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize("settings", [ODD, BIASED])
+def test_each_cards_choices(tmp_path, monkeypatch, settings, precision, card):
+    if (card.hopper and not CARD.hopper) or (precision == "fp8" and CARD.capability < 89):
+        pytest.skip("this card cannot run those choices")
+    monkeypatch.setattr("flux2_te.kernels.warmup.card_of", lambda device: card)
+    ref.save_random_model(tmp_path, num_hidden_layers=6, initializer_range=0.05, **settings)
+    tokenizer, taps = ref.load_tokenizer(tmp_path), (2, 4, 6)
+
+    def reference(model):
+        return ref.diffusers_embeds(model, tokenizer, PROMPTS, taps, 333)
+
+    model = ref.load_model(tmp_path, device=DEVICE)
+    truth = reference(model)
+    if precision == "bf16":
+        peer = reference(ref.load_model(tmp_path, torch.bfloat16, DEVICE))
+    else:
+        peer = reference(ref.emulate_qwen_fp8(model))
+    options = {"recipe": "klein", "layers": taps, "max_length": 333, "precision": precision}
+    encoder = Encoder.load(tmp_path, backend="triton", **options)
+    eager, _, replayed = (encoder.encode(p) for p in (PROMPTS, PROMPTS[::-1], PROMPTS))
+    ref.assert_as_close_as(eager, peer, truth)
+    assert torch.equal(eager.prompt_embeds, replayed.prompt_embeds)

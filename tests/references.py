@@ -1,0 +1,158 @@
+"""Checkpoints that transformers writes, and the embeddings that diffusers gives for them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+
+from flux2_te.accuracy import group_errors
+from flux2_te.checkpoint.synthetic import byte_tokenizer
+
+CHAT_TEMPLATE = (
+    "{{ '<|im_start|>user\\n' + messages[0].content + '<|im_end|>\\n' }}"
+    "{{ '<|im_start|>assistant\\n<think>\\n\\n</think>\\n\\n' }}"
+)
+SMALL = {
+    "hidden_size": 48,
+    "intermediate_size": 112,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "vocab_size": 272,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+    "initializer_range": 0.12,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+
+
+def random_model(family="qwen3", dtype=torch.bfloat16, seed=0, device="cpu", **settings):
+    """Gains and biases are random too: fresh ones are 1 and 0, which hides faults."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(family, **{**SMALL, **settings})
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1:
+            parameter.uniform_(*((-0.5, 0.5) if name.endswith("bias") else (0.5, 1.5)))
+    return model
+
+
+def save_random_model(folder, shard_size="1GB", tokenizer=None, **settings):
+    random_model(**settings).save_pretrained(folder, max_shard_size=shard_size)
+    (folder / "tokenizer.json").write_bytes(
+        tokenizer.read_bytes() if tokenizer else byte_tokenizer()
+    )
+    return folder
+
+
+def load_model(folder, dtype=torch.float32, device="cpu"):
+    from transformers import AutoModelForCausalLM
+
+    return (
+        AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).requires_grad_(False)
+    )
+
+
+def load_tokenizer(folder):
+    """With the folder's chat template if it is klein's own, and a short equivalent otherwise."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    if (folder / "chat_template.jinja").exists():
+        return AutoTokenizer.from_pretrained(folder)
+    return PreTrainedTokenizerFast(
+        tokenizer_file=str(folder / "tokenizer.json"),
+        pad_token="<|endoftext|>",
+        chat_template=CHAT_TEMPLATE,
+    )
+
+
+def diffusers_embeds(model, tokenizer, prompts, taps=(9, 18, 27), length=512):
+    from diffusers import Flux2KleinPipeline
+
+    return Flux2KleinPipeline._get_qwen3_prompt_embeds(
+        model, tokenizer, prompts, max_sequence_length=length, hidden_states_layers=taps
+    )
+
+
+def emulate_qwen_fp8(model):
+    """Qwen's recipe in torch: weights scaled per 128 x 128 block, activations per 1 x 128."""
+
+    def rounded(x, rows):
+        flat = x.flatten(0, -2).float()
+        padded = F.pad(flat, (0, -flat.shape[1] % 128, 0, -len(flat) % rows))
+        blocks = padded.view(len(padded) // rows, rows, -1, 128)
+        scales = blocks.abs().amax((1, 3), keepdim=True).clamp_min(1e-20) / 448
+        back = ((blocks / scales).to(torch.float8_e4m3fn).float() * scales).view_as(padded)
+        return back[: len(flat), : flat.shape[1]].reshape(x.shape)
+
+    def linear(weight, bias):
+        return lambda x: F.linear(rounded(x, 1), weight, bias).to(x.dtype)
+
+    for layer in model.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            bias = None if layer.bias is None else layer.bias.float()
+            layer.forward = linear(rounded(layer.weight, 128), bias)
+    return model
+
+
+def assert_fp32_agrees(out, truth, taps=3):
+    assert out.prompt_embeds.shape == truth.shape
+    groups = group_errors(out.prompt_embeds, truth, out.attention_mask, taps)
+    print("worst row:", max(group.worst for group in groups))
+    assert all(group.worst <= 1e-3 for group in groups), groups
+
+
+def assert_as_close_as(out, peer, truth, taps=3):
+    """In every group, our mean error is at most 1.25 times the peer's."""
+    ours, theirs = (
+        group_errors(embeds, truth, out.attention_mask, taps)
+        for embeds in (out.prompt_embeds, peer)
+    )
+    pairs = list(zip(ours, theirs, strict=True))
+    print("mean error, ours/peer:", *(f"{a.rows} {a.mean:.4f}/{b.mean:.4f}" for a, b in pairs))
+    assert all(a.mean <= 1.25 * b.mean for a, b in pairs), pairs
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def shard_of(folder, name):
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    return folder / index["weight_map"][name]
+
+
+def edit_tensor(folder, name, change):
+    """Replace a tensor of a sharded model with `change(it)`, or drop it if that is None."""
+    shard = shard_of(folder, name)
+    tensors = {key: value.clone() for key, value in load_file(shard).items()}
+    if (changed := change(tensors.pop(name))) is not None:
+        tensors[name] = changed.contiguous()
+    save_file(tensors, shard, {"format": "pt"})
+    return shard
+
+
+def python_environment(**changes):
+    """For a new process that finds this checkout and really compiles kernels."""
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    paths = [str(Path(__file__).parents[1]), environment.get("PYTHONPATH", "")]
+    return {**environment, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **changes}
+
+
+def run_python(*arguments, **environment):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=python_environment(**environment),
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
