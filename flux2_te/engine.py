@@ -69,7 +69,7 @@ def start(spec: Spec, options: Options) -> Engine:
                 cause = str(error).strip().rpartition("\n")[2][:200] or type(error).__name__
                 machine = replace(machine, triton_problem=f"Triton failed to start ({cause})")
                 plan = make_plan(options, machine, spec.config, spec.taps)
+        trunk = Trunk(weights, ops, plan, spec.taps, spec.tokenize.pad_id, spec.max_length)
     unexpected = plan.fallback and plan.device.startswith("cuda")
     log.log(logging.WARNING if unexpected else logging.INFO, "%s", plan.describe())
-    trunk = Trunk(weights, ops, plan, spec.taps, spec.tokenize.pad_id, spec.max_length)
     return Engine(spec, plan, trunk)

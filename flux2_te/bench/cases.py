@@ -19,6 +19,13 @@ if TYPE_CHECKING:
     from flux2_te.kernels.ops import TritonOps
 
 
+def _plain(result: object) -> Tensor:
+    if isinstance(result, tuple):
+        codes, scales = result
+        return codes.float() * scales[:, None]
+    return cast(Tensor, result)
+
+
 @dataclass(frozen=True)
 class Case:
     """`ours` and `theirs` take an input, which they may overwrite, and a layer."""
@@ -29,7 +36,7 @@ class Case:
     theirs: Callable[[Tensor, Layer], object]
     flops: float = 0.0
     moved_bytes: float = 0.0
-    values: Callable[[object], Tensor] = lambda result: cast(Tensor, result)  # what to compare
+    values: Callable[[object], Tensor] = _plain  # what to compare
 
 
 def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[Case]:
@@ -102,7 +109,7 @@ def _parts(
     fp8: bool,
 ) -> list[Case]:
     """The small kernels that run inside the ops, alone."""
-    from flux2_te.kernels.activation import finish
+    from flux2_te.kernels.activation import gated_activation
     from flux2_te.kernels.norm import quantize
     from flux2_te.kernels.rotary import rotate_keys
 
@@ -116,17 +123,13 @@ def _parts(
         oracle.rotate_keys(x, layer.k_gain, rows)
         return x
 
-    def dequantized(result: object) -> Tensor:
-        codes, scales = cast(tuple[Tensor, Tensor], result)
-        return codes.float() * scales[:, None]
-
     keys, wide = sum(span.keys for span in rows.spans), len(qkv) * config.mlp_width
     cases = [
         Case("K norm, rotary", qkv, our_rotary, their_rotary, 0, 2 * keys * config.kv_width * size),
         Case(
             "SwiGLU",
             random(2 * config.mlp_width),
-            lambda x, _: finish(x, True, ops.card),
+            lambda x, _: gated_activation(x, ops.card),
             lambda x, _: torch_ops.gated_activation(x),
             moved_bytes=3 * wide * size,
         ),
@@ -139,7 +142,6 @@ def _parts(
                 lambda x, _: quantize(Residual(x), None, 0.0, ops.card),
                 lambda x, _: quantize_rows(x),
                 moved_bytes=wide * (size + 1),
-                values=dequantized,
             )
         )
     return cases

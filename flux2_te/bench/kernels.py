@@ -17,6 +17,7 @@ from flux2_te.plan import Plan
 # The worst row's error against the torch equivalent. bf16 rounds to 2^-9 a few times; in FP8 a
 # last-bit difference before quantising can move a code by a step.
 WORST_ERROR = {"fp32": 1e-4, "bf16": 1e-2, "fp8": 2e-2}
+FP8_ROUNDING = 2**-4  # where only our kernel ends in FP8 codes
 _CALLS = 27  # in one graph, so that its launch does not count
 
 
@@ -49,8 +50,9 @@ def measure_ceilings(device: torch.device, precision: str) -> Ceilings:
         product = partial(
             torch._scaled_mm, a.to(FP8), b.to(FP8).T, one, one, None, None, torch.bfloat16, True
         )
+    # In a graph copy_ would go to the copy engine, which is slower than a kernel.
     works: dict[str, Work] = {
-        "copy": partial(torch.empty_like(source).copy_, source),
+        "copy": partial(torch.neg, source, out=torch.empty_like(source)),
         "matmul": product,
     }
     times = race({k: graphed(_repeat(w, 8), device) for k, w in works.items()}, device, 3, 0.03)
@@ -70,9 +72,10 @@ def measure_kernel(
 ) -> KernelRow:
     device, error = case.input.device, None
     if plan.backend != "torch":
-        results = (f(case.input.clone(), layers[0]) for f in (case.ours, case.theirs))
-        error = row_errors(*map(case.values, results)).max().item()
-        if not error <= WORST_ERROR[plan.precision]:
+        ours, theirs = (f(case.input.clone(), layers[0]) for f in (case.ours, case.theirs))
+        error = row_errors(case.values(ours), case.values(theirs)).max().item()
+        rounded_further = isinstance(ours, tuple) and not isinstance(theirs, tuple)
+        if not error <= (FP8_ROUNDING if rounded_further else WORST_ERROR[plan.precision]):
             return KernelRow(case.name, prompts, error)
     # Inputs and layers rotate, so that a large batch is not timed from the cache.
     inputs = [case.input.clone() for _ in range(3)]

@@ -68,6 +68,7 @@ def encode_each(
                         raise
                     size = len(batch) // 2
                     log.warning("the GPU ran out of memory; going on in batches of %d", size)
+                if len(batch) > size:  # here, since the handler's traceback holds the tensors
                     land(0)
                     engine.trunk.release_scratch()
                     continue

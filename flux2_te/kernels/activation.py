@@ -1,16 +1,30 @@
-"""What follows a cuBLAS product: FP8's scales and the bias, and the gated activation.
+"""What follows a cuBLAS product: FP8's scales and the bias, the gated activation, and
+quantisation for the next FP8 matmul.
 
     out = silu(gate) * up
 
-Arithmetic is fp32, with one rounding. The Triton matmul ends in the same two functions.
+Arithmetic is fp32, with one rounding. The norm and the Triton matmul share these functions.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from flux2_te.kernels.launch import Card, follow_previous_kernel
-from flux2_te.model.forward import Unscaled
+from flux2_te.model.forward import Quantized, Unscaled
+from flux2_te.model.fp8 import FP8, FP8_MAX, SMALLEST_PEAK
+
+_FP8_MAX = tl.constexpr(FP8_MAX)
+_SMALLEST_PEAK = tl.constexpr(SMALLEST_PEAK)
+
+
+@triton.jit
+def to_fp8_range(row, scale):
+    """Stores the row's scale, max|row| / 448, and gives the row divided by it."""
+    peak = tl.maximum(tl.max(tl.abs(row)), _SMALLEST_PEAK)
+    tl.store(scale, peak / _FP8_MAX)
+    return row * (_FP8_MAX / peak)
 
 
 @triton.jit
@@ -23,8 +37,16 @@ def scale_and_shift(product, columns, inside, row_scales, weight_scales, bias):
 
 
 @triton.jit
-def gate(gates, ups):
-    return gates * tl.sigmoid(gates) * ups
+def gate(gates, ups, COARSE: tl.constexpr):
+    """COARSE is for FP8: one special-function instruction in place of two, good to 2^-11."""
+    if COARSE:
+        half = 0.5 * gates
+        tanh = tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [half], tl.float32, True, 1
+        )
+        return (half * tanh + half) * ups
+    else:
+        return gates * tl.sigmoid(gates) * ups
 
 
 @triton.jit
@@ -34,6 +56,7 @@ def activation_kernel(
     weight_scales,
     bias,
     out,
+    out_scales,
     WIDTH: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -49,7 +72,11 @@ def activation_kernel(
     y = scale_and_shift(y, columns, inside, scale, weight_scales, bias)
     if GATED:
         ups = tl.load(product + WIDTH + columns, inside, 0.0).to(tl.float32)
-        y = gate(y, scale_and_shift(ups, WIDTH + columns, inside, scale, weight_scales, bias))
+        y = gate(
+            y, scale_and_shift(ups, WIDTH + columns, inside, scale, weight_scales, bias), False
+        )
+    if out_scales is not None:  # the block is then the whole row
+        y = to_fp8_range(y, out_scales + row)
     tl.store(out + row * WIDTH + columns, y.to(out.dtype.element_ty), inside)
 
 
@@ -60,14 +87,39 @@ def product_arguments(product: Tensor | Unscaled | None) -> tuple[Tensor | None,
     return product, None, None, None
 
 
-def finish(product: Tensor | Unscaled, gated: bool, card: Card) -> Tensor:
-    """A contiguous product with its scales applied; if `gated`, its gates come before its ups."""
-    if not (gated or isinstance(product, Unscaled)):
-        return product
-    values = product.product if isinstance(product, Unscaled) else product
-    rows, width, block = len(values), values.shape[1] // (1 + gated), 1024
-    out = values.new_empty(rows, width)
+def _launch(
+    product: Tensor | Unscaled, out: Tensor, scales: Tensor | None, gated: bool, card: Card
+) -> None:
+    rows, width = out.shape
+    block = 1024 if scales is None else triton.next_power_of_2(width)
     activation_kernel[(rows, triton.cdiv(width, block))](
-        *product_arguments(product), out, width, gated, block, **card.launch_options
+        *product_arguments(product),
+        out,
+        scales,
+        width,
+        gated,
+        block,
+        num_warps=4 if block <= 2048 else 16,
+        **card.launch_options,
     )
+
+
+def scaled(product: Tensor | Unscaled, card: Card) -> Tensor:
+    if not isinstance(product, Unscaled):
+        return product
+    out = torch.empty_like(product.product)
+    _launch(product, out, None, False, card)
     return out
+
+
+def gated_activation(product: Tensor | Unscaled, card: Card) -> Tensor | Quantized:
+    """From a contiguous [rows, 2 * width], gates first. An FP8 product gives FP8 rows."""
+    if not isinstance(product, Unscaled):
+        out = product.new_empty(len(product), product.shape[1] // 2)
+        _launch(product, out, None, True, card)
+        return out
+    rows, width = product.product.shape
+    codes = product.product.new_empty(rows, width // 2, dtype=FP8)
+    quantized = Quantized(codes, torch.empty_like(product.row_scales))
+    _launch(product, *quantized, True, card)
+    return quantized

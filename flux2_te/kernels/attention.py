@@ -89,22 +89,32 @@ def attention_kernel(
 class AttentionTile:
     slots: int
     keys: int
-    warps: int
     stages: int
 
 
-def choose_tile(head_bytes: int) -> AttentionTile:
-    """The tile for heads of `head_bytes`; each fits the 99 KiB of the smallest cards."""
+def tiles_for(head_bytes: int) -> tuple[AttentionTile, AttentionTile]:
+    """For few programs, and for many. Each fits the 99 KiB of the smallest cards.
+
+    Few programs wait on latency, which longer steps cut. Many gain more from sharing an SM.
+    """
     if head_bytes <= 256:
-        return AttentionTile(slots=64, keys=32, warps=4, stages=2)
-    return AttentionTile(slots=32, keys=16, warps=4, stages=1)
+        return AttentionTile(slots=64, keys=64, stages=2), AttentionTile(64, keys=32, stages=3)
+    return (AttentionTile(slots=32, keys=16, stages=1),) * 2
 
 
 def attention(
-    qkv: Tensor, gain: Tensor | None, rotary: Rotary, rows: Rows, config: Config, card: Card
+    qkv: Tensor,
+    gain: Tensor | None,
+    rotary: Rotary,
+    rows: Rows,
+    config: Config,
+    card: Card,
+    tile: AttentionTile | None = None,
 ) -> Tensor:
     """[rows, heads * head size], from `qkv` with raw queries and rotated keys."""
-    tile = choose_tile(config.head_size * qkv.element_size())
+    if tile is None:
+        few, many = tiles_for(config.head_size * qkv.element_size())
+        tile = few if len(qkv) * config.heads <= 2 * few.slots * card.multiprocessors else many
     out = qkv.new_empty(len(qkv), config.q_width)
     tiles = triton.cdiv(rows.longest * config.heads // config.kv_heads, tile.slots)
     attention_kernel[(config.kv_heads * tiles * len(rows.spans),)](
@@ -119,7 +129,6 @@ def attention(
         tiles,
         SLOTS=tile.slots,
         KEYS=tile.keys,
-        num_warps=tile.warps,
         num_stages=tile.stages,
         **head_constants(config),
         **card.launch_options,

@@ -82,6 +82,7 @@ def matmul_kernel(
             result = gate(
                 scale_and_shift(gates, outputs, inside, scales, weight_scales, bias),
                 scale_and_shift(ups, N + outputs, inside, scales, weight_scales, bias),
+                x.dtype.is_fp8(),
             )
         else:
             result = scale_and_shift(product, outputs, inside, scales, weight_scales, bias)

@@ -12,13 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flux2_te.kernels.activation import product_arguments, scale_and_shift
+from flux2_te.kernels.activation import product_arguments, scale_and_shift, to_fp8_range
 from flux2_te.kernels.launch import Card, follow_previous_kernel
 from flux2_te.model.forward import Residual
-from flux2_te.model.fp8 import FP8, FP8_MAX, SMALLEST_PEAK
-
-_FP8_MAX = tl.constexpr(FP8_MAX)
-_SMALLEST_PEAK = tl.constexpr(SMALLEST_PEAK)
+from flux2_te.model.fp8 import FP8
 
 
 @triton.jit
@@ -52,9 +49,7 @@ def norm_kernel(
     if gain is not None:
         y = y * tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * gains
     if out_scales is not None:
-        peak = tl.maximum(tl.max(tl.abs(y)), _SMALLEST_PEAK)
-        tl.store(out_scales + row, peak / _FP8_MAX)
-        y = y * (_FP8_MAX / peak)
+        y = to_fp8_range(y, out_scales + row)
     if out is not None:
         tl.store(out + row * WIDTH + columns, y.to(out.dtype.element_ty), inside)
 

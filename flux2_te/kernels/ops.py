@@ -6,11 +6,11 @@ from torch import Tensor
 
 from flux2_te.checkpoint.config import Config
 from flux2_te.kernels import matmul, norm
-from flux2_te.kernels.activation import finish
+from flux2_te.kernels.activation import gated_activation, scaled
 from flux2_te.kernels.attention import attention
 from flux2_te.kernels.launch import Card
 from flux2_te.kernels.rotary import rotate_keys
-from flux2_te.model.forward import Residual, Unscaled
+from flux2_te.model.forward import Quantized, Residual, Unscaled
 from flux2_te.model.rows import Rows
 from flux2_te.model.weights import Layer, Matrix, Rotary
 
@@ -46,24 +46,24 @@ class TritonOps:
             qkv = x.total.new_empty(len(h), len(matrix.weight))
             matmul.qkv_matmul(h, scales, matrix, qkv, self.config.q_width, rows, card)
         else:
-            qkv = finish(self.cublas(h, scales, matrix), False, card)
+            qkv = scaled(self.cublas(h, scales, matrix), card)
         rotate_keys(qkv, layer.k_gain, self.rotary, rows, self.config, card)
         return qkv
 
     def attend(self, qkv: Tensor, layer: Layer, rows: Rows) -> Tensor:
         return attention(qkv, layer.q_gain, self.rotary, rows, self.config, self.card)
 
-    def gate(self, x: Residual, layer: Layer) -> Tensor:
+    def gate(self, x: Residual, layer: Layer) -> Tensor | Quantized:
         h, scales = self.operand(x, layer.mlp_gain, layer.gate_up)
         if not matmul.suits(layer.gate_up, self.card):
-            return finish(self.cublas(h, scales, layer.gate_up), True, self.card)
+            return gated_activation(self.cublas(h, scales, layer.gate_up), self.card)
         out = x.total.new_empty(len(h), self.config.mlp_width)
         matmul.gated_matmul(h, scales, layer.gate_up, out, self.card)
         return out
 
-    def add_product(self, x: Residual, h: Tensor, matrix: Matrix) -> None:
+    def add_product(self, x: Residual, h: Tensor | Quantized, matrix: Matrix) -> None:
         total, card = norm.settle(x, self.card), self.card
-        h, scales = self.operand(Residual(h), None, matrix)
+        h, scales = h if isinstance(h, Quantized) else self.operand(Residual(h), None, matrix)
         if scales is None and matrix.bias is None:
             total.addmm_(h, matrix.weight.T)
         elif matmul.suits(matrix, card) and matmul.fills_card(len(h), matrix, matmul.NARROW, card):

@@ -12,7 +12,8 @@ import torch
 
 from flux2_te.checkpoint.config import Config
 from flux2_te.kernels import matmul
-from flux2_te.kernels.activation import finish
+from flux2_te.kernels.activation import gated_activation, scaled
+from flux2_te.kernels.attention import attention, tiles_for
 from flux2_te.kernels.launch import card_of
 from flux2_te.kernels.ops import TritonOps
 from flux2_te.kernels.rotary import rotate_keys
@@ -35,15 +36,16 @@ def every_launch(ops: TritonOps, layer: Layer) -> list[Callable[[], object]]:
     x, qkv = row(config.hidden), row(len(layer.qkv.weight))
     h = row(config.hidden, layer.qkv.weight)
     calls: list[Callable[[], object]] = [
-        partial(ops.attend, qkv, layer, rows),
-        partial(rotate_keys, qkv, layer.k_gain, ops.rotary, rows, config, card),
         partial(ops.read, Residual(x), gain),
+        partial(rotate_keys, qkv, layer.k_gain, ops.rotary, rows, config, card),
     ]
+    for tile in set(tiles_for(config.head_size * qkv.element_size())):
+        calls.append(partial(attention, qkv, layer.q_gain, ops.rotary, rows, config, card, tile))
     for matrix, gated in ((layer.qkv, False), (layer.gate_up, True)):
         if not matmul.suits(matrix, card):
             values = row(len(matrix.weight))
             product = values if scales is None else Unscaled(values, scales, matrix)
-            calls.append(partial(finish, product, gated, card))
+            calls.append(partial(gated_activation if gated else scaled, product, card))
         elif gated:
             gate = partial(matmul.gated_matmul, h, scales, matrix, row(config.mlp_width), card)
             calls += [partial(gate, {tile: range(1)}) for tile in (matmul.WIDE, matmul.NARROW)]
@@ -81,7 +83,7 @@ def ready_ops(config: Config, rotary: Rotary, precision: str) -> TritonOps:
 
     calls = every_launch(ops, layer)
     torch.cuda.current_stream(device).synchronize()
-    launch(calls[2])  # alone, since Triton sets itself up in its first launch
+    launch(calls[0])  # alone, since Triton sets itself up in its first launch
     with ThreadPoolExecutor(len(calls)) as pool:
         runs = {pool.submit(launch, call): call for call in calls}
     for run, call in runs.items():

@@ -2,12 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
 from flux2_te.model.rows import Rows
 from flux2_te.model.weights import Layer, Matrix
+
+
+class Quantized(NamedTuple):
+    """Rows that are ready for an FP8 matmul."""
+
+    codes: Tensor
+    scales: Tensor
 
 
 class Unscaled(NamedTuple):
@@ -26,17 +33,20 @@ class Residual:
     pending: Unscaled | None = None
 
 
-class Ops(Protocol):
+Gated = TypeVar("Gated")  # what a backend's `gate` hands to its own `add_product`
+
+
+class Ops(Protocol[Gated]):
     def qkv(self, x: Residual, layer: Layer, rows: Rows) -> Tensor:
         """Norm, then Q, K and V side by side. Only keys need K and V; K has its norm and rotary."""
 
     def attend(self, qkv: Tensor, layer: Layer, rows: Rows) -> Tensor:
         """Q's norm and rotary, then attention."""
 
-    def gate(self, x: Residual, layer: Layer) -> Tensor:
+    def gate(self, x: Residual, layer: Layer) -> Gated:
         """Norm, then act(gate) * up."""
 
-    def add_product(self, x: Residual, h: Tensor, matrix: Matrix) -> None:
+    def add_product(self, x: Residual, h: Tensor | Gated, matrix: Matrix) -> None:
         """x += h @ weight.T + bias."""
 
     def read(self, x: Residual, gain: Tensor | None) -> Tensor:

@@ -41,17 +41,18 @@ class Graphs:
             return compute(batch, batch.packed.to(self._device, non_blocking=True))
         captured = self._captured.pop(size, None) or self._capture(compute, batch)
         self._captured[size] = captured
-        captured.packed[: len(batch.packed)].copy_(batch.packed, non_blocking=True)
+        captured.packed.copy_(batch.packed, non_blocking=True)
         captured.graph.replay()
         return tuple(result.clone() for result in captured.results)
 
+    @torch.inference_mode(False)  # a later call outside that mode must be able to write the input
     def _capture(self, compute: Compute, batch: Batch) -> _Captured:
         if len(self._captured) == MOST_GRAPHS:
             torch.cuda.synchronize()  # it may still be running
             del self._captured[next(iter(self._captured))]
         # Graphs share their scratch memory: one runs at a time, and its results are copied at once.
         pool = next((other.graph.pool() for other in self._captured.values()), None)
-        packed = torch.empty(batch.capacity, dtype=torch.uint8, device=self._device)
+        packed = torch.empty_like(batch.packed, device=self._device)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
             results = compute(batch, packed)

@@ -1,5 +1,6 @@
 """A loaded trunk: token ids in, joined taps out, as the plan says."""
 
+import gc
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -63,23 +64,24 @@ class Trunk:
         self.weights, self.device = weights, torch.device(plan.device)
         self.graphs = Graphs(self.device) if plan.graphs else None
         self.ops, self._plan, self._taps = ops, plan, taps
-        self._embedder = Embedder(weights.embedding, pad_id, length, self.device.type == "cuda")
+        self._embedder = Embedder(weights.embedding, pad_id, length, plan.batch_size, self.device)
         self._lock = threading.Lock()
         self._last_stream: torch.cuda.Stream | None = None
 
     def run(self, prompts: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
         """Embeddings [prompts, length, width], and each prompt's largest magnitude.
 
-        On a GPU this returns before they are computed.
+        There may be up to the plan's batch size of prompts. On a GPU this returns before they
+        are computed.
         """
-        batch = self._embedder.pack(prompts)
         with self._lock, ExitStack() as stack:
             if self.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self.device))
-                stream = torch.cuda.current_stream()
-                if self._last_stream not in (None, stream):  # they share the graphs' buffers
+                stream = torch.cuda.current_stream(self.device)
+                if self._last_stream not in (None, stream):  # they share buffers
                     stream.wait_stream(self._last_stream)
                 self._last_stream = stream
+            batch = self._embedder.pack(prompts)
             if self.graphs is not None:
                 return self.graphs.run(self._compute, batch)
             on_device = batch.packed.to(self.device, non_blocking=self.device.type == "cuda")
@@ -87,6 +89,7 @@ class Trunk:
 
     def release_scratch(self) -> None:
         """Give back the memory that earlier batches left in graphs and in torch's cache."""
+        gc.collect()  # a failed batch's tensors live on in its traceback
         with self._lock:
             if self.graphs is not None:
                 torch.cuda.synchronize(self.device)

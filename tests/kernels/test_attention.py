@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from flux2_te.checkpoint.synthetic import SHAPES
-from flux2_te.kernels.attention import attention
+from flux2_te.kernels.attention import attention, tiles_for
 from flux2_te.kernels.rotary import rotate_keys
 from flux2_te.model.rows import Rows, Span
 from flux2_te.model.weights import Rotary
@@ -56,9 +56,11 @@ def test_ragged_prompts(dtype, heads, kv_heads, head_size, normed):
     rows, rotary, before = Rows.on(DEVICE, spans), Rotary.build(config, 130, DEVICE), qkv.clone()
 
     rotate_keys(qkv, gains[1], rotary, rows, config, CARD)
-    out = attention(qkv, gains[0], rotary, rows, config, CARD)
+    tiles = set(tiles_for(head_size * dtype.itemsize))
+    outs = [attention(qkv, gains[0], rotary, rows, config, CARD, tile) for tile in tiles]
 
     for start, count, keys in spans:
         k, mixed = expected_for(before[start : start + count], keys, gains, config)
         assert_rows_close(qkv[start : start + keys, config.q_width :][:, : config.kv_width], k)
-        assert_rows_close(out[start : start + count], mixed)
+        for out in outs:
+            assert_rows_close(out[start : start + count], mixed)
