@@ -1,3 +1,3 @@
-from flux2_te.cli import main
+from flux2_te.cli import run
 
-main()
+run()

@@ -1,5 +1,6 @@
 """The command line. Errors become exit codes here and nowhere else."""
 
+import gc
 import logging
 import signal
 import sys
@@ -69,3 +70,12 @@ def main(arguments: list[str] | None = None) -> None:
     finally:
         signal.signal(signal.SIGTERM, before)
         log.removeHandler(handler)
+
+
+def run() -> None:
+    """The program. Collecting among torch's many objects would add most of a second."""
+    gc.set_threshold(100_000)
+    try:
+        main()
+    finally:
+        gc.freeze()

@@ -7,13 +7,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from flux2_te.errors import Flux2TEError
 from flux2_te.options import Options, parse_layers
 from flux2_te.recipes import MAX_LENGTH
 from flux2_te.spec import resolve
-from flux2_te.tokenizer import check_prompt, warn_if_cut
+from flux2_te.startup import load_engine
+from flux2_te.tokenizer import check_prompt
 
 if TYPE_CHECKING:
     import torch
@@ -67,10 +66,7 @@ class Encoder:
             precision=precision,
             dtype=dtype,
         )
-        spec = resolve(options)
-        from flux2_te.engine import start
-
-        return cls(start(spec, options))
+        return cls(load_engine(resolve(options), options))
 
     @property
     def device(self) -> torch.device:
@@ -79,41 +75,13 @@ class Encoder:
     def encode(self, prompts: str | Iterable[str]) -> Embeddings:
         """Encode one prompt or several, in order. Calls from several threads take turns."""
 
-        from flux2_te.engine import explaining_memory
-
-        lone = isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable)
+        lone = isinstance(prompts, str | bytes) or not hasattr(prompts, "__iter__")
         texts: list[Any] = [prompts] if lone else list(prompts)
         if not texts:
             raise Flux2TEError("there are no prompts to encode")
         for number, text in enumerate(texts, 1):
             check_prompt(text, f"prompt {number}")
-        engine, size = self._engine, self._engine.plan.batch_size
-        lengths, peaks = [], []
-        with explaining_memory("lower batch_size, or encode fewer prompts in one call"):
-            for first in range(0, len(texts), size):
-                batch = engine.spec.tokenize(texts[first : first + size])
-                for index, tokens in enumerate(batch, first):
-                    warn_if_cut(texts[index], tokens, f"prompt {index + 1}")
-                    lengths.append(len(tokens.ids))
-                part, peak = engine.trunk.run([tokens.ids for tokens in batch])
-                peaks.append(peak)
-                if first == 0:
-                    whole = len(texts) == len(part)
-                    embeds = part if whole else part.new_empty(len(texts), *part.shape[1:])
-                if embeds is not part:
-                    embeds[first : first + size] = part
-            mask, text_ids = _describe_rows(lengths, engine.spec.max_length, self.device)
-        engine.check_result(texts, [peak for batch in peaks for peak in batch.tolist()])
-        return Embeddings(embeds, mask, text_ids)
-
-
-def _describe_rows(lengths: list[int], rows: int, device: torch.device) -> list[torch.Tensor]:
-    """The mask and the text ids, made on the host while the card is busy."""
-    import torch
-
-    positions = np.arange(rows, dtype=np.int64)
-    mask = (positions < np.array(lengths)[:, None]).astype(np.int64)
-    text_ids = np.zeros((len(lengths), rows, 4), np.int64)
-    text_ids[..., 3] = positions
-    cuda = device.type == "cuda"
-    return [torch.from_numpy(array).to(device, non_blocking=cuda) for array in (mask, text_ids)]
+        *tensors, peaks = self._engine.encode(texts)
+        embeddings = Embeddings(*tensors)
+        self._engine.check_result(texts, peaks.tolist())  # the one wait for the device
+        return embeddings

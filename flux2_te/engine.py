@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from flux2_te.errors import Flux2TEError
 from flux2_te.machine import probe
@@ -16,7 +18,7 @@ from flux2_te.model.weights import Rotary
 from flux2_te.options import Options
 from flux2_te.plan import Plan, make_plan
 from flux2_te.spec import Spec
-from flux2_te.tokenizer import quote
+from flux2_te.tokenizer import quote, warn_if_cut
 
 log = logging.getLogger("flux2_te")
 
@@ -26,6 +28,36 @@ class Engine:
     spec: Spec
     plan: Plan
     trunk: Trunk
+
+    def encode(self, texts: Sequence[str]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Embeddings, mask, text ids, and the peaks that `check_result` takes. It does not wait.
+
+        The card idles until the first batch is launched, so all that can come after it does.
+        """
+        size, lengths, peaks = self.plan.batch_size, [], []
+        try:
+            for first in range(0, len(texts), size):
+                batch = self.spec.tokenize(texts[first : first + size])
+                part, peak = self.trunk.run([tokens.ids for tokens in batch])
+                peaks.append(peak)
+                if first == 0:
+                    whole = len(texts) == len(part)
+                    embeds = part if whole else part.new_empty(len(texts), *part.shape[1:])
+                if embeds is not part:
+                    embeds[first : first + size] = part
+                for index, tokens in enumerate(batch, first):
+                    warn_if_cut(texts[index], tokens, f"prompt {index + 1}", stacklevel=4)
+                    lengths.append(len(tokens.ids))
+            return embeds, *self._describe_rows(lengths), peak if whole else torch.cat(peaks)
+        except torch.OutOfMemoryError:
+            raise _out_of_memory("lower batch_size, or encode fewer prompts in one call") from None
+
+    def _describe_rows(self, lengths: list[int]) -> tuple[Tensor, Tensor]:
+        positions = np.arange(self.spec.max_length, dtype=np.int64)
+        mask = (positions < np.array(lengths)[:, None]).astype(np.int64)
+        text_ids = np.zeros((*mask.shape, 4), np.int64)
+        text_ids[..., 3] = positions
+        return self.trunk.send(torch.from_numpy(mask)), self.trunk.send(torch.from_numpy(text_ids))
 
     def check_result(self, prompts: Sequence[str], peaks: Sequence[float]) -> None:
         for prompt, peak in zip(prompts, peaks, strict=True):
@@ -40,12 +72,16 @@ class Engine:
                 )
 
 
+def _out_of_memory(advice: str) -> Flux2TEError:
+    return Flux2TEError(f"the GPU ran out of memory; {advice}")
+
+
 @contextmanager
 def explaining_memory(advice: str) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
-        raise Flux2TEError(f"the GPU ran out of memory; {advice}") from None
+        raise _out_of_memory(advice) from None
 
 
 def start(spec: Spec, options: Options) -> Engine:

@@ -36,13 +36,13 @@ def check_prompt(prompt: object, where: str) -> None:
         ) from None
 
 
-def warn_if_cut(prompt: str, tokens: Tokens, where: str) -> None:
+def warn_if_cut(prompt: str, tokens: Tokens, where: str, stacklevel: int = 2) -> None:
     if tokens.truncated:
         warnings.warn(
             f"{where} ({quote(prompt)}) has {tokens.uncut} tokens with the template, "
             f"and is cut to {len(tokens.ids)}",
             Flux2TEWarning,
-            stacklevel=3,
+            stacklevel=stacklevel,
         )
 
 

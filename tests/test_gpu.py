@@ -101,7 +101,7 @@ def test_no_length_or_batch_compiles_anew_and_graphs_wait_for_a_repeat(
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 @pytest.mark.parametrize("hopper", [True, False])
 def test_offsets_past_32_bits(data, monkeypatch, precision, hopper):
-    from flux2_te.kernels.launch import Card
+    from flux2_te.kernels.card import Card
 
     need(70, (8, 9))
     if not hopper:

@@ -116,7 +116,7 @@ def _parts(
     config, size = ops.config, qkv.element_size()
 
     def our_rotary(x: Tensor, layer: Layer) -> Tensor:
-        rotate_keys(x, layer.k_gain, ops.rotary, rows, config, ops.card)
+        rotate_keys(x, layer.k_gain, ops.rotary, rows, config)
         return x
 
     def their_rotary(x: Tensor, layer: Layer) -> Tensor:
@@ -129,7 +129,7 @@ def _parts(
         Case(
             "SwiGLU",
             random(2 * config.mlp_width),
-            lambda x, _: gated_activation(x, ops.card),
+            lambda x, _: gated_activation(x),
             lambda x, _: torch_ops.gated_activation(x),
             moved_bytes=3 * wide * size,
         ),
@@ -139,7 +139,7 @@ def _parts(
             Case(
                 "FP8 quantisation",
                 random(config.mlp_width),
-                lambda x, _: quantize(Residual(x), None, 0.0, ops.card),
+                lambda x, _: quantize(Residual(x), None, 0.0),
                 lambda x, _: quantize_rows(x),
                 moved_bytes=wide * (size + 1),
             )

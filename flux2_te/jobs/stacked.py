@@ -14,6 +14,7 @@ from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.formats import FORMATS, Format
 from flux2_te.prompts.prompt import Prompt
 from flux2_te.spec import Spec, resolve
+from flux2_te.startup import load_engine
 from flux2_te.tokenizer import warn_if_cut
 
 
@@ -51,10 +52,9 @@ def encode_stacked(
             path.parent, len(texts) * contents.prompt_bytes + sum(map(len, kind.preamble(contents)))
         )
 
-        from flux2_te.engine import start
+        engine = load_engine(spec, options)
         from flux2_te.jobs.pipeline import encode_each
 
-        engine = start(spec, options)
         with naming_errors(path):
             file.writelines(kind.preamble(replace(contents, precision=engine.plan.precision)))
         begin, turn = file.tell(), threading.Lock()

@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flux2_te.kernels.launch import Card, follow_previous_kernel
 from flux2_te.model.forward import Quantized, Unscaled
 from flux2_te.model.fp8 import FP8, FP8_MAX, SMALLEST_PEAK
 
@@ -60,9 +59,7 @@ def activation_kernel(
     WIDTH: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK: tl.constexpr,
-    DEPENDENT: tl.constexpr,
 ):
-    follow_previous_kernel(DEPENDENT)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -87,9 +84,7 @@ def product_arguments(product: Tensor | Unscaled | None) -> tuple[Tensor | None,
     return product, None, None, None
 
 
-def _launch(
-    product: Tensor | Unscaled, out: Tensor, scales: Tensor | None, gated: bool, card: Card
-) -> None:
+def _launch(product: Tensor | Unscaled, out: Tensor, scales: Tensor | None, gated: bool) -> None:
     rows, width = out.shape
     block = 1024 if scales is None else triton.next_power_of_2(width)
     activation_kernel[(rows, triton.cdiv(width, block))](
@@ -100,26 +95,25 @@ def _launch(
         gated,
         block,
         num_warps=4 if block <= 2048 else 16,
-        **card.launch_options,
     )
 
 
-def scaled(product: Tensor | Unscaled, card: Card) -> Tensor:
+def scaled(product: Tensor | Unscaled) -> Tensor:
     if not isinstance(product, Unscaled):
         return product
     out = torch.empty_like(product.product)
-    _launch(product, out, None, False, card)
+    _launch(product, out, None, False)
     return out
 
 
-def gated_activation(product: Tensor | Unscaled, card: Card) -> Tensor | Quantized:
+def gated_activation(product: Tensor | Unscaled) -> Tensor | Quantized:
     """From a contiguous [rows, 2 * width], gates first. An FP8 product gives FP8 rows."""
     if not isinstance(product, Unscaled):
         out = product.new_empty(len(product), product.shape[1] // 2)
-        _launch(product, out, None, True, card)
+        _launch(product, out, None, True)
         return out
     rows, width = product.product.shape
     codes = product.product.new_empty(rows, width // 2, dtype=FP8)
     quantized = Quantized(codes, torch.empty_like(product.row_scales))
-    _launch(product, *quantized, True, card)
+    _launch(product, *quantized, True)
     return quantized

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from flux2_te.checkpoint.config import Config
-from flux2_te.kernels.launch import Card, follow_previous_kernel
+from flux2_te.kernels.card import Card
 from flux2_te.kernels.rotary import head_constants, load_rotated
 from flux2_te.model.rows import Rows
 from flux2_te.model.weights import Rotary
@@ -36,12 +36,10 @@ def attention_kernel(
     BLOCK_HALF: tl.constexpr,
     SLOTS: tl.constexpr,
     KEYS: tl.constexpr,
-    DEPENDENT: tl.constexpr,
 ):
     GROUP: tl.constexpr = HEADS // KV_HEADS
     HEAD: tl.constexpr = 2 * HALF
     STRIDE: tl.constexpr = (HEADS + 2 * KV_HEADS) * HEAD
-    follow_previous_kernel(DEPENDENT)
     kv_head = tl.program_id(0) % KV_HEADS
     tile = tl.program_id(0) // KV_HEADS
     span = spans + 3 * (tile // tiles)
@@ -131,6 +129,5 @@ def attention(
         KEYS=tile.keys,
         num_stages=tile.stages,
         **head_constants(config),
-        **card.launch_options,
     )
     return out

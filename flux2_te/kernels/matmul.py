@@ -12,7 +12,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from flux2_te.kernels.activation import gate, scale_and_shift
-from flux2_te.kernels.launch import Card, follow_previous_kernel
+from flux2_te.kernels.card import Card
 from flux2_te.model.rows import KEY_BLOCK, Rows
 from flux2_te.model.weights import Matrix
 
@@ -56,10 +56,8 @@ def matmul_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    DEPENDENT: tl.constexpr,
 ):
     WIDTH: tl.constexpr = 2 * BLOCK_N if GATED else BLOCK_N
-    follow_previous_kernel(DEPENDENT)
     blocks = tl.cdiv(M, BLOCK_M)
     tiles = blocks * columns
     if KEY_COLUMNS > 0:
@@ -153,7 +151,6 @@ def _launch(
         BLOCK_K=block_k,
         num_warps=8,
         num_stages=tile.stages,
-        **card.launch_options,
     )
 
 

@@ -13,7 +13,6 @@ import triton.language as tl
 from torch import Tensor
 
 from flux2_te.kernels.activation import product_arguments, scale_and_shift, to_fp8_range
-from flux2_te.kernels.launch import Card, follow_previous_kernel
 from flux2_te.model.forward import Residual
 from flux2_te.model.fp8 import FP8
 
@@ -31,9 +30,7 @@ def norm_kernel(
     eps,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    DEPENDENT: tl.constexpr,
 ):
-    follow_previous_kernel(DEPENDENT)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -60,7 +57,6 @@ def _launch(
     eps: float,
     out: Tensor | None,
     scales: Tensor | None,
-    card: Card,
 ) -> None:
     rows, width = x.total.shape
     block = triton.next_power_of_2(width)
@@ -74,26 +70,25 @@ def _launch(
         width,
         block,
         num_warps=4 if block <= 4096 else 8,
-        **card.launch_options,
     )
     x.pending = None
 
 
-def settle(x: Residual, card: Card) -> Tensor:
+def settle(x: Residual) -> Tensor:
     if x.pending is not None:
-        _launch(x, None, 0.0, None, None, card)
+        _launch(x, None, 0.0, None, None)
     return x.total
 
 
-def rms_norm(x: Residual, gain: Tensor, eps: float, card: Card) -> Tensor:
+def rms_norm(x: Residual, gain: Tensor, eps: float) -> Tensor:
     out = torch.empty_like(x.total)
-    _launch(x, gain, eps, out, None, card)
+    _launch(x, gain, eps, out, None)
     return out
 
 
-def quantize(x: Residual, gain: Tensor | None, eps: float, card: Card) -> tuple[Tensor, Tensor]:
+def quantize(x: Residual, gain: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
     """FP8 codes and one scale a row, of `x` itself or, given a gain, of its RMSNorm."""
     codes = torch.empty_like(x.total, dtype=FP8)
     scales = x.total.new_empty(len(codes), dtype=torch.float32)
-    _launch(x, gain, eps, codes, scales, card)
+    _launch(x, gain, eps, codes, scales)
     return codes, scales

@@ -8,7 +8,7 @@ from flux2_te.checkpoint.config import Config
 from flux2_te.kernels import matmul, norm
 from flux2_te.kernels.activation import gated_activation, scaled
 from flux2_te.kernels.attention import attention
-from flux2_te.kernels.launch import Card
+from flux2_te.kernels.card import Card
 from flux2_te.kernels.rotary import rotate_keys
 from flux2_te.model.forward import Quantized, Residual, Unscaled
 from flux2_te.model.rows import Rows
@@ -25,7 +25,7 @@ class TritonOps:
     ) -> tuple[Tensor, Tensor | None]:
         """`x`, normed if there is a gain, in the type that `matrix` takes, and its FP8 scales."""
         if matrix.scales is not None:
-            return norm.quantize(x, gain, self.config.eps, self.card)
+            return norm.quantize(x, gain, self.config.eps)
         return self.read(x, gain), None
 
     def cublas(self, h: Tensor, scales: Tensor | None, matrix: Matrix) -> Tensor | Unscaled:
@@ -46,8 +46,8 @@ class TritonOps:
             qkv = x.total.new_empty(len(h), len(matrix.weight))
             matmul.qkv_matmul(h, scales, matrix, qkv, self.config.q_width, rows, card)
         else:
-            qkv = scaled(self.cublas(h, scales, matrix), card)
-        rotate_keys(qkv, layer.k_gain, self.rotary, rows, self.config, card)
+            qkv = scaled(self.cublas(h, scales, matrix))
+        rotate_keys(qkv, layer.k_gain, self.rotary, rows, self.config)
         return qkv
 
     def attend(self, qkv: Tensor, layer: Layer, rows: Rows) -> Tensor:
@@ -56,13 +56,13 @@ class TritonOps:
     def gate(self, x: Residual, layer: Layer) -> Tensor | Quantized:
         h, scales = self.operand(x, layer.mlp_gain, layer.gate_up)
         if not matmul.suits(layer.gate_up, self.card):
-            return gated_activation(self.cublas(h, scales, layer.gate_up), self.card)
+            return gated_activation(self.cublas(h, scales, layer.gate_up))
         out = x.total.new_empty(len(h), self.config.mlp_width)
         matmul.gated_matmul(h, scales, layer.gate_up, out, self.card)
         return out
 
     def add_product(self, x: Residual, h: Tensor | Quantized, matrix: Matrix) -> None:
-        total, card = norm.settle(x, self.card), self.card
+        total, card = norm.settle(x), self.card
         h, scales = h if isinstance(h, Quantized) else self.operand(Residual(h), None, matrix)
         if scales is None and matrix.bias is None:
             total.addmm_(h, matrix.weight.T)
@@ -75,5 +75,5 @@ class TritonOps:
 
     def read(self, x: Residual, gain: Tensor | None) -> Tensor:
         if gain is None:
-            return norm.settle(x, self.card)
-        return norm.rms_norm(x, gain, self.config.eps, self.card)
+            return norm.settle(x)
+        return norm.rms_norm(x, gain, self.config.eps)

@@ -12,7 +12,6 @@ import triton.language as tl
 from torch import Tensor
 
 from flux2_te.checkpoint.config import Config
-from flux2_te.kernels.launch import Card, follow_previous_kernel
 from flux2_te.model.rows import Rows
 from flux2_te.model.weights import Rotary
 
@@ -49,9 +48,7 @@ def rotate_keys_kernel(
     HALF: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     SLOTS: tl.constexpr,
-    DEPENDENT: tl.constexpr,
 ):
-    follow_previous_kernel(DEPENDENT)
     span = spans + 3 * (tl.program_id(0) // tiles)
     start, keys = tl.load(span).to(tl.int64), tl.load(span + 2)
     first = tl.program_id(0) % tiles * SLOTS
@@ -79,7 +76,7 @@ def head_constants(config: Config) -> dict[str, int]:
 
 
 def rotate_keys(
-    qkv: Tensor, gain: Tensor | None, rotary: Rotary, rows: Rows, config: Config, card: Card
+    qkv: Tensor, gain: Tensor | None, rotary: Rotary, rows: Rows, config: Config
 ) -> None:
     """Norm and rotate, in place, the K columns of the rows that are keys."""
     slots = 32
@@ -94,5 +91,4 @@ def rotate_keys(
         tiles,
         SLOTS=slots,
         **head_constants(config),
-        **card.launch_options,
     )

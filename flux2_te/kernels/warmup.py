@@ -14,7 +14,7 @@ from flux2_te.checkpoint.config import Config
 from flux2_te.kernels import matmul
 from flux2_te.kernels.activation import gated_activation, scaled
 from flux2_te.kernels.attention import attention, tiles_for
-from flux2_te.kernels.launch import card_of
+from flux2_te.kernels.card import card_of
 from flux2_te.kernels.ops import TritonOps
 from flux2_te.kernels.rotary import rotate_keys
 from flux2_te.model.forward import Residual, Unscaled
@@ -37,7 +37,7 @@ def every_launch(ops: TritonOps, layer: Layer) -> list[Callable[[], object]]:
     h = row(config.hidden, layer.qkv.weight)
     calls: list[Callable[[], object]] = [
         partial(ops.read, Residual(x), gain),
-        partial(rotate_keys, qkv, layer.k_gain, ops.rotary, rows, config, card),
+        partial(rotate_keys, qkv, layer.k_gain, ops.rotary, rows, config),
     ]
     for tile in set(tiles_for(config.head_size * qkv.element_size())):
         calls.append(partial(attention, qkv, layer.q_gain, ops.rotary, rows, config, card, tile))
@@ -45,7 +45,7 @@ def every_launch(ops: TritonOps, layer: Layer) -> list[Callable[[], object]]:
         if not matmul.suits(matrix, card):
             values = row(len(matrix.weight))
             product = values if scales is None else Unscaled(values, scales, matrix)
-            calls.append(partial(gated_activation if gated else scaled, product, card))
+            calls.append(partial(gated_activation if gated else scaled, product))
         elif gated:
             gate = partial(matmul.gated_matmul, h, scales, matrix, row(config.mlp_width), card)
             calls += [partial(gate, {tile: range(1)}) for tile in (matmul.WIDE, matmul.NARROW)]
@@ -86,6 +86,8 @@ def ready_ops(config: Config, rotary: Rotary, precision: str) -> TritonOps:
     launch(calls[0])  # alone, since Triton sets itself up in its first launch
     with ThreadPoolExecutor(len(calls)) as pool:
         runs = {pool.submit(launch, call): call for call in calls}
+        x = layer.mlp_gain.new_empty(16, config.hidden)
+        torch.mm(x, x.T)  # cuBLAS sets itself up meanwhile
     for run, call in runs.items():
         # Some CPython 3.11 and 3.12 releases can fail to parse source in two threads at once.
         if isinstance(run.exception(), SystemError):

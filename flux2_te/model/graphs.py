@@ -48,12 +48,13 @@ class Graphs:
     @torch.inference_mode(False)  # a later call outside that mode must be able to write the input
     def _capture(self, compute: Compute, batch: Batch) -> _Captured:
         if len(self._captured) == MOST_GRAPHS:
-            torch.cuda.synchronize()  # it may still be running
+            torch.cuda.synchronize(self._device)  # it may still be running
             del self._captured[next(iter(self._captured))]
         # Graphs share their scratch memory: one runs at a time, and its results are copied at once.
         pool = next((other.graph.pool() for other in self._captured.values()), None)
         packed = torch.empty_like(batch.packed, device=self._device)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+        capturing = torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local")
+        with torch.cuda.device(self._device), capturing:
             results = compute(batch, packed)
         return _Captured(graph, packed, results)

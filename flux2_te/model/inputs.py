@@ -4,6 +4,8 @@ The embedding table stays mapped on the host, since on the card it would take 0.
 Captions use a few thousand of its rows, and the device keeps those that it has been sent.
 """
 
+import itertools
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +15,7 @@ from torch import Tensor
 from flux2_te.model.rows import Rows, Span, describe
 
 _KEPT_VECTORS = 16384
+_INLINE_BYTES = 2**16  # a larger copy from unpinned memory can wait for the card's earlier work
 
 
 @dataclass(frozen=True)
@@ -30,36 +33,31 @@ class Embedder:
         self._table, self._pad_id, self._length = table.view(torch.uint8).numpy(), pad_id, length
         capacity = min(max(_KEPT_VECTORS, batch_size * length + 1), len(table))
         self._vectors = table.new_empty(capacity, table.shape[1], device=device)
+        self._bytes = self._vectors.view(torch.uint8)
         self._places: dict[int, int] = {}
         self._cuda = device.type == "cuda"
-
-    def _host(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self._cuda)
 
     def _send_vectors(self, ids: set[int]) -> None:
         new = list(ids.difference(self._places))
         if len(self._places) + len(new) > len(self._vectors):
             self._places, new = {}, list(ids)
         if new:
-            first = len(self._places)
-            staged = self._host(len(new), self._table.shape[1], dtype=torch.uint8)
-            # The tokenizer has checked the ids. "clip" only spares numpy a copy of the result.
-            self._table.take(new, 0, staged.numpy(), "clip")
-            self._vectors[first : first + len(new)].view(torch.uint8).copy_(staged, self._cuda)
-            self._places.update({token: place for place, token in enumerate(new, first)})
+            first, values = len(self._places), torch.from_numpy(self._table.take(new, 0))
+            if self._cuda and values.nbytes > _INLINE_BYTES:
+                values = values.pin_memory()
+            self._bytes[first : first + len(new)].copy_(values, non_blocking=self._cuda)
+            self._places.update(zip(new, itertools.count(first)))
 
     def pack(self, prompts: Sequence[Sequence[int]]) -> Batch:
         """Each prompt gets `length` rows: its tokens, which are the keys, and then padding."""
         self._send_vectors({self._pad_id}.union(*prompts))
         spans = [Span(i * self._length, self._length, len(ids)) for i, ids in enumerate(prompts)]
-        table, places = describe(spans), self._places
-        packed = self._host(len(table) + len(prompts) * self._length, dtype=torch.int32)
-        view = packed.numpy()
-        view[: len(table)], index = table, view[len(table) :]
-        index.fill(places[self._pad_id])
-        for (start, _, keys), ids in zip(spans, prompts, strict=True):
-            index[start : start + keys] = [places[token] for token in ids]
-        return Batch(spans, packed)
+        packed, place = describe(spans), self._places.__getitem__
+        pad = array("i", [place(self._pad_id)])
+        for ids in prompts:
+            packed.fromlist(list(map(place, ids)))
+            packed += pad * (self._length - len(ids))
+        return Batch(spans, torch.frombuffer(packed, dtype=torch.int32))
 
     def unpack(self, batch: Batch, packed: Tensor) -> tuple[Tensor, Rows]:
         """Each row's embedding, and the rows, from the device's copy of `batch.packed`."""

@@ -1,12 +1,11 @@
 """A batch as a flat list of rows: which rows exist, and which of them are keys."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 KEY_BLOCK = 128  # rows; K and V are computed only for the blocks that hold a key
@@ -20,28 +19,21 @@ class Span(NamedTuple):
     keys: int
 
 
-def describe(spans: Sequence[Span]) -> NDArray[np.int32]:
-    """The table that kernels read. Its size does not depend on the key counts.
+def describe(spans: Sequence[Span]) -> "array[int]":
+    """The int32 table that kernels read. Its size does not depend on the key counts.
 
     It holds how many row blocks have a key, then those blocks, then the spans.
     """
-    total = spans[-1].start + spans[-1].rows
-    blocks = sorted(
-        {
-            block
-            for start, _, keys in spans
-            for block in range(start // KEY_BLOCK, (start + keys - 1) // KEY_BLOCK + 1)
-        }
-    )
-    table = np.zeros(_spans_offset(total) + 3 * len(spans), np.int32)
-    table[: len(blocks) + 1] = len(blocks), *blocks
-    table[_spans_offset(total) :] = [value for span in spans for value in span]
+    blocks: list[int] = []
+    for start, _, keys in spans:
+        first = max(start // KEY_BLOCK, blocks[-1] + 1 if blocks else 0)
+        blocks += range(first, (start + keys - 1) // KEY_BLOCK + 1)
+    # Spans start at a multiple of 16 bytes: Triton compiles anew for another alignment.
+    room = ((spans[-1].start + spans[-1].rows) // KEY_BLOCK + 5) // 4 * 4
+    table = array("i", [len(blocks), *blocks, *[0] * (room - 1 - len(blocks))])
+    for span in spans:
+        table.extend(span)
     return table
-
-
-def _spans_offset(total: int) -> int:
-    # A multiple of 16 bytes: Triton compiles anew for a pointer that is aligned otherwise.
-    return (total // KEY_BLOCK + 5) // 4 * 4
 
 
 @dataclass(frozen=True)
@@ -53,7 +45,7 @@ class Rows:
 
     @classmethod
     def on(cls, device: torch.device | str, spans: Sequence[Span]) -> "Rows":
-        return cls(spans, torch.from_numpy(describe(spans)).to(device))
+        return cls(spans, torch.frombuffer(describe(spans), dtype=torch.int32).to(device))
 
     @property
     def longest(self) -> int:

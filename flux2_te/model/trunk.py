@@ -66,7 +66,8 @@ class Trunk:
         self.ops, self._plan, self._taps = ops, plan, taps
         self._embedder = Embedder(weights.embedding, pad_id, length, plan.batch_size, self.device)
         self._lock = threading.Lock()
-        self._last_stream: torch.cuda.Stream | None = None
+        self._cuda, self._index = self.device.type == "cuda", self.device.index
+        self._stream: torch.Stream | None = None
 
     def run(self, prompts: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
         """Embeddings [prompts, length, width], and each prompt's largest magnitude.
@@ -74,18 +75,20 @@ class Trunk:
         There may be up to the plan's batch size of prompts. On a GPU this returns before they
         are computed.
         """
-        with self._lock, ExitStack() as stack:
-            if self.device.type == "cuda":
-                stack.enter_context(torch.cuda.device(self.device))
-                stream = torch.cuda.current_stream(self.device)
-                if self._last_stream not in (None, stream):  # they share buffers
-                    stream.wait_stream(self._last_stream)
-                self._last_stream = stream
+        with self._lock:
+            if self._cuda:
+                stream = torch.accelerator.current_stream(self._index)
+                if stream != self._stream:  # calls share buffers, so they must not overlap
+                    torch.cuda.synchronize(self.device)
+                    self._stream = stream
             batch = self._embedder.pack(prompts)
             if self.graphs is not None:
                 return self.graphs.run(self._compute, batch)
-            on_device = batch.packed.to(self.device, non_blocking=self.device.type == "cuda")
-            return self._compute(batch, on_device)
+            return self._compute(batch, self.send(batch.packed))
+
+    def send(self, tensor: Tensor) -> Tensor:
+        """To the device, without waiting for a card's earlier work."""
+        return tensor.to(self.device, non_blocking=self._cuda)
 
     def release_scratch(self) -> None:
         """Give back the memory that earlier batches left in graphs and in torch's cache."""
@@ -101,16 +104,18 @@ class Trunk:
         x, rows = self._embedder.unpack(batch, packed)
         x = x.to(DTYPES[plan.arithmetic])
         out = x.new_empty(len(x), len(self._taps), x.shape[1], dtype=DTYPES[plan.dtype])
-        with _own_arithmetic(self.device, plan.arithmetic):
+        with _own_settings(self.device, plan.arithmetic):
             forward(self.ops, x, weights.layers, weights.final_gain, rows, self._taps, out)
         out = out.view(len(batch.spans), rows.longest, -1)
         return out, torch.linalg.vector_norm(out.flatten(1), torch.inf, 1)
 
 
 @contextmanager
-def _own_arithmetic(device: torch.device, arithmetic: str) -> Iterator[None]:
-    """Keeps a trainer's autocast and TF32 settings from lowering the precision that was asked."""
+def _own_settings(device: torch.device, arithmetic: str) -> Iterator[None]:
+    """Keeps a trainer's current card, autocast and TF32 settings out of the forward."""
     with ExitStack() as stack:
+        if device.type == "cuda":  # Triton launches on the current card
+            stack.enter_context(torch.cuda.device(device))
         stack.enter_context(torch.autocast(device.type, enabled=False))
         matmul = getattr(torch.backends, "cuda" if device.type == "cuda" else "mkldnn").matmul
         if arithmetic == "fp32" and matmul.fp32_precision not in ("none", "ieee"):

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from flux2_te.checkpoint.synthetic import SHAPES
-from flux2_te.kernels.launch import Card
+from flux2_te.kernels.card import Card
 from flux2_te.kernels.ops import TritonOps
 from flux2_te.kernels.warmup import every_launch
 from flux2_te.model.loading import blank_layer

@@ -3,7 +3,7 @@ import torch
 import triton
 
 from flux2_te.accuracy import row_errors
-from flux2_te.kernels.launch import HOPPER_SHARED_BYTES, Card, card_of
+from flux2_te.kernels.card import HOPPER_SHARED_BYTES, Card, card_of
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -11,7 +11,7 @@ CARD = card_of(DEVICE)
 # The interpreter's bf16 arithmetic is garbage, so fp16 stands in for it there.
 HALF = torch.bfloat16 if ON_GPU else torch.float16
 # With few multiprocessors, small inputs reach the persistent loops and the large-batch choices.
-SMALL_HOPPER = Card(90, HOPPER_SHARED_BYTES, 3, interpreted=not ON_GPU)
+SMALL_HOPPER = Card(90, HOPPER_SHARED_BYTES, 3)
 
 has_loops = pytest.mark.skipif(
     not ON_GPU and triton.__version__.startswith("3.6"),

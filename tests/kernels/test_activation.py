@@ -6,7 +6,7 @@ from flux2_te.kernels.activation import gated_activation, scaled
 from flux2_te.model.forward import Unscaled
 from flux2_te.model.fp8 import quantize_rows
 from flux2_te.model.weights import Matrix
-from tests.kernels.devices import CARD, HALF, assert_rows_close, has_fp8, randn
+from tests.kernels.devices import HALF, assert_rows_close, has_fp8, randn
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
@@ -16,7 +16,7 @@ def test_gated_activation(dtype, width):
     x = randn(3, 2 * width, dtype=dtype)
     x[0, :2] = x.new_tensor([-2000, 2000])  # exp overflows
     gates, ups = x.double().chunk(2, 1)
-    assert_rows_close(gated_activation(x, CARD), F.silu(gates) * ups)
+    assert_rows_close(gated_activation(x), F.silu(gates) * ups)
 
 
 def unscaled():
@@ -28,14 +28,14 @@ def unscaled():
 
 def test_scales_and_bias():
     product, expected = unscaled()
-    assert_rows_close(scaled(product, CARD), expected)
+    assert_rows_close(scaled(product), expected)
 
 
 @pytest.mark.gpu
 @has_fp8
 def test_an_fp8_product_gives_fp8_rows():
     product, y = unscaled()
-    codes, scales = gated_activation(product, CARD)
+    codes, scales = gated_activation(product)
     expected_codes, expected_scales = quantize_rows(F.silu(y[:, :1100]) * y[:, 1100:])
     torch.testing.assert_close(scales, expected_scales, rtol=1e-5, atol=0)
     assert (codes.float() != expected_codes.float()).float().mean() < 0.01  # near ties

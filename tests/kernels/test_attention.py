@@ -55,7 +55,7 @@ def test_ragged_prompts(dtype, heads, kv_heads, head_size, normed):
     ]
     rows, rotary, before = Rows.on(DEVICE, spans), Rotary.build(config, 130, DEVICE), qkv.clone()
 
-    rotate_keys(qkv, gains[1], rotary, rows, config, CARD)
+    rotate_keys(qkv, gains[1], rotary, rows, config)
     tiles = set(tiles_for(head_size * dtype.itemsize))
     outs = [attention(qkv, gains[0], rotary, rows, config, CARD, tile) for tile in tiles]
 

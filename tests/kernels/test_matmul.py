@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from flux2_te.kernels import matmul
-from flux2_te.kernels.launch import Card
+from flux2_te.kernels.card import Card
 from flux2_te.model.fp8 import quantize_rows
 from flux2_te.model.rows import Rows, Span
 from flux2_te.model.weights import Matrix

@@ -18,7 +18,7 @@ def test_rms_norm(dtype, width):
     x[2] *= 1e-3  # where eps matters
     x[3] = 0
     expected = F.rms_norm(x.double(), (width,), gain.double(), 1e-5)
-    assert_rows_close(norm.rms_norm(Residual(x), gain, 1e-5, CARD), expected)
+    assert_rows_close(norm.rms_norm(Residual(x), gain, 1e-5), expected)
 
 
 def test_a_pending_addition_is_made_once_whether_or_not_it_is_read_first():
@@ -27,9 +27,9 @@ def test_a_pending_addition_is_made_once_whether_or_not_it_is_read_first():
     pending = Unscaled(product, randn(5), Matrix(x, randn(72, dtype=HALF), randn(72)))
     fused, apart = Residual(x.clone(), pending), Residual(x.clone(), pending)
     scaled = product * pending.row_scales[:, None] * pending.matrix.scales
-    assert_rows_close(norm.settle(apart, CARD), x + scaled + pending.matrix.bias)
-    assert torch.equal(*(norm.rms_norm(each, gain, 1e-6, CARD) for each in (fused, apart)))
-    assert torch.equal(norm.settle(fused, CARD), apart.total)
+    assert_rows_close(norm.settle(apart), x + scaled + pending.matrix.bias)
+    assert torch.equal(*(norm.rms_norm(each, gain, 1e-6) for each in (fused, apart)))
+    assert torch.equal(norm.settle(fused), apart.total)
 
 
 @pytest.mark.parametrize("normed", [False, True])
@@ -39,7 +39,7 @@ def test_fp8_scales(normed):
     wide = F.rms_norm(x.float(), (80,), gain.float(), 1e-6) if normed else x.float()
     if torch.cuda.is_available() and CARD.capability < 89:
         pytest.skip("needs sm_89")
-    scales = norm.quantize(Residual(x), gain, 1e-6, CARD)[1]
+    scales = norm.quantize(Residual(x), gain, 1e-6)[1]
     torch.testing.assert_close(scales, wide.abs().amax(1) / 448, rtol=1e-5, atol=0)
 
 
@@ -49,6 +49,6 @@ def test_fp8_codes_are_torchs():
     torch.manual_seed(0)
     x = randn(64, 9728, dtype=HALF)
     x[0], x[1, 5] = 0, 26000
-    ours, theirs = norm.quantize(Residual(x), None, 0.0, CARD)[0], quantize_rows(x)[0]
+    ours, theirs = norm.quantize(Residual(x), None, 0.0)[0], quantize_rows(x)[0]
     steps = (ours.view(torch.uint8).int() - theirs.view(torch.uint8).int()).abs()
     assert steps.max() <= 1 and steps.float().mean() < 0.01  # ties may fall either way

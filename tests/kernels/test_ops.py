@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from flux2_te import Encoder
-from flux2_te.kernels.launch import Card
+from flux2_te.kernels.card import Card
 from tests import references as ref
 from tests.kernels.devices import CARD, DEVICE, SMALL_HOPPER, has_loops
 

@@ -1,0 +1,28 @@
+"""A card's limits, from which ordinary code chooses tiles. Nothing is tuned at run time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+HOPPER_SHARED_BYTES = 227 * 1024
+
+
+@dataclass(frozen=True)
+class Card:
+    capability: int  # 86 for sm_86
+    shared_bytes: int  # for one block
+    multiprocessors: int
+
+    @property
+    def hopper(self) -> bool:
+        return self.capability == 90 and self.shared_bytes >= HOPPER_SHARED_BYTES
+
+
+def card_of(device: torch.device) -> Card:
+    """The card behind `device`. Triton's interpreter stands in for the smallest one."""
+    if device.type != "cuda":
+        return Card(86, 99 * 1024, 4)
+    found: Any = torch.cuda.get_device_properties(device)
+    capability = 10 * found.major + found.minor
+    return Card(capability, found.shared_memory_per_block_optin, found.multi_processor_count)
