@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
+from flux2_te.ascii_words import AsciiWords
 from flux2_te.checkpoint.config import Config
 from flux2_te.errors import Flux2TEError, Flux2TEWarning
 from flux2_te.recipes import Recipe
@@ -59,6 +60,7 @@ class PromptTokenizer:
         self._origin, self._recipe, self._config = origin, recipe, config
         self._max_length = max_length
         self._check_fit()
+        self._words = AsciiWords(self._tokenizer)
         (self.pad_id,) = self._tokenizer.encode(recipe.pad_token, add_special_tokens=False).ids
 
     def copy(self) -> Tokenizer:
@@ -92,9 +94,13 @@ class PromptTokenizer:
 
     def __call__(self, prompts: Sequence[str]) -> list[Tokens]:
         texts = [self._recipe.render(prompt) for prompt in prompts]
+        found = {text: self._words.encode(text) for text in texts}
+        if others := [text for text, ids in found.items() if ids is None]:
+            encodings = self._tokenizer.encode_batch_fast(others, add_special_tokens=False)
+            found.update(zip(others, (encoding.ids for encoding in encodings), strict=True))
         tokens = []
-        for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False):
-            ids = encoding.ids
+        for text in texts:
+            ids = found[text] or []
             self._check_id(max(ids))  # a vocabulary with gaps passes the check of its size
             tokens.append(Tokens(ids[: self._max_length], len(ids)))
         return tokens

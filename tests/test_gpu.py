@@ -57,6 +57,7 @@ def test_real_shapes_agree_with_diffusers(data, tmp_path, name):
     del model.model.layers[28:]
     peers["fp8"] = ref.diffusers_embeds(ref.emulate_qwen_fp8(model), tokenizer, prompts)
     del model
+    held = {}
     for precision, peer in peers.items():
         for batch_size in (1, 6):  # they take different matmuls
             gc.collect()
@@ -64,16 +65,18 @@ def test_real_shapes_agree_with_diffusers(data, tmp_path, name):
             before = torch.cuda.memory_allocated()
             options = {"tokenizer": source, "precision": precision, "batch_size": batch_size}
             encoder = Encoder.load(tmp_path / "model", backend="triton", **options)
-            held = (torch.cuda.memory_allocated() - before) / 2**30
+            held[precision] = (torch.cuda.memory_allocated() - before) / 2**30
             for _ in range(3):
                 encoder.encode("a red fox")
             peak = (torch.cuda.max_memory_allocated() - before) / 2**30
-            print(f"{name} {precision} by {batch_size}: weights {held:.2f} GiB, peak {peak:.2f}")
+            print(f"{name} {precision} by {batch_size}: {held[precision]:.2f} GiB, peak {peak:.2f}")
             if name == "klein-4b":
-                assert peak <= 5.7 and held <= {"bf16": 5.2, "fp8": 2.6}[precision]
+                assert peak <= 5.7
             ref.assert_as_close_as(encoder.encode(prompts), peer, truth)
             del encoder
     shutil.rmtree(tmp_path / "model")
+    bf16_weights = 27 * SHAPES[name].layer_parameters * 2 / 2**30
+    assert held["bf16"] - held["fp8"] >= 0.495 * bf16_weights
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])

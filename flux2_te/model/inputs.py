@@ -42,9 +42,11 @@ class Embedder:
         if len(self._places) + len(new) > len(self._vectors):
             self._places, new = {}, list(ids)
         if new:
-            first, values = len(self._places), torch.from_numpy(self._table.take(new, 0))
-            if self._cuda and values.nbytes > _INLINE_BYTES:
-                values = values.pin_memory()
+            first, shape = len(self._places), (len(new), self._table.shape[1])
+            pinned = self._cuda and shape[0] * shape[1] > _INLINE_BYTES
+            values = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+            # The tokenizer has checked the ids. "clip" only spares numpy a copy of the result.
+            self._table.take(new, 0, values.numpy(), "clip")
             self._bytes[first : first + len(new)].copy_(values, non_blocking=self._cuda)
             self._places.update(zip(new, itertools.count(first)))
 
