@@ -11,7 +11,7 @@ import typer
 
 from flux2_te.commands.bench import bench
 from flux2_te.commands.encode import encode
-from flux2_te.errors import Flux2TEError, Flux2TEWarning
+from flux2_te.errors import Flux2TEError, Flux2TEWarning, printable
 from flux2_te.version import VERSION
 
 log = logging.getLogger("flux2_te")
@@ -45,12 +45,9 @@ def _root(
 
 
 class _Stderr(logging.Handler):
-    """Plain lines. Control characters from a path or a tensor's name are shown, not obeyed."""
-
     def emit(self, record: logging.LogRecord) -> None:
         label = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
-        text = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in record.getMessage())
-        print(label + "".join(text), file=sys.stderr)
+        print(label + printable(record.getMessage()), file=sys.stderr)
 
 
 def main(arguments: list[str] | None = None) -> None:

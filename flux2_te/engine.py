@@ -1,6 +1,7 @@
 """Puts a spec on this machine: settles the plan, readies the ops and loads the weights."""
 
 import logging
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, Flux2TEWarning
 from flux2_te.machine import probe
 from flux2_te.model.forward import Ops
 from flux2_te.model.torch_ops import TorchOps
@@ -18,7 +19,7 @@ from flux2_te.model.weights import Rotary
 from flux2_te.options import Options
 from flux2_te.plan import Plan, make_plan
 from flux2_te.spec import Spec
-from flux2_te.tokenizer import quote, warn_if_cut
+from flux2_te.tokenizer import describe_cut, quote
 
 log = logging.getLogger("flux2_te")
 
@@ -45,9 +46,11 @@ class Engine:
                     embeds = part if whole else part.new_empty(len(texts), *part.shape[1:])
                 if embeds is not part:
                     embeds[first : first + size] = part
-                for index, tokens in enumerate(batch, first):
-                    warn_if_cut(texts[index], tokens, f"prompt {index + 1}", stacklevel=4)
-                    lengths.append(len(tokens.ids))
+                for index, (ids, uncut) in enumerate(batch, first):
+                    lengths.append(len(ids))
+                    if uncut > len(ids):
+                        cut = describe_cut(texts[index], f"prompt {index + 1}", uncut, len(ids))
+                        warnings.warn(cut, Flux2TEWarning, stacklevel=3)
             return embeds, *self._describe_rows(lengths), peak if whole else torch.cat(peaks)
         except torch.OutOfMemoryError:
             raise _out_of_memory("lower batch_size, or encode fewer prompts in one call") from None
@@ -77,11 +80,15 @@ def _out_of_memory(advice: str) -> Flux2TEError:
 
 
 @contextmanager
-def explaining_memory(advice: str) -> Iterator[None]:
+def explaining_gpu_errors(advice: str) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
         raise _out_of_memory(advice) from None
+    except RuntimeError as error:
+        if "CUDA" not in str(error):  # torch, cuBLAS and Triton share no class, only this word
+            raise
+        raise Flux2TEError(f"the GPU failed: {str(error).splitlines()[0]}") from None
 
 
 def start(spec: Spec, options: Options) -> Engine:
@@ -89,7 +96,7 @@ def start(spec: Spec, options: Options) -> Engine:
     plan = make_plan(options, machine, spec.config, spec.taps)
     with (
         torch.inference_mode(False),  # the reader threads could not write to inference tensors
-        explaining_memory("the weights do not fit. Free the card, or use --device cpu"),
+        explaining_gpu_errors("the weights do not fit. Free the card, or use --device cpu"),
         loading_weights(spec.config, spec.tensors, max(spec.taps), plan) as weights,
     ):
         rotary = Rotary.build(spec.config, spec.max_length, plan.device)

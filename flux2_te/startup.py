@@ -1,4 +1,4 @@
-"""The step from the checks, which need no torch, to a loaded engine."""
+"""The step from the checks, which need no torch, to the machine."""
 
 from __future__ import annotations
 
@@ -7,19 +7,31 @@ from typing import TYPE_CHECKING
 
 from flux2_te.kernels import head_start
 from flux2_te.options import Options
+from flux2_te.plan import make_plan
 from flux2_te.spec import Spec
 
 if TYPE_CHECKING:
     from flux2_te.engine import Engine
 
 
-def load_engine(spec: Spec, options: Options) -> Engine:
-    if (
-        "torch" not in sys.modules
-        and options.device not in ("cpu", "mps")
-        and options.backend != "torch"
-    ):
+def _before_torch(options: Options) -> None:
+    may_use_triton = options.device not in ("cpu", "mps") and options.backend != "torch"
+    if may_use_triton and "torch" not in sys.modules:
         head_start.begin()
+
+
+def settle_precision(spec: Spec, options: Options) -> str:
+    """What `auto` means on this machine, without loading the model."""
+    if options.precision != "auto":
+        return options.precision
+    _before_torch(options)
+    from flux2_te.machine import probe
+
+    return make_plan(options, probe(options.device), spec.config, spec.taps).precision
+
+
+def load_engine(spec: Spec, options: Options) -> Engine:
+    _before_torch(options)
     from flux2_te.engine import start
 
     return start(spec, options)

@@ -1,6 +1,5 @@
 """Prompts to token ids: the recipe's template, tokenized as one string and cut at the right."""
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,17 +7,13 @@ from tokenizers import Tokenizer
 
 from flux2_te.ascii_words import AsciiWords
 from flux2_te.checkpoint.config import Config
-from flux2_te.errors import Flux2TEError, Flux2TEWarning
+from flux2_te.errors import Flux2TEError
 from flux2_te.recipes import Recipe
 
 
 class Tokens(NamedTuple):
     ids: list[int]  # cut to the length, not padded
     uncut: int  # how many there were
-
-    @property
-    def truncated(self) -> bool:
-        return self.uncut > len(self.ids)
 
 
 def quote(prompt: str) -> str:
@@ -37,14 +32,8 @@ def check_prompt(prompt: object, where: str) -> None:
         ) from None
 
 
-def warn_if_cut(prompt: str, tokens: Tokens, where: str, stacklevel: int = 2) -> None:
-    if tokens.truncated:
-        warnings.warn(
-            f"{where} ({quote(prompt)}) has {tokens.uncut} tokens with the template, "
-            f"and is cut to {len(tokens.ids)}",
-            Flux2TEWarning,
-            stacklevel=stacklevel,
-        )
+def describe_cut(prompt: str, where: str, count: int, length: int) -> str:
+    return f"{where} ({quote(prompt)}) has {count} tokens with the template, and is cut to {length}"
 
 
 class PromptTokenizer:

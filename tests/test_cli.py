@@ -117,6 +117,9 @@ def test_a_cut_prompt_is_reported_as_text(cli):
         (("a", "-o", "fox.npy", "--dtype", "bf16"), "--dtype bf16"),
         (("a", "-o", "gone/fox.npy"), "cannot write gone/fox.npy"),
         (("a", "-o", "x" * 300 + ".npy"), "cannot write xxx"),
+        (("a", "-o", "a.npy", "--format", "safetensors"), "does not match"),
+        (("a", "-o", "a.npy", "--prune"), "--prune needs a folder"),
+        (("a", "--on-long", "cut"), "--on-long"),
     ],
 )
 def test_bad_options(refused, arguments, message):

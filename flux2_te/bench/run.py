@@ -17,7 +17,7 @@ from flux2_te.bench.cases import make_cases
 from flux2_te.bench.kernels import Ceilings, KernelRow, measure_ceilings, measure_kernel
 from flux2_te.bench.prompts import PromptRow, measure_prompts
 from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
-from flux2_te.engine import Engine, explaining_memory, start
+from flux2_te.engine import Engine, explaining_gpu_errors, start
 from flux2_te.errors import Flux2TEError
 from flux2_te.machine import probe
 from flux2_te.options import Options
@@ -87,7 +87,7 @@ def run_benchmark(
     ceilings, kernels = {}, {}
     with (
         torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
-        explaining_memory("lower --batch-size, or leave out --peers"),
+        explaining_gpu_errors("lower --batch-size, or leave out --peers"),
     ):
         for engine in engines:
             precision, layers = engine.plan.precision, list(engine.trunk.weights.layers)

@@ -5,9 +5,10 @@ neither the file nor what is wrong with it.
 """
 
 import json
+import os
 from pathlib import Path
 
-from flux2_te.checkpoint.tensors import FileTensor
+from flux2_te.checkpoint.tensors import FileTensor, Stamp, stamp_of
 from flux2_te.errors import Flux2TEError
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -29,8 +30,9 @@ def read_shard(path: Path) -> dict[str, FileTensor]:
         if size <= 8 or size < 8 + header_size:
             raise Flux2TEError(f"{path} is cut short, at {size} bytes; fetch it again")
         file.seek(8)
+        stamp = stamp_of(os.fstat(file.fileno()))
         try:
-            tensors = _parse(path, json.loads(file.read(header_size)), 8 + header_size)
+            tensors = _parse(path, stamp, json.loads(file.read(header_size)), 8 + header_size)
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise Flux2TEError(f"{path} has a damaged safetensors header ({error})") from None
     end = max((tensor.start + tensor.size for tensor in tensors.values()), default=0)
@@ -39,7 +41,7 @@ def read_shard(path: Path) -> dict[str, FileTensor]:
     return tensors
 
 
-def _parse(path: Path, header: dict, data_start: int) -> dict[str, FileTensor]:
+def _parse(path: Path, stamp: Stamp, header: dict, data_start: int) -> dict[str, FileTensor]:
     header.pop("__metadata__", None)
     tensors, expected = {}, 0
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
@@ -48,7 +50,7 @@ def _parse(path: Path, header: dict, data_start: int) -> dict[str, FileTensor]:
         if any(type(n) is not int for n in (begin, end, *shape)) or not expected == begin <= end:
             raise ValueError(f"bad offsets or shape for {name!r}")
         tensors[name] = FileTensor(
-            path, str(entry["dtype"]), shape, data_start + begin, end - begin
+            path, str(entry["dtype"]), shape, data_start + begin, end - begin, stamp
         )
         expected = end
     return tensors

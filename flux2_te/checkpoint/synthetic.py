@@ -6,6 +6,7 @@ import math
 import zlib
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,7 +14,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from flux2_te.checkpoint.config import Config
 from flux2_te.checkpoint.layout import EMBEDDING, needed_shapes
-from flux2_te.checkpoint.tensors import Stored
+from flux2_te.checkpoint.tensors import Stamp, Stored
 from flux2_te.recipes import KLEIN
 
 if TYPE_CHECKING:
@@ -60,6 +61,12 @@ class RandomTensor:
 
     def sample(self) -> bytes:
         return b"random"
+
+    def digest(self) -> str:
+        return f"random {self.shape}"
+
+    def files(self) -> dict[Path, Stamp]:
+        return {}
 
 
 def byte_tokenizer() -> bytes:

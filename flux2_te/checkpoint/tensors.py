@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import mmap
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -16,6 +21,13 @@ if TYPE_CHECKING:
 FLOATS = {"BF16": ("bfloat16", 2), "F16": ("float16", 2), "F32": ("float32", 4)}
 _SAMPLE_BYTES = 1024
 _CHUNK_BYTES = 8 * 2**20
+
+
+Stamp = tuple[int, int, int]
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class Stored(Protocol):
@@ -31,6 +43,12 @@ class Stored(Protocol):
     def sample(self) -> bytes:
         """A few bytes that tell these values from another model's."""
 
+    def digest(self) -> str:
+        """A hash of all of them."""
+
+    def files(self) -> dict[Path, Stamp]:
+        """The files that hold them, as they were when they were opened."""
+
 
 @dataclass(frozen=True)
 class FileTensor:
@@ -39,14 +57,30 @@ class FileTensor:
     shape: tuple[int, ...]
     start: int
     size: int
+    stamp: Stamp
+
+    @contextmanager
+    def _open(self) -> Iterator[BufferedReader]:
+        """The file at this tensor's start, if it is still the file whose header was read."""
+        try:
+            with self.path.open("rb") as file:
+                if stamp_of(os.fstat(file.fileno())) != self.stamp:
+                    raise self._changed()
+                file.seek(self.start)
+                yield file
+        except OSError as error:
+            raise Flux2TEError(f"cannot read {self.path}: {error.strerror}") from None
+
+    def _chunks(self) -> Iterator[bytes]:
+        with self._open() as file:
+            for done in range(0, self.size, _CHUNK_BYTES):
+                yield file.read(min(_CHUNK_BYTES, self.size - done))
 
     def read(self) -> Tensor:
         import torch
 
         lead = self.start % mmap.ALLOCATIONGRANULARITY
-        with self.path.open("rb") as file:
-            if file.seek(0, 2) < self.start + self.size:
-                raise self._changed()
+        with self._open() as file:
             view = mmap.mmap(
                 file.fileno(), lead + self.size, access=mmap.ACCESS_COPY, offset=self.start - lead
             )
@@ -63,8 +97,7 @@ class FileTensor:
             return
         # Reading into pinned chunks takes no page faults, and several threads can do it at once.
         name, width = FLOATS[self.dtype]
-        with self.path.open("rb") as file:
-            file.seek(self.start)
+        with self._open() as file:
             for part in target.view(-1).split(_CHUNK_BYTES // width):
                 chunk = torch.empty(
                     len(part) * width, dtype=torch.uint8, device="cpu", pin_memory=True
@@ -76,21 +109,23 @@ class FileTensor:
     def sample(self) -> bytes:
         size = min(_SAMPLE_BYTES, self.size)
         parts = []
-        with self.path.open("rb", buffering=0) as file:
+        with self._open() as file:
             for step in range(3):
                 file.seek(self.start + (self.size - size) * step // 2)
                 parts.append(file.read(size))
         return b"".join(parts)
 
+    def digest(self) -> str:
+        digest = hashlib.sha256(repr((self.dtype, self.shape)).encode())
+        for chunk in self._chunks():
+            digest.update(chunk)
+        return digest.hexdigest()
+
+    def files(self) -> dict[Path, Stamp]:
+        return {self.path: self.stamp}
+
     def is_zeros(self) -> bool:
-        if any(self.sample()):
-            return False
-        with self.path.open("rb") as file:
-            file.seek(self.start)
-            for done in range(0, self.size, _CHUNK_BYTES):
-                if file.read(min(_CHUNK_BYTES, self.size - done)).strip(b"\0"):
-                    return False
-        return True
+        return not any(self.sample()) and not any(chunk.strip(b"\0") for chunk in self._chunks())
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         """Refuse this tensor unless it can serve as the weight `name` of that shape."""
@@ -110,4 +145,4 @@ class FileTensor:
             raise Flux2TEError(f"{what} is all zeros, as in a broken download; fetch it again")
 
     def _changed(self) -> Flux2TEError:
-        return Flux2TEError(f"{self.path} was cut short while it was in use")
+        return Flux2TEError(f"{self.path} changed while it was in use")

@@ -14,7 +14,7 @@ from flux2_te.commands import flags
 from flux2_te.errors import Flux2TEError
 from flux2_te.options import PRECISIONS, Options, check_choice
 from flux2_te.outputs.atomic import open_output
-from flux2_te.prompts.text import read_prompts
+from flux2_te.prompts.read import read_prompts
 from flux2_te.recipes import MAX_LENGTH
 
 _REPORT_VERSION = 1
@@ -37,7 +37,7 @@ def bench(
         str | None, typer.Option(metavar="NAME|PATH", help="Real weights, in place of --shape.")
     ] = None,
     file: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="Prompts to time, in place of made-up ones.")
+        str | None, typer.Option(metavar="PATH", help="Prompts to time, in place of made-up ones.")
     ] = None,
     peers: Annotated[
         bool, typer.Option("--peers", help="Also time diffusers and compiled transformers.")

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from flux2_te.engine import Engine, explaining_memory
+from flux2_te.engine import Engine, explaining_gpu_errors
 
 log = logging.getLogger("flux2_te")
 
@@ -58,7 +58,7 @@ def encode_each(
     done = 0
     pool = ThreadPoolExecutor(_WRITERS)
     try:
-        with explaining_memory("not even one prompt fits. Free the card, or use --device cpu"):
+        with explaining_gpu_errors("not even one prompt fits. Free the card, or use --device cpu"):
             while done < len(texts):
                 batch = [tokens.ids for tokens in engine.spec.tokenize(texts[done : done + size])]
                 try:
@@ -76,6 +76,6 @@ def encode_each(
                 flying.append([pool.submit(finish, number, *row, wait) for number, row in rows])
                 done += len(batch)
                 land(_BATCHES_IN_FLIGHT - 1 if engine.trunk.device.type == "cuda" else 1)
-        land(0)
+            land(0)
     finally:
         pool.shutdown(cancel_futures=True)

@@ -1,10 +1,10 @@
 """Files that appear whole or not at all."""
 
+import hashlib
 import itertools
 import os
 import re
 import secrets
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,12 +21,14 @@ def size_text(size: float) -> str:
     return f"{size:,.1f} TB"
 
 
-def check_space(folder: Path, needed: int) -> None:
-    free = shutil.disk_usage(folder).free
-    if needed > free:
-        raise Flux2TEError(
-            f"the output needs {size_text(needed)}, and {folder} has {size_text(free)} free"
-        )
+def _partial_stem(path: Path) -> str:
+    return f".flux2-te-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}-"
+
+
+def remove_partials(folder: Path, stem: str = ".flux2-te-") -> None:
+    """Delete what a killed run left half written."""
+    for path in folder.glob(f"{stem}*.partial"):
+        path.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -45,7 +47,9 @@ class PendingFile:
 
     def __init__(self, path: Path, partial: Path | None = None) -> None:
         self.path = path
-        self._partial = partial or path.with_name(f".flux2-te-{secrets.token_hex(8)}.partial")
+        self._partial = partial or path.with_name(
+            f"{_partial_stem(path)}{secrets.token_hex(8)}.partial"
+        )
         self.file: BinaryIO = self._partial.open("xb")
 
     def __enter__(self) -> "PendingFile":
@@ -72,6 +76,7 @@ def open_output(path: Path) -> PendingFile:
     with naming_errors(path):
         if path.exists() and not path.is_file():
             raise Flux2TEError(f"cannot write {path}: it is a folder or a device, not a file")
+        remove_partials(path.parent, _partial_stem(path))
         return PendingFile(path)
 
 

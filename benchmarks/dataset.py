@@ -1,0 +1,70 @@
+"""Times dataset jobs on a GPU: dataset.py MODEL_FOLDER RAM_DISK DISK PROMPT_FILE...
+
+Each job is a whole process. The diffusers loop saves the same tensors, without syncing them.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from flux2_te.prompts.read import read_prompts
+
+BATCH = 16
+DIFFUSERS = f"""
+import json, sys, torch
+from diffusers import Flux2KleinPipeline
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+folder, source, out = sys.argv[1:]
+model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda()
+tokenizer, prompts = AutoTokenizer.from_pretrained(folder), json.load(open(source))
+torch.set_grad_enabled(False)
+for first in range(0, len(prompts), {BATCH}):
+    some = prompts[first : first + {BATCH}]
+    embeds = Flux2KleinPipeline._get_qwen3_prompt_embeds(model, tokenizer, some).cpu()
+    for n, one in enumerate(embeds.split(1), first):
+        save_file({{"prompt_embeds": one}}, f"{{out}}/{{n}}.safetensors")
+"""
+model, ram_disk, disk, *files = sys.argv[1:]
+prompts = [prompt.text for file in files for prompt in read_prompts(file)]
+
+
+def whole_process(place: str, *arguments: str) -> tuple[float, str]:
+    with tempfile.TemporaryDirectory(dir=place) as scratch:
+        source, out = Path(scratch, "prompts.json"), Path(scratch, "out")
+        source.write_text(json.dumps(prompts))
+        out.mkdir()
+        filled = [{"SOURCE": source, "OUT": out}.get(word, word) for word in arguments]
+        began = time.perf_counter()
+        run = subprocess.run([sys.executable, *filled], stderr=subprocess.PIPE, text=True)
+        assert run.returncode == 0, run.stderr
+        return time.perf_counter() - began, run.stderr
+
+
+def warm_rate() -> float:
+    from flux2_te import Encoder
+
+    encoder = Encoder.load(model, batch_size=BATCH)
+    batches = [prompts[first : first + BATCH] for first in range(0, len(prompts), BATCH)]
+    for batch in batches[:3]:
+        encoder.encode(batch)
+    began = time.perf_counter()
+    for batch in batches:
+        encoder.encode(batch)
+    return len(prompts) / (time.perf_counter() - began)
+
+
+warm = warm_rate()
+print(f"{len(prompts)} prompts; warm encode() in batches of {BATCH}: {warm:.1f} a second")
+job = ("-m", "flux2_te", "encode", "--file", "SOURCE", "-o", "OUT", "--model", model)
+for place in (ram_disk, disk):
+    seconds, log = whole_process(place, *job)
+    rate = float(re.findall(r"([\d.]+) a second", log)[-1])
+    print(f"flux2-te to {place}: {seconds:.1f} s; loaded, {rate} a second, {rate / warm:.0%}")
+print(
+    f"diffusers to {disk}: {whole_process(disk, '-c', DIFFUSERS, model, 'SOURCE', 'OUT')[0]:.1f} s"
+)

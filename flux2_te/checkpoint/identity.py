@@ -1,0 +1,40 @@
+"""A digest of every byte of the weights in use, at the cost of a read only when a file changed."""
+
+import hashlib
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from flux2_te.checkpoint.tensors import Stored, stamp_of
+from flux2_te.errors import Flux2TEError
+
+
+class WeightFiles:
+    def __init__(self, tensors: Mapping[str, Stored]) -> None:
+        self._tensors = dict(sorted(tensors.items()))
+        self._stamps = {p: s for tensor in tensors.values() for p, s in tensor.files().items()}
+
+    @property
+    def paths(self) -> list[Path]:
+        return list(self._stamps)
+
+    def stamp(self) -> str:
+        """Stands for these tensors in these files, untouched.
+
+        It includes each file's change time, which a copy that keeps the other times cannot set.
+        """
+        files = [(str(p), stamp, p.stat().st_ctime_ns) for p, stamp in sorted(self._stamps.items())]
+        return hashlib.sha256(ascii((files, list(self._tensors))).encode()).hexdigest()
+
+    def digest(self) -> str:
+        """The same wherever the files lie, and however they are sharded."""
+        with ThreadPoolExecutor(8) as pool:
+            digests = list(pool.map(lambda tensor: tensor.digest(), self._tensors.values()))
+        return hashlib.sha256(
+            repr(list(zip(self._tensors, digests, strict=True))).encode()
+        ).hexdigest()
+
+    def check_unchanged(self) -> None:
+        for path, stamp in self._stamps.items():
+            if not path.exists() or stamp_of(path.stat()) != stamp:
+                raise Flux2TEError(f"{path} changed while it was in use")
