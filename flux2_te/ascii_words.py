@@ -11,12 +11,12 @@ from typing import Any
 
 from tokenizers import Tokenizer, models
 
-_QWEN_SPLIT = (
+QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _WORD = re.compile(
-    _QWEN_SPLIT.replace(r"\p{L}\p{N}", "A-Za-z0-9")
+    QWEN_SPLIT.replace(r"\p{L}\p{N}", "A-Za-z0-9")
     .replace(r"\p{L}", "[A-Za-z]")
     .replace(r"\p{N}", "[0-9]"),
     re.ASCII,
@@ -38,7 +38,7 @@ def _is_qwens(tokenizer: Tokenizer) -> bool:
         ]:
             added = tokenizer.get_added_tokens_decoder().values()
             return (
-                pattern == {"Regex": _QWEN_SPLIT}
+                pattern == {"Regex": QWEN_SPLIT}
                 and _settings(tokenizer.normalizer) in ({}, {"type": "NFC"})
                 and isinstance(tokenizer.model, models.BPE)
                 and not any(t.lstrip or t.rstrip or t.single_word or t.normalized for t in added)

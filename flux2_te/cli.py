@@ -11,6 +11,8 @@ import typer
 
 from flux2_te.commands.bench import bench
 from flux2_te.commands.encode import encode
+from flux2_te.commands.inspect import inspect
+from flux2_te.commands.verify import verify
 from flux2_te.errors import Flux2TEError, Flux2TEWarning, printable
 from flux2_te.version import VERSION
 
@@ -23,6 +25,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(encode)
+app.command()(inspect)
+app.command()(verify)
 app.command()(bench)
 
 
@@ -72,6 +76,7 @@ def main(arguments: list[str] | None = None) -> None:
 def run() -> None:
     """The program. Collecting among torch's many objects would add most of a second."""
     gc.set_threshold(100_000)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         main()
     finally:

@@ -10,13 +10,14 @@ import numpy as np
 
 from flux2_te.errors import Flux2TEError
 from flux2_te.outputs.directory import FILE_NAME, MANIFEST, RECORD, read_record
+from flux2_te.recipes import RECIPES, Recipe
 
 
 class EmbeddingFolder(Sequence[Any]):
     """Holds no open file, so a DataLoader's workers can share it."""
 
-    def __init__(self, root: Path, rows: list[tuple[str, str, str, int]]) -> None:
-        self._root, self._rows = root, rows
+    def __init__(self, root: Path, recipe: Recipe, rows: list[tuple[str, str, str, int]]) -> None:
+        self._root, self._recipe, self._rows = root, recipe, rows
         self._positions = {row[0]: position for position, row in enumerate(rows)}
 
     def __len__(self) -> int:
@@ -32,7 +33,7 @@ class EmbeddingFolder(Sequence[Any]):
         from safetensors.torch import load_file
 
         if isinstance(key, slice):
-            return EmbeddingFolder(self._root, self._rows[key])
+            return EmbeddingFolder(self._root, self._recipe, self._rows[key])
         id, prompt, name, tokens = self._rows[self._positions[key] if isinstance(key, str) else key]
         path = self._root / name
         try:
@@ -44,7 +45,7 @@ class EmbeddingFolder(Sequence[Any]):
             raise Flux2TEError(
                 f"cannot read {path}, the embedding of {id!r} ({error}); run its job again"
             ) from None
-        mask = (torch.arange(len(embeds), device="cpu") < tokens).long()
+        mask = torch.from_numpy(self._recipe.mask([tokens], len(embeds))[0])
         return {"id": id, "prompt": prompt, "prompt_embeds": embeds, "attention_mask": mask}
 
 
@@ -57,10 +58,11 @@ def load(folder: str | os.PathLike[str]) -> EmbeddingFolder:
     if not record.complete:
         raise Flux2TEError(f"the job that writes {root} has not finished; wait, or run it again")
     try:
+        recipe = RECIPES[record.settings["recipe"][0]]
         with (root / MANIFEST).open("rb") as file:
             rows = [(r["id"], r["prompt"], r["file"], r["tokens"]) for r in map(json.loads, file)]
         if stray := [name for _, _, name, _ in rows if not FILE_NAME.fullmatch(name)]:
             raise ValueError(f"{stray[0]} is not a name that flux2-te gives")
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Flux2TEError(f"cannot read {root / MANIFEST}: {error!r}") from None
-    return EmbeddingFolder(root, rows)
+    return EmbeddingFolder(root, recipe, rows)

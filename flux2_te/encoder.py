@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from flux2_te.errors import Flux2TEError
-from flux2_te.options import Options, parse_layers
+from flux2_te.options import Options, parse_layers, parse_size
 from flux2_te.recipes import MAX_LENGTH
 from flux2_te.spec import resolve
 from flux2_te.startup import load_engine
@@ -49,6 +49,7 @@ class Encoder:
         backend: str = "auto",
         precision: str = "auto",
         dtype: str | None = None,
+        max_memory: str | int | None = None,
     ) -> Encoder:
         """Load a model. The arguments are the flags of `flux2-te encode`.
 
@@ -65,6 +66,7 @@ class Encoder:
             backend=backend,
             precision=precision,
             dtype=dtype,
+            max_memory=parse_size(max_memory),
         )
         return cls(load_engine(resolve(options), options))
 

@@ -13,8 +13,9 @@ from torch import Tensor
 from flux2_te.errors import Flux2TEError, Flux2TEWarning
 from flux2_te.machine import probe
 from flux2_te.model.forward import Ops
+from flux2_te.model.placement import loading_weights
 from flux2_te.model.torch_ops import TorchOps
-from flux2_te.model.trunk import Trunk, loading_weights
+from flux2_te.model.trunk import Trunk
 from flux2_te.model.weights import Rotary
 from flux2_te.options import Options
 from flux2_te.plan import Plan, make_plan
@@ -56,10 +57,9 @@ class Engine:
             raise _out_of_memory("lower batch_size, or encode fewer prompts in one call") from None
 
     def _describe_rows(self, lengths: list[int]) -> tuple[Tensor, Tensor]:
-        positions = np.arange(self.spec.max_length, dtype=np.int64)
-        mask = (positions < np.array(lengths)[:, None]).astype(np.int64)
+        mask = self.spec.recipe.mask(lengths, self.spec.max_length)
         text_ids = np.zeros((*mask.shape, 4), np.int64)
-        text_ids[..., 3] = positions
+        text_ids[..., 3] = np.arange(self.spec.max_length)
         return self.trunk.send(torch.from_numpy(mask)), self.trunk.send(torch.from_numpy(text_ids))
 
     def check_result(self, prompts: Sequence[str], peaks: Sequence[float]) -> None:
@@ -96,7 +96,7 @@ def start(spec: Spec, options: Options) -> Engine:
     plan = make_plan(options, machine, spec.config, spec.taps)
     with (
         torch.inference_mode(False),  # the reader threads could not write to inference tensors
-        explaining_gpu_errors("the weights do not fit. Free the card, or use --device cpu"),
+        explaining_gpu_errors("lower --max-memory, or use --device cpu"),
         loading_weights(spec.config, spec.tensors, max(spec.taps), plan) as weights,
     ):
         rotary = Rotary.build(spec.config, spec.max_length, plan.device)
@@ -105,14 +105,17 @@ def start(spec: Spec, options: Options) -> Engine:
             try:
                 from flux2_te.kernels.warmup import ready_ops
 
-                ops = ready_ops(spec.config, rotary, plan.precision)
+                ops = ready_ops(spec.config, rotary, weights.example)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # whatever a broken Triton, compiler or cache folder raises
                 cause = str(error).strip().rpartition("\n")[2][:200] or type(error).__name__
                 machine = replace(machine, triton_problem=f"Triton failed to start ({cause})")
-                plan = make_plan(options, machine, spec.config, spec.taps)
-        trunk = Trunk(weights, ops, plan, spec.taps, spec.tokenize.pad_id, spec.max_length)
+                fallback = make_plan(options, machine, spec.config, spec.taps).fallback
+                plan = replace(plan, backend="torch", graphs=False, fallback=fallback)
+        trunk = Trunk(weights, ops, plan, spec)
     unexpected = plan.fallback and plan.device.startswith("cuda")
     log.log(logging.WARNING if unexpected else logging.INFO, "%s", plan.describe())
+    if plan.streamed_layers and plan.device != "cpu":
+        log.info("%s", plan.reasons["weights"])
     return Engine(spec, plan, trunk)

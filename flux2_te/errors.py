@@ -1,4 +1,4 @@
-"""What the package raises and warns with."""
+"""What the package raises and warns with, and how values are shown in messages."""
 
 
 class Flux2TEError(Exception):
@@ -12,3 +12,11 @@ class Flux2TEWarning(UserWarning):
 def printable(message: str) -> str:
     """Control characters from a path or a tensor's name are shown, not obeyed."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message)
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"

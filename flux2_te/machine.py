@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import sysconfig
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -25,8 +26,12 @@ def probe(device: str) -> Machine:
         card = torch.cuda.get_device_properties(index)
         cached = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
         free = torch.cuda.mem_get_info(index)[0] + cached
+        if (share := torch.cuda.get_per_process_memory_fraction(index)) < 1:
+            free = min(free, int(share * card.total_memory) - torch.cuda.memory_allocated(index))
         gpu = Gpu(card.name, 10 * card.major + card.minor, free)
-    return Machine(gpu, index, count, torch.backends.mps.is_available(), problem, interpreter)
+    return Machine(
+        gpu, index, count, torch.backends.mps.is_available(), problem, interpreter, _host_bytes()
+    )
 
 
 def _triton_problem(interpreter: bool) -> str | None:
@@ -41,3 +46,16 @@ def _triton_problem(interpreter: bool) -> str | None:
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         return "Triton needs Python's headers (python3-dev), and Python.h is missing"
     return None
+
+
+def _host_bytes() -> int:
+    """What Linux could give without swapping, within a container's limit. Elsewhere, nothing."""
+    try:
+        status = Path("/proc/meminfo").read_text()
+        available = int(status.partition("MemAvailable:")[2].split()[0]) * 1024
+    except (OSError, IndexError):
+        return 0
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            available = min(available, int(Path("/sys/fs/cgroup", name).read_text()))
+    return available

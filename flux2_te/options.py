@@ -28,6 +28,8 @@ class Options:
     backend: str = "auto"
     precision: str = "auto"
     dtype: str | None = None  # None keeps the arithmetic's type
+    max_memory: int | None = None  # bytes of GPU memory
+    prompt_count: int | None = None  # where a job knows it, so that a short one prepares less
 
     def __post_init__(self) -> None:
         check_choice("--backend", self.backend, BACKENDS)
@@ -73,3 +75,14 @@ def parse_layers(layers: str | Sequence[int] | None) -> tuple[int, ...] | None:
     elif isinstance(layers, Collection) and len(layers) and all(map(_is_whole, layers)):
         return tuple(int(tap) for tap in layers)
     raise Flux2TEError(f"--layers must be whole numbers such as 9,18,27, not {layers!r}")
+
+
+def parse_size(size: str | int | None) -> int | None:
+    """Bytes, from a number of them or from text such as "6GiB", "1.5GB" or "800M"."""
+    if size is None:
+        return None
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(ib|b|i)?)?", str(size).lower())
+    if not found or not float(found[1]):
+        raise Flux2TEError(f"--max-memory must be a size such as 6GiB, not {size!r}")
+    power = "kmgt".index(found[2]) + 1 if found[2] else 0
+    return int(float(found[1]) * (1000 if found[3] == "b" else 1024) ** power)

@@ -3,15 +3,16 @@
 `auto` falls back and says why. An explicit option that cannot be met is an error.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from flux2_te.checkpoint.config import Config
 from flux2_te.errors import Flux2TEError
+from flux2_te.memory import KEPT_VECTORS, Placement, fit, layer_bytes, prompt_bytes
 from flux2_te.options import Options
+from flux2_te.recipes import choose_recipe
 
-GPU_BATCH = 16
 HOST_BATCH = 4  # enough to hide widening a layer, in a few hundred MB
-_WEIGHT_BYTES = {"fp8": 1, "bf16": 2, "fp32": 4}
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Machine:
     mps: bool = False
     triton_problem: str | None = None  # why Triton cannot run on that card
     interpreter: bool = False  # TRITON_INTERPRET is on
+    host_bytes: int = 0  # free main memory
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,13 @@ class Plan:
     backend: str
     precision: str
     dtype: str
-    resident: bool  # weights stay on the device; otherwise each layer is read as it is needed
+    streamed_layers: int  # are read in each pass; the others stay on the device
+    pinned: bool  # the host keeps streamed layers ready, so that their files are read once
+    kept_vectors: int  # of the embedding table, on the device
     graphs: bool
     batch_size: int
     fallback: str | None  # why `auto` did not choose Triton
+    reasons: dict[str, str]
 
     @property
     def arithmetic(self) -> str:
@@ -61,22 +66,60 @@ def make_plan(options: Options, machine: Machine, config: Config, taps: tuple[in
     if obstacle and options.backend == "triton":
         raise Flux2TEError(f"--backend triton cannot run: {obstacle}")
     backend = "torch" if obstacle or options.backend == "torch" else "triton"
-    batch_size = HOST_BATCH
-    if gpu:
-        weights = max(taps) * config.layer_parameters * _WEIGHT_BYTES[precision]
-        widths = 3 * config.mlp_width + 3 * config.q_width + (3 + 3 * len(taps)) * config.hidden
-        prompt = options.max_length * widths * max(_WEIGHT_BYTES[precision], 2)
-        batch_size = min(max((gpu.free_bytes - weights) // (2 * prompt), 1), GPU_BATCH)
+    dtype = options.dtype or ("fp32" if precision == "fp32" else "bf16")
+    settled = replace(options, precision=precision, dtype=dtype)
+    place = _place(settled, machine, device, backend, config, taps)
+    no_graphs = None
+    if backend != "triton" or gpu is None:
+        no_graphs = "they need the Triton kernels on a GPU"
+    elif place.streamed_layers:
+        no_graphs = "layers are streamed"
+    elif choose_recipe(options.recipe, config.family).pads_left:
+        no_graphs = "the number of rows changes from batch to batch"
+    reasons = {
+        "device": gpu.name if gpu else "no CUDA GPU was found",
+        "backend": obstacle or "the card runs Triton",
+        "precision": "bf16 on a GPU that has it, and fp32 elsewhere",
+        "batch_size": "the most that pays and fits",
+    }
+    reasons |= {
+        name: "as asked" for name in reasons if getattr(options, name) not in ("auto", None)
+    }
+    reasons |= {"weights": place.why, "graphs": no_graphs or "from a batch size's second use"}
     return Plan(
         device=device,
         backend=backend,
         precision=precision,
-        dtype=options.dtype or ("fp32" if precision == "fp32" else "bf16"),
-        resident=device != "cpu" or precision == "fp8",
-        graphs=backend == "triton" and gpu is not None,
-        batch_size=options.batch_size or batch_size,
+        dtype=dtype,
+        streamed_layers=place.streamed_layers,
+        pinned=place.pinned,
+        kept_vectors=0 if place.streamed_layers else KEPT_VECTORS,
+        graphs=no_graphs is None,
+        batch_size=place.batch_size,
         fallback=obstacle if options.backend == "auto" else None,
+        reasons=reasons,
     )
+
+
+def _place(
+    options: Options,
+    machine: Machine,
+    device: str,
+    backend: str,
+    config: Config,
+    taps: tuple[int, ...],
+) -> Placement:
+    count, gpu, batch_size = max(taps), machine.gpu, options.batch_size or HOST_BATCH
+    if gpu and device.startswith("cuda"):
+        prompt = prompt_bytes(options, config, len(taps), backend, gpu.capability == 90)
+        return fit(options, config, count, prompt, gpu.free_bytes, machine.host_bytes)
+    weights = count * layer_bytes(config, options.precision)
+    if options.precision == "fp8" or (
+        device == "mps" and weights < (options.max_memory or math.inf)
+    ):
+        return Placement(0, False, batch_size, "every layer stays in memory")
+    why = "each layer is read from its file as it is needed, so memory holds only one"
+    return Placement(count, False, batch_size, why)
 
 
 def _device(asked: str, machine: Machine) -> str:

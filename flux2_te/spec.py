@@ -6,16 +6,21 @@ costs no download.
 
 import hashlib
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
 from flux2_te.checkpoint.config import Config
-from flux2_te.checkpoint.files import FileCheckpoint, read_tokenizer
-from flux2_te.checkpoint.sources import open_source
+from flux2_te.checkpoint.files import FileCheckpoint
+from flux2_te.checkpoint.gguf_file import GgufFile
+from flux2_te.checkpoint.single import SingleFile
+from flux2_te.checkpoint.sources import PRESETS, open_source
 from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.checkpoint.tensors import Stored
+from flux2_te.checkpoint.vocabulary import read_tokenizer
 from flux2_te.errors import Flux2TEError, Flux2TEWarning
 from flux2_te.options import Options
 from flux2_te.recipes import Recipe, choose_recipe
@@ -33,7 +38,7 @@ class Checkpoint(Protocol):
     def notice(self) -> str | None:
         """What users must be told of every result from these weights."""
 
-    def tokenizer(self) -> tuple[bytes, str]:
+    def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
         """The model's own tokenizer.json, and a name for it."""
 
     def tensors(self, last_tap: int) -> dict[str, Stored]: ...
@@ -71,14 +76,25 @@ class Spec:
 def open_checkpoint(model: str) -> Checkpoint:
     if model == "tiny":
         return RandomCheckpoint(model, SHAPES[model])
-    return FileCheckpoint(open_source(model))
+    path = Path(model).expanduser().absolute()  # not resolved: the hub's cache links names to blobs
+    if model in PRESETS or not path.is_file():
+        return FileCheckpoint(open_source(model))
+    if path.suffix.lower() in (".bin", ".pt", ".pth", ".ckpt", ".pkl"):
+        raise Flux2TEError(f"{path} is a pickle, which is never loaded; use .safetensors or .gguf")
+    return GgufFile(path) if path.suffix.lower() == ".gguf" else SingleFile(path)
+
+
+@contextmanager
+def naming_read_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Flux2TEError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
 def resolve(options: Options, checkpoint: Checkpoint | None = None) -> Spec:
-    try:
+    with naming_read_errors():
         spec = _resolve(options, checkpoint or open_checkpoint(options.model_name))
-    except OSError as error:
-        raise Flux2TEError(f"cannot read {error.filename}: {error.strerror}") from None
     if spec.checkpoint.notice:
         warnings.warn(spec.checkpoint.notice, Flux2TEWarning, stacklevel=3)
     if spec.taps != spec.recipe.taps:
@@ -95,7 +111,7 @@ def join_taps(taps: tuple[int, ...]) -> str:
     return ",".join(map(str, taps))
 
 
-def _resolve(options: Options, checkpoint: Checkpoint) -> Spec:
+def choose_taps(options: Options, checkpoint: Checkpoint) -> tuple[Recipe, tuple[int, ...]]:
     config, length = checkpoint.config, options.max_length
     recipe = choose_recipe(options.recipe, config.family)
     taps = options.layers or recipe.taps
@@ -111,8 +127,14 @@ def _resolve(options: Options, checkpoint: Checkpoint) -> Spec:
                 f"{checkpoint.name}: a sliding window is not implemented, and its sliding_window "
                 f"of {window} is shorter than --max-length {length}"
             )
+    return recipe, taps
+
+
+def _resolve(options: Options, checkpoint: Checkpoint) -> Spec:
+    config, length = checkpoint.config, options.max_length
+    recipe, taps = choose_taps(options, checkpoint)
     if options.tokenizer is None:
-        definition, origin = checkpoint.tokenizer()
+        definition, origin = checkpoint.tokenizer(recipe)
     else:
         definition, origin = read_tokenizer(Path(options.tokenizer).expanduser())
     tokenize = PromptTokenizer(definition, origin, recipe, config, length)

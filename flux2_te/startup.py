@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from flux2_te.kernels import head_start
@@ -35,3 +36,17 @@ def load_engine(spec: Spec, options: Options) -> Engine:
     from flux2_te.engine import start
 
     return start(spec, options)
+
+
+def load_for_job(spec: Spec, options: Options, prompt_count: int) -> Engine:
+    """The process is the job's own, so torch's cache too is held within --max-memory."""
+    engine = load_engine(spec, replace(options, prompt_count=prompt_count))
+    if options.max_memory and engine.trunk.device.type == "cuda":
+        import torch
+
+        total = torch.cuda.get_device_properties(engine.trunk.device).total_memory
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(
+            min(options.max_memory / total, 1.0), engine.trunk.device
+        )
+    return engine

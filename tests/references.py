@@ -4,14 +4,15 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from flux2_te.accuracy import group_errors
 from flux2_te.checkpoint.synthetic import byte_tokenizer
+from flux2_te.verify.transformers_reference import qwen_fp8_linear
 
 CHAT_TEMPLATE = (
     "{{ '<|im_start|>user\\n' + messages[0].content + '<|im_end|>\\n' }}"
@@ -84,23 +85,9 @@ def diffusers_embeds(model, tokenizer, prompts, taps=(9, 18, 27), length=512):
 
 
 def emulate_qwen_fp8(model):
-    """Qwen's recipe in torch: weights scaled per 128 x 128 block, activations per 1 x 128."""
-
-    def rounded(x, rows):
-        flat = x.flatten(0, -2).float()
-        padded = F.pad(flat, (0, -flat.shape[1] % 128, 0, -len(flat) % rows))
-        blocks = padded.view(len(padded) // rows, rows, -1, 128)
-        scales = blocks.abs().amax((1, 3), keepdim=True).clamp_min(1e-20) / 448
-        back = ((blocks / scales).to(torch.float8_e4m3fn).float() * scales).view_as(padded)
-        return back[: len(flat), : flat.shape[1]].reshape(x.shape)
-
-    def linear(weight, bias):
-        return lambda x: F.linear(rounded(x, 1), weight, bias).to(x.dtype)
-
     for layer in model.model.layers.modules():
         if isinstance(layer, torch.nn.Linear):
-            bias = None if layer.bias is None else layer.bias.float()
-            layer.forward = linear(rounded(layer.weight, 128), bias)
+            layer.forward = partial(qwen_fp8_linear, weight=layer.weight, bias=layer.bias)
     return model
 
 

@@ -119,6 +119,7 @@ def test_a_cut_prompt_is_reported_as_text(cli):
         (("a", "-o", "x" * 300 + ".npy"), "cannot write xxx"),
         (("a", "-o", "a.npy", "--format", "safetensors"), "does not match"),
         (("a", "-o", "a.npy", "--prune"), "--prune needs a folder"),
+        (("a", "--max-memory", "lots"), "--max-memory"),
         (("a", "--on-long", "cut"), "--on-long"),
     ],
 )

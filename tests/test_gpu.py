@@ -2,6 +2,7 @@
 
 import gc
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.engine import start
 from flux2_te.options import Options
 from flux2_te.spec import resolve
+from tests import mistral
 from tests import references as ref
 
 pytestmark = pytest.mark.gpu
@@ -160,3 +162,20 @@ def test_out_of_memory_shrinks_a_jobs_batches_and_is_an_error_in_the_library(dat
         assert (
             torch.frombuffer(raw, dtype=torch.bfloat16) - expected
         ).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.full_size
+def test_devs_real_widths_agree_with_diffusers(tmp_path):
+    """With 12 of its layers, which fit beside their fp32 copy."""
+    from flux2_te.bench import peers
+
+    need(70)
+    options = Options(layers=(4, 8, 11))
+    config = replace(SHAPES["dev"], depth=12, vocabulary=272)
+    spec = resolve(options, RandomCheckpoint("dev", config))
+    out = Encoder(start(spec, options)).encode(mistral.PROMPTS)
+    (tmp_path / "t.json").write_bytes(spec.checkpoint.tokenizer(spec.recipe)[0])
+    model = peers.transformers_model(spec, torch.device("cuda"), torch.bfloat16)
+    peer = mistral.diffusers_embeds(model, tmp_path / "t.json", taps=spec.taps)
+    truth = mistral.diffusers_embeds(model.float(), tmp_path / "t.json", taps=spec.taps)
+    ref.assert_as_close_as(out, peer, truth)

@@ -66,3 +66,25 @@ def test_a_missing_compiler_is_seen(monkeypatch, tmp_path):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     assert "C compiler" in probe("cpu").triton_problem
+
+
+@pytest.mark.parametrize(
+    ("name", "taps", "gib"), [("klein-4b", 27, 2), ("klein-9b", 27, 3), ("dev", 30, 6)]
+)
+def test_what_does_not_fit_is_streamed_in_batches_that_hide_the_copy(name, taps, gib):
+    def made(host, **options):
+        machine = replace(H100, host_bytes=host * 2**30)
+        return make_plan(
+            Options(max_memory=gib * 2**30, **options), machine, SHAPES[name], (1, 2, taps)
+        )
+
+    assert made(128).streamed_layers == taps and made(128).batch_size >= 30
+    assert made(128).pinned and not made(128).graphs
+    assert not made(4).pinned  # the host need not hold the model
+    assert not made(128, prompt_count=1).pinned
+    assert made(128, prompt_count=1).streamed_layers < taps
+
+
+def test_too_little_memory_is_an_error():
+    with pytest.raises(Flux2TEError, match=r"needs 6\d\d MB.*--max-memory"):
+        plan(H100, max_memory=2**28)

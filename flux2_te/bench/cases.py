@@ -11,7 +11,7 @@ from flux2_te.engine import Engine
 from flux2_te.model import torch_ops
 from flux2_te.model.forward import Ops, Residual
 from flux2_te.model.fp8 import quantize_rows
-from flux2_te.model.rows import Rows, Span
+from flux2_te.model.rows import Rows, lay_out
 from flux2_te.model.torch_ops import TorchOps
 from flux2_te.model.weights import DTYPES, Layer, Rotary
 
@@ -41,9 +41,9 @@ class Case:
 
 def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[Case]:
     config, device, length = engine.spec.config, engine.trunk.device, engine.spec.max_length
-    spans = [Span(i * length, length, keys) for i, keys in enumerate(key_counts)]
-    rows, count, keys = Rows.on(device, spans), length * len(spans), sum(key_counts)
-    rotary, dtype = Rotary.build(config, length, device), DTYPES[engine.plan.arithmetic]
+    spans = lay_out(key_counts, length, engine.spec.recipe.pads_left)
+    rows, count, keys = Rows.on(device, spans), sum(span.rows for span in spans), sum(key_counts)
+    rotary, dtype = Rotary.build(config, rows.longest, device), DTYPES[engine.plan.arithmetic]
     oracle, size, hidden = TorchOps(config, rotary), dtype.itemsize, config.hidden
     generator = torch.Generator(device).manual_seed(0)
 
@@ -66,12 +66,12 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
 
     def without_pad_keys(qkv: object) -> Tensor:
         kept = cast(Tensor, qkv).clone()
-        for start, _, some in spans:
-            kept[start + some : start + length, config.q_width :] = 0
+        for start, all_rows, some in spans:
+            kept[start + some : start + all_rows, config.q_width :] = 0
         return kept
 
     qkv = random(config.q_width + 2 * config.kv_width)
-    pairs = sum(k * (k + 1) // 2 + (length - k) * k for k in key_counts)
+    pairs = sum(k * (k + 1) // 2 + (n - k) * k for _, n, k in spans)
     cases = [
         replace(
             op("RMSNorm", random(hidden), lambda o, x, w: o.read(Residual(x), w.mlp_gain)),

@@ -9,6 +9,7 @@ from torch import Tensor
 from flux2_te.bench.timing import graphed
 from flux2_te.checkpoint.layout import needed_shapes
 from flux2_te.checkpoint.synthetic import RandomTensor
+from flux2_te.recipes import DEV
 from flux2_te.spec import Spec
 
 Encode = Callable[[Sequence[str]], Tensor]
@@ -47,20 +48,25 @@ def transformers_tokenizer(spec: Spec) -> Any:
     from transformers import PreTrainedTokenizerFast
 
     recipe = spec.recipe
+    prompt = "messages[1].content[0].text" if recipe is DEV else "messages[0].content"
     return PreTrainedTokenizerFast(
         tokenizer_object=spec.tokenize.copy(),
         pad_token=recipe.pad_token,
-        padding_side="right",
-        chat_template=f"{{{{ {recipe.before!r} + messages[0].content + {recipe.after!r} }}}}",
+        padding_side="left" if recipe.pads_left else "right",
+        chat_template=f"{{{{ {recipe.before!r} + {prompt} + {recipe.after!r} }}}}",
     )
 
 
 def diffusers_peer(spec: Spec, model: Any, tokenizer: Any) -> Encode:
-    from diffusers import Flux2KleinPipeline
+    from diffusers import Flux2KleinPipeline, Flux2Pipeline
+
+    embed = Flux2KleinPipeline._get_qwen3_prompt_embeds
+    if spec.recipe is DEV:
+        embed = Flux2Pipeline._get_mistral_3_small_prompt_embeds
 
     @torch.no_grad()
     def encode(prompts: Sequence[str]) -> Tensor:
-        return Flux2KleinPipeline._get_qwen3_prompt_embeds(
+        return embed(
             model,
             tokenizer,
             list(prompts),

@@ -1,6 +1,7 @@
 """Whole prompts, from text to embeddings, beside the bare matmuls and the peers."""
 
 import itertools
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -61,10 +62,13 @@ def measure_prompts(
         tokenizer = peers.transformers_tokenizer(spec)
         encoders["diffusers"] = peers.diffusers_peer(spec, model, tokenizer)
     matrices, rows = _matrices(first), []
+    prompt_rows = spec.max_length
+    if spec.recipe.pads_left:  # only text rows need computing
+        prompt_rows = round(statistics.mean(len(tokens.ids) for tokens in spec.tokenize(texts)))
     for size in sizes:
-        if with_peers and device.type == "cuda":
+        if with_peers and device.type == "cuda" and not spec.recipe.pads_left:
             encoders["compiled"] = peers.compiled_peer(spec, model, tokenizer, size)
-        rows += _race(encoders, _bare_matmuls(matrices, size * spec.max_length), texts, size, first)
+        rows += _race(encoders, _bare_matmuls(matrices, size * prompt_rows), texts, size, first)
     return rows
 
 

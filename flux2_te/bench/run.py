@@ -45,7 +45,10 @@ def _made_up_prompts(engine: Engine) -> list[str]:
     rng, tokenize = random.Random(0), engine.spec.tokenize
     texts = []
     for _ in range(64):
-        text, wanted = "", min(rng.randint(70, 114), engine.spec.max_length - 2)
+        text, wanted = (
+            rng.choice(string.ascii_lowercase),
+            min(rng.randint(70, 114), engine.spec.max_length - 2),
+        )
         while tokenize([text])[0].uncut < wanted:
             text += rng.choice(string.ascii_lowercase + "     ")
         texts.append(text)
@@ -77,7 +80,9 @@ def run_benchmark(
         shape = shape or ("klein-4b" if machine.gpu else "tiny")
         # A large table is needed only to fit a real tokenizer.
         config = SHAPES[shape]
-        vocabulary = SHAPES["klein-4b" if options.tokenizer else "tiny"].vocabulary
+        vocabulary = SHAPES[
+            "tiny" if not options.tokenizer else "klein-4b" if shape == "tiny" else shape
+        ].vocabulary
         checkpoint = RandomCheckpoint(f"{shape} shape", replace(config, vocabulary=vocabulary))
     spec = resolve(options, checkpoint)
     engines = [start(spec, replace(options, precision=precision)) for precision in precisions]

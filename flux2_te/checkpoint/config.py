@@ -41,16 +41,41 @@ class Config:
         return self.kv_heads * self.head_size
 
     @property
+    def published(self) -> str | None:
+        """The FLUX.2 model whose encoder has this family and these widths."""
+        ours = (self.family, self.hidden, self.mlp_width)
+        return next(
+            (n for n, c in PUBLISHED.items() if (c.family, c.hidden, c.mlp_width) == ours), None
+        )
+
+    @property
     def layer_parameters(self) -> int:
         """How many elements one layer's matrices hold."""
         return self.hidden * (2 * self.q_width + 2 * self.kv_width + 3 * self.mlp_width)
 
 
+PUBLISHED = {
+    "klein-4b": Config("qwen3", 2560, 9728, 36, 32, 8, 128, vocabulary=151936, eps=1e-6, theta=1e6),
+    "klein-9b": Config(
+        "qwen3", 4096, 12288, 36, 32, 8, 128, vocabulary=151936, eps=1e-6, theta=1e6
+    ),
+    "dev": Config("mistral", 5120, 32768, 40, 32, 8, 128, vocabulary=131072, eps=1e-5, theta=1e9),
+}
+
+
+def text_section(raw: dict[str, Any]) -> dict[str, Any]:
+    """Mistral 3 nests its text model's values; its vision model has others under the same keys."""
+    text = raw.get("text_config")
+    if raw.get("model_type") != "mistral3" or not isinstance(text, dict):
+        return raw
+    return {"model_type": "mistral", "quantization_config": raw.get("quantization_config"), **text}
+
+
 def parse_config(raw: dict[str, Any], origin: str) -> Config:
     """The trunk that `raw` describes. Errors begin with `origin`, the file's name."""
     try:
-        _refuse_unimplemented(raw)
-        return _parse(raw)
+        _refuse_unimplemented(text_section(raw))
+        return _parse(text_section(raw))
     except ValueError as error:
         raise Flux2TEError(f"{origin}: {error}") from None
 
@@ -81,10 +106,12 @@ def _refuse_unimplemented(raw: dict[str, Any]) -> None:
             f"model_type {raw.get('model_type')!r} is not implemented; "
             f"the types read are {', '.join(FAMILIES)}"
         )
-    if quantization := _section(raw, "quantization_config") or _section(raw, "quantization"):
+    quantization = _section(raw, "quantization_config") or _section(raw, "quantization")
+    method, blocks = quantization.get("quant_method"), quantization.get("weight_block_size")
+    if quantization and (method, blocks) != ("fp8", [128, 128]):
         raise ValueError(
-            f"quantised checkpoints are not implemented (quantization_config: "
-            f"{quantization.get('quant_method', quantization)}); use bf16, fp16 or fp32 weights"
+            f"checkpoints quantised with {method or quantization} are not implemented; the one "
+            "quantization_config that is read is fp8 in blocks of 128 x 128"
         )
     for key in ("rope_scaling", "rope_parameters"):
         rope = _section(raw, key)

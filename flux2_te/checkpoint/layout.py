@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from flux2_te.checkpoint.config import Config
+from flux2_te.checkpoint.config import PUBLISHED, Config
 from flux2_te.errors import Flux2TEError
 
 Shape = tuple[int, ...]
@@ -35,12 +35,15 @@ def layer_shapes(config: Config) -> dict[str, Shape]:
     return shapes
 
 
-def needed_shapes(config: Config, last_tap: int) -> dict[str, Shape]:
-    """Every tensor up to `last_tap`. Only a tap at the model's depth has the final norm."""
+def needed_shapes(config: Config, last_tap: int, has_norm: bool = True) -> dict[str, Shape]:
+    """Every tensor up to `last_tap`. Only a tap at the whole model's depth has the final norm.
+
+    A pruned model is not whole: it has lost that norm, or has fewer layers than were published.
+    """
     shapes: dict[str, Shape] = {EMBEDDING: (config.vocabulary, config.hidden)}
     for index in range(last_tap):
         shapes |= {f"layers.{index}.{name}": shape for name, shape in layer_shapes(config).items()}
-    if last_tap == config.depth:
+    if has_norm and last_tap == config.depth >= PUBLISHED.get(config.published or "", config).depth:
         shapes[FINAL_NORM] = (config.hidden,)
     return shapes
 
@@ -63,10 +66,11 @@ def refuse_unread(
     layers = tuple(
         {f"{prefix}layers.{n.split('.')[1]}." for n in needed if n.startswith("layers.")}
     )
+    layers += (prefix + EMBEDDING.removesuffix("weight"),)
     for name in names:
         unread = name.startswith(layers) and name.removeprefix(prefix) not in needed
         if unread and not name.endswith("rotary_emb.inv_freq"):  # a buffer that old files kept
             raise Flux2TEError(
                 f"{origin}: the config does not account for the tensor {name}. "
-                "Quantised weights and unmerged adapters are not implemented"
+                "Other quantisations and unmerged adapters are not implemented"
             )

@@ -21,6 +21,10 @@ def refuse_lfs_pointer(path: Path, first_bytes: bytes) -> None:
 
 
 def read_shard(path: Path) -> dict[str, FileTensor]:
+    return read_shard_and_metadata(path)[0]
+
+
+def read_shard_and_metadata(path: Path) -> tuple[dict[str, FileTensor], dict[str, str]]:
     with path.open("rb") as file:
         lead = file.read(len(_LFS_POINTER))
         refuse_lfs_pointer(path, lead)
@@ -32,17 +36,18 @@ def read_shard(path: Path) -> dict[str, FileTensor]:
         file.seek(8)
         stamp = stamp_of(os.fstat(file.fileno()))
         try:
-            tensors = _parse(path, stamp, json.loads(file.read(header_size)), 8 + header_size)
+            header = json.loads(file.read(header_size))
+            metadata = dict(header.pop("__metadata__", None) or {})
+            tensors = _parse(path, stamp, header, 8 + header_size)
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise Flux2TEError(f"{path} has a damaged safetensors header ({error})") from None
     end = max((tensor.start + tensor.size for tensor in tensors.values()), default=0)
     if size < end:
         raise Flux2TEError(f"{path} is cut short, at {size:,} of {end:,} bytes; fetch it again")
-    return tensors
+    return tensors, metadata
 
 
 def _parse(path: Path, stamp: Stamp, header: dict, data_start: int) -> dict[str, FileTensor]:
-    header.pop("__metadata__", None)
     tensors, expected = {}, 0
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
         begin, end = entry["data_offsets"]

@@ -9,10 +9,9 @@ from flux2_te.errors import Flux2TEError
 PRESETS = {
     "klein-4b": "black-forest-labs/FLUX.2-klein-4B",
     "klein-9b": "black-forest-labs/FLUX.2-klein-9B",
+    "dev": "black-forest-labs/FLUX.2-dev",
 }
-_OTHER_WAYS = (
-    "pass --model with a folder that holds the weights, or --model tiny to try the program offline"
-)
+_OTHER_WAYS = "pass --model with a file or folder of weights, or --model tiny to try it offline"
 
 
 class Source(Protocol):
@@ -34,8 +33,8 @@ class Folder:
 class Hub:
     """Asks the network only for files that are not cached, and keeps to one commit."""
 
-    def __init__(self, repository: str) -> None:
-        self.name = repository
+    def __init__(self, repository: str, other_ways: str = _OTHER_WAYS) -> None:
+        self.name, self._other_ways = repository, other_ways
         self._commit: str | None = None
 
     def find(self, *names: str) -> Path | None:
@@ -49,8 +48,7 @@ class Hub:
                     return Path(found)
         return None
 
-    @staticmethod
-    def _download(repository: str, name: str, revision: str | None) -> str | None:
+    def _download(self, repository: str, name: str, revision: str | None) -> str | None:
         from huggingface_hub import errors, hf_hub_download
 
         try:
@@ -73,7 +71,7 @@ class Hub:
                 f"{name} of {repository} is not cached and could not be downloaded ({cause}). "
                 "Check the connection, the free disk and HF_HUB_OFFLINE"
             )
-        raise Flux2TEError(f"{problem}, or {_OTHER_WAYS}")
+        raise Flux2TEError(f"{problem}, or {self._other_ways}")
 
 
 def open_source(model: str) -> Source:
@@ -82,13 +80,11 @@ def open_source(model: str) -> Source:
     path = Path(model).expanduser()
     if model and path.is_dir():
         return Folder(path.resolve())
-    if path.is_file():
-        raise Flux2TEError(f"--model {model} is a file; pass the folder that holds its config.json")
     if re.fullmatch(r"\w([\w.-]{0,94}\w)?/\w([\w.-]{0,94}\w)?", model, re.ASCII) and not (
         "--" in model or ".." in model or model.endswith(".git")
     ):
         return Hub(model)
     raise Flux2TEError(
-        f"--model {model!r} is not a folder, a hub id (owner/name), "
+        f"--model {model!r} is not a file, a folder, a hub id (owner/name), "
         f"or one of {', '.join(PRESETS)} and tiny"
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,19 +12,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from flux2_te.checkpoint.config import Config
+from flux2_te.checkpoint.config import PUBLISHED, Config
 from flux2_te.checkpoint.layout import EMBEDDING, needed_shapes
-from flux2_te.checkpoint.tensors import Stamp, Stored
-from flux2_te.recipes import KLEIN
+from flux2_te.checkpoint.tensors import Stamp, Stored, Table
+from flux2_te.recipes import KLEIN, Recipe
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_KLEIN_4B = Config("qwen3", 2560, 9728, 36, 32, 8, 128, vocabulary=151936, eps=1e-6, theta=1e6)
 SHAPES = {
     "tiny": Config("qwen3", 64, 160, 28, 4, 2, 32, vocabulary=272, eps=1e-6, theta=1e6),
-    "klein-4b": _KLEIN_4B,
-    "klein-9b": replace(_KLEIN_4B, hidden=4096, mlp_width=12288),
+    **PUBLISHED,
 }
 _MOST_DRAWS = 1_048_573  # a prime, so that no two rows of a larger tensor are alike
 
@@ -35,6 +33,15 @@ class RandomTensor:
 
     name: str
     shape: tuple[int, ...]
+
+    kind = "bfloat16"
+
+    @property
+    def size(self) -> int:
+        return 2 * math.prod(self.shape)
+
+    def table(self) -> Table:
+        return Table.of(self.read())
 
     @cached_property
     def _draws(self) -> Tensor:
@@ -69,11 +76,11 @@ class RandomTensor:
         return {}
 
 
-def byte_tokenizer() -> bytes:
+def byte_tokenizer(recipe: Recipe = KLEIN) -> bytes:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.add_special_tokens([*KLEIN.markers, *KLEIN.family_markers])
+    tokenizer.add_special_tokens([*recipe.markers, *recipe.family_markers])
     return tokenizer.to_str().encode()
 
 
@@ -86,8 +93,8 @@ class RandomCheckpoint:
     def notice(self) -> str:
         return f"the model {self.name} has random weights: its output is no use for images"
 
-    def tokenizer(self) -> tuple[bytes, str]:
-        return byte_tokenizer(), "(built in, bytes)"
+    def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
+        return byte_tokenizer(recipe), "(built in, bytes)"
 
     def tensors(self, last_tap: int) -> dict[str, Stored]:
         shapes = needed_shapes(self.config, last_tap)

@@ -6,7 +6,7 @@ import hashlib
 import math
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BufferedReader
@@ -16,9 +16,18 @@ from typing import TYPE_CHECKING, Protocol
 from flux2_te.errors import Flux2TEError
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
-FLOATS = {"BF16": ("bfloat16", 2), "F16": ("float16", 2), "F32": ("float32", 4)}
+FLOATS = ("BF16", "F16", "F32")
+_TYPES = {  # torch's name, and the size
+    "BF16": ("bfloat16", 2),
+    "F16": ("float16", 2),
+    "F32": ("float32", 4),
+    "F8_E4M3": ("float8_e4m3fn", 1),
+    "F8_E5M2": ("float8_e5m2", 1),
+    "U8": ("uint8", 1),
+}
 _SAMPLE_BYTES = 1024
 _CHUNK_BYTES = 8 * 2**20
 
@@ -30,7 +39,38 @@ def stamp_of(status: os.stat_result) -> Stamp:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
+@dataclass(frozen=True)
+class Table:
+    """A matrix on the host, of which a few rows are needed at a time."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    take: Callable[[list[int], Tensor], None]  # fills a host tensor with those rows
+
+    @classmethod
+    def of(cls, matrix: Tensor) -> Table:
+        import torch
+
+        rows = matrix.view(torch.uint8).numpy()
+
+        def take(ids: list[int], out: Tensor) -> None:
+            # The tokenizer has checked the ids. "clip" only spares numpy a copy of the result.
+            rows.take(ids, 0, out.view(torch.uint8).numpy(), "clip")
+
+        return cls(tuple(matrix.shape), matrix.dtype, take)
+
+
 class Stored(Protocol):
+    @property
+    def kind(self) -> str:
+        """The stored type, or the quantisation."""
+
+    @property
+    def size(self) -> int:
+        """Stored bytes."""
+
+    def table(self) -> Table: ...
+
     @property
     def shape(self) -> tuple[int, ...]: ...
 
@@ -76,6 +116,16 @@ class FileTensor:
             for done in range(0, self.size, _CHUNK_BYTES):
                 yield file.read(min(_CHUNK_BYTES, self.size - done))
 
+    @property
+    def kind(self) -> str:
+        return _TYPES[self.dtype][0]
+
+    def raw(self) -> bytes:
+        return b"".join(self._chunks())
+
+    def table(self) -> Table:
+        return Table.of(self.read())
+
     def read(self) -> Tensor:
         import torch
 
@@ -84,7 +134,7 @@ class FileTensor:
             view = mmap.mmap(
                 file.fileno(), lead + self.size, access=mmap.ACCESS_COPY, offset=self.start - lead
             )
-        name, width = FLOATS[self.dtype]
+        name, width = _TYPES[self.dtype]
         raw = torch.frombuffer(view, dtype=torch.uint8, offset=lead)
         aligned = raw.clone() if lead % width else raw
         return aligned.view(getattr(torch, name)).view(self.shape)
@@ -96,7 +146,7 @@ class FileTensor:
             target.copy_(self.read())
             return
         # Reading into pinned chunks takes no page faults, and several threads can do it at once.
-        name, width = FLOATS[self.dtype]
+        name, width = _TYPES[self.dtype]
         with self._open() as file:
             for part in target.view(-1).split(_CHUNK_BYTES // width):
                 chunk = torch.empty(
@@ -124,25 +174,29 @@ class FileTensor:
     def files(self) -> dict[Path, Stamp]:
         return {self.path: self.stamp}
 
-    def is_zeros(self) -> bool:
-        return not any(self.sample()) and not any(chunk.strip(b"\0") for chunk in self._chunks())
-
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
-        """Refuse this tensor unless it can serve as the weight `name` of that shape."""
-        what = f"{self.path}: the tensor {name}"
-        if self.dtype not in FLOATS:
+    def refuse_zeros(self, name: str) -> None:
+        if not any(self.sample()) and not any(chunk.strip(b"\0") for chunk in self._chunks()):
             raise Flux2TEError(
-                f"{what} is {self.dtype}. Quantised weights are not implemented; "
-                "use bf16, fp16 or fp32"
+                f"{self.path}: the tensor {name} is all zeros, as in a broken download; "
+                "fetch it again"
+            )
+
+    def check(self, name: str, shape: tuple[int, ...], dtypes: Collection[str] = FLOATS) -> None:
+        """Refuse this tensor unless it has that shape and one of those types."""
+        what = f"{self.path}: the tensor {name}"
+        if self.dtype not in dtypes:
+            raise Flux2TEError(
+                f"{what} is {self.dtype}, not {' or '.join(dtypes)}: "
+                "this quantisation is not implemented, or its scales are missing"
             )
         if self.shape != shape:
             raise Flux2TEError(
                 f"{what} has shape {list(self.shape)}, and the config needs {list(shape)}"
             )
-        if self.size != math.prod(shape) * FLOATS[self.dtype][1]:
+        if self.size != math.prod(shape) * _TYPES[self.dtype][1]:
             raise Flux2TEError(f"{what} has {self.size} bytes, which do not match its shape")
-        if len(shape) == 2 and self.is_zeros():
-            raise Flux2TEError(f"{what} is all zeros, as in a broken download; fetch it again")
+        if len(shape) == 2:
+            self.refuse_zeros(name)
 
     def _changed(self) -> Flux2TEError:
         return Flux2TEError(f"{self.path} changed while it was in use")

@@ -12,7 +12,7 @@ import typer
 from flux2_te.checkpoint.synthetic import SHAPES
 from flux2_te.commands import flags
 from flux2_te.errors import Flux2TEError
-from flux2_te.options import PRECISIONS, Options, check_choice
+from flux2_te.options import PRECISIONS, check_choice
 from flux2_te.outputs.atomic import open_output
 from flux2_te.prompts.read import read_prompts
 from flux2_te.recipes import MAX_LENGTH
@@ -60,17 +60,10 @@ def bench(
     batch_size: flags.BatchSize = None,
     device: flags.Device = "auto",
     backend: flags.Backend = "auto",
+    max_memory: flags.MaxMemory = None,
 ) -> None:
     """Check and time each kernel, then whole prompts. Needs no weights."""
-    options = Options(
-        model=model,
-        tokenizer=tokenizer,
-        recipe=recipe,
-        max_length=max_length,
-        batch_size=batch_size,
-        device=device,
-        backend=backend,
-    )
+    options = flags.options_from({**locals(), "precision": "auto"})
     precisions = list(dict.fromkeys(precision.split(",")))
     for each in precisions:
         check_choice("--precision", each, PRECISIONS)

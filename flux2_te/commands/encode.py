@@ -11,7 +11,7 @@ from flux2_te.errors import Flux2TEError, printable
 from flux2_te.jobs.folder import encode_folder
 from flux2_te.jobs.stacked import encode_stacked
 from flux2_te.jobs.survey import Job
-from flux2_te.options import Options, check_choice, parse_layers
+from flux2_te.options import check_choice
 from flux2_te.outputs.formats import FORMATS
 from flux2_te.prompts.prompt import Prompt
 from flux2_te.prompts.read import read_prompts
@@ -78,20 +78,10 @@ def encode(
     backend: flags.Backend = "auto",
     precision: flags.Precision = "auto",
     dtype: flags.Dtype = None,
+    max_memory: flags.MaxMemory = None,
 ) -> None:
     """Encode prompts, write their embeddings, and print the path."""
-    options = Options(
-        model=model,
-        tokenizer=tokenizer,
-        recipe=recipe,
-        layers=parse_layers(layers),
-        max_length=max_length,
-        batch_size=batch_size,
-        device=device,
-        backend=backend,
-        precision=precision,
-        dtype=dtype,
-    )
+    options = flags.options_from(locals())
     check_choice("--on-long", on_long, ("warn", "error"))
     if format is not None:
         check_choice("--format", format, FORMATS)

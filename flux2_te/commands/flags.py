@@ -1,15 +1,18 @@
 """The flags that choose a model and how it runs, shared by the commands."""
 
-from typing import Annotated
+from dataclasses import fields
+from typing import Annotated, Any
 
 from typer import Option
+
+from flux2_te.options import Options, parse_layers, parse_size
 
 Model = Annotated[
     str | None,
     Option(
         metavar="NAME|PATH",
-        help="klein-4b (the default), klein-9b, tiny, a hub id, or a diffusers or transformers "
-        "folder. Also read from FLUX2_TE_MODEL.",
+        help="klein-4b (the default), klein-9b, dev, tiny, a hub id, a diffusers or transformers "
+        "folder, or a .safetensors or .gguf file. Also read from FLUX2_TE_MODEL.",
     ),
 ]
 Tokenizer = Annotated[
@@ -18,16 +21,20 @@ Tokenizer = Annotated[
 ]
 Recipe = Annotated[
     str | None,
-    Option(metavar="klein", help="Template, layers and padding. A Qwen3 checkpoint gets klein."),
+    Option(
+        metavar="klein|dev", help="Template, layers and padding. Qwen3 gets klein, Mistral dev."
+    ),
 ]
 Layers = Annotated[
     str | None,
-    Option(metavar="N,N,...", help="Hidden layers to join, in order. klein's are 9,18,27."),
+    Option(
+        metavar="N,N,...", help="Hidden layers to join, in order. klein: 9,18,27. dev: 10,20,30."
+    ),
 ]
 MaxLength = Annotated[int, Option(metavar="N", help="Rows for each prompt.")]
 BatchSize = Annotated[
     int | None,
-    Option(metavar="N", help="Prompts in one pass. By default up to 16 on a GPU, 4 elsewhere."),
+    Option(metavar="N", help="Prompts in one pass. By default, what pays and fits."),
 ]
 Device = Annotated[str, Option(metavar="auto|cpu|mps|cuda[:N]", help="Where to run.")]
 Backend = Annotated[str, Option(metavar="auto|triton|torch", help="Whose kernels to run.")]
@@ -45,3 +52,17 @@ Dtype = Annotated[
         help="What is stored. By default bf16 in .safetensors, fp32 in .npy.",
     ),
 ]
+MaxMemory = Annotated[
+    str | None,
+    Option(
+        metavar="SIZE", help="GPU memory to use at most, as in 6GiB. What does not fit is streamed."
+    ),
+]
+
+
+def options_from(given: dict[str, Any]) -> Options:
+    """Options from a command's arguments, of which it takes those that it knows."""
+    values = {field.name: given[field.name] for field in fields(Options) if field.name in given}
+    values["layers"] = parse_layers(values.get("layers"))
+    values["max_memory"] = parse_size(values.get("max_memory"))
+    return Options(**values)

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from flux2_te.checkpoint.identity import WeightFiles
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, size_text
 from flux2_te.jobs.progress import progress
 from flux2_te.jobs.survey import Job, Survey, count_tokens
-from flux2_te.outputs.atomic import PendingFile, naming_errors, size_text
+from flux2_te.outputs.atomic import PendingFile, naming_errors
 from flux2_te.outputs.contents import FORMAT_VERSION, Contents
 from flux2_te.outputs.directory import Directory, file_names, locked
 from flux2_te.outputs.formats import FORMATS, Format
 from flux2_te.spec import Spec, resolve
-from flux2_te.startup import load_engine, settle_precision
+from flux2_te.startup import load_for_job, settle_precision
 
 log = logging.getLogger("flux2_te")
 
@@ -72,7 +72,7 @@ def encode_folder(job: Job, root: Path, prune: bool) -> None:
                 pending.file.writelines([*kind.preamble(contents), data])
 
         if todo:
-            engine = load_engine(spec, options)
+            engine = load_for_job(spec, options, len(todo))
             from flux2_te.jobs.pipeline import encode_each
 
             record.complete = False

@@ -15,7 +15,6 @@ log = logging.getLogger("flux2_te")
 Write = Callable[[int, memoryview], None]  # a prompt's number, and its embedding's bytes
 
 _WRITERS = 8
-_BATCHES_IN_FLIGHT = 3
 
 
 class _Download:
@@ -75,7 +74,7 @@ def encode_each(
                 rows = enumerate(zip(embeds, peaks, strict=True), done)
                 flying.append([pool.submit(finish, number, *row, wait) for number, row in rows])
                 done += len(batch)
-                land(_BATCHES_IN_FLIGHT - 1 if engine.trunk.device.type == "cuda" else 1)
+                land(1 if engine.plan.streamed_layers else 2)  # streamed batches are large and slow
             land(0)
     finally:
         pool.shutdown(cancel_futures=True)

@@ -13,7 +13,7 @@ from flux2_te.outputs.atomic import naming_errors, open_output, open_unused_name
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.formats import FORMATS, Format
 from flux2_te.spec import resolve
-from flux2_te.startup import load_engine
+from flux2_te.startup import load_for_job
 
 
 def _format_of(output: Path | None, asked: str | None) -> Format:
@@ -49,7 +49,7 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
         if not Survey(job, contents.token_counts, len(texts), needed, folder).approve():
             return None
 
-        engine = load_engine(spec, options)
+        engine = load_for_job(spec, options, len(texts))
         from flux2_te.jobs.pipeline import encode_each
 
         with naming_errors(path):

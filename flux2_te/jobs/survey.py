@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from flux2_te.errors import Flux2TEError, Flux2TEWarning, printable
+from flux2_te.errors import Flux2TEError, Flux2TEWarning, printable, size_text
 from flux2_te.options import Options
-from flux2_te.outputs.atomic import size_text
 from flux2_te.prompts.prompt import Prompt
 from flux2_te.spec import Spec
 from flux2_te.tokenizer import describe_cut

@@ -18,7 +18,6 @@ from flux2_te.kernels.card import card_of
 from flux2_te.kernels.ops import TritonOps
 from flux2_te.kernels.rotary import rotate_keys
 from flux2_te.model.forward import Residual, Unscaled
-from flux2_te.model.loading import blank_layer
 from flux2_te.model.rows import Rows, Span
 from flux2_te.model.weights import Layer, Rotary
 
@@ -69,12 +68,11 @@ def every_launch(ops: TritonOps, layer: Layer) -> list[Callable[[], object]]:
     return calls
 
 
-def ready_ops(config: Config, rotary: Rotary, precision: str) -> TritonOps:
+def ready_ops(config: Config, rotary: Rotary, layer: Layer) -> TritonOps:
     device = rotary.cos.device
     ops = TritonOps(config, rotary, card_of(device))
     if device.type != "cuda":  # the interpreter compiles nothing
         return ops
-    layer = blank_layer(config, precision, device)
 
     def launch(call: Callable[[], object]) -> None:
         with torch.cuda.device(device):

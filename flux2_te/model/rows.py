@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,18 @@ class Span(NamedTuple):
     start: int
     rows: int
     keys: int
+
+
+def lay_out(token_counts: Sequence[int], length: int, pads_left: bool) -> list[Span]:
+    """The rows that must be computed, a span for each prompt.
+
+    Pad rows on the right see the text, so each exists. Those on the left see nothing and are all
+    alike, so only text rows exist.
+    """
+    if not pads_left:
+        return [Span(i * length, length, keys) for i, keys in enumerate(token_counts)]
+    starts = accumulate(token_counts, initial=0)
+    return [Span(start, keys, keys) for start, keys in zip(starts, token_counts, strict=False)]
 
 
 def describe(spans: Sequence[Span]) -> "array[int]":

@@ -2,69 +2,34 @@
 
 import gc
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from flux2_te.checkpoint.config import Config
-from flux2_te.checkpoint.layout import EMBEDDING, FINAL_NORM
-from flux2_te.checkpoint.tensors import Stored
 from flux2_te.model.forward import Ops, forward
 from flux2_te.model.graphs import Graphs
 from flux2_te.model.inputs import Batch, Embedder
-from flux2_te.model.loading import MappedLayers, blank_layer, fill_layer
-from flux2_te.model.weights import DTYPES, Layer
+from flux2_te.model.pad_row import PadRow
+from flux2_te.model.placement import Weights
+from flux2_te.model.rows import Span
+from flux2_te.model.weights import DTYPES
 from flux2_te.plan import Plan
-
-_READERS = 8
-
-
-@dataclass(frozen=True)
-class Weights:
-    embedding: Tensor  # on the host
-    layers: Iterable[Layer]
-    final_gain: Tensor | None
-
-
-@contextmanager
-def loading_weights(
-    config: Config, tensors: Mapping[str, Stored], count: int, plan: Plan
-) -> Iterator[Weights]:
-    """Reads `count` layers in other threads while the block runs. They are whole once it ends."""
-    device, final_gain = torch.device(plan.device), None
-    if FINAL_NORM in tensors:
-        final_gain = tensors[FINAL_NORM].read().to(device, DTYPES[plan.arithmetic], copy=True)
-    if not plan.resident:
-        mapped = MappedLayers(blank_layer(config, plan.precision, device), tensors, count)
-        yield Weights(tensors[EMBEDDING].read(), mapped, final_gain)
-        return
-    layers = [blank_layer(config, plan.precision, device) for _ in range(count)]
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()  # readers write on the default stream
-    pool = ThreadPoolExecutor(_READERS if device.type == "cuda" else 1)
-    try:
-        reads = [pool.submit(fill_layer, layer, tensors, i) for i, layer in enumerate(layers)]
-        yield Weights(tensors[EMBEDDING].read(), layers, final_gain)
-        for read in reads:
-            read.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+from flux2_te.spec import Spec
 
 
 class Trunk:
-    def __init__(
-        self, weights: Weights, ops: Ops, plan: Plan, taps: Sequence[int], pad_id: int, length: int
-    ) -> None:
-        self.weights, self.device = weights, torch.device(plan.device)
+    def __init__(self, weights: Weights, ops: Ops, plan: Plan, spec: Spec) -> None:
+        self.weights, self.ops, self.device = weights, ops, torch.device(plan.device)
         self.graphs = Graphs(self.device) if plan.graphs else None
-        self.ops, self._plan, self._taps = ops, plan, taps
-        self._embedder = Embedder(weights.embedding, pad_id, length, plan.batch_size, self.device)
+        self._plan, self._taps, self._length = plan, spec.taps, spec.max_length
+        self._pads_left, self._eps = spec.recipe.pads_left, spec.config.eps
+        self._pad_row: Tensor | None = None
+        self._embedder = Embedder(
+            weights.embedding, spec.tokenize.pad_id, spec.max_length, self._pads_left, plan
+        )
         self._lock = threading.Lock()
         self._cuda, self._index = self.device.type == "cuda", self.device.index
         self._stream: torch.Stream | None = None
@@ -100,14 +65,31 @@ class Trunk:
             torch.cuda.empty_cache()
 
     def _compute(self, batch: Batch, packed: Tensor) -> tuple[Tensor, ...]:
-        weights, plan = self.weights, self._plan
+        weights, plan, taps = self.weights, self._plan, self._taps
         x, rows = self._embedder.unpack(batch, packed)
-        x = x.to(DTYPES[plan.arithmetic])
-        out = x.new_empty(len(x), len(self._taps), x.shape[1], dtype=DTYPES[plan.dtype])
+        out = x.new_empty(len(x) + self._pads_left, len(taps), x.shape[1], dtype=DTYPES[plan.dtype])
+        layers, pad = weights.layers, None
+        if self._pads_left and self._pad_row is None:
+            pad = PadRow(self._embedder.pad_vector(), self._eps)
+            layers = pad.beside(layers)
         with _own_settings(self.device, plan.arithmetic):
-            forward(self.ops, x, weights.layers, weights.final_gain, rows, self._taps, out)
-        out = out.view(len(batch.spans), rows.longest, -1)
+            forward(self.ops, x, layers, weights.final_gain, rows, taps, out[: len(x)])
+            if pad:
+                self._pad_row = pad.joined(taps, weights.final_gain)
+        out = out.flatten(1)
+        if self._pad_row is not None:
+            out[-1] = self._pad_row
+            out = out.index_select(0, self.send(_left_padded(batch.spans, self._length, len(x))))
+        out = out.view(len(batch.spans), self._length, -1)
         return out, torch.linalg.vector_norm(out.flatten(1), torch.inf, 1)
+
+
+def _left_padded(spans: Sequence[Span], length: int, pad_row: int) -> Tensor:
+    """For each row of the result, the computed row that fills it."""
+    index = np.full((len(spans), length), pad_row)
+    for rows, (start, count, _) in zip(index, spans, strict=True):
+        rows[-count:] = np.arange(start, start + count)
+    return torch.from_numpy(index.ravel())
 
 
 @contextmanager

@@ -32,6 +32,7 @@ class Layer:
     mlp_gain: Tensor
     gate_up: Matrix
     down: Matrix
+    storage: Tensor  # the bytes of all the above
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,6 @@ from typing import BinaryIO
 from flux2_te.errors import Flux2TEError
 
 
-def size_text(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:,.1f} TB"
-
-
 def _partial_stem(path: Path) -> str:
     return f".flux2-te-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}-"
 

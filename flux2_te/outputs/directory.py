@@ -6,6 +6,7 @@ no id or prompt has any say in a path.
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -75,7 +76,7 @@ class Directory:
         return tokens
 
     def stored_names(self) -> set[str]:
-        names = (path.name for path in self.root.iterdir()) if self.root.is_dir() else ()
+        names = os.listdir(self.root) if self.root.is_dir() else ()  # noqa: PTH208 (far quicker)
         return set(filter(FILE_NAME.fullmatch, names))
 
     def claim(self, names: Iterable[str]) -> None:

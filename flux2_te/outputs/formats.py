@@ -34,7 +34,7 @@ def _safetensors_preamble(contents: Contents) -> Iterator[bytes]:
         raise Flux2TEError("the prompts overflow the 100 MB of a .safetensors header; use -o DIR/")
     yield len(text).to_bytes(8, "little") + text
     for tokens in contents.token_counts:
-        yield (np.arange(length) < tokens).astype("<i8").tobytes()
+        yield contents.spec.recipe.mask([tokens], length).astype("<i8").tobytes()
 
 
 def _npy_preamble(contents: Contents) -> Iterator[bytes]:

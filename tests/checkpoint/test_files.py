@@ -98,7 +98,7 @@ def test_a_broken_tensor_is_named(refused, own_qwen, change, message):
     [
         ({UP: None}, f"{UP} is missing"),
         ({"model.embed_tokens.weight": None}, "embed_tokens.weight is missing"),
-        ({UP + "_scale": "x"}, f"does not account for the tensor {UP}_scale"),
+        ({UP + "_scale": "x"}, "scaled with no ComfyUI marker"),
         ({UP[:-6] + "bias": "x"}, "does not account for the tensor"),
         ({UP: "../other.safetensors"}, "not a plain file name"),
     ],

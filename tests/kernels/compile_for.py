@@ -47,7 +47,7 @@ def compile_only(function, grid):
 triton.runtime.driver.set_active(NoCard())
 JITFunction.__getitem__ = compile_only
 largest_heads = replace(SHAPES["tiny"], head_size=256, attention_bias=True, mlp_bias=True)
-for config in (SHAPES["klein-4b"], SHAPES["klein-9b"], largest_heads):
+for config in (SHAPES["klein-4b"], SHAPES["klein-9b"], SHAPES["dev"], largest_heads):
     for precision in ("bf16", "fp32", "fp8")[: 3 if card.capability >= 89 else 2]:
         ops = TritonOps(config, Rotary.build(config, 8, "cpu"), card)
         for call in every_launch(ops, blank_layer(config, precision, torch.device("cpu"))):

@@ -1,15 +1,17 @@
 import random
+from types import SimpleNamespace
 
 import torch
 
+from flux2_te.checkpoint.tensors import Table
 from flux2_te.model.inputs import Embedder
 
 
-def test_every_row_gets_its_tokens_vector_as_the_kept_ones_turn_over(monkeypatch):
-    monkeypatch.setattr("flux2_te.model.inputs._KEPT_VECTORS", 1)
+def test_every_row_gets_its_tokens_vector_as_the_kept_ones_turn_over():
     rng, table = random.Random(0), torch.arange(300.0).view(100, 3)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    embedder = Embedder(table, pad_id=7, length=6, batch_size=3, device=device)
+    plan = SimpleNamespace(kept_vectors=0, batch_size=3, arithmetic="fp32", device=device)
+    embedder = Embedder(Table.of(table), pad_id=7, length=6, pads_left=False, plan=plan)
     for _ in range(200):
         prompts = [rng.choices(range(100), k=rng.randint(1, 6)) for _ in range(rng.randint(1, 3))]
         batch = embedder.pack(prompts)

@@ -1,0 +1,110 @@
+"""Quantised weights, decoded to fp32 a few rows at a time on the device that is to hold them."""
+
+from __future__ import annotations
+
+import hashlib
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flux2_te.checkpoint.tensors import FileTensor, Stamp, Table
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+FP8_BLOCK = 128
+_ELEMENTS_AT_ONCE = 2**21
+
+
+@dataclass(frozen=True)
+class Decoded(ABC):
+    kind: str
+    shape: tuple[int, ...]
+    parts: tuple[FileTensor, ...]  # the codes, then their scales
+
+    @abstractmethod
+    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
+        """Those rows in fp32, from the mapped parts."""
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    def read(self) -> Tensor:
+        import torch
+
+        values = torch.empty(self.shape, dtype=torch.float32, device="cpu")
+        self.read_into(values)
+        return values
+
+    def read_into(self, target: Tensor) -> None:
+        import torch
+
+        parts, matrix = [part.read() for part in self.parts], target.view(-1, self.shape[-1])
+        step = max(_ELEMENTS_AT_ONCE // self.shape[-1], 1)
+        for first in range(0, len(matrix), step):
+            rows = torch.arange(first, min(first + step, len(matrix)), device="cpu")
+            matrix[first : first + step] = self._decode(parts, rows, target.device)
+
+    def table(self) -> Table:
+        import torch
+
+        parts = [part.read() for part in self.parts]
+
+        def take(ids: list[int], out: Tensor) -> None:
+            out.copy_(self._decode(parts, torch.tensor(ids, device="cpu"), out.device))
+
+        return Table(self.shape, torch.float32, take)
+
+    def sample(self) -> bytes:
+        return b"".join(part.sample() for part in self.parts)
+
+    def digest(self) -> str:
+        digests = [self.kind, *(part.digest() for part in self.parts)]
+        return hashlib.sha256(repr(digests).encode()).hexdigest()
+
+    def files(self) -> dict[Path, Stamp]:
+        return {part.path: part.stamp for part in self.parts}
+
+
+def _fp8_rows(codes: Tensor, rows: Tensor, device: torch.device) -> Tensor:
+    import torch
+
+    return codes.view(torch.uint8)[rows].to(device).view(codes.dtype).float()
+
+
+class TensorScaledFp8(Decoded):
+    """ComfyUI's: W = code * scale."""
+
+    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
+        codes, scale = parts
+        return _fp8_rows(codes, rows, device) * scale.item()
+
+
+class BlockScaledFp8(Decoded):
+    """Qwen's: W[i, j] = code[i, j] * scale[i // 128, j // 128], though it is named an inverse."""
+
+    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
+        codes, scales = parts
+        spread = scales[rows // FP8_BLOCK].to(device).float().repeat_interleave(FP8_BLOCK, 1)
+        return _fp8_rows(codes, rows, device) * spread[:, : self.shape[1]]
+
+
+class Nvfp4(Decoded):
+    """W = value * block scale * tensor scale, with two codes a byte and a scale for 16 columns."""
+
+    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
+        import torch
+
+        packed, tiled, scale = parts
+        width, packed = self.shape[1], packed[rows].to(device)
+        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32, device=device)
+        codes = torch.stack([packed >> 4, packed & 15], -1).flatten(1)  # the high nibble is first
+        values = torch.cat([sizes, -sizes])[codes.int()]
+        # Scales lie in tiles of 128 rows by 4 blocks, in which rows 32 apart are neighbours.
+        tiles = tiled.view(torch.uint8).view(-1, -(-width // 64), 32, 4, 4)
+        scales = tiles[rows // 128, :, rows % 32, rows % 128 // 32].flatten(1).to(device)
+        blocks = scales.view(torch.float8_e4m3fn).float()[:, : values.shape[1] // 16] * scale.item()
+        return (values.unflatten(1, (-1, 16)) * blocks[..., None]).flatten(1)[:, :width]

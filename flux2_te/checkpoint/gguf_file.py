@@ -1,0 +1,180 @@
+"""GGUF files of Qwen3 and Mistral. The `gguf` package parses them and decodes their blocks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from flux2_te.ascii_words import QWEN_SPLIT
+from flux2_te.checkpoint.config import Config, parse_config
+from flux2_te.checkpoint.decoded import Decoded
+from flux2_te.checkpoint.layout import EMBEDDING, FINAL_NORM, Shape, needed_shapes
+from flux2_te.checkpoint.shard import refuse_lfs_pointer
+from flux2_te.checkpoint.single import with_siblings
+from flux2_te.checkpoint.tensors import FileTensor, Stored, stamp_of
+from flux2_te.checkpoint.vocabulary import TEKKEN_SPLIT, byte_level_bpe, lone_files_tokenizer
+from flux2_te.errors import Flux2TEError
+from flux2_te.recipes import Recipe
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+_NAMES = {
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+}
+_SETTINGS = {
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_hidden_layers": "block_count",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "rope_theta": "rope.freq_base",
+    "sliding_window": "attention.sliding_window",
+    "num_experts": "expert_count",
+}
+_ADDED_TYPES = (3, 4)  # control and user-defined tokens
+
+
+def _gguf_name(name: str) -> str:
+    if name in (EMBEDDING, FINAL_NORM):
+        return "token_embd.weight" if name == EMBEDDING else "output_norm.weight"
+    _, index, part = name.removesuffix(".weight").split(".", 2)
+    return f"blk.{index}.{_NAMES[part]}.weight"
+
+
+@dataclass(frozen=True)
+class GgufTensor(Decoded):
+    interleaved_head: int = 0  # the head size, where rows are stored for interleaved rotary
+
+    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
+        import gguf
+        import torch
+
+        if head := self.interleaved_head:
+            place = rows % head
+            rows = rows - place + place % (head // 2) * 2 + place // (head // 2)
+        kind = gguf.GGMLQuantizationType[self.kind.split()[1]]
+        return torch.from_numpy(gguf.dequantize(parts[0][rows].numpy(), kind)).to(device)
+
+
+class GgufFile:
+    notice = None
+
+    def __init__(self, path: Path) -> None:
+        if find_spec("gguf") is None:
+            raise Flux2TEError(f"{path}: GGUF files need the extra `gguf`")
+        self.name, self._path = str(path), path
+        self._fields: dict[str, Any] = {}
+        self._all: dict[str, tuple[Any, FileTensor]] = {}
+        for shard in with_siblings(path):
+            self._read(shard)
+        self.config = self._config()
+
+    def _read(self, path: Path) -> None:
+        import gguf
+
+        with path.open("rb") as file:
+            refuse_lfs_pointer(path, file.read(64))
+        stamp = stamp_of(path.stat())
+        try:
+            reader = gguf.GGUFReader(path)
+        except (ValueError, IndexError, KeyError, OverflowError) as error:
+            raise Flux2TEError(
+                f"{path} is cut short, or is not a GGUF file that can be read ({error})"
+            ) from None
+        if reader.byte_order != "I":
+            raise Flux2TEError(f"{path}: GGUF files of the other byte order are not implemented")
+        self._fields = {**reader.fields, **self._fields}
+        for tensor in reader.tensors:
+            size, rows = int(tensor.n_bytes), int(tensor.n_elements // max(tensor.shape[0], 1))
+            shape = (rows, size // max(rows, 1))
+            raw = FileTensor(path, "U8", shape, int(tensor.data_offset), size, stamp)
+            self._all[tensor.name] = tensor, raw
+
+    def _value(self, key: str) -> Any:
+        value = self._fields[key].contents() if key in self._fields else None
+        return float(f"{value:.7g}") if isinstance(value, float) else value  # undoes float32
+
+    def _config(self) -> Config:
+        arch = self._value("general.architecture")
+        if arch not in ("qwen3", "llama", "mistral3"):
+            raise Flux2TEError(f"{self.name}: the GGUF architecture {arch!r} is not implemented")
+        raw = {ours: self._value(f"{arch}.{key}") for ours, key in _SETTINGS.items()}
+        mistral = self._value("tokenizer.ggml.pre") in (None, "default", "tekken")
+        raw["model_type"] = "qwen3" if arch == "qwen3" else "mistral" if mistral else "llama"
+        raw["vocab_size"] = self._find(EMBEDDING)[1].shape[0]
+        scaling = self._value(f"{arch}.rope.scaling.type")
+        if scaling not in (None, "none") or "rope_freqs.weight" in self._all:
+            raw["rope_scaling"] = {"type": scaling or "rope_freqs"}
+        config = parse_config(raw, self.name)
+        if self._value(f"{arch}.rope.dimension_count") not in (None, config.head_size):
+            raise Flux2TEError(f"{self.name}: rotary on a part of each head is not implemented")
+        return config
+
+    def _find(self, name: str) -> tuple[Any, FileTensor]:
+        if _gguf_name(name) not in self._all:
+            raise Flux2TEError(f"{self.name}: the tensor {_gguf_name(name)} is missing")
+        return self._all[_gguf_name(name)]
+
+    def _built_tokenizer(self) -> bytes:
+        """The file has neither the split pattern nor the normaliser: they are the family's."""
+        try:
+            tokens, merges, types = (
+                self._value(f"tokenizer.ggml.{key}") for key in ("tokens", "merges", "token_type")
+            )
+            return byte_level_bpe(
+                {token: id for id, token in enumerate(tokens)},
+                [tuple(merge.split(" ")) for merge in merges or []],
+                [token for token, kind in zip(tokens, types, strict=True) if kind in _ADDED_TYPES],
+                QWEN_SPLIT if self.config.family == "qwen3" else TEKKEN_SPLIT,
+            )
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise Flux2TEError(
+                f"{self.name}: its tokenizer cannot be read ({error}); pass one with --tokenizer"
+            ) from None
+
+    def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
+        usable = self._value("tokenizer.ggml.model") == "gpt2" and self.config.family != "llama"
+        return lone_files_tokenizer(self._path, recipe, self._built_tokenizer if usable else None)
+
+    def tensors(self, last_tap: int) -> dict[str, Stored]:
+        shapes = needed_shapes(self.config, last_tap, _gguf_name(FINAL_NORM) in self._all)
+        known, layers = set(map(_gguf_name, shapes)), tuple(f"blk.{n}." for n in range(last_tap))
+        for name in self._all:
+            if name.startswith(layers) and name not in known:
+                raise Flux2TEError(f"{self.name}: the tensor {name} is not implemented")
+        return {name: self._weight(name, shape) for name, shape in shapes.items()}
+
+    def _weight(self, name: str, shape: Shape) -> Stored:
+        import gguf
+
+        tensor, raw = self._find(name)
+        what, kind = f"{raw.path}: the tensor {tensor.name}", tensor.tensor_type
+        if (found := tensor.shape[::-1].tolist()) != list(shape):
+            raise Flux2TEError(f"{what} has shape {found}, and the config needs {list(shape)}")
+        try:
+            gguf.dequantize(tensor.data.reshape(raw.shape[0], -1)[:1], kind)
+        except NotImplementedError:
+            raise Flux2TEError(f"{what} is {kind.name}, which is not implemented") from None
+        if len(shape) == 2:
+            raw.refuse_zeros(tensor.name)
+        permuted = self.config.family != "qwen3" and name.endswith(
+            ("q_proj.weight", "k_proj.weight")
+        )
+        label = f"gguf {kind.name}" + " interleaved" * permuted
+        return GgufTensor(label, shape, (raw,), self.config.head_size * permuted)

@@ -1,0 +1,105 @@
+"""Finds a tokenizer.json, or builds one from the vocabulary inside a weight file."""
+
+import base64
+import json
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
+
+from flux2_te.ascii_words import QWEN_SPLIT
+from flux2_te.checkpoint.shard import refuse_lfs_pointer
+from flux2_te.checkpoint.sources import PRESETS, Folder, Hub
+from flux2_te.errors import Flux2TEError
+from flux2_te.recipes import Recipe
+
+TOKENIZER_FILES = ("tokenizer/tokenizer.json", "tokenizer.json")
+
+_LOWER, _UPPER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+TEKKEN_SPLIT = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# Older tekken files list no special tokens, and mean these.
+_TEKKEN_SPECIALS = (
+    "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] "
+    "[/TOOL_RESULTS] [TOOL_CALLS] [IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] "
+    "[SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]"
+)
+
+
+def read_tokenizer(path: Path) -> tuple[bytes, str]:
+    """The bytes and the name of a tokenizer.json, given it, its folder, or a tekken file."""
+    found = Folder(path).find(*TOKENIZER_FILES, "tekken.json") if path.is_dir() else path
+    if found is None or not found.is_file():
+        raise Flux2TEError(f"--tokenizer {path}: there is no tokenizer.json there")
+    data = found.read_bytes()
+    refuse_lfs_pointer(found, data)
+    return from_tekken(data, str(found)) if found.name.startswith("tekken") else data, str(found)
+
+
+def lone_files_tokenizer(
+    path: Path, recipe: Recipe, inside: Callable[[], bytes] | None
+) -> tuple[bytes, str]:
+    """The one beside the file if it is the family's, else the one inside, else the hub's."""
+    if beside := Folder(path.parent).find(*TOKENIZER_FILES, "../tokenizer/tokenizer.json"):
+        data, origin = read_tokenizer(beside)
+        if all(marker.encode() in data for marker in recipe.markers):
+            return data, origin
+    if inside:
+        return inside(), f"inside {path}"
+    hub = Hub(PRESETS[recipe.preset], "pass the model's tokenizer.json with --tokenizer")
+    if (found := hub.find(TOKENIZER_FILES[0])) is None:
+        raise Flux2TEError(f"{path} has no tokenizer; pass one with --tokenizer")
+    return read_tokenizer(found)
+
+
+def byte_level_bpe(
+    vocabulary: Mapping[str, int],
+    merges: list[tuple[str, str]],
+    specials: Sequence[str],
+    split: str,
+) -> bytes:
+    """Qwen's tokenizer if `split` is Qwen's, and otherwise one that works as tekken does."""
+    qwen = split == QWEN_SPLIT
+    tokenizer = Tokenizer(models.BPE(dict(vocabulary), merges, ignore_merges=not qwen))
+    if qwen:
+        tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(split), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in specials])
+    return tokenizer.to_str().encode()
+
+
+def from_tekken(data: bytes, origin: str) -> bytes:
+    """Tekken stores no merges: any two tokens that join into a third merge, at the third's rank."""
+    shown = [*range(33, 127), *range(161, 173), *range(174, 256)]  # bytes that stand for themselves
+    symbols = {byte: 256 + n for n, byte in enumerate(b for b in range(256) if b not in shown)}
+    try:
+        tekken = json.loads(data)
+        settings = tekken["config"]
+        reserved = settings["default_num_special_tokens"]
+        listed = tekken.get("special_tokens") or []
+        names = {t["rank"]: t["token_str"] for t in listed} or dict(
+            enumerate(_TEKKEN_SPECIALS.split())
+        )
+        specials = [names.get(rank, f"<SPECIAL_{rank}>") for rank in range(reserved)]
+        ids = {
+            base64.b64decode(t["token_bytes"]).decode("latin-1").translate(symbols): t["rank"]
+            + reserved
+            for t in tekken["vocab"][: settings["default_vocab_size"] - reserved]
+        }
+        merges = sorted(
+            (id, ids[word[:cut]], ids[word[cut:]], word[:cut], word[cut:])
+            for word, id in ids.items()
+            for cut in range(1, len(word))
+            if word[:cut] in ids and word[cut:] in ids
+        )
+        ids |= {name: id for id, name in enumerate(specials)}
+        return byte_level_bpe(ids, [merge[3:] for merge in merges], specials, settings["pattern"])
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise Flux2TEError(f"{origin}: the tekken tokenizer is damaged ({error!r})") from None

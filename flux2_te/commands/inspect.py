@@ -1,0 +1,75 @@
+"""`flux2-te inspect`."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from flux2_te.commands import flags
+from flux2_te.describe import describe_embeddings, describe_model
+from flux2_te.errors import printable, size_text
+from flux2_te.outputs.stored import open_embeddings
+from flux2_te.recipes import MAX_LENGTH
+
+_BARS = "▁▂▃▄▅▆▇█"
+_COLUMNS = 64
+
+
+def _picture(norms: list[float | None]) -> str:
+    """The largest norm in each stretch of rows, on a log scale. "_" is zero, "!" not finite."""
+    usual = [norm for norm in norms if norm] or [1.0]
+    least, most = min(usual), max(usual)
+    step, bars = -(-len(norms) // _COLUMNS), ""
+    for first in range(0, len(norms), step):
+        some = [norm for norm in norms[first : first + step] if norm is not None]
+        if len(some) < len(norms[first : first + step]):
+            bars += "!"
+        elif not max(some):
+            bars += "_"
+        else:
+            height = math.log(max(some) / least) / (math.log(most / least) or 1)
+            bars += _BARS[round(height * (len(_BARS) - 1))]
+    return f"{bars} {least:.3g} to {most:.3g}"
+
+
+def _lines(about: dict[str, Any]) -> Iterator[str]:
+    for key, value in about.items():
+        label = key.replace("_", " ")
+        if key == "row_norms":
+            yield "row norms of the first prompt, from row 0, on a log scale:"
+            yield from (f"  {tap['name']:<8}{_picture(tap['norms'])}" for tap in value)
+        elif key == "plan":
+            yield "here it would run with:"
+            yield from (f"  {name}: {v['choice']} ({v['why']})" for name, v in value.items())
+        elif key == "prompts":
+            yield from (f"prompt: {prompt!r}" for prompt in value[:5])
+            yield from [f"and {len(value) - 5:,} more prompts"] * (len(value) > 5)
+        elif isinstance(value, dict):
+            yield f"{label}: {', '.join(f'{name} {each}' for name, each in value.items())}"
+        elif value is not None:
+            yield f"{label}: {size_text(value) if key.endswith('bytes_needed') else value}"
+
+
+def inspect(
+    path: Annotated[
+        str, typer.Argument(metavar="PATH", help="Whatever --model takes, or a file of embeddings.")
+    ],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    recipe: flags.Recipe = None,
+    layers: flags.Layers = None,
+    max_length: flags.MaxLength = MAX_LENGTH,
+    batch_size: flags.BatchSize = None,
+    device: flags.Device = "auto",
+    backend: flags.Backend = "auto",
+    precision: flags.Precision = "auto",
+    max_memory: flags.MaxMemory = None,
+) -> None:
+    """Describe a model and how it would run here, or a file of embeddings."""
+    options = replace(flags.options_from(locals()), model=path)
+    stored = open_embeddings(Path(path).expanduser())
+    about = describe_embeddings(stored) if stored else describe_model(options)
+    print(json.dumps(about, indent=1) if as_json else printable("\n".join(_lines(about))))

@@ -1,0 +1,102 @@
+"""`flux2-te verify`."""
+
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flux2_te.commands import flags
+from flux2_te.errors import Flux2TEError, Flux2TEWarning, printable
+from flux2_te.options import Options
+from flux2_te.outputs.stored import StoredEmbeddings, open_embeddings
+from flux2_te.recipes import MAX_LENGTH
+from flux2_te.spec import Spec, join_taps, resolve
+from flux2_te.startup import settle_precision
+
+# Of several lengths, since a pad row's value depends on where the text ends.
+_PROMPTS = (
+    "",
+    "a red fox in the snow",
+    'A café window at night, with a neon sign that reads "OPEN 24/7", rain on the glass, 35mm film',
+    "An overhead view of a workbench. On the left lie three brass gears and a cracked watch; "
+    "on the right, a notebook is open at a drawing of a heron. Morning light falls through a "
+    "dusty skylight, and a grey cat sleeps on a coil of rope, half hidden behind a green toolbox.",
+)
+
+
+def _spec_of(stored: StoredEmbeddings, options: Options) -> Spec:
+    """The file's settings, except its layers: a file with other layers than FLUX.2's is wrong."""
+    about = stored.metadata
+    spec = resolve(
+        replace(
+            options,
+            model=about["model"] if options.model is None else options.model,
+            recipe=options.recipe or about["recipe"],
+            max_length=stored.shape[1],
+        )
+    )
+    if about["layers"] != join_taps(spec.taps):
+        raise Flux2TEError(
+            f"{stored.path} holds layers {about['layers']}, not {join_taps(spec.taps)}. "
+            f"If that is meant, pass --layers {about['layers']}"
+        )
+    if stored.shape[2] != spec.width:
+        raise Flux2TEError(
+            f"{stored.path} is {stored.shape[2]} wide, and this model gives {spec.width}"
+        )
+    if about.get("model_fingerprint") != spec.fingerprint:
+        message = f"{stored.path} was made with other weights than those of {spec.checkpoint.name}"
+        warnings.warn(message, Flux2TEWarning, stacklevel=1)
+    return spec
+
+
+def verify(
+    file: Annotated[
+        Path | None,
+        typer.Argument(metavar="FILE", help="A stored .safetensors embedding to check."),
+    ] = None,
+    model: flags.Model = None,
+    tokenizer: flags.Tokenizer = None,
+    recipe: flags.Recipe = None,
+    layers: flags.Layers = None,
+    max_length: flags.MaxLength = MAX_LENGTH,
+    batch_size: flags.BatchSize = None,
+    device: flags.Device = "auto",
+    backend: flags.Backend = "auto",
+    precision: flags.Precision = "auto",
+    max_memory: flags.MaxMemory = None,
+) -> None:
+    """Compare a few prompts, or a stored file, with a reference in fp32."""
+    options = flags.options_from(locals())
+    stored = open_embeddings(file) if file else None
+    if file and not (stored and stored.prompts):
+        raise Flux2TEError(
+            f"{file} is not a .safetensors file from flux2-te, which has its prompts"
+        )
+    spec = _spec_of(stored, options) if stored else resolve(options)
+    options = replace(options, recipe=spec.recipe.name, max_length=spec.max_length)
+
+    from flux2_te.verify.compare import encode_once, judge
+
+    if stored:
+        count = len(stored.prompts)
+        some = sorted({n * (count - 1) // 3 for n in range(4)})
+        prompts, embeds = [stored.prompts[n] for n in some], stored.rows(some)
+        made_in = replace(options, precision=stored.metadata["precision"]).precision  # checks it
+        what = f"{len(some)} of the {count:,} prompts in {file}"
+    else:
+        prompts, made_in = list(_PROMPTS), settle_precision(spec, options)
+        embeds, what = encode_once(spec, options, prompts), f"{len(prompts)} prompts"
+    reference, verdicts = judge(spec, options, prompts, embeds, made_in)
+    print(printable(f"checked: {what}, in {made_in}\nreference: {reference}"))
+    print(f"{'tap':>4} {'rows':<5}{'mean':>9}{'worst':>9}  limit")
+    for verdict in verdicts:
+        error = verdict.error
+        print(
+            f"{verdict.tap:>4} {error.rows:<5}{error.mean:>9.1e}{error.worst:>9.1e}  "
+            f"{verdict.measure} {verdict.limit:.1e}  {'ok' if verdict.passed else 'FAILED'}"
+        )
+    if failed := sum(not verdict.passed for verdict in verdicts):
+        raise Flux2TEError(f"{failed} of {len(verdicts)} groups of rows are past their limit")

@@ -1,0 +1,64 @@
+"""Reads an embedding file back: what it says of itself, and some of its prompts' rows."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from flux2_te.checkpoint.shard import read_shard_and_metadata
+from flux2_te.errors import Flux2TEError
+from flux2_te.outputs.contents import FORMAT_VERSION
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class StoredEmbeddings:
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str
+    metadata: dict[str, str]  # empty in a .npy, or in another program's file
+    prompts: list[str]
+
+    def rows(self, prompts: list[int]) -> Tensor:
+        import torch
+
+        if self.path.suffix.lower() == ".npy":
+            return torch.from_numpy(np.load(self.path, mmap_mode="r")[prompts])
+        return read_shard_and_metadata(self.path)[0]["prompt_embeds"].read()[prompts]
+
+
+def open_embeddings(path: Path) -> StoredEmbeddings | None:
+    """None for a file of another kind."""
+    metadata: dict[str, str] = {}
+    try:
+        if path.suffix.lower() == ".npy":
+            array = np.load(path, mmap_mode="r")
+            shape, dtype = array.shape, str(array.dtype)
+        elif path.suffix.lower() == ".safetensors":
+            tensors, metadata = read_shard_and_metadata(path)
+            if (tensor := tensors.get("prompt_embeds")) is None:
+                return None
+            tensor.check("prompt_embeds", tensor.shape)
+            shape, dtype = tensor.shape, tensor.kind
+        else:
+            return None
+        if len(shape) != 3 or not all(shape) or "float" not in dtype:
+            raise ValueError(f"it holds {dtype} {list(shape)}, not floats [prompts, rows, width]")
+        if not str(metadata.get("producer")).startswith("flux2-te "):
+            return StoredEmbeddings(path, shape, dtype, {}, [])
+        if int(metadata["format_version"]) > int(FORMAT_VERSION):
+            raise ValueError("it is from a later flux2-te; upgrade to read it")
+        prompts = json.loads(metadata["prompts"])
+        if len(prompts) != shape[0] or not all(isinstance(prompt, str) for prompt in prompts):
+            raise ValueError("its list of prompts does not match its embeddings")
+        if missing := {"model", "layers", "recipe", "precision"}.difference(metadata):
+            raise ValueError(f"its metadata has no {min(missing)}")
+    except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
+        raise Flux2TEError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    return StoredEmbeddings(path, shape, dtype, metadata, prompts)

@@ -1,0 +1,152 @@
+"""Files that the `gguf` package writes, against transformers reading the same files."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from flux2_te import Encoder
+from flux2_te.checkpoint.gguf_file import GgufFile
+from flux2_te.checkpoint.synthetic import byte_tokenizer
+from flux2_te.checkpoint.vocabulary import from_tekken
+from flux2_te.recipes import DEV, KLEIN
+from tests import mistral
+from tests import references as ref
+
+gguf = pytest.importorskip("gguf")
+Type = gguf.GGMLQuantizationType
+SIZES = {
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 3,
+    "initializer_range": 0.04,
+}
+SIZES |= {"head_dim": 64, "tie_word_embeddings": True}
+
+
+def quantize(values, kind):
+    if kind != Type.Q6_K:
+        return gguf.quantize(values, kind)
+    # The package only reads K-quants. Any bytes are a block, given a sane fp16 scale at its end.
+    blocks = np.random.RandomState(0).randint(0, 256, (values.size // 256, 210), np.uint8)
+    blocks[:, -2:] = np.array([3e-5], np.float16).view(np.uint8)
+    return blocks.reshape(len(values), -1)
+
+
+def write(path, model, arch, definition, kinds=(Type.Q8_0,), extra=lambda writer: None):
+    """Q and K are stored as they are. What their order means is for each reader to know."""
+    config, writer = model.config, gguf.GGUFWriter(path, arch)
+    writer.add_name("mistral" if arch == "llama" else arch)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_vocab_size(config.vocab_size)
+    tokenizer = json.loads(definition)
+    added = {token["id"]: token["content"] for token in tokenizer["added_tokens"]}
+    words = {id: word for word, id in tokenizer["model"]["vocab"].items()} | added
+    ids = range(config.vocab_size)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("tekken" if arch == "llama" else "qwen2")
+    writer.add_token_list([words.get(id, f"[PAD{id}]") for id in ids])
+    writer.add_token_types([3 if id in added else 1 if id in words else 5 for id in ids])
+    if merges := tokenizer["model"]["merges"]:
+        writer.add_token_merges([" ".join(merge) for merge in merges])
+    extra(writer)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config.num_hidden_layers)
+    for number, (name, weight) in enumerate(model.model.named_parameters(prefix="model")):
+        kind = kinds[number % len(kinds)] if weight.ndim == 2 else Type.F32
+        values = quantize(weight.float().numpy(), kind)
+        writer.add_tensor(names.get_name(name, (".weight",)), values, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mistral"])
+def test_mixed_quantisations(tmp_path, family):
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    qwen = family == "qwen3"
+    definition = byte_tokenizer(KLEIN if qwen else DEV)
+    model = ref.random_model(**(SIZES if qwen else mistral.SETTINGS | SIZES))
+    kinds = (Type.Q6_K, Type.Q8_0, Type.Q4_0, Type.F16, Type.BF16, Type.Q5_1, Type.F32)
+    path = write(tmp_path / "m.gguf", model, "qwen3" if qwen else "llama", definition, kinds)
+    prompts, taps = ["", "a red fox"], (0, 2, 3)
+    out = Encoder.load(path, layers=taps, max_length=200, precision="fp32").encode(prompts)
+
+    # It un-permutes Q and K by the file's architecture, and knows Mistral's as Llama.
+    settings = {key: getattr(model.config, key) for key in (*ref.SMALL, *SIZES, "rms_norm_eps")}
+    config = model.config if qwen else LlamaConfig(**settings)
+    decoded = AutoModelForCausalLM.from_pretrained(
+        tmp_path, gguf_file="m.gguf", config=config, dtype=torch.float32
+    ).requires_grad_(False)
+    (tmp_path / "tokenizer.json").write_bytes(definition)
+    if qwen:
+        truth = ref.diffusers_embeds(decoded, ref.load_tokenizer(tmp_path), prompts, taps, 200)
+    else:
+        truth = mistral.diffusers_embeds(decoded, tmp_path / "tokenizer.json", prompts, taps, 200)
+    ref.assert_fp32_agrees(out, truth)
+
+
+def test_the_qwen_tokenizer_inside_gives_kleins_ids(tmp_path, data):
+    from flux2_te.options import Options
+    from flux2_te.spec import resolve
+
+    model = ref.random_model(vocab_size=151936, hidden_size=32, num_hidden_layers=1)
+    definition = (data / "qwen3-tokenizer/tokenizer.json").read_bytes()
+    path = write(tmp_path / "m.gguf", model, "qwen3", definition, [Type.F16])
+    tokenize = resolve(Options(model=str(path), layers=(1,))).tokenize
+    with (data / "klein-token-ids.jsonl").open(encoding="utf-8") as file:
+        cases = [json.loads(line) for line in file]
+    assert [t.ids for t in tokenize([c["prompt"] for c in cases])] == [c["ids"] for c in cases]
+    assert tokenize.pad_id == 151643
+
+
+def test_the_mistral_tokenizer_inside_is_tekken(tmp_path):
+    definition = from_tekken(mistral.small_tekken(), "")
+    model = ref.random_model(**mistral.SETTINGS | SIZES, vocab_size=1500)
+    path = write(tmp_path / "m.gguf", model, "llama", definition)
+    assert json.loads(GgufFile(path).tokenizer(DEV)[0]) == json.loads(definition)
+
+
+@pytest.mark.parametrize(
+    ("arch", "extra", "message"),
+    [
+        ("gemma3", lambda writer: None, "architecture 'gemma3'"),
+        ("qwen3", lambda writer: writer.add_expert_count(8), "MoE"),
+        (
+            "qwen3",
+            lambda writer: writer.add_rope_scaling_type(gguf.RopeScalingType.YARN),
+            "rope scaling",
+        ),
+        (
+            "qwen3",
+            lambda w: w.add_tensor("blk.0.attn_q.scale", np.ones(1, np.float32)),
+            "attn_q.scale",
+        ),
+    ],
+)
+def test_what_is_not_implemented(refused, tmp_path, arch, extra, message):
+    path = write(
+        tmp_path / "m.gguf", ref.random_model(**SIZES), arch, byte_tokenizer(), extra=extra
+    )
+    assert message in refused("encode", "a", "--model", path, "--layers", 3)
+
+
+def test_damaged_files(refused, tmp_path):
+    path = write(tmp_path / "m.gguf", ref.random_model(**SIZES), "qwen3", byte_tokenizer())
+    raw = path.read_bytes()
+    for size in (0, 3, 30, 2000, len(raw) // 2, len(raw) - 100):
+        path.write_bytes(raw[:size])
+        assert f"{path} is cut short" in refused("encode", "a", "--model", path, "--layers", 3)
+    path.write_bytes(raw[: len(raw) // 2].ljust(len(raw), b"\0"))
+    assert "all zeros" in refused("encode", "a", "--model", path, "--layers", 3)
