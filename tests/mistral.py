@@ -5,6 +5,7 @@ from importlib.resources import files
 
 from flux2_te.checkpoint.synthetic import byte_tokenizer
 from flux2_te.recipes import DEV
+from flux2_te.verify.transformers_reference import without_cudnn
 from tests import references as ref
 
 TEMPLATE = (
@@ -48,6 +49,7 @@ def diffusers_embeds(model, tokenizer_file, prompts=PROMPTS, taps=(10, 20, 30), 
         chat_template=TEMPLATE,
     )
     assert model.config._attn_implementation == "sdpa"
-    return Flux2Pipeline._get_mistral_3_small_prompt_embeds(
-        model, tokenizer, prompts, max_sequence_length=length, hidden_states_layers=taps
-    )
+    with without_cudnn():
+        return Flux2Pipeline._get_mistral_3_small_prompt_embeds(
+            model, tokenizer, prompts, max_sequence_length=length, hidden_states_layers=taps
+        )

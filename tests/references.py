@@ -106,6 +106,7 @@ def assert_as_close_as(out, peer, truth, taps=3):
     )
     pairs = list(zip(ours, theirs, strict=True))
     print("mean error, ours/peer:", *(f"{a.rows} {a.mean:.4f}/{b.mean:.4f}" for a, b in pairs))
+    assert all(b.mean < 0.5 for b in theirs), "a peer this far off would let anything pass"
     assert all(a.mean <= 1.25 * b.mean for a, b in pairs), pairs
 
 

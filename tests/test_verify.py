@@ -97,3 +97,15 @@ def test_other_taps_than_the_recipes_must_be_asked_for(cli, refused):
 def test_a_file_without_prompts_is_refused(cli, refused, name):
     cli("encode", "a", "--model", "tiny", "--max-length", 40, "-o", "a.npy")
     assert name in refused("verify", name)
+
+
+def test_devs_zeroed_pad_rows_are_caught(cli, tmp_path):
+    from tests import mistral
+
+    model = mistral.save(tmp_path / "dev", head_dim=128, hidden_size=256, initializer_range=0.05)
+    cli("encode", "a", "--model", model, "--precision", "bf16", "--max-length", 256)
+    assert cli("verify", "a.safetensors").code == 0
+    with safe_open("a.safetensors", "pt") as file:
+        embeds = file.get_tensor("prompt_embeds") * file.get_tensor("attention_mask")[..., None]
+        save_file({"prompt_embeds": embeds}, "b.safetensors", file.metadata())
+    assert failures(cli("verify", "b.safetensors")) == [("10", "pad"), ("20", "pad"), ("30", "pad")]

@@ -53,10 +53,18 @@ def encode_folder(job: Job, root: Path, prune: bool) -> None:
 
         names = file_names(record.settings, (prompt.text for prompt in job.prompts), kind.suffix)
         texts = {name: prompt.text for name, prompt in zip(names, job.prompts, strict=True)}
+        stored = folder.stored_names()
+        intact = folder.intact(set(tokens), stored)
         new = [name for name in texts if name not in tokens]
         tokens.update(zip(new, count_tokens(spec, [texts[name] for name in new]), strict=True))
-        blank, stored = Contents(spec, options.precision, dtype, [""], [0]), folder.stored_names()
-        todo = _unfinished(folder, texts, stored, kind, kind.data_bytes(blank))
+        blank = Contents(spec, options.precision, dtype, [""], [0])
+        todo = _unfinished(
+            folder,
+            (name for name in texts if name not in intact),
+            stored,
+            kind,
+            kind.data_bytes(blank),
+        )
 
         needed = len(todo) * (kind.data_bytes(blank) + _FILE_OVERHEAD)
         needed += sum(len(texts[name].encode()) for name in todo)

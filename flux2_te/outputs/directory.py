@@ -30,6 +30,7 @@ class Record:
     complete: bool = False  # false from a job's first change to the folder until its manifest
     settings: dict[str, Any] = field(default_factory=dict)
     manifest_sha256: list[str] = field(default_factory=list)  # the old and the new, during a change
+    listed_bytes: int = 0  # of the manifest's files together
     weights: dict[str, str] = field(default_factory=dict)  # the files' stamp -> their digest
 
 
@@ -79,6 +80,16 @@ class Directory:
         names = os.listdir(self.root) if self.root.is_dir() else ()  # noqa: PTH208 (far quicker)
         return set(filter(FILE_NAME.fullmatch, names))
 
+    def _size(self, names: Iterable[str]) -> int:
+        with naming_errors(self.root):
+            return sum(os.stat(f"{self.root}/{name}").st_size for name in names)  # noqa: PTH116
+
+    def intact(self, listed: set[str], stored: set[str]) -> set[str]:
+        """The manifest's files, if none is missing or has changed size: none need be opened."""
+        return (
+            listed if listed <= stored and self._size(listed) == self.record.listed_bytes else set()
+        )
+
     def claim(self, names: Iterable[str]) -> None:
         with naming_errors(self.root / LEDGER), (self.root / LEDGER).open("ab") as file:
             file.writelines(b"\n" + name.encode() for name in names)
@@ -97,15 +108,17 @@ class Directory:
 
     def finish(self, rows: Iterable[dict[str, Any]]) -> None:
         """The record learns the manifest's hash first, so that a kill cannot make it foreign."""
-        digest = hashlib.sha256()
+        digest, names = hashlib.sha256(), set()
         with naming_errors(self.root / MANIFEST), PendingFile(self.root / MANIFEST) as pending:
             for row in rows:
                 line = json.dumps(row).encode() + b"\n"
                 digest.update(line)
                 pending.file.write(line)
+                names.add(row["file"])
             self.record.manifest_sha256.append(digest.hexdigest())
             self.record.complete = False
             self.save_record()
+        self.record.listed_bytes = self._size(names)
         self.record.manifest_sha256, self.record.complete = [digest.hexdigest()], True
         self.save_record()
 

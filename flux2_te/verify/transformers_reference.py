@@ -1,13 +1,14 @@
 """transformers as the reference. It reads the checkpoint itself, so our loader is checked too."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flux2_te.checkpoint.files import FileCheckpoint
 from flux2_te.checkpoint.tensors import FileTensor
@@ -18,6 +19,13 @@ from flux2_te.spec import Spec
 
 class Unavailable(Exception):
     """Says why transformers cannot be the reference."""
+
+
+def without_cudnn() -> AbstractContextManager[None]:
+    """sdpa gives a row with no keys zeros, except in cuDNN's kernel, which Hopper gets in bf16."""
+    return sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )
 
 
 def qwen_fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -118,7 +126,7 @@ class TransformersReference:
         )
         embedded = self._trunk.embed_tokens(torch.tensor([each.ids for each in batch]))
         mask = torch.tensor([each.attention_mask for each in batch], device=self._device)
-        with _one_layer_at_a_time(self._trunk, self._device, precision):
+        with without_cudnn(), _one_layer_at_a_time(self._trunk, self._device, precision):
             states = self._trunk(
                 inputs_embeds=embedded.to(self._device, DTYPES.get(precision, torch.float32)),
                 attention_mask=mask,
