@@ -12,6 +12,7 @@ import typer
 from flux2_te.commands.bench import bench
 from flux2_te.commands.encode import encode
 from flux2_te.commands.inspect import inspect
+from flux2_te.commands.serve import serve
 from flux2_te.commands.verify import verify
 from flux2_te.errors import Flux2TEError, Flux2TEWarning, printable
 from flux2_te.version import VERSION
@@ -25,6 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(encode)
+app.command()(serve)
 app.command()(inspect)
 app.command()(verify)
 app.command()(bench)

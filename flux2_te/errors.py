@@ -1,5 +1,7 @@
 """What the package raises and warns with, and how values are shown in messages."""
 
+from importlib.util import find_spec
+
 
 class Flux2TEError(Exception):
     """Bad input, or a request that this machine cannot meet. The message names the cause."""
@@ -7,6 +9,13 @@ class Flux2TEError(Exception):
 
 class Flux2TEWarning(UserWarning):
     """The result is as asked, but may not be what was meant: a cut prompt, unusual taps."""
+
+
+def need_extra(what: str, extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise Flux2TEError(
+            f'{what} needs {" and ".join(missing)}: in a clone, pip install ".[{extra}]"'
+        )
 
 
 def printable(message: str) -> str:

@@ -38,7 +38,7 @@ def load_engine(spec: Spec, options: Options) -> Engine:
     return start(spec, options)
 
 
-def load_for_job(spec: Spec, options: Options, prompt_count: int) -> Engine:
+def load_for_job(spec: Spec, options: Options, prompt_count: int | None) -> Engine:
     """The process is the job's own, so torch's cache too is held within --max-memory."""
     engine = load_engine(spec, replace(options, prompt_count=prompt_count))
     if options.max_memory and engine.trunk.device.type == "cuda":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +14,7 @@ from flux2_te.checkpoint.shard import refuse_lfs_pointer
 from flux2_te.checkpoint.single import with_siblings
 from flux2_te.checkpoint.tensors import FileTensor, Stored, stamp_of
 from flux2_te.checkpoint.vocabulary import TEKKEN_SPLIT, byte_level_bpe, lone_files_tokenizer
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, need_extra
 from flux2_te.recipes import Recipe
 
 if TYPE_CHECKING:
@@ -76,8 +75,7 @@ class GgufFile:
     notice = None
 
     def __init__(self, path: Path) -> None:
-        if find_spec("gguf") is None:
-            raise Flux2TEError(f"{path}: GGUF files need the extra `gguf`")
+        need_extra(str(path), "gguf", "gguf")
         self.name, self._path = str(path), path
         self._fields: dict[str, Any] = {}
         self._all: dict[str, tuple[Any, FileTensor]] = {}

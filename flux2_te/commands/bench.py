@@ -3,7 +3,6 @@
 import json
 from contextlib import ExitStack
 from dataclasses import asdict
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -11,18 +10,13 @@ import typer
 
 from flux2_te.checkpoint.synthetic import SHAPES
 from flux2_te.commands import flags
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, need_extra
 from flux2_te.options import PRECISIONS, check_choice
 from flux2_te.outputs.atomic import open_output
 from flux2_te.prompts.read import read_prompts
 from flux2_te.recipes import MAX_LENGTH
 
 _REPORT_VERSION = 1
-
-
-def _need(flag: str, *modules: str) -> None:
-    if missing := [name for name in modules if find_spec(name) is None]:
-        raise Flux2TEError(f"{flag} needs {' and '.join(missing)}: install the extra `bench`")
 
 
 def bench(
@@ -72,10 +66,10 @@ def bench(
         if model is not None:
             raise Flux2TEError("give either --shape or --model")
     if peers:
-        _need("--peers", "transformers", "diffusers")
+        need_extra("--peers", "bench", "transformers", "diffusers")
     if plot:
         check_choice("--plot's ending", plot.suffix.lower(), (".png", ".svg"))
-        _need("--plot", "matplotlib")
+        need_extra("--plot", "bench", "matplotlib")
     texts = [prompt.text for prompt in read_prompts(file)] if file else None
     with ExitStack() as stack:
         saved, drawn = (

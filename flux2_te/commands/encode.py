@@ -6,8 +6,10 @@ from typing import Annotated
 
 import typer
 
+from flux2_te.checkpoint.config import PUBLISHED
 from flux2_te.commands import flags
 from flux2_te.errors import Flux2TEError, printable
+from flux2_te.jobs.export import TOOLS, Export, encode_export
 from flux2_te.jobs.folder import encode_folder
 from flux2_te.jobs.stacked import encode_stacked
 from flux2_te.jobs.survey import Job
@@ -17,6 +19,7 @@ from flux2_te.prompts.prompt import Prompt
 from flux2_te.prompts.read import read_prompts
 from flux2_te.recipes import MAX_LENGTH
 from flux2_te.tokenizer import check_prompt
+from flux2_te.tools.ai_toolkit import AI_TOOLKIT
 
 
 def encode(
@@ -43,8 +46,24 @@ def encode(
     ] = None,
     format: Annotated[
         str | None,
-        typer.Option(metavar="|".join(FORMATS), help="The kind of file, where -o does not say."),
+        typer.Option(
+            metavar="NAME",
+            help=f"{' or '.join(FORMATS)}, or a tool's own: {', '.join(TOOLS)}.",
+        ),
     ] = None,
+    arch: Annotated[
+        str | None,
+        typer.Option(
+            metavar="|".join(PUBLISHED),
+            help="For a trainer's names, where the model's shape does not say.",
+        ),
+    ] = None,
+    trigger: Annotated[
+        str | None, typer.Option(metavar="WORD", help="ai-toolkit's trigger word.")
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace cache files that the tool itself wrote.")
+    ] = False,
     column: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="A table's prompts. By default prompt, caption or text."),
@@ -84,24 +103,40 @@ def encode(
     options = flags.options_from(locals())
     check_choice("--on-long", on_long, ("warn", "error"))
     if format is not None:
-        check_choice("--format", format, FORMATS)
+        check_choice("--format", format, [*FORMATS, *TOOLS])
+    if arch is not None:
+        check_choice("--arch", arch, PUBLISHED)
+    tool, images = TOOLS.get(format or ""), bool(file and os.path.isdir(file))  # noqa: PTH112
+    if tool is AI_TOOLKIT and not images:
+        raise Flux2TEError("--format ai-toolkit needs --file with the folder of images")
+    if tool is AI_TOOLKIT and output is None:
+        output = file
     folder = output and (output.endswith(("/", os.sep)) or os.path.isdir(output))  # noqa: PTH112
-    if prune and not folder:
-        raise Flux2TEError("--prune needs a folder: -o DIR/")
+    for flag, given, needs, met in (
+        ("--prune", prune, "a folder: -o DIR/", folder),
+        ("--trigger", trigger is not None, "--format ai-toolkit", tool is AI_TOOLKIT),
+        ("--arch", arch, "a tool's --format", tool),
+        ("--overwrite", overwrite, "a tool's --format", tool),
+    ):
+        if given and not met:
+            raise Flux2TEError(f"{flag} needs {needs}")
+
     if prompt is not None and file is None:
         check_prompt(prompt, "the prompt")
-        prompts, name_after = [Prompt("0", prompt, "the prompt")], prompt
-    elif file is not None and prompt is None:
-        prompts, name_after = read_prompts(file, column, id_column, encoding), Path(file).stem
-    else:
+        prompts = [Prompt("0", prompt, "the prompt")]
+    elif file is None or prompt is not None:
         raise Flux2TEError("give either one PROMPT or --file")
-    job, path = (
-        Job(prompts, options, format, on_long, dry_run),
-        None if output is None else Path(output),
-    )
-    if path and folder:
+    elif tool and tool.read_folder and images:
+        prompts = tool.read_folder(file, trigger)
+    else:
+        prompts = read_prompts(file, column, id_column, encoding)
+    job = Job(prompts, options, format, on_long, dry_run)
+    path = None if output is None else Path(output)
+    if path and folder and tool:
+        encode_export(job, Export(tool, path, arch, overwrite, prune))
+    elif path and folder:
         encode_folder(job, path, prune)
     else:
-        path = encode_stacked(job, path, name_after)
+        path = encode_stacked(job, path, prompts[0].text if file is None else Path(file).stem)
     if not dry_run:
         print(printable(str(path)))

@@ -20,10 +20,10 @@ from flux2_te.startup import load_for_job, settle_precision
 
 log = logging.getLogger("flux2_te")
 
-_FILE_OVERHEAD = 8192  # the metadata, and a file system's rounding
+FILE_OVERHEAD = 8192  # the metadata, and a file system's rounding
 
 
-def _settings(spec: Spec, weights_sha256: str, precision: str, dtype: str) -> dict[str, Any]:
+def settings_of(spec: Spec, weights_sha256: str, precision: str, dtype: str) -> dict[str, Any]:
     """All that decides a file's values but its text. A change here renames every user's files."""
     config = asdict(spec.config)
     recipe = spec.recipe
@@ -49,7 +49,7 @@ def encode_folder(job: Job, root: Path, prune: bool) -> None:
         folder, weights = Directory(root), WeightFiles(spec.tensors)
         record, tokens, stamp = folder.record, folder.known_tokens(), weights.stamp()
         record.weights = {stamp: record.weights.get(stamp) or weights.digest()}
-        record.settings = _settings(spec, record.weights[stamp], options.precision, dtype)
+        record.settings = settings_of(spec, record.weights[stamp], options.precision, dtype)
 
         names = file_names(record.settings, (prompt.text for prompt in job.prompts), kind.suffix)
         texts = {name: prompt.text for name, prompt in zip(names, job.prompts, strict=True)}
@@ -66,7 +66,7 @@ def encode_folder(job: Job, root: Path, prune: bool) -> None:
             kind.data_bytes(blank),
         )
 
-        needed = len(todo) * (kind.data_bytes(blank) + _FILE_OVERHEAD)
+        needed = len(todo) * (kind.data_bytes(blank) + FILE_OVERHEAD)
         needed += sum(len(texts[name].encode()) for name in todo)
         needed += sum(len(prompt.text.encode()) + 200 for prompt in job.prompts)  # the manifest
         if not Survey(job, [tokens[name] for name in names], len(todo), needed, root).approve():

@@ -11,25 +11,29 @@ from flux2_te.jobs.progress import progress
 from flux2_te.jobs.survey import Job, Survey, count_tokens
 from flux2_te.outputs.atomic import naming_errors, open_output, open_unused_name
 from flux2_te.outputs.contents import Contents
-from flux2_te.outputs.formats import FORMATS, Format
+from flux2_te.outputs.formats import CONDITIONING, FORMATS, Format
 from flux2_te.spec import resolve
 from flux2_te.startup import load_for_job
 
 
-def _format_of(output: Path | None, asked: str | None) -> Format:
-    name = output.suffix.lower()[1:] if output else asked or "safetensors"
+def _format_of(output: Path | None, job: Job) -> Format:
+    name = output.suffix.lower()[1:] if output else "npy" if job.format == "npy" else "safetensors"
     if name not in FORMATS:
         raise Flux2TEError(
             f"-o {output}: the name must end in .safetensors, .npy, or / for a folder"
         )
-    if asked not in (None, name):
-        raise Flux2TEError(f"--format {asked} does not match -o {output}")
+    if (job.format, name, len(job.prompts)) == ("comfyui", "safetensors", 1):
+        return CONDITIONING
+    if job.format not in (None, *FORMATS):
+        raise Flux2TEError(f"--format {job.format} writes a file for each prompt: pass -o DIR/")
+    if job.format not in (None, name):
+        raise Flux2TEError(f"--format {job.format} does not match -o {output}")
     return FORMATS[name]
 
 
 def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | None:
     """Write `output`, or a new file named after `name_after`, and return its path."""
-    kind = _format_of(output, job.format)
+    kind = _format_of(output, job)
     dtype = kind.choose_dtype(job.options.dtype)
     options, texts = replace(job.options, dtype=dtype), [prompt.text for prompt in job.prompts]
     with ExitStack() as stack:

@@ -10,7 +10,9 @@ from flux2_te.model.inputs import Batch
 
 Compute = Callable[[Batch, Tensor], tuple[Tensor, ...]]
 
-MOST_GRAPHS = 4  # each keeps its input and output; the least recently used goes first
+# Each keeps its input and output. Later sizes run without one: replacing graphs would have a
+# service capture over and over. One prompt gains the most from a graph, so it always gets one.
+MOST_GRAPHS = 4
 
 
 @dataclass(frozen=True)
@@ -36,20 +38,18 @@ class Graphs:
     def run(self, compute: Compute, batch: Batch) -> tuple[Tensor, ...]:
         """`compute(batch, its bytes on the device)`, in tensors that nothing overwrites."""
         size = len(batch.spans)
-        if size not in self._seen:
-            self._seen.add(size)
-            return compute(batch, batch.packed.to(self._device, non_blocking=True))
-        captured = self._captured.pop(size, None) or self._capture(compute, batch)
-        self._captured[size] = captured
+        if size not in self._captured:
+            if size not in self._seen or (len(self._captured) >= MOST_GRAPHS and size > 1):
+                self._seen.add(size)
+                return compute(batch, batch.packed.to(self._device, non_blocking=True))
+            self._captured[size] = self._capture(compute, batch)
+        captured = self._captured[size]
         captured.packed.copy_(batch.packed, non_blocking=True)
         captured.graph.replay()
         return tuple(result.clone() for result in captured.results)
 
     @torch.inference_mode(False)  # a later call outside that mode must be able to write the input
     def _capture(self, compute: Compute, batch: Batch) -> _Captured:
-        if len(self._captured) == MOST_GRAPHS:
-            torch.cuda.synchronize(self._device)  # it may still be running
-            del self._captured[next(iter(self._captured))]
         # Graphs share their scratch memory: one runs at a time, and its results are copied at once.
         pool = next((other.graph.pool() for other in self._captured.values()), None)
         packed = torch.empty_like(batch.packed, device=self._device)

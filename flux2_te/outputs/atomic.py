@@ -72,12 +72,16 @@ def open_output(path: Path) -> PendingFile:
         return PendingFile(path)
 
 
+def slug(text: str) -> str:
+    return "-".join(re.findall(r"[^\W_]+", text.lower()))[:48].rstrip("-") or "prompt"
+
+
 def open_unused_name(text: str, suffix: str) -> PendingFile:
     """A new file in the working folder, named after `text`.
 
     The hidden file's name follows from the final one, so two runs at once cannot pick the same.
     """
-    stem = "-".join(re.findall(r"[^\W_]+", text.lower()))[:48].rstrip("-") or "prompt"
+    stem = slug(text)
     for number in itertools.count(1):
         path = Path(f"{stem}{suffix}" if number == 1 else f"{stem}-{number}{suffix}")
         with naming_errors(path):

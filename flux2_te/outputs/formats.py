@@ -5,36 +5,51 @@ The safetensors library writes only whole tensors from memory, so that header is
 
 import io
 import json
+import math
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from flux2_te.checkpoint.shard import MAX_HEADER_BYTES
 from flux2_te.errors import Flux2TEError
+from flux2_te.options import DTYPE_BYTES
 from flux2_te.outputs.contents import Contents
 
 
-def _safetensors_preamble(contents: Contents) -> Iterator[bytes]:
-    count, length, _ = contents.shape
-    mask_end = 8 * count * length
-    header = {
-        "__metadata__": contents.metadata(),
-        "attention_mask": {"dtype": "I64", "shape": [count, length], "data_offsets": [0, mask_end]},
-        "prompt_embeds": {
-            "dtype": {"bf16": "BF16", "fp16": "F16", "fp32": "F32"}[contents.dtype],
-            "shape": contents.shape,
-            "data_offsets": [mask_end, mask_end + count * contents.prompt_bytes],
-        },
-    }
+def _header(metadata: dict[str, str], tensors: dict[str, tuple[str, Sequence[int]]]) -> bytes:
+    """For tensors, each of a type and a shape, whose bytes will follow in this order."""
+    header: dict[str, object] = {"__metadata__": metadata}
+    end = 0
+    for name, (dtype, shape) in tensors.items():
+        start, end = end, end + math.prod(shape) * {**DTYPE_BYTES, "i64": 8}[dtype]
+        kind = dtype.upper().replace("FP", "F")
+        header[name] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER_BYTES:
         raise Flux2TEError("the prompts overflow the 100 MB of a .safetensors header; use -o DIR/")
-    yield len(text).to_bytes(8, "little") + text
+    return len(text).to_bytes(8, "little") + text
+
+
+def _safetensors_preamble(contents: Contents) -> Iterator[bytes]:
+    tensors = {
+        "attention_mask": ("i64", contents.shape[:2]),
+        "prompt_embeds": (contents.dtype, contents.shape),
+    }
+    yield _header(contents.metadata(), dict(tensors))
     for tokens in contents.token_counts:
-        yield contents.spec.recipe.mask([tokens], length).astype("<i8").tobytes()
+        yield contents.spec.recipe.mask([tokens], contents.shape[1]).astype("<i8").tobytes()
+
+
+def lone_tensor_header(
+    contents: Contents, name: str, shape: Sequence[int], theirs: dict[str, str] | None = None
+) -> bytes:
+    """For a tool that takes any second tensor for an input, and may have a version of its own."""
+    metadata = contents.metadata()
+    metadata["flux2_te_format_version"] = metadata.pop("format_version")
+    return _header(metadata | (theirs or {}), {name: (contents.dtype, shape)})
 
 
 def _npy_preamble(contents: Contents) -> Iterator[bytes]:
@@ -96,3 +111,8 @@ FORMATS = {
         mask_bytes=0,
     ),
 }
+CONDITIONING = replace(  # ComfyUI's
+    FORMATS["safetensors"],
+    preamble=lambda contents: iter([lone_tensor_header(contents, "conditioning", contents.shape)]),
+    mask_bytes=0,
+)

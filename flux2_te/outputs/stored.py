@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from flux2_te.checkpoint.shard import read_shard_and_metadata
+from flux2_te.checkpoint.tensors import FileTensor
 from flux2_te.errors import Flux2TEError
 from flux2_te.outputs.contents import FORMAT_VERSION
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_NAMES = ("prompt_embeds", "conditioning", "text_embed", "ctx_vec_bfloat16")  # ours, then tools'
 
 
 @dataclass(frozen=True)
@@ -24,35 +27,40 @@ class StoredEmbeddings:
     dtype: str
     metadata: dict[str, str]  # empty in a .npy, or in another program's file
     prompts: list[str]
+    tensor: FileTensor | None = None
 
     def rows(self, prompts: list[int]) -> Tensor:
         import torch
 
-        if self.path.suffix.lower() == ".npy":
+        if self.tensor is None:
             return torch.from_numpy(np.load(self.path, mmap_mode="r")[prompts])
-        return read_shard_and_metadata(self.path)[0]["prompt_embeds"].read()[prompts]
+        return self.tensor.read().view(self.shape)[prompts]
 
 
 def open_embeddings(path: Path) -> StoredEmbeddings | None:
     """None for a file of another kind."""
     metadata: dict[str, str] = {}
+    tensor = None
     try:
         if path.suffix.lower() == ".npy":
             array = np.load(path, mmap_mode="r")
             shape, dtype = array.shape, str(array.dtype)
         elif path.suffix.lower() == ".safetensors":
             tensors, metadata = read_shard_and_metadata(path)
-            if (tensor := tensors.get("prompt_embeds")) is None:
+            if (name := next((name for name in _NAMES if name in tensors), None)) is None:
                 return None
-            tensor.check("prompt_embeds", tensor.shape)
-            shape, dtype = tensor.shape, tensor.kind
+            tensor = tensors[name]
+            tensor.check(name, tensor.shape)
+            shape, dtype = (1,) * (len(tensor.shape) == 2) + tensor.shape, tensor.kind
         else:
             return None
         if len(shape) != 3 or not all(shape) or "float" not in dtype:
             raise ValueError(f"it holds {dtype} {list(shape)}, not floats [prompts, rows, width]")
         if not str(metadata.get("producer")).startswith("flux2-te "):
-            return StoredEmbeddings(path, shape, dtype, {}, [])
-        if int(metadata["format_version"]) > int(FORMAT_VERSION):
+            return StoredEmbeddings(path, shape, dtype, {}, [], tensor)
+        if int(metadata.get("flux2_te_format_version") or metadata["format_version"]) > int(
+            FORMAT_VERSION
+        ):
             raise ValueError("it is from a later flux2-te; upgrade to read it")
         prompts = json.loads(metadata["prompts"])
         if len(prompts) != shape[0] or not all(isinstance(prompt, str) for prompt in prompts):
@@ -61,4 +69,4 @@ def open_embeddings(path: Path) -> StoredEmbeddings | None:
             raise ValueError(f"its metadata has no {min(missing)}")
     except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
         raise Flux2TEError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    return StoredEmbeddings(path, shape, dtype, metadata, prompts)
+    return StoredEmbeddings(path, shape, dtype, metadata, prompts, tensor)

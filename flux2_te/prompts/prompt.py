@@ -47,13 +47,16 @@ class Collector:
             )
         self._prompts[id] = Prompt(id, text, where)
 
-    def finish(self, name: str) -> list[Prompt]:
+    def raise_problems(self, name: str) -> None:
         if self._problems == 1:
             raise Flux2TEError(self._shown[0])
         if self._problems:
             more = self._problems - len(self._shown)
             lines = [f"{name} has {self._problems:,} problems:", *self._shown]
             raise Flux2TEError("\n  ".join(lines + [f"and {more:,} more"] * bool(more)))
+
+    def finish(self, name: str, wanted: str = "prompts") -> list[Prompt]:
+        self.raise_problems(name)
         if not self._prompts:
-            raise Flux2TEError(f"{name} holds no prompts")
+            raise Flux2TEError(f"{name} holds no {wanted}")
         return list(self._prompts.values())

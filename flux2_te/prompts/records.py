@@ -4,11 +4,10 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, need_extra
 from flux2_te.prompts.columns import Columns, add_with_id
 from flux2_te.prompts.prompt import Collector
 
@@ -103,8 +102,7 @@ def read_json(lines: Iterable[str], name: str, columns: Columns, found: Collecto
 
 
 def read_parquet(path: Path, columns: Columns, found: Collector) -> None:
-    if find_spec("pyarrow") is None:
-        raise Flux2TEError(f"{path}: Parquet needs pyarrow; install the extra `parquet`")
+    need_extra(str(path), "parquet", "pyarrow")
     import pyarrow
     import pyarrow.parquet
 

@@ -1,0 +1,1 @@
+"""The encoder as a local HTTP service."""

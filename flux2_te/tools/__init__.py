@@ -1,0 +1,1 @@
+"""Other programs' caches: their caption rules, file names and layouts."""
