@@ -2,9 +2,11 @@
 
 import gc
 import logging
+import os
 import signal
 import sys
 import warnings
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -67,7 +69,7 @@ def main(arguments: list[str] | None = None) -> None:
             warnings.simplefilter("always", Flux2TEWarning)
             warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
             app(arguments, prog_name="flux2-te")
-    except Flux2TEError as error:
+    except (Flux2TEError, OSError) as error:
         log.error("%s", error)
         sys.exit(1)
     finally:
@@ -76,10 +78,13 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def run() -> None:
-    """The program. Collecting among torch's many objects would add most of a second."""
+    """The program. Collecting and tearing down torch's many objects would add most of a second."""
     gc.set_threshold(100_000)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         main()
-    finally:
-        gc.freeze()
+    except SystemExit as stop:
+        with suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(int(stop.code or 0))  # every file has been synced and closed by now

@@ -29,8 +29,7 @@ class EmbeddingFolder(Sequence[Any]):
     def __getitem__(self, key: int | str | slice) -> Any:
         """By position or by id: `id`, `prompt`, `prompt_embeds` [rows, D], `attention_mask`."""
         import torch
-        from safetensors import SafetensorError
-        from safetensors.torch import load_file
+        from safetensors import SafetensorError, safe_open
 
         if isinstance(key, slice):
             return EmbeddingFolder(self._root, self._recipe, self._rows[key])
@@ -40,7 +39,13 @@ class EmbeddingFolder(Sequence[Any]):
             if path.suffix == ".npy":
                 embeds = torch.from_numpy(np.load(path))[0]
             else:
-                embeds = load_file(path)["prompt_embeds"][0]
+                with safe_open(path, "pt") as file:
+                    embeds, prompts = (
+                        file.get_tensor("prompt_embeds")[0],
+                        (file.metadata() or {})["prompts"],
+                    )
+                if json.loads(prompts) != [prompt]:
+                    raise ValueError("it holds another prompt, so delete it")
         except (OSError, ValueError, EOFError, KeyError, SafetensorError) as error:
             raise Flux2TEError(
                 f"cannot read {path}, the embedding of {id!r} ({error}); run its job again"

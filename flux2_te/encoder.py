@@ -77,7 +77,7 @@ class Encoder:
     def encode(self, prompts: str | Iterable[str]) -> Embeddings:
         """Encode one prompt or several, in order. Calls from several threads take turns."""
 
-        lone = isinstance(prompts, str | bytes) or not hasattr(prompts, "__iter__")
+        lone = isinstance(prompts, (str, bytes, dict)) or not hasattr(prompts, "__iter__")
         texts: list[Any] = [prompts] if lone else list(prompts)
         if not texts:
             raise Flux2TEError("there are no prompts to encode")

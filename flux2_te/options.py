@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from pathlib import Path
 
 from flux2_te.errors import Flux2TEError
 from flux2_te.recipes import MAX_LENGTH, RECIPES
@@ -86,3 +87,7 @@ def parse_size(size: str | int | None) -> int | None:
         raise Flux2TEError(f"--max-memory must be a size such as 6GiB, not {size!r}")
     power = "kmgt".index(found[2]) + 1 if found[2] else 0
     return int(float(found[1]) * (1000 if found[3] == "b" else 1024) ** power)
+
+
+def user_path(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for an unknown user)

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Protocol
 
 from flux2_te.checkpoint.config import Config
@@ -22,7 +21,7 @@ from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.vocabulary import read_tokenizer
 from flux2_te.errors import Flux2TEError, Flux2TEWarning
-from flux2_te.options import Options
+from flux2_te.options import Options, user_path
 from flux2_te.recipes import Recipe, choose_recipe
 from flux2_te.tokenizer import PromptTokenizer
 
@@ -76,7 +75,7 @@ class Spec:
 def open_checkpoint(model: str) -> Checkpoint:
     if model == "tiny":
         return RandomCheckpoint(model, SHAPES[model])
-    path = Path(model).expanduser().absolute()  # not resolved: the hub's cache links names to blobs
+    path = user_path(model).absolute()  # not resolved: the hub's cache links names to blobs
     if model in PRESETS or not path.is_file():
         return FileCheckpoint(open_source(model))
     if path.suffix.lower() in (".bin", ".pt", ".pth", ".ckpt", ".pkl"):
@@ -136,7 +135,7 @@ def _resolve(options: Options, checkpoint: Checkpoint) -> Spec:
     if options.tokenizer is None:
         definition, origin = checkpoint.tokenizer(recipe)
     else:
-        definition, origin = read_tokenizer(Path(options.tokenizer).expanduser())
+        definition, origin = read_tokenizer(user_path(options.tokenizer))
     tokenize = PromptTokenizer(definition, origin, recipe, config, length)
     digest = hashlib.sha256(definition).hexdigest()
     return Spec(checkpoint, recipe, taps, length, tokenize, digest, checkpoint.tensors(max(taps)))

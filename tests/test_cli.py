@@ -112,6 +112,7 @@ def test_a_cut_prompt_is_reported_as_text(cli):
         (("a", "--recipe", "other"), "--recipe"),
         (("a", "--tokenizer", "gone"), "--tokenizer gone"),
         (("a", "--model", "./gone"), "--model './gone'"),
+        (("a", "--model", "~nobody-at-all/x"), "--model '~nobody-at-all/x'"),
         (("a", "--model", ""), "--model ''"),
         (("a", "-o", "fox.pt"), "-o fox.pt"),
         (("a", "-o", "fox.npy", "--dtype", "bf16"), "--dtype bf16"),
@@ -137,7 +138,7 @@ def test_a_failure_keeps_the_old_output(refused, own_qwen):
 
 def test_the_weights_are_not_an_output(refused, own_qwen):
     shard = ref.shard_of(own_qwen, "model.embed_tokens.weight")
-    assert "own weights" in refused("encode", "a", "--model", own_qwen, "-o", shard)
+    assert "holds weights" in refused("encode", "a", "--model", "tiny", "-o", shard)
 
 
 def test_a_write_that_fails_midway_leaves_nothing(folder):

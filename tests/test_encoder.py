@@ -109,6 +109,7 @@ def test_warnings(qwen):
     [
         ([], "no prompts"),
         (None, "prompt 1 is NoneType"),
+        ({"prompt": "a"}, "prompt 1 is dict"),
         (b"fox", "prompt 1 is bytes"),
         (["a", 3], "prompt 2 is int"),
         ("a\udc80", "not valid Unicode at character 2"),
@@ -142,3 +143,10 @@ def test_tiny_is_the_same_model_everywhere():
     ref.assert_fp32_agrees(encoder.encode("a fox"), truth)
     assert spec.config.depth >= 28
     assert truth[0, 511, :2].tolist() == pytest.approx([0.7743, 3.6719], abs=1e-3)
+
+
+def test_weights_that_are_rewritten_under_an_encoder_are_an_error(own_qwen):
+    encoder = Encoder.load(own_qwen, **SHORT)
+    ref.shard_of(own_qwen, "model.embed_tokens.weight").write_bytes(b"")  # how a copy begins
+    with pytest.raises(Flux2TEError, match="changed while it was in use"):
+        encoder.encode("a fox")

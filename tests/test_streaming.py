@@ -42,6 +42,17 @@ def test_streaming_changes_no_bit(tmp_path, monkeypatch, precision, host_bytes):
     next(iter(encoder._engine.trunk.weights.layers))  # a pass that is abandoned, as on an error
     assert torch.equal(encoder.encode(prompts).prompt_embeds, expected)
 
+    layers = encoder._engine.trunk.weights.layers
+
+    def stalling():
+        """Lets each refill finish before the next layer starts, as a slow host would."""
+        for layer in layers:
+            layers._fetcher.submit(torch.cuda.synchronize).result()
+            yield layer
+
+    encoder._engine.trunk.weights = replace(encoder._engine.trunk.weights, layers=stalling())
+    assert torch.equal(encoder.encode(prompts[:2]).prompt_embeds, expected[:2])
+
 
 @pytest.mark.gpu
 @pytest.mark.full_size

@@ -109,3 +109,14 @@ def test_devs_zeroed_pad_rows_are_caught(cli, tmp_path):
         embeds = file.get_tensor("prompt_embeds") * file.get_tensor("attention_mask")[..., None]
         save_file({"prompt_embeds": embeds}, "b.safetensors", file.metadata())
     assert failures(cli("verify", "b.safetensors")) == [("10", "pad"), ("20", "pad"), ("30", "pad")]
+
+
+def test_a_wrong_mask_is_caught(cli, refused):
+    cli("encode", "a", "--model", "tiny", "--max-length", 40)
+    with safe_open("a.safetensors", "pt") as file:
+        tensors = {
+            "prompt_embeds": file.get_tensor("prompt_embeds"),
+            "attention_mask": torch.ones(1, 40).long(),
+        }
+        save_file(tensors, "b.safetensors", file.metadata())
+    assert "attention_mask" in refused("verify", "b.safetensors")

@@ -54,6 +54,8 @@ class Decoded(ABC):
         parts = [part.read() for part in self.parts]
 
         def take(ids: list[int], out: Tensor) -> None:
+            for part in self.parts:
+                part.check_mapping()
             out.copy_(self._decode(parts, torch.tensor(ids, device="cpu"), out.device))
 
         return Table(self.shape, torch.float32, take)

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from flux2_te.checkpoint.tensors import Stored, stamp_of
 from flux2_te.errors import Flux2TEError
@@ -13,10 +12,6 @@ class WeightFiles:
     def __init__(self, tensors: Mapping[str, Stored]) -> None:
         self._tensors = dict(sorted(tensors.items()))
         self._stamps = {p: s for tensor in tensors.values() for p, s in tensor.files().items()}
-
-    @property
-    def paths(self) -> list[Path]:
-        return list(self._stamps)
 
     def stamp(self) -> str:
         """Stands for these tensors in these files, untouched.

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from flux2_te.errors import Flux2TEError
+from flux2_te.options import user_path
 
 PRESETS = {
     "klein-4b": "black-forest-labs/FLUX.2-klein-4B",
@@ -77,7 +78,7 @@ class Hub:
 def open_source(model: str) -> Source:
     if model in PRESETS:
         return Hub(PRESETS[model])
-    path = Path(model).expanduser()
+    path = user_path(model)
     if model and path.is_dir():
         return Folder(path.resolve())
     if re.fullmatch(r"\w([\w.-]{0,94}\w)?/\w([\w.-]{0,94}\w)?", model, re.ASCII) and not (

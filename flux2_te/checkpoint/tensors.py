@@ -48,12 +48,13 @@ class Table:
     take: Callable[[list[int], Tensor], None]  # fills a host tensor with those rows
 
     @classmethod
-    def of(cls, matrix: Tensor) -> Table:
+    def of(cls, matrix: Tensor, check: Callable[[], None] = lambda: None) -> Table:
         import torch
 
         rows = matrix.view(torch.uint8).numpy()
 
         def take(ids: list[int], out: Tensor) -> None:
+            check()
             # The tokenizer has checked the ids. "clip" only spares numpy a copy of the result.
             rows.take(ids, 0, out.view(torch.uint8).numpy(), "clip")
 
@@ -124,7 +125,16 @@ class FileTensor:
         return b"".join(self._chunks())
 
     def table(self) -> Table:
-        return Table.of(self.read())
+        return Table.of(self.read(), self.check_mapping)
+
+    def check_mapping(self) -> None:
+        """A mapping outlives a file that is deleted or replaced, but not one that is rewritten."""
+        try:
+            stamp = stamp_of(self.path.stat())
+        except OSError:
+            return
+        if stamp[0] == self.stamp[0] and stamp != self.stamp:
+            raise self._changed()
 
     def read(self) -> Tensor:
         import torch
@@ -175,10 +185,17 @@ class FileTensor:
         return {self.path: self.stamp}
 
     def refuse_zeros(self, name: str) -> None:
-        if not any(self.sample()) and not any(chunk.strip(b"\0") for chunk in self._chunks()):
+        """A download that was allocated and never finished ends in zeros."""
+        sample, how = self.sample(), None
+        if not any(sample) and not any(chunk.strip(b"\0") for chunk in self._chunks()):
+            how = "is all zeros"
+        elif not any(sample[-_SAMPLE_BYTES:]) and "emb" not in name:  # spare tokens may be zero
+            with self._open() as file:
+                file.seek(max(self.stamp[1] - _SAMPLE_BYTES, 0))
+                how = None if any(file.read()) else "ends in zeros, and so does the file"
+        if how:
             raise Flux2TEError(
-                f"{self.path}: the tensor {name} is all zeros, as in a broken download; "
-                "fetch it again"
+                f"{self.path}: the tensor {name} {how}, as in a broken download; fetch it again"
             )
 
     def check(self, name: str, shape: tuple[int, ...], dtypes: Collection[str] = FLOATS) -> None:

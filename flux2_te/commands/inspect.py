@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,6 +11,7 @@ import typer
 from flux2_te.commands import flags
 from flux2_te.describe import describe_embeddings, describe_model
 from flux2_te.errors import printable, size_text
+from flux2_te.options import user_path
 from flux2_te.outputs.stored import open_embeddings
 from flux2_te.recipes import MAX_LENGTH
 
@@ -70,6 +70,6 @@ def inspect(
 ) -> None:
     """Describe a model and how it would run here, or a file of embeddings."""
     options = replace(flags.options_from(locals()), model=path)
-    stored = open_embeddings(Path(path).expanduser())
+    stored = open_embeddings(user_path(path))
     about = describe_embeddings(stored) if stored else describe_model(options)
     print(json.dumps(about, indent=1) if as_json else printable("\n".join(_lines(about))))

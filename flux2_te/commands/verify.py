@@ -84,6 +84,10 @@ def verify(
         count = len(stored.prompts)
         some = sorted({n * (count - 1) // 3 for n in range(4)})
         prompts, embeds = [stored.prompts[n] for n in some], stored.rows(some)
+        counts = [tokens.uncut for tokens in spec.tokenize(stored.prompts)]
+        mask = spec.recipe.mask(counts, spec.max_length).astype("<i8")
+        if stored.mask and stored.mask.raw() != mask.tobytes():
+            raise Flux2TEError(f"{file}: its attention_mask is not that of its prompts' tokens")
         made_in = replace(options, precision=stored.metadata["precision"]).precision  # checks it
         what = f"{len(some)} of the {count:,} prompts in {file}"
     else:

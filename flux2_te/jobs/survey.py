@@ -1,5 +1,6 @@
 """What a job would do, worked out before any weights load."""
 
+import os
 import shutil
 import statistics
 import warnings
@@ -50,7 +51,10 @@ class Survey:
 
     def _free_bytes(self) -> int:
         folder = self.folder.absolute()
-        return shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise Flux2TEError(f"cannot write to {self.folder}: {nearest} is no writable folder")
+        return shutil.disk_usage(nearest).free
 
     def describe(self) -> list[str]:
         prompts, counts, cuts = self.job.prompts, self.token_counts, self._cuts()

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.model.loading import READERS, layer_reads
-from flux2_te.model.weights import Layer
+from flux2_te.model.weights import Layer, Matrix
 
 _PIECE_BYTES = 2**26  # torch rounds each pinned block up to a power of two
 
@@ -80,5 +81,9 @@ class StreamedLayers:
                 continue
             buffer, fetch = coming.pop(index)
             compute.wait_event(fetch.result())
-            yield buffer
+            # A pending addition reads these in the next layer, when the buffer is being refilled.
+            bias, scales = (
+                t if t is None else t.clone() for t in (buffer.down.bias, buffer.down.scales)
+            )
+            yield replace(buffer, down=Matrix(buffer.down.weight, bias, scales))
             fetch_next(buffer)

@@ -12,12 +12,14 @@ from typing import BinaryIO
 
 from flux2_te.errors import Flux2TEError
 
-
-def _partial_stem(path: Path) -> str:
-    return f".flux2-te-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}-"
+_IN_LOCKED_FOLDER = ".flux2-te-job-"
 
 
-def remove_partials(folder: Path, stem: str = ".flux2-te-") -> None:
+def _partial(folder: Path, stem: str) -> Path:
+    return folder / f"{stem}{secrets.token_hex(8)}.partial"
+
+
+def remove_partials(folder: Path, stem: str = _IN_LOCKED_FOLDER) -> None:
     """Delete what a killed run left half written."""
     for path in folder.glob(f"{stem}*.partial"):
         path.unlink(missing_ok=True)
@@ -39,9 +41,7 @@ class PendingFile:
 
     def __init__(self, path: Path, partial: Path | None = None) -> None:
         self.path = path
-        self._partial = partial or path.with_name(
-            f"{_partial_stem(path)}{secrets.token_hex(8)}.partial"
-        )
+        self._partial = partial or _partial(path.parent, _IN_LOCKED_FOLDER)
         self.file: BinaryIO = self._partial.open("xb")
 
     def __enter__(self) -> "PendingFile":
@@ -68,8 +68,9 @@ def open_output(path: Path) -> PendingFile:
     with naming_errors(path):
         if path.exists() and not path.is_file():
             raise Flux2TEError(f"cannot write {path}: it is a folder or a device, not a file")
-        remove_partials(path.parent, _partial_stem(path))
-        return PendingFile(path)
+        stem = f".flux2-te-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}-"
+        remove_partials(path.parent, stem)  # of two runs for one path, the later one wins
+        return PendingFile(path, _partial(path.parent, stem))
 
 
 def slug(text: str) -> str:

@@ -17,7 +17,7 @@ from flux2_te.outputs.contents import FORMAT_VERSION
 if TYPE_CHECKING:
     from torch import Tensor
 
-_NAMES = ("prompt_embeds", "conditioning", "text_embed", "ctx_vec_bfloat16")  # ours, then tools'
+EMBEDDING_NAMES = ("prompt_embeds", "conditioning", "text_embed", "ctx_vec_bfloat16")
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class StoredEmbeddings:
     metadata: dict[str, str]  # empty in a .npy, or in another program's file
     prompts: list[str]
     tensor: FileTensor | None = None
+    mask: FileTensor | None = None
 
     def rows(self, prompts: list[int]) -> Tensor:
         import torch
@@ -47,7 +48,7 @@ def open_embeddings(path: Path) -> StoredEmbeddings | None:
             shape, dtype = array.shape, str(array.dtype)
         elif path.suffix.lower() == ".safetensors":
             tensors, metadata = read_shard_and_metadata(path)
-            if (name := next((name for name in _NAMES if name in tensors), None)) is None:
+            if (name := next((name for name in EMBEDDING_NAMES if name in tensors), None)) is None:
                 return None
             tensor = tensors[name]
             tensor.check(name, tensor.shape)
@@ -69,4 +70,6 @@ def open_embeddings(path: Path) -> StoredEmbeddings | None:
             raise ValueError(f"its metadata has no {min(missing)}")
     except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
         raise Flux2TEError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    return StoredEmbeddings(path, shape, dtype, metadata, prompts, tensor)
+    return StoredEmbeddings(
+        path, shape, dtype, metadata, prompts, tensor, tensors.get("attention_mask")
+    )

@@ -23,9 +23,16 @@ def _cells(line: str, delimiter: str) -> list[str]:
 def _find_header(top: list[str], delimiters: str, columns: Columns) -> tuple[int, str]:
     """The header's place and delimiter; failing that, those of the line that is most like one."""
     splits = [(i, d, _cells(line, d)) for i, line in enumerate(top) for d in delimiters]
-    named = (split for split in splits if columns.prompt_candidates(split[2]))
-    place, delimiter, _ = next(named, None) or max(splits, key=lambda split: len(split[2]) > 1)
-    return place, delimiter
+    named = [split for split in splits if columns.prompt_candidates(split[2])]
+    if not named:
+        return max(splits, key=lambda split: len(split[2]) > 1)[:2]
+    first, _, cells = named[0]
+    # A lone word such as "Caption" is a title if a header and its table follow it.
+    for place, delimiter, header in named if sum(map(bool, cells)) == 1 else ():
+        widths = {len(row) for row in csv.reader(top[place:], delimiter=delimiter) if any(row)}
+        if place > first and len(header) > 1 and widths == {len(header)} and top[place + 1 :]:
+            return place, delimiter
+    return named[0][:2]
 
 
 def read_delimited(
@@ -57,9 +64,9 @@ def read_delimited(
             row = next(reader)
         except StopIteration:
             break
-        except csv.Error as error:
+        except csv.Error:
             found.problem(
-                f"{where}: a quoted cell does not end where it should ({error}). "
+                f"{where}: a quoted cell does not end where it should. "
                 "Quote the whole cell, and double the quotes inside it"
             )
             continue

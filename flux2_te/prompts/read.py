@@ -25,8 +25,8 @@ def read_prompts(
     name = "stdin" if source == "-" else source
     try:
         _read(source, name, Columns(column, id_column), codec, found)
-    except OSError as error:
-        found.problem(f"cannot read {name}: {error.strerror or error}")
+    except (OSError, UnicodeError) as error:
+        found.problem(f"cannot read {name}: {getattr(error, 'strerror', None) or error}")
     except Flux2TEError as error:
         found.problem(str(error))
     return found.finish(name)

@@ -57,6 +57,9 @@ def _add_records(
             if fields[1] is not None:
                 add_with_id(found, text, record[fields[1]], where)
                 continue
+        elif columns.prompt or columns.id:
+            found.problem(f"{where}: --column and --id-column need an object here")
+            continue
         found.add(text, where, id)
 
 
@@ -74,6 +77,25 @@ def read_json_lines(lines: Iterable[str], name: str, columns: Columns, found: Co
     _add_records(records(), name, columns, found)
 
 
+def _unwrap(document: dict[str, Any], name: str, columns: Columns) -> Any:
+    """The list in an object around one, a lone record as a list, and otherwise the object."""
+    keys = list(document)
+    named = [keys[i] for i in columns.prompt_candidates(keys)]
+    texts = [key for key in keys if isinstance(document[key], str)]
+    lists = [key for key in keys if isinstance(document[key], list)]
+    if set(named) & set(texts):
+        if len(texts) > 1 and columns.prompt is None and columns.choose(keys, name)[1] is None:
+            raise Flux2TEError(
+                f"{name} could be one record, or ids with their prompts. Put records in a list"
+            )
+        return [document]
+    if len(lists) == 1 and (
+        not texts or all(isinstance(item, dict) for item in document[lists[0]])
+    ):
+        return document[lists[0]]
+    return document
+
+
 def read_json(lines: Iterable[str], name: str, columns: Columns, found: Collector) -> None:
     """A list, an object around one list, one record, or an object from ids to records."""
     text = "".join(lines)
@@ -83,14 +105,7 @@ def read_json(lines: Iterable[str], name: str, columns: Columns, found: Collecto
         hint = "; name JSON Lines files .jsonl" if "Extra data" in str(error) else ""
         raise Flux2TEError(f"{name}: bad JSON ({error}){hint}") from None
     if isinstance(document, dict):
-        lists = [key for key, value in document.items() if isinstance(value, list)]
-        named = [list(document)[i] for i in columns.prompt_candidates(list(document))]
-        if any(isinstance(document[key], str) for key in named):
-            document = [document]
-        elif len(lists) == 1:
-            document = document[lists[0]]
-        elif lists:
-            raise Flux2TEError(f"{name} holds several lists ({', '.join(lists[:10])}); keep one")
+        document = _unwrap(document, name, columns)
     records: Iterable[tuple[str, Any, str | None]]
     if isinstance(document, dict):
         records = ((f"{name}, key {key!r}", value, key) for key, value in document.items())

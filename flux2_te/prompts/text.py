@@ -21,7 +21,7 @@ def find_encoding(name: str) -> webencodings.Encoding:
         "a".encode(name)
     except (LookupError, ValueError):
         raise Flux2TEError(f"--encoding {name!r} is not a text encoding") from None
-    return webencodings.Encoding(name, codecs.lookup(name))
+    return webencodings.lookup(name) or webencodings.Encoding(name, codecs.lookup(name))
 
 
 def read_lines(

@@ -114,3 +114,12 @@ def test_a_broken_index(refused, own_qwen, changes, message):
 def test_a_broken_json_file_is_named(refused, own_qwen, name, content):
     (own_qwen / name).write_bytes(content)
     assert str(own_qwen / name) in refused("encode", "a", "--model", own_qwen)
+
+
+def test_a_download_that_stopped_inside_the_last_needed_matrix(refused, tmp_path):
+    from flux2_te.checkpoint.shard import read_shard
+
+    path = ref.save_random_model(tmp_path / "m") / "model.safetensors"
+    last = read_shard(path)["model.layers.9.self_attn.v_proj.weight"]
+    path.write_bytes(path.read_bytes()[: last.start + 200].ljust(path.stat().st_size, b"\0"))
+    assert "v_proj.weight ends in zeros" in refused("encode", "a", "--model", path.parent)

@@ -201,3 +201,25 @@ def test_file_names_stay_the_same_across_releases(cli):
     """If this changes, every user's folder is encoded again."""
     cli("encode", "a fox", "-o", "out/", "--model", "tiny", *SHORT)
     assert manifest()[0]["file"] == "bf65459a19f5eefba5acc6691f80caac.safetensors"
+
+
+def test_another_jobs_partial_file_in_the_folder_is_left_alone(encoded):
+    from flux2_te.outputs.atomic import open_output
+
+    Path("out").mkdir()
+    with open_output(Path("out/all.npy")) as pending:
+        pending.file.write(b"whole")
+        encoded()
+    assert Path("out/all.npy").read_bytes() == b"whole"
+
+
+def test_load_notices_another_prompts_file(encoded):
+    encoded()
+    shutil.copy(*(Path("out", manifest()[n]["file"]) for n in (1, 0)))
+    with pytest.raises(Flux2TEError, match="holds another prompt"):
+        flux2_te.load("out")[0]
+
+
+@pytest.mark.parametrize("output", ["gone/a.npy", "in.jsonl/", "x" * 300 + ".npy"])
+def test_a_dry_run_fails_on_an_output_that_cannot_be_written(refused, command, output):
+    assert output[:8] in refused(*command, "--dry-run", "-o", output)

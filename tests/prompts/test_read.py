@@ -46,6 +46,9 @@ def test_other_bytes_are_named_by_line_and_read_with_an_encoding(read):
     assert read("p.txt", raw, encoding="cp1252")[1] == ("1", "“quoted”")
     with pytest.raises(Flux2TEError, match="line 1: this is not utf-8"):
         read("p.txt", "no BOM".encode("utf-16-le"))
+    assert read("p.txt", "no BOM".encode("utf-16-le"), encoding="utf-16") == [("0", "no BOM")]
+    with pytest.raises(Flux2TEError, match=r"cannot read p\.txt"):
+        read("p.txt", "no BOM".encode("utf-32-le"), encoding="utf-32")
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -79,6 +82,9 @@ def test_parti_prompts_read_exactly(data):
     ("name", "content", "options", "expected"),
     [
         ("p.csv", 'prompt\na, b; c\n"d, ""e"""\n', {}, [("0", "a, b; c"), ("1", 'd, "e"')]),
+        ("p.csv", "Caption,,\nid,caption,n\n1,a,3", {}, [("1", "a")]),
+        ("p.csv", "Prompt\nid,prompt\n1,a", {}, [("1", "a")]),
+        ("p.csv", "prompt\nlogo, text\na fox", {}, [("0", "logo, text"), ("1", "a fox")]),
         ("p.csv", 'id, text\n7, "a, b"\n', {}, [("7", "a, b")]),
         ("p.csv", "id,text,alt\n7,a,b\n", {"column": "ALT", "id_column": "text"}, [("a", "b")]),
         ("p.csv", "id,text\n7,a\n7,b\n", {"id_column": ""}, [("0", "a"), ("1", "b")]),
@@ -129,6 +135,8 @@ def test_doubtful_tables_draw_a_warning(read, name, content, message):
         ("p.jsonl", '{"text": "\\ud800"}', "line 1 .* not valid Unicode"),
         ("p.json", '{"x": "a", "x": "b"}', "'x' stands twice"),
         ("p.json", '{"text": "a"}\n{"text": "b"}', r"\.jsonl"),
+        ("p.json", '{"a.png": "a", "tags": ["x"]}', "key 'tags': the prompt is list"),
+        ("p.json", '{"cat": "a", "text": "b"}', "one record, or ids"),
         ("p.json", '"a"', "list or object"),
         ("p.parquet", "PAR1 but no more", "as Parquet"),
         ("p.txt", "\n \n", "no prompts"),
