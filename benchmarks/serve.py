@@ -1,6 +1,6 @@
 """The service over loopback: serve.py MODEL_FOLDER PROMPT_FILE.
 
-Every reply is compared with the library's embedding of its own prompt, after the clock has stopped.
+Every reply is compared with the library's embedding of its own prompt.
 """
 
 import http.client
@@ -29,12 +29,15 @@ port = int(service.stdout.readline().rpartition(":")[2])
 def ask(texts: list[str]) -> list[tuple[float, float, torch.Tensor]]:
     """When each request began and ended, and every 16th row of its reply."""
     connection, replies = http.client.HTTPConnection("127.0.0.1", port), []
+    body = memoryview(bytearray(2**24))  # reused, so that the client's page faults are not timed
     for text in texts:
         began = time.perf_counter()
         connection.request("POST", "/predict", json.dumps({"prompt": text}))
-        body = connection.getresponse().read()
-        replies.append((began, time.perf_counter(), body))
-    return [(a, b, torch.load(io.BytesIO(body))[0, ::16].float().numpy()) for a, b, body in replies]
+        size = connection.getresponse().readinto(body)
+        ended = time.perf_counter()
+        embeds = torch.load(io.BytesIO(body[:size]))
+        replies.append((began, ended, embeds[0, ::16].float().numpy()))
+    return replies
 
 
 try:

@@ -209,3 +209,15 @@ def test_waiting_prompts_share_batches_up_to_the_queues_limit(encoder, monkeypat
     assert sizes == [1] + [size] * (MAX_WAITING // size)
     failed = [n for n, future in enumerate(futures) if isinstance(future.exception(), Flux2TEError)]
     assert failed == [10]  # one result that is not finite harms no other
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_large_reply_is_what_torch_loads(count):
+    from flux2_te.serve.app import _torch_bytes
+
+    embeds = torch.randn(count, 512, 1100).bfloat16()
+    results = [one.view(-1).view(torch.uint8).numpy().data for one in embeds]
+    checksums = torch.serialization.get_crc32_options()
+    pieces = _torch_bytes(SimpleNamespace(dtype="bf16", shape=embeds.shape), results)
+    torch.serialization.set_crc32_options(checksums)
+    assert torch.equal(torch.load(io.BytesIO(b"".join(pieces)), weights_only=True), embeds)

@@ -2,10 +2,10 @@
 
 import asyncio
 import hmac
-import io
 import json
 import logging
 from collections.abc import AsyncIterator
+from typing import BinaryIO, cast
 
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -56,16 +56,32 @@ async def _read_prompts(request: Request) -> list[str]:
     return prompts
 
 
+class _Pieces(list[bytes | memoryview]):
+    """A file for torch.save that keeps a reference to the embeddings, where BytesIO would copy."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data = data
+
+    def write(self, piece: memoryview) -> None:
+        is_data = len(piece) == len(self._data) > _CHUNK_BYTES  # nothing else in it is that large
+        self.append(self._data if is_data else bytes(piece))
+
+    def flush(self) -> None:
+        pass
+
+
 def _torch_bytes(contents: Contents, results: list[memoryview]) -> list[bytes | memoryview]:
     """From these bytes alone: saving a view of the batch would hand over the other clients' too."""
     import torch
 
     from flux2_te.model.weights import DTYPES
 
-    data = results[0] if len(results) == 1 else bytearray().join(results)
-    file = io.BytesIO()
-    torch.save(torch.frombuffer(data, dtype=DTYPES[contents.dtype]).view(contents.shape), file)
-    return [file.getbuffer()]
+    data = results[0] if len(results) == 1 else memoryview(bytearray().join(results))
+    pieces = _Pieces(data)
+    torch.serialization.set_crc32_options(False)  # torch.load does not check it
+    embeds = torch.frombuffer(data, dtype=DTYPES[contents.dtype]).view(contents.shape)
+    torch.save(embeds, cast(BinaryIO, pieces))
+    return pieces
 
 
 async def _in_chunks(parts: list[bytes | memoryview]) -> AsyncIterator[bytes | memoryview]:
