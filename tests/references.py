@@ -84,6 +84,33 @@ def diffusers_embeds(model, tokenizer, prompts, taps=(9, 18, 27), length=512):
     )
 
 
+def image_model_parts(width, halvings=0):
+    """A small random FLUX.2 pipeline, less its text encoder."""
+    import diffusers
+
+    torch.manual_seed(0)
+    return {
+        "scheduler": diffusers.FlowMatchEulerDiscreteScheduler(),
+        "vae": diffusers.AutoencoderKLFlux2(
+            down_block_types=("DownEncoderBlock2D",) * (halvings + 1),
+            up_block_types=("UpDecoderBlock2D",) * (halvings + 1),
+            block_out_channels=(8,) * (halvings + 1),
+            latent_channels=2,
+            norm_num_groups=2,
+        ),
+        "transformer": diffusers.Flux2Transformer2DModel(
+            in_channels=8,
+            num_layers=1,
+            num_single_layers=1,
+            attention_head_dim=16,
+            num_attention_heads=2,
+            joint_attention_dim=width,
+            axes_dims_rope=(4, 4, 4, 4),
+            guidance_embeds=False,
+        ),
+    }
+
+
 def emulate_qwen_fp8(model):
     for layer in model.model.layers.modules():
         if isinstance(layer, torch.nn.Linear):

@@ -120,28 +120,7 @@ def test_the_measure_sees_zeroed_pad_rows_behind_a_huge_text_row():
 def test_a_pipeline_without_a_text_encoder_makes_the_same_image(qwen, cli):
     import diffusers
 
-    torch.manual_seed(0)
-    parts = {
-        "scheduler": diffusers.FlowMatchEulerDiscreteScheduler(),
-        "vae": diffusers.AutoencoderKLFlux2(
-            down_block_types=("DownEncoderBlock2D",),
-            up_block_types=("UpDecoderBlock2D",),
-            block_out_channels=(8,),
-            latent_channels=2,
-            norm_num_groups=2,
-        ),
-        "transformer": diffusers.Flux2Transformer2DModel(
-            in_channels=8,
-            num_layers=1,
-            num_single_layers=1,
-            attention_head_dim=16,
-            num_attention_heads=2,
-            joint_attention_dim=3 * 48,
-            axes_dims_rope=(4, 4, 4, 4),
-            guidance_embeds=False,
-        ),
-        "is_distilled": True,
-    }
+    parts = {**ref.image_model_parts(3 * 48), "is_distilled": True}
 
     def image(text_encoder=None, tokenizer=None, **inputs):
         pipe = diffusers.Flux2KleinPipeline(text_encoder=text_encoder, tokenizer=tokenizer, **parts)

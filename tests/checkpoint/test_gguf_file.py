@@ -149,4 +149,6 @@ def test_damaged_files(refused, tmp_path):
         path.write_bytes(raw[:size])
         assert f"{path} is cut short" in refused("encode", "a", "--model", path, "--layers", 3)
     path.write_bytes(raw[: len(raw) // 2].ljust(len(raw), b"\0"))
-    assert "all zeros" in refused("encode", "a", "--model", path, "--layers", 3)
+    assert "attn_output.weight ends in zeros" in refused(
+        "encode", "a", "--model", path, "--layers", 3
+    )
