@@ -13,7 +13,15 @@ class WeightFiles:
         self._tensors = dict(sorted(tensors.items()))
         self._stamps = {p: s for tensor in tensors.values() for p, s in tensor.files().items()}
 
-    def stamp(self) -> str:
+    def identify(self, known: dict[str, str]) -> str:
+        """The digest, from `known` if the files are untouched. `known` is left holding only it."""
+        stamp = self._stamp()
+        digest = known.get(stamp) or self._digest()
+        known.clear()
+        known[stamp] = digest
+        return digest
+
+    def _stamp(self) -> str:
         """Stands for these tensors in these files, untouched.
 
         It includes each file's change time, which a copy that keeps the other times cannot set.
@@ -21,7 +29,7 @@ class WeightFiles:
         files = [(str(p), stamp, p.stat().st_ctime_ns) for p, stamp in sorted(self._stamps.items())]
         return hashlib.sha256(ascii((files, list(self._tensors))).encode()).hexdigest()
 
-    def digest(self) -> str:
+    def _digest(self) -> str:
         """The same wherever the files lie, and however they are sharded."""
         with ThreadPoolExecutor(8) as pool:
             digests = list(pool.map(lambda tensor: tensor.digest(), self._tensors.values()))

@@ -9,6 +9,7 @@ import typer
 
 from flux2_te.commands import flags
 from flux2_te.errors import Flux2TEError, Flux2TEWarning, printable
+from flux2_te.jobs.survey import count_tokens
 from flux2_te.options import Options
 from flux2_te.outputs.stored import StoredEmbeddings, open_embeddings
 from flux2_te.recipes import MAX_LENGTH
@@ -84,7 +85,7 @@ def verify(
         count = len(stored.prompts)
         some = sorted({n * (count - 1) // 3 for n in range(4)})
         prompts, embeds = [stored.prompts[n] for n in some], stored.rows(some)
-        counts = [tokens.uncut for tokens in spec.tokenize(stored.prompts)]
+        counts = count_tokens(spec, stored.prompts)
         mask = spec.recipe.mask(counts, spec.max_length).astype("<i8")
         if stored.mask and stored.mask.raw() != mask.tobytes():
             raise Flux2TEError(f"{file}: its attention_mask is not that of its prompts' tokens")

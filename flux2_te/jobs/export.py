@@ -72,9 +72,7 @@ def encode_export(job: Job, export: Export) -> None:
     options = replace(job.options, dtype=dtype, precision=settle_precision(spec, job.options))
     with nullcontext() if job.dry_run else locked(root):
         journal, weights = Journal(root, tool.name), WeightFiles(spec.tensors)
-        stamp = weights.stamp()
-        journal.weights = {stamp: journal.weights.get(stamp) or weights.digest()}
-        settings = settings_of(spec, journal.weights[stamp], options.precision, dtype)
+        settings = settings_of(spec, weights.identify(journal.weights), options.precision, dtype)
         texts = [prompt.text for prompt in prompts.values()]
         keys = dict(zip(prompts, file_names(settings, texts, ""), strict=True))
         todo = [name for name in prompts if journal.ours.get(name) != keys[name]]
@@ -89,10 +87,8 @@ def encode_export(job: Job, export: Export) -> None:
 
         distinct = list(dict.fromkeys(texts))
         tokens = dict(zip(distinct, count_tokens(spec, distinct), strict=True))
-        blank, stale = (
-            Contents(spec, options.precision, dtype, [""], [0]),
-            journal.ours.keys() & todo,
-        )
+        blank = Contents(spec, options.precision, dtype, [""], [0])
+        stale = journal.ours.keys() & todo
         needed = len(todo) * (blank.prompt_bytes + FILE_OVERHEAD + 8 * spec.max_length)
         needed -= sum((root / name).stat().st_size for name in stale)
         listed = replace(job, prompts=list(prompts.values()))

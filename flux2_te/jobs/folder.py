@@ -47,9 +47,10 @@ def encode_folder(job: Job, root: Path, prune: bool) -> None:
     options = replace(job.options, dtype=dtype, precision=settle_precision(spec, job.options))
     with nullcontext() if job.dry_run else locked(root):
         folder, weights = Directory(root), WeightFiles(spec.tensors)
-        record, tokens, stamp = folder.record, folder.known_tokens(), weights.stamp()
-        record.weights = {stamp: record.weights.get(stamp) or weights.digest()}
-        record.settings = settings_of(spec, record.weights[stamp], options.precision, dtype)
+        record, tokens = folder.record, folder.known_tokens()
+        record.settings = settings_of(
+            spec, weights.identify(record.weights), options.precision, dtype
+        )
 
         names = file_names(record.settings, (prompt.text for prompt in job.prompts), kind.suffix)
         texts = {name: prompt.text for name, prompt in zip(names, job.prompts, strict=True)}
