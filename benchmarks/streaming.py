@@ -11,7 +11,7 @@ import torch
 
 from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.engine import start
-from flux2_te.jobs.pipeline import encode_each
+from flux2_te.jobs.pipeline import Pipeline
 from flux2_te.options import Options, parse_size
 from flux2_te.prompts.read import read_prompts
 from flux2_te.spec import resolve
@@ -23,9 +23,9 @@ spec = resolve(Options(tokenizer=tokenizer), RandomCheckpoint(shape, SHAPES[shap
 
 def rate() -> float:
     engine = start(spec, Options())
-    encode_each(engine, texts[: 3 * engine.plan.batch_size], lambda *_: None, int)
+    Pipeline(engine).encode(texts[: 3 * engine.plan.batch_size], lambda *_: None)
     began = time.perf_counter()
-    encode_each(engine, texts, lambda *_: None, int)
+    Pipeline(engine).encode(texts, lambda *_: None)
     seconds = time.perf_counter() - began
     print(f"{len(texts) / seconds:.1f} a second; {engine.plan.reasons['weights']}")
     return len(texts) / seconds

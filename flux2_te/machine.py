@@ -34,6 +34,13 @@ def probe(device: str) -> Machine:
     )
 
 
+def cards() -> list[Gpu]:
+    """Every CUDA GPU, with none of them opened, and so with all of its memory counted as free."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    found = map(torch.cuda.get_device_properties, range(count))
+    return [Gpu(card.name, 10 * card.major + card.minor, card.total_memory) for card in found]
+
+
 def _triton_problem(interpreter: bool) -> str | None:
     if find_spec("triton") is None:
         return "Triton is not installed"

@@ -143,7 +143,7 @@ def test_a_broken_compiler_falls_back_and_says_why(folder, tmp_path):
 
 
 def test_out_of_memory_shrinks_a_jobs_batches_and_is_an_error_in_the_library(data):
-    from flux2_te.jobs.pipeline import encode_each
+    from flux2_te.jobs.pipeline import Pipeline
 
     need(10)
     engine, written = two_layers(data, batch_size=32), {}
@@ -154,7 +154,7 @@ def test_out_of_memory_shrinks_a_jobs_batches_and_is_an_error_in_the_library(dat
     try:
         with pytest.raises(Flux2TEError, match="ran out of memory"):
             Encoder(engine).encode(["a fox"] * 32)
-        encode_each(engine, ["a fox"] * 50, lambda n, raw: written.update({n: bytearray(raw)}), int)
+        Pipeline(engine).encode(["a fox"] * 50, lambda n, raw: written.update({n: bytearray(raw)}))
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert sorted(written) == list(range(50))

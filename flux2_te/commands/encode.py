@@ -8,11 +8,11 @@ import typer
 
 from flux2_te.checkpoint.config import PUBLISHED
 from flux2_te.commands import flags
-from flux2_te.errors import Flux2TEError, printable
+from flux2_te.errors import Flux2TEError, need_extra, printable
 from flux2_te.jobs.export import TOOLS, Export, encode_export
 from flux2_te.jobs.folder import encode_folder
 from flux2_te.jobs.stacked import encode_stacked
-from flux2_te.jobs.survey import Job
+from flux2_te.jobs.survey import Job, Workers
 from flux2_te.options import check_choice
 from flux2_te.outputs.formats import FORMATS
 from flux2_te.prompts.prompt import Prompt
@@ -20,6 +20,21 @@ from flux2_te.prompts.read import read_prompts
 from flux2_te.recipes import MAX_LENGTH
 from flux2_te.tokenizer import check_prompt
 from flux2_te.tools.ai_toolkit import AI_TOOLKIT
+
+
+def _workers(count: int | None, address: str | None, device: str) -> Workers | None:
+    if count is None and address is None:
+        return None
+    flag = "--workers" if address is None else "--ray-address"
+    if count is not None and count < 1:
+        raise Flux2TEError(f"--workers must be 1 or more, not {count}")
+    if device not in ("auto", "cpu", "cuda"):
+        raise Flux2TEError(
+            f"{flag} takes --device auto, cpu or cuda, not {device}; "
+            "choose cards with CUDA_VISIBLE_DEVICES"
+        )
+    need_extra(flag, "ray", "ray", "pyarrow", "pandas", "psutil")
+    return Workers(count, address)
 
 
 def encode(
@@ -87,6 +102,21 @@ def encode(
         bool,
         typer.Option("--prune", help="Delete the embeddings in DIR/ that the job does not list."),
     ] = False,
+    workers: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="Spread a DIR/ job over N Ray workers: one a GPU, or CPU workers where there is "
+            "none. Without --ray-address, on a private Ray.",
+        ),
+    ] = None,
+    ray_address: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT|auto",
+            help="Use a running Ray cluster, by default all of its GPUs. DIR/ must be shared.",
+        ),
+    ] = None,
     model: flags.Model = None,
     tokenizer: flags.Tokenizer = None,
     recipe: flags.Recipe = None,
@@ -114,12 +144,15 @@ def encode(
     folder = output and (output.endswith(("/", os.sep)) or os.path.isdir(output))  # noqa: PTH112
     for flag, given, needs, met in (
         ("--prune", prune, "a folder: -o DIR/", folder),
+        ("--workers", workers is not None, "a folder: -o DIR/", folder),
+        ("--ray-address", ray_address is not None, "a folder: -o DIR/", folder),
         ("--trigger", trigger is not None, "--format ai-toolkit", tool is AI_TOOLKIT),
         ("--arch", arch, "a tool's --format", tool),
         ("--overwrite", overwrite, "a tool's --format", tool),
     ):
         if given and not met:
             raise Flux2TEError(f"{flag} needs {needs}")
+    spread = _workers(workers, ray_address, device)
 
     if prompt is not None and file is None:
         check_prompt(prompt, "the prompt")
@@ -130,7 +163,7 @@ def encode(
         prompts = tool.read_folder(file, trigger)
     else:
         prompts = read_prompts(file, column, id_column, encoding)
-    job = Job(prompts, options, format, on_long, dry_run)
+    job = Job(prompts, options, format, on_long, dry_run, spread)
     path = None if output is None else Path(output)
     if path and folder and tool:
         encode_export(job, Export(tool, path, arch, overwrite, prune))

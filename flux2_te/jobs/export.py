@@ -4,23 +4,21 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from flux2_te.checkpoint.identity import WeightFiles
 from flux2_te.errors import Flux2TEError
-from flux2_te.jobs.folder import FILE_OVERHEAD, settings_of
-from flux2_te.jobs.progress import progress
+from flux2_te.jobs.run import FILE_OVERHEAD, running
 from flux2_te.jobs.survey import Job, Survey, count_tokens
+from flux2_te.jobs.writer import Task
 from flux2_te.options import check_choice
 from flux2_te.outputs.atomic import naming_errors, remove_partials
 from flux2_te.outputs.contents import Contents
-from flux2_te.outputs.directory import file_names, locked
-from flux2_te.outputs.journal import Journal
+from flux2_te.outputs.directory import file_names
+from flux2_te.outputs.journal import Journal, write_noted
 from flux2_te.prompts.prompt import Collector, Prompt
 from flux2_te.spec import Spec, resolve
-from flux2_te.startup import load_for_job, settle_precision
 from flux2_te.tools.ai_toolkit import AI_TOOLKIT
 from flux2_te.tools.comfyui import COMFYUI
 from flux2_te.tools.musubi import MUSUBI
@@ -63,18 +61,25 @@ def _by_name(placed: Sequence[tuple[str, Prompt]]) -> dict[str, Prompt]:
     return dict(placed)
 
 
+def _store(
+    tool: Tool, arch: str, root: Path, task: Task, contents: Contents, data: memoryview
+) -> None:
+    parts = tool.serialize(contents, data, arch)
+    for name in task.names:
+        write_noted(root, tool.name, name, task.key, parts)
+
+
 def encode_export(job: Job, export: Export) -> None:
     tool, root, dtype = export.tool, export.root, job.options.dtype or "bf16"
     check_choice(f"--dtype for {tool.name}", dtype, tool.dtypes)
     spec = resolve(job.options)
     arch = _architecture(spec, export)
     prompts = _by_name(tool.place(list(job.prompts), arch))
-    options = replace(job.options, dtype=dtype, precision=settle_precision(spec, job.options))
-    with nullcontext() if job.dry_run else locked(root):
-        journal, weights = Journal(root, tool.name), WeightFiles(spec.tensors)
-        settings = settings_of(spec, weights.identify(journal.weights), options.precision, dtype)
+    with running(job, spec, root, dtype) as run:
+        journal = Journal(root, tool.name)
+        order = run.order(journal.weights)
         texts = [prompt.text for prompt in prompts.values()]
-        keys = dict(zip(prompts, file_names(settings, texts, ""), strict=True))
+        keys = dict(zip(prompts, file_names(order.settings, texts, ""), strict=True))
         todo = [name for name in prompts if journal.ours.get(name) != keys[name]]
         theirs = [
             name for name in todo if name not in journal.ours and os.path.lexists(root / name)
@@ -87,9 +92,8 @@ def encode_export(job: Job, export: Export) -> None:
 
         distinct = list(dict.fromkeys(texts))
         tokens = dict(zip(distinct, count_tokens(spec, distinct), strict=True))
-        blank = Contents(spec, options.precision, dtype, [""], [0])
         stale = journal.ours.keys() & todo
-        needed = len(todo) * (blank.prompt_bytes + FILE_OVERHEAD + 8 * spec.max_length)
+        needed = len(todo) * (order.blank(spec).prompt_bytes + FILE_OVERHEAD + 8 * spec.max_length)
         needed -= sum((root / name).stat().st_size for name in stale)
         listed = replace(job, prompts=list(prompts.values()))
         if not Survey(
@@ -100,36 +104,29 @@ def encode_export(job: Job, export: Export) -> None:
         sharing: dict[str, list[str]] = {}
         for name in todo:
             sharing.setdefault(prompts[name].text, []).append(name)
-        groups = [
-            (text, names[first : first + _COPIES])
+        tasks = [
+            Task(text, tokens[text], names[first : first + _COPIES], keys[names[0]])
             for text, names in sharing.items()
             for first in range(0, len(names), _COPIES)
         ]
-
-        def write(number: int, data: memoryview) -> None:
-            text, names = groups[number]
-            parts = tool.serialize(
-                replace(blank, prompts=[text], token_counts=[tokens[text]]), data, arch
-            )
-            weights.check_unchanged()
-            for name in names:
-                journal.write(name, keys[name], parts)
-
-        engine = load_for_job(spec, options, len(groups)) if todo else None
         unlisted = journal.ours.keys() - prompts.keys()
-        # Stale files go first, so that the tool cannot find one after an interrupted job.
-        for name in stale | (unlisted if export.prune else set()):
-            journal.delete(name)
-        journal.save()
-        if engine:
-            from flux2_te.jobs.pipeline import encode_each
+        folders = {(root / name).parent for name in todo} - {root}  # that one is ready
 
-            for folder in {(root / name).parent for name in todo}:
+        def begin() -> None:
+            # Stale files go first, so that the tool cannot find one after an interrupted job.
+            for name in stale | (unlisted if export.prune else set()):
+                journal.delete(name)
+            journal.save()
+            for folder in folders:
                 with naming_errors(folder):
                     folder.mkdir(parents=True, exist_ok=True)
                     remove_partials(folder)
-            with progress(len(groups)) as advance:
-                encode_each(engine, [text for text, _ in groups], write, advance)
+
+        if tasks:
+            run.encode(order, partial(_store, tool, arch), tasks, begin)
+            journal.gather()
+        else:
+            begin()
     log.info(
         f"{len(prompts):,} files: {len(todo):,} written, {len(prompts) - len(todo):,} already there"
     )

@@ -1,9 +1,11 @@
 """Tokenizing, the device, the copy to the host and the writing, all at once and all bounded."""
 
 import logging
+import threading
 from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ from flux2_te.engine import Engine, explaining_gpu_errors
 log = logging.getLogger("flux2_te")
 
 Write = Callable[[int, memoryview], None]  # a prompt's number, and its embedding's bytes
+Writes = list[Future[None]]  # of one batch
 
 _WRITERS = 8
 
@@ -37,44 +40,69 @@ class _Download:
         return copies, done.synchronize
 
 
-def encode_each(
-    engine: Engine, texts: Sequence[str], write: Write, advance: Callable[[int], None]
-) -> None:
-    """Encode `texts`, and call `write` for each from a writer thread, once it has been checked."""
-    download, size = _Download(engine.trunk.device), engine.plan.batch_size
+class Pipeline:
+    """Threads take turns at the device, and one's first batches overlap another's last writes."""
 
-    def finish(number: int, embeds: Tensor, peak: Tensor, wait: Callable[[], None]) -> None:
-        wait()
-        engine.check_result([texts[number]], [peak.item()])
-        write(number, embeds.view(-1).view(torch.uint8).numpy().data)
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self._size = engine, engine.plan.batch_size
+        self._download, self._turn = _Download(engine.trunk.device), threading.Lock()
+        self._flying: deque[Writes] = deque()  # every thread's
+        self._depth = 1 if engine.plan.streamed_layers else 2  # streamed batches are large and slow
 
-    flying: deque[list[Future[None]]] = deque()
+    def encode(
+        self, texts: Sequence[str], write: Write, advance: Callable[[int], object] = int
+    ) -> None:
+        """Call `write` for each text from a writer thread, once its embedding has been checked."""
 
-    def land(keep: int) -> None:
-        while len(flying) > keep:
-            advance(len([future.result() for future in flying.popleft()]))
+        def finish(number: int, embeds: Tensor, peak: Tensor, filled: Callable[[], None]) -> None:
+            filled()
+            self.engine.check_result([texts[number]], [peak.item()])
+            write(number, embeds.view(-1).view(torch.uint8).numpy().data)
 
-    done = 0
-    pool = ThreadPoolExecutor(_WRITERS)
-    try:
-        with explaining_gpu_errors("not even one prompt fits. Free the card, or use --device cpu"):
-            while done < len(texts):
-                batch = [tokens.ids for tokens in engine.spec.tokenize(texts[done : done + size])]
-                try:
-                    (embeds, peaks), wait = download.start(engine.trunk.run(batch))
-                except torch.OutOfMemoryError:
-                    if len(batch) == 1:
-                        raise
-                    size = len(batch) // 2
-                    log.warning("the GPU ran out of memory; going on in batches of %d", size)
-                if len(batch) > size:  # here, since the handler's traceback holds the tensors
-                    land(0)
-                    engine.trunk.release_scratch()
-                    continue
-                rows = enumerate(zip(embeds, peaks, strict=True), done)
-                flying.append([pool.submit(finish, number, *row, wait) for number, row in rows])
-                done += len(batch)
-                land(1 if engine.plan.streamed_layers else 2)  # streamed batches are large and slow
-            land(0)
-    finally:
-        pool.shutdown(cancel_futures=True)
+        ours: deque[Writes] = deque()
+
+        def land(keep: int) -> None:
+            while len(ours) > keep:
+                advance(len([future.result() for future in ours.popleft()]))
+
+        pool = ThreadPoolExecutor(_WRITERS)
+        advice = "not even one prompt fits. Free the card, or use --device cpu"
+        try:
+            with explaining_gpu_errors(advice):
+                with self._turn:
+                    for first, (embeds, peaks), filled in self._launch(texts):
+                        rows = enumerate(zip(embeds, peaks, strict=True), first)
+                        ours.append([pool.submit(finish, n, *row, filled) for n, row in rows])
+                        self._flying.append(ours[-1])
+                        self._settle(self._depth)
+                        land(self._depth)
+                land(0)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _settle(self, keep: int) -> None:
+        while len(self._flying) > keep:
+            for future in self._flying.popleft():
+                with suppress(CancelledError):  # by a call that failed
+                    future.exception()
+
+    def _launch(
+        self, texts: Sequence[str]
+    ) -> Iterator[tuple[int, list[Tensor], Callable[[], None]]]:
+        """Each batch's first number, its results on the host, and the wait for them."""
+        engine, done = self.engine, 0
+        while done < len(texts):
+            batch = [tokens.ids for tokens in engine.spec.tokenize(texts[done : done + self._size])]
+            try:
+                results, filled = self._download.start(engine.trunk.run(batch))
+            except torch.OutOfMemoryError:
+                if len(batch) == 1:
+                    raise
+                self._size = len(batch) // 2
+                log.warning("the GPU ran out of memory; going on in batches of %d", self._size)
+            if len(batch) > self._size:  # here, since the handler's traceback holds the tensors
+                self._settle(0)
+                engine.trunk.release_scratch()
+                continue
+            yield done, results, filled
+            done += len(batch)

@@ -62,7 +62,7 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
             return None
 
         engine = load_for_job(spec, options, len(texts))
-        from flux2_te.jobs.pipeline import encode_each
+        from flux2_te.jobs.pipeline import Pipeline
 
         with naming_errors(path):
             file.writelines(kind.preamble(replace(contents, precision=engine.plan.precision)))
@@ -74,5 +74,5 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
                 file.write(data)
 
         with progress(len(texts)) as advance:
-            encode_each(engine, texts, write, advance)
+            Pipeline(engine).encode(texts, write, advance)
     return path

@@ -18,12 +18,19 @@ _CUTS_SHOWN = 20
 
 
 @dataclass(frozen=True)
+class Workers:
+    count: int | None  # None is one for each GPU of the cluster, or else for each node
+    address: str | None  # None is a private Ray
+
+
+@dataclass(frozen=True)
 class Job:
     prompts: Sequence[Prompt]
     options: Options
     format: str | None = None
     on_long: str = "warn"
     dry_run: bool = False
+    workers: Workers | None = None
 
 
 def count_tokens(spec: Spec, texts: Sequence[str]) -> list[int]:

@@ -55,6 +55,8 @@ class Graphs:
         packed = torch.empty_like(batch.packed, device=self._device)
         graph = torch.cuda.CUDAGraph()
         capturing = torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local")
-        with torch.cuda.device(self._device), capturing:
-            results = compute(batch, packed)
+        with torch.cuda.device(self._device):
+            torch.cuda.current_blas_handle()  # each thread's own, which a capture could not make
+            with capturing:
+                results = compute(batch, packed)
         return _Captured(graph, packed, results)

@@ -15,7 +15,7 @@ from flux2_te.errors import Flux2TEError
 _IN_LOCKED_FOLDER = ".flux2-te-job-"
 
 
-def _partial(folder: Path, stem: str) -> Path:
+def partial_path(folder: Path, stem: str = _IN_LOCKED_FOLDER) -> Path:
     return folder / f"{stem}{secrets.token_hex(8)}.partial"
 
 
@@ -41,7 +41,7 @@ class PendingFile:
 
     def __init__(self, path: Path, partial: Path | None = None) -> None:
         self.path = path
-        self._partial = partial or _partial(path.parent, _IN_LOCKED_FOLDER)
+        self._partial = partial or partial_path(path.parent)
         self.file: BinaryIO = self._partial.open("xb")
 
     def __enter__(self) -> "PendingFile":
@@ -70,7 +70,7 @@ def open_output(path: Path) -> PendingFile:
             raise Flux2TEError(f"cannot write {path}: it is a folder or a device, not a file")
         stem = f".flux2-te-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}-"
         remove_partials(path.parent, stem)  # of two runs for one path, the later one wins
-        return PendingFile(path, _partial(path.parent, stem))
+        return PendingFile(path, partial_path(path.parent, stem))
 
 
 def slug(text: str) -> str:

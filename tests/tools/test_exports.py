@@ -165,27 +165,27 @@ def test_a_file_is_written_again_when_its_name_would_hide_a_change(export, expec
 
 
 def test_an_interrupted_job_leaves_nothing_stale_and_resumes(export, monkeypatch):
-    from flux2_te.outputs.journal import Journal
+    from flux2_te.outputs.journal import write_noted
 
     dataset(**{f"{n}_dot_{end}": f"old {n}" for n in range(6) for end in ("png", "txt")})
     export(*MUSUBI)
     dataset(**{f"{n}_dot_txt": f"new {n}" for n in range(6)})
-    write = Journal.write
 
-    def fail_on_3(self, name, *rest):
+    def fail_on_3(root, tool, name, *rest):
         if name.startswith("3"):
             raise KeyboardInterrupt
-        write(self, name, *rest)
+        write_noted(root, tool, name, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Journal, "write", fail_on_3)
+        patch.setattr("flux2_te.jobs.export.write_noted", fail_on_3)
         assert export(*MUSUBI).code != 0
     done = visible("cache")
     for name in done:
         with safe_open(f"cache/{name}", "pt") as file:
             assert file.metadata()["caption1"] == f"new {name[0]}"
-    with Path("cache/.flux2-te-musubi.jsonl").open("a") as journal:
-        journal.write('\n["cut by a k')
+    for path in Path("cache").glob(".flux2-te-musubi*.jsonl"):  # the journal and a page
+        with path.open("a") as journal:
+            journal.write('\n["cut by a k')
     assert 0 < len(done) < 6 and written(export(*MUSUBI)) == 6 - len(done)
 
 

@@ -1,0 +1,54 @@
+"""Times one Ray worker against the plain job: workers.py PLACE PROMPT_FILE COUNT ENCODE_FLAG...
+
+Whole processes take turns. The rate is read from the files' times, after the first tenth.
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import cycle, islice
+from pathlib import Path
+
+from flux2_te.prompts.read import read_prompts
+
+ROUNDS = 2
+place, file, count, *flags = sys.argv[1:]
+texts = islice(cycle(prompt.text for prompt in read_prompts(file)), int(count))
+prompts = [f"{number}. {text}" for number, text in enumerate(texts)]
+
+
+def job(*more: str) -> tuple[float, float, float]:
+    """Seconds to the first file, prompts a second, and seconds after the last file."""
+    with tempfile.TemporaryDirectory(dir=place) as scratch:
+        Path(scratch, "in.json").write_text(json.dumps(prompts))
+        command = [
+            "-m",
+            "flux2_te",
+            "encode",
+            "--file",
+            f"{scratch}/in.json",
+            "-o",
+            f"{scratch}/o/",
+        ]
+        began = time.time()
+        run = subprocess.run([sys.executable, *command, *flags, *more], capture_output=True)
+        ended = time.time()
+        assert run.returncode == 0, run.stderr
+        times = sorted(path.stat().st_mtime for path in Path(scratch).glob("o/*.safetensors"))
+    assert len(times) == len(prompts)
+    steady = [moment for moment in times if moment > times[len(times) // 10] + 0.01]
+    rate = len(steady) / (times[-1] - times[len(times) // 10])
+    return times[0] - began, rate, ended - times[-1]
+
+
+rates: dict[str, list[float]] = {"plain": [], "one worker": []}
+for _ in range(ROUNDS):
+    for name, more in (("plain", ()), ("one worker", ("--workers", "1"))):
+        first, rate, after = job(*more)
+        rates[name].append(rate)
+        print(f"{name}: first file at {first:.1f} s, {rate:.2f} a second, {after:.1f} s to end")
+plain, worker = map(statistics.mean, rates.values())
+print(f"one worker reaches {worker / plain:.1%} of the plain job's rate")

@@ -1,0 +1,142 @@
+"""What runs in Ray's processes. Expected errors travel back as text, since Ray buries its own."""
+
+import logging
+import pickle
+import queue
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from logging.handlers import QueueHandler
+from pathlib import Path
+from typing import Any
+
+from flux2_te.checkpoint.identity import WeightFiles
+from flux2_te.errors import Flux2TEError, Flux2TEWarning
+from flux2_te.jobs.writer import Order, Store, Writer, settings_of
+from flux2_te.plan import Gpu
+from flux2_te.spec import Spec, resolve
+from flux2_te.version import VERSION
+
+log = logging.getLogger("flux2_te")
+
+MOST_STARTS = 3  # of one worker in a row, with no chunk finished
+
+_SUBJECTS = {"weights_sha256": "weights", "tokenizer_sha256": "tokenizer"}
+
+
+@dataclass(frozen=True)
+class Brief:
+    order: Order  # with absolute paths
+    marker: Path  # a file in the folder, which the driver has just made
+
+
+@dataclass(frozen=True)
+class Report:
+    """All that travels back for a chunk."""
+
+    done: int
+    notes: list[tuple[int, str]]  # what the worker has logged, with the levels
+    error: str
+
+
+def node_cards(at_least_one: bool = False) -> list[Gpu]:
+    from flux2_te.machine import cards
+
+    if not (found := cards()) and at_least_one:
+        raise Flux2TEError("Ray counts GPUs there, and torch sees none; --device cpu uses its CPUs")
+    return found
+
+
+def check(brief: Brief) -> Spec:
+    """Refuses unless this machine would write the driver's files into the driver's folder."""
+    order = brief.order
+    if not brief.marker.exists():
+        raise Flux2TEError(
+            f"it does not see the job's folder at {order.root}. "
+            "The folder must be on a shared file system, at the same path on every node"
+        )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", Flux2TEWarning)  # the driver has given them
+        spec = resolve(order.options)
+    known = dict(order.digests)
+    here = settings_of(spec, WeightFiles(spec.tensors).identify(known), order.options)
+    order.digests.update(known)
+    if other := [_SUBJECTS.get(key, key) for key in here if here[key] != order.settings[key]]:
+        raise Flux2TEError(
+            f"{spec.checkpoint.name} is not the same there as on the driver's machine "
+            f"(different {' and '.join(other)})"
+        )
+    return spec
+
+
+def check_node(brief: Brief) -> dict[str, str]:
+    """The digests that the check worked out, which spare this node's workers a second read."""
+    check(brief)
+    brief.marker.open("ab").close()
+    return brief.order.digests
+
+
+def errand(version: str, call: bytes) -> tuple[Any, str | None]:
+    """A call's result, or its error. Another release might not even unpickle the call."""
+    if version != VERSION:
+        return None, f"it has flux2-te {VERSION}, and the driver has {version}"
+    function: Callable[[], Any] = pickle.loads(call)
+    try:
+        return function(), None
+    except (Flux2TEError, OSError) as error:
+        return None, str(error)
+
+
+class Worker:
+    """Ray Data's callable. It takes one row that holds a chunk of tasks, and gives one row."""
+
+    def __init__(self, brief: Brief, store: Store, count: int, threads: int | None) -> None:
+        import ray
+
+        self._node, self._error = ray.util.get_node_ip_address(), ""
+        self._records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+        log.addHandler(QueueHandler(self._records))
+        log.setLevel(logging.INFO)
+        actor = ray.get_runtime_context().get_actor_id()
+        self._starts = brief.marker.with_stem(f"{brief.marker.stem}-{actor}")
+        try:
+            spec = check(brief)  # again: Ray may have placed it on a node that joined since
+            self._count_start()
+            if threads:
+                import torch
+
+                torch.set_num_threads(threads)
+            self._writer = Writer(spec, brief.order, store, count)
+        except (Flux2TEError, OSError) as error:
+            self._error = str(error)
+
+    def _count_start(self) -> None:
+        """Ray restarts a worker for ever, even one that dies each time."""
+        again = self._starts.exists()
+        with self._starts.open("ab") as tally:
+            tally.write(b".")
+            if tally.tell() > MOST_STARTS:
+                raise Flux2TEError(
+                    f"it died {MOST_STARTS} times in a row, as when main memory runs out. "
+                    "Try fewer workers or a lower --batch-size"
+                )
+        if again:
+            log.warning("a worker on %s died, and was started again", self._node)
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, list[Any]]:
+        tasks = pickle.loads(batch["tasks"][0])
+        try:
+            if not self._error:
+                self._writer.write(tasks)
+                self._starts.write_bytes(b"")
+        except (Flux2TEError, OSError) as error:
+            self._error = self._error or str(error)
+        notes = []
+        with suppress(queue.Empty):
+            while record := self._records.get_nowait():
+                notes.append((record.levelno, record.getMessage()))
+        report = Report(
+            len(tasks), notes, self._error and f"the worker on {self._node}: {self._error}"
+        )
+        return {"report": [pickle.dumps(report)]}

@@ -1,0 +1,58 @@
+import random
+
+import pytest
+
+from flux2_te import Flux2TEError
+from flux2_te.checkpoint.config import PUBLISHED
+from flux2_te.jobs.ray.seats import Node, Seats, chunk_size, common_precision, seat
+from flux2_te.plan import Gpu
+
+HEAD, SMALL, LARGE = Node("h", "", 0, 0), Node("s", "", 8, 0), Node("l", "", 32, 4)
+H100, T4 = Gpu("H100", 90, 0), Gpu("T4", 75, 0)
+
+
+@pytest.mark.parametrize(
+    ("asked", "device", "nodes", "expected"),
+    [
+        (None, "auto", [HEAD, SMALL, LARGE, LARGE], Seats(8, None, [LARGE, LARGE])),
+        (3, "cuda", [SMALL, LARGE], Seats(3, None, [LARGE])),
+        (None, "auto", [HEAD, SMALL, SMALL], Seats(2, 8, [SMALL, SMALL])),
+        (5, "cpu", [SMALL, LARGE], Seats(5, 8, [SMALL, LARGE])),
+        (2, "cpu", [SMALL, LARGE], Seats(2, 16, [LARGE])),
+    ],
+)
+def test_seats(asked, device, nodes, expected):
+    assert seat(asked, device, nodes, "it") == expected
+
+
+@pytest.mark.parametrize(
+    ("asked", "device", "nodes", "message"),
+    [
+        (5, "auto", [LARGE], "each needs a GPU, and it has 4"),
+        (1, "cuda", [SMALL], "it has no GPUs"),
+        (9, "auto", [HEAD, SMALL], "each needs a CPU, and it has 8"),
+        (None, "auto", [HEAD], "each needs a CPU, and it has 0"),
+    ],
+)
+def test_workers_that_would_wait_for_ever_are_refused(asked, device, nodes, message):
+    with pytest.raises(Flux2TEError, match=message):
+        seat(asked, device, nodes, "it")
+
+
+def test_the_precision_suits_every_card():
+    config = PUBLISHED["klein-4b"]
+    assert [common_precision("auto", c, config) for c in ([], [H100] * 2)] == ["fp32", "bf16"]
+    assert common_precision("fp32", [H100, T4], config) == "fp32"
+    with pytest.raises(Flux2TEError, match="bf16 on H100 and fp32 on T4; name one"):
+        common_precision("auto", [H100, T4], config)
+    with pytest.raises(Flux2TEError, match="T4 is sm_75"):
+        common_precision("fp8", [H100, T4], config)
+
+
+def test_chunks_are_whole_batches_and_reach_every_worker():
+    draw = random.Random(0)
+    for _ in range(500):
+        tasks, workers, batch = draw.randint(1, 10**5), draw.randint(1, 64), draw.randint(1, 600)
+        size = chunk_size(tasks, Seats(workers, draw.choice([None, 1]), []), batch)
+        assert size % batch == 0 < size <= max(batch, 480)
+        assert size == batch or tasks // size >= workers
