@@ -6,17 +6,14 @@ import secrets
 import signal
 import socket
 import tempfile
-import time
 import warnings
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
-import psutil
-
 from flux2_te.errors import Flux2TEError
+from flux2_te.jobs.ray.janitor import janitor
 
 _ANY_RAY = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # it would upload the working folder
@@ -29,6 +26,7 @@ _PRIVATE_RAY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",  # or any user of the machine could run code as this one
     "RAY_memory_monitor_refresh_ms": "0",  # it would kill workers where a plain job carries on
+    "RAY_worker_niceness": "0",
 }
 NO_TPUS = {"TPU": 0}  # given a TPU, Ray asks Google's metadata service about it
 
@@ -71,39 +69,28 @@ def _connected(address: str, **settings: Any) -> Iterator[None]:
         ray.shutdown()
 
 
-def _end(processes: Collection[psutil.Process]) -> None:
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    deadline = time.monotonic() + 30  # one that is stuck in a disk's driver cannot be killed
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.01)
-
-
 @contextmanager
 def private(workers: int, gpus: int) -> Iterator[None]:
     # Not TMPDIR, which is often too long: Ray's sockets go in here, and their paths have 107 bytes.
     parent = os.environ.get("RAY_TMPDIR", "/tmp" if os.name == "posix" else None)
-    descendants = partial(psutil.Process().children, recursive=True)
-    others, rays = set(descendants()), set[psutil.Process]()
-    with ExitStack() as stack:
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="flux2-te-", dir=parent))
-        stack.enter_context(kept_private(secrets.token_hex(32)))
-        stack.callback(_end, rays)  # workers and agents would outlive the shutdown, as orphans
-        stack.enter_context(
-            _connected(
-                "local",
-                num_cpus=workers,  # Ray starts an idle process for each
-                num_gpus=gpus,
-                resources=dict(NO_TPUS),
-                include_dashboard=False,
-                _temp_dir=scratch,
-            )
-        )
-        stack.callback(lambda: rays.update(set(descendants()) - others))
-        yield
+    scratch = os.path.abspath(tempfile.mkdtemp(prefix="flux2-te-", dir=parent))  # noqa: PTH100
+    with (
+        janitor(scratch) as hand_over,
+        kept_private(secrets.token_hex(32)),
+        _connected(
+            "local",
+            num_cpus=workers,  # Ray starts an idle process for each
+            num_gpus=gpus,
+            resources=dict(NO_TPUS),
+            include_dashboard=False,
+            _temp_dir=scratch,
+        ),
+    ):
+        hand_over()
+        try:
+            yield
+        finally:
+            hand_over()  # the workers too, which Ray's shutdown would make orphans
 
 
 @contextmanager

@@ -152,10 +152,11 @@ class RayCrew:
             batch_size=1,
             num_cpus=reserved if seats.threads else 0,
             num_gpus=0 if seats.threads else 1,
-            # A second call at once keeps the card busy while the first one's files are written.
+            # A second call at once keeps a card busy while the first one's files are written. On
+            # a CPU it would bring a second OpenMP team, which slows both.
             compute=ray.data.ActorPoolStrategy(
                 size=seats.count,
-                max_concurrent_calls_per_actor=2,
+                max_concurrent_calls_per_actor=1 if seats.threads else 2,
                 max_tasks_in_flight_per_actor=2,
                 enable_true_multi_threading=True,
             ),

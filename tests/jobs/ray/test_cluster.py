@@ -106,6 +106,7 @@ def test_the_docs_own_pipeline(cluster):
     (example,) = re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
     example = example.replace('"klein-4b"', '"tiny", "max_length": 48, "device": "cpu"')
     example = example.replace("num_gpus=1", "num_cpus=1").replace("size=8", "size=1")
+    example = example.replace("/shared", str(Path.cwd()))
     Path("captions.csv").write_text("id,caption\n1,a fox\n2,a dog in the snow\n")
     check = """
 from flux2_te import Encoder

@@ -57,6 +57,7 @@ def test_a_killed_driver_takes_ray_with_it_and_either_kind_of_job_resumes(scratc
     job.kill()
     run.until(lambda: not run.alive(everyone))
     job.communicate()
+    assert not list(scratch.iterdir())
     assert 10 < (done := len(run.stored())) < 191
     shutil.copytree("out", "copy")
     assert f"{191 - done} written, {done} already there" in cli(*JOB, "-o", "copy/", *flags).err
