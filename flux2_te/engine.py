@@ -14,9 +14,9 @@ from flux2_te.errors import Flux2TEError, Flux2TEWarning
 from flux2_te.machine import probe
 from flux2_te.model.forward import Ops
 from flux2_te.model.placement import loading_weights
+from flux2_te.model.rotary import layer_tables
 from flux2_te.model.torch_ops import TorchOps
 from flux2_te.model.trunk import Trunk
-from flux2_te.model.weights import Rotary
 from flux2_te.options import Options
 from flux2_te.plan import Plan, make_plan
 from flux2_te.spec import Spec
@@ -99,13 +99,13 @@ def start(spec: Spec, options: Options) -> Engine:
         explaining_gpu_errors("lower --max-memory, or use --device cpu"),
         loading_weights(spec.config, spec.tensors, max(spec.taps), plan) as weights,
     ):
-        rotary = Rotary.build(spec.config, spec.max_length, plan.device)
-        ops: Ops = TorchOps(spec.config, rotary)
+        rotaries = layer_tables(spec.config, spec.max_length, plan.device)
+        ops: Ops = TorchOps(spec.config)
         if plan.backend == "triton":
             try:
                 from flux2_te.kernels.warmup import ready_ops
 
-                ops = ready_ops(spec.config, rotary, weights.example)
+                ops = ready_ops(spec.config, rotaries[0], weights.example)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # whatever a broken Triton, compiler or cache folder raises
@@ -113,7 +113,7 @@ def start(spec: Spec, options: Options) -> Engine:
                 machine = replace(machine, triton_problem=f"Triton failed to start ({cause})")
                 fallback = make_plan(options, machine, spec.config, spec.taps).fallback
                 plan = replace(plan, backend="torch", graphs=False, fallback=fallback)
-        trunk = Trunk(weights, ops, plan, spec)
+        trunk = Trunk(weights, ops, rotaries, plan, spec)
     unexpected = plan.fallback and plan.device.startswith("cuda")
     log.log(logging.WARNING if unexpected else logging.INFO, "%s", plan.describe())
     if plan.streamed_layers and plan.device != "cpu":

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import torch
 
-from flux2_te.plan import Gpu, Machine
+from flux2_te.options import Options
+from flux2_te.plan import Gpu, Machine, triton_obstacle
 
 
 def probe(device: str) -> Machine:
     """The machine, as far as `device` concerns it: no other card is opened."""
-    interpreter = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+    interpreter = _interpreting()
     problem = _triton_problem(interpreter)
     wants_cuda = device not in ("cpu", "mps")
     count = torch.cuda.device_count() if wants_cuda and torch.cuda.is_available() else 0
@@ -39,6 +40,16 @@ def cards() -> list[Gpu]:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     found = map(torch.cuda.get_device_properties, range(count))
     return [Gpu(card.name, 10 * card.major + card.minor, card.total_memory) for card in found]
+
+
+def probe_triton(capability: int) -> str | None:
+    """Why a card cannot run the kernels, if it cannot."""
+    machine = Machine(triton_problem=_triton_problem(False), interpreter=_interpreting())
+    return triton_obstacle(Options(), machine, Gpu("the card", capability, 0), "bf16")
+
+
+def _interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
 def _triton_problem(interpreter: bool) -> str | None:

@@ -62,7 +62,7 @@ def make_plan(options: Options, machine: Machine, config: Config, taps: tuple[in
     device = _device(options.device, machine)
     gpu = machine.gpu if device.startswith("cuda") else None
     precision = choose_precision(options.precision, device, gpu, config)
-    obstacle = _triton_obstacle(options, machine, gpu, precision)
+    obstacle = triton_obstacle(options, machine, gpu, precision)
     if obstacle and options.backend == "triton":
         raise Flux2TEError(f"--backend triton cannot run: {obstacle}")
     backend = "torch" if obstacle or options.backend == "torch" else "triton"
@@ -153,7 +153,7 @@ def choose_precision(asked: str, device: str, gpu: Gpu | None, config: Config) -
     return asked
 
 
-def _triton_obstacle(
+def triton_obstacle(
     options: Options, machine: Machine, gpu: Gpu | None, precision: str
 ) -> str | None:
     if machine.interpreter and (gpu or options.backend == "triton"):

@@ -67,6 +67,8 @@ class Spec:
         config = self.config
         sizes = (config.heads, config.kv_heads, config.head_size, config.eps, config.theta)
         digest = hashlib.sha256(repr(sizes).encode())
+        if config.variations:
+            digest.update(repr(config.variations).encode())
         for name, tensor in sorted(self.tensors.items()):
             digest.update(repr((name, tensor.shape)).encode() + tensor.sample())
         return digest.hexdigest()

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 
 from flux2_te import Encoder
 from flux2_te.accuracy import group_errors
+from flux2_te.checkpoint.config import ACTIVATION_NAMES
 from tests import references as ref
 
 CAPTIONS = [
@@ -66,6 +67,7 @@ def test_qwen3_in_fp32_and_bf16(qwen):
         ({"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}, (1, 3)),
         ({"num_key_value_heads": 1, "head_dim": 10, "dtype": torch.float16}, (3,)),
         ({"family": "llama", "attention_bias": True, "mlp_bias": True}, (3, 4)),
+        *(({"hidden_act": name}, (3,)) for name in ACTIVATION_NAMES),
         ({"family": "mistral", "sliding_window": 77, "rms_norm_eps": 0.1}, (3,)),
     ],
 )

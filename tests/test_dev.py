@@ -29,6 +29,13 @@ def test_fp32_and_bf16(dev):
     )
 
 
+def test_pad_rows_take_the_configs_activation(tmp_path):
+    folder = mistral.save(tmp_path, hidden_act="gelu", num_hidden_layers=3)
+    truth = mistral.diffusers_embeds(ref.load_model(folder), folder / "tokenizer.json", taps=(2,))
+    out = Encoder.load(folder, layers=[2], precision="fp32").encode(mistral.PROMPTS)
+    ref.assert_fp32_agrees(out, truth, taps=1)
+
+
 def test_pad_rows_are_on_the_left_and_are_one_vector(dev):
     encoder = Encoder.load(dev[0], batch_size=3)
     a, b, again = (encoder.encode(p) for p in ("a fox", mistral.PROMPTS, "a fox"))

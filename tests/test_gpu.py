@@ -118,6 +118,15 @@ def test_offsets_past_32_bits(data, monkeypatch, precision, hopper):
     assert ((out[-1].float() - out[0].float()).norm(dim=-1) <= 0.02 * out[0].norm(dim=-1)).all()
 
 
+def test_a_graph_can_be_captured_by_a_thread_that_has_run_nothing():
+    from concurrent.futures import ThreadPoolExecutor
+
+    encoder = Encoder.load("tiny", max_length=48)
+    first = encoder.encode("a fox").prompt_embeds
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(encoder.encode, "a fox").result().prompt_embeds, first)
+
+
 def test_the_torch_backend_on_a_card(qwen):
     prompts = ["", "a red fox"]
     truth = ref.diffusers_embeds(ref.load_model(qwen), ref.load_tokenizer(qwen), prompts)

@@ -33,11 +33,9 @@ def test_it_says_when_the_reference_is_our_own(cli, qwen):
 
 
 def test_a_wrong_path_fails(cli, qwen, monkeypatch):
-    from flux2_te.model.weights import Rotary
+    from flux2_te.model.rotary import Rotary
 
-    monkeypatch.setattr(
-        Rotary, "__init__", lambda self, cos, sin: vars(self).update(cos=cos, sin=-sin)
-    )
+    monkeypatch.setattr("flux2_te.model.rotary.Rotary", lambda cos, sin: Rotary(cos, -sin))
     result = cli("verify", "--model", qwen, *SHORT)
     assert result.code == 1 and len(failures(result)) == 6
 

@@ -11,12 +11,15 @@ from flux2_te.engine import Engine
 from flux2_te.model import torch_ops
 from flux2_te.model.forward import Ops, Residual
 from flux2_te.model.fp8 import quantize_rows
+from flux2_te.model.rotary import Rotary, layer_tables
 from flux2_te.model.rows import Rows, lay_out
 from flux2_te.model.torch_ops import TorchOps
-from flux2_te.model.weights import DTYPES, Layer, Rotary
+from flux2_te.model.weights import DTYPES, Layer
 
 if TYPE_CHECKING:
     from flux2_te.kernels.ops import TritonOps
+
+_GATES = {"silu": "SwiGLU", "gelu": "GeGLU", "gelu_tanh": "GeGLU", "relu": "ReGLU"}
 
 
 def _plain(result: object) -> Tensor:
@@ -43,8 +46,8 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
     config, device, length = engine.spec.config, engine.trunk.device, engine.spec.max_length
     spans = lay_out(key_counts, length, engine.spec.recipe.pads_left)
     rows, count, keys = Rows.on(device, spans), sum(span.rows for span in spans), sum(key_counts)
-    rotary, dtype = Rotary.build(config, rows.longest, device), DTYPES[engine.plan.arithmetic]
-    oracle, size, hidden = TorchOps(config, rotary), dtype.itemsize, config.hidden
+    rotary, dtype = layer_tables(config, rows.longest, device)[0], DTYPES[engine.plan.arithmetic]
+    oracle, size, hidden = TorchOps(config), dtype.itemsize, config.hidden
     generator = torch.Generator(device).manual_seed(0)
 
     def random(width: int) -> Tensor:
@@ -78,31 +81,40 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
             moved_bytes=2 * count * hidden * size,
         ),
         replace(
-            op("norm, QKV, K rotary", random(hidden), lambda o, x, w: o.qkv(Residual(x), w, rows)),
+            op(
+                "norm, QKV, K rotary",
+                random(hidden),
+                lambda o, x, w: o.qkv(Residual(x), w, rotary, rows),
+            ),
             flops=2 * hidden * (count * config.q_width + keys * 2 * config.kv_width),
             values=without_pad_keys,
         ),
         replace(
-            op("Q rotary, attention", qkv, lambda o, x, w: o.attend(x, w, rows)),
+            op("Q rotary, attention", qkv, lambda o, x, w: o.attend(x, w, rotary, rows)),
             flops=4 * pairs * config.q_width,
             moved_bytes=2 * (count * config.q_width + keys * config.kv_width) * size,
         ),
         add("output matmul, add", "attention_out"),
         replace(
-            op("norm, gate/up, SwiGLU", random(hidden), lambda o, x, w: o.gate(Residual(x), w)),
+            op(
+                f"norm, gate/up, {_GATES[config.activation]}",
+                random(hidden),
+                lambda o, x, w: o.gate(Residual(x), w),
+            ),
             flops=4 * count * hidden * config.mlp_width,
         ),
         add("down matmul, add", "down"),
     ]
     if engine.plan.backend == "triton":
         ops = cast("TritonOps", engine.trunk.ops)
-        cases += _parts(ops, oracle, rows, qkv, random, layer.qkv.scales is not None)
+        cases += _parts(ops, oracle, rotary, rows, qkv, random, layer.qkv.scales is not None)
     return cases
 
 
 def _parts(
     ops: "TritonOps",
     oracle: TorchOps,
+    rotary: Rotary,
     rows: Rows,
     qkv: Tensor,
     random: Callable[[int], Tensor],
@@ -116,21 +128,21 @@ def _parts(
     config, size = ops.config, qkv.element_size()
 
     def our_rotary(x: Tensor, layer: Layer) -> Tensor:
-        rotate_keys(x, layer.k_gain, ops.rotary, rows, config)
+        rotate_keys(x, layer.k_gain, rotary, rows, config)
         return x
 
     def their_rotary(x: Tensor, layer: Layer) -> Tensor:
-        oracle.rotate_keys(x, layer.k_gain, rows)
+        oracle.rotate_keys(x, layer.k_gain, rotary, rows)
         return x
 
     keys, wide = sum(span.keys for span in rows.spans), len(qkv) * config.mlp_width
     cases = [
         Case("K norm, rotary", qkv, our_rotary, their_rotary, 0, 2 * keys * config.kv_width * size),
         Case(
-            "SwiGLU",
+            _GATES[config.activation],
             random(2 * config.mlp_width),
-            lambda x, _: gated_activation(x),
-            lambda x, _: torch_ops.gated_activation(x),
+            lambda x, _: gated_activation(x, config.activation),
+            lambda x, _: torch_ops.gated_activation(x, config.activation),
             moved_bytes=3 * wide * size,
         ),
     ]

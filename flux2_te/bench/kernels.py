@@ -55,11 +55,11 @@ def measure_ceilings(device: torch.device, precision: str) -> Ceilings:
         "copy": partial(torch.neg, source, out=torch.empty_like(source)),
         "matmul": product,
     }
-    times = race({k: graphed(_repeat(w, 8), device) for k, w in works.items()}, device, 3, 0.03)
+    times = race({k: graphed(repeat(w, 8), device) for k, w in works.items()}, device, 3, 0.03)
     return Ceilings(16 * source.nbytes / times["copy"], 16 * side**3 / times["matmul"])
 
 
-def _repeat(work: Work, count: int) -> Work:
+def repeat(work: Work, count: int) -> Work:
     def repeated() -> None:
         for _ in range(count):
             work()
@@ -84,13 +84,19 @@ def measure_kernel(
     for who, count in calls.items():
         turns = itertools.cycle(zip(itertools.cycle(inputs), layers))
         call = partial(lambda f, turns: f(*next(turns)), getattr(case, who), turns)
-        works[who] = graphed(_repeat(call, count), device)
+        works[who] = graphed(repeat(call, count), device)
     times = race(works, device, 3, 0.005)
     seconds, torch_seconds = (times[who] / count for who, count in calls.items())
+    rate = against_ceiling(case.flops, case.moved_bytes, seconds, ceilings)
+    return KernelRow(case.name, prompts, error, seconds, torch_seconds, *rate)
+
+
+def against_ceiling(
+    flops: float, moved_bytes: float, seconds: float, ceilings: Ceilings
+) -> tuple[float, str, float]:
+    """The rate, its unit and its share, of whichever ceiling binds."""
     floor, amount, unit = max(
-        (case.flops / ceilings.flops_per_second, case.flops / 1e12, "TFLOP/s"),
-        (case.moved_bytes / ceilings.bytes_per_second, case.moved_bytes / 1e9, "GB/s"),
+        (flops / ceilings.flops_per_second, flops / 1e12, "TFLOP/s"),
+        (moved_bytes / ceilings.bytes_per_second, moved_bytes / 1e9, "GB/s"),
     )
-    return KernelRow(
-        case.name, prompts, error, seconds, torch_seconds, amount / seconds, unit, floor / seconds
-    )
+    return amount / seconds, unit, floor / seconds

@@ -29,6 +29,7 @@ def transformers_model(spec: Spec, device: torch.device, dtype: torch.dtype) -> 
         num_key_value_heads=config.kv_heads,
         head_dim=config.head_size,
         vocab_size=config.vocabulary,
+        hidden_act=config.activation.replace("gelu_tanh", "gelu_pytorch_tanh"),
         rms_norm_eps=config.eps,
         rope_parameters={"rope_type": "default", "rope_theta": config.theta},
         attention_bias=config.attention_bias,

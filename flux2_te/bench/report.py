@@ -6,6 +6,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from flux2_te.bench.kernels import KernelRow
+from flux2_te.bench.library import LibraryRow
 from flux2_te.bench.prompts import MATMULS
 from flux2_te.bench.run import Report
 
@@ -21,6 +23,14 @@ def _small(error: float | None) -> str:
     return "-" if error is None else f"{error:.1e}"
 
 
+def _timings(row: KernelRow | LibraryRow, *peers: float | None) -> list[str]:
+    times = ["-" if each is None else f"{each * 1e6:,.1f}" for each in (row.seconds, *peers)]
+    rate = ["-", "-"]
+    if row.rate is not None:
+        rate = [f"{row.rate:,.{0 if row.rate >= 10 else 2}f} {row.unit}", f"{row.share:.0%}"]
+    return [times[0] if row.seconds else "WRONG", *times[1:], *rate, _small(row.error)]
+
+
 def print_report(report: Report) -> None:
     console = Console(markup=False, highlight=False, emoji=False, width=100)
     console.print(f"{report.model} on {report.device}, {report.backend} backend")
@@ -33,15 +43,14 @@ def print_report(report: Report) -> None:
         )
         table = _table("kernel", "prompts", "us", "torch us", "rate", "ceiling", "error")
         for row in rows:
-            timings = ["WRONG", "", "", ""]
-            if row.seconds and row.torch_seconds and row.rate is not None:
-                timings = [
-                    f"{row.seconds * 1e6:,.1f}",
-                    f"{row.torch_seconds * 1e6:,.1f}",
-                    f"{row.rate:,.{0 if row.rate >= 10 else 2}f} {row.unit}",
-                    f"{row.share:.0%}",
-                ]
-            table.add_row(row.name, str(row.prompts), *timings, _small(row.error))
+            timings = _timings(row, row.torch_seconds)
+            table.add_row(row.name, str(row.prompts), *timings)
+        console.print(table)
+    for precision, parts in report.library.items():
+        headings = ("us", "torch us", "compiled us", "rate", "ceiling", "error")
+        table = _table(f"flux2_te.kernels, {precision}", *headings)
+        for part in parts:
+            table.add_row(part.name, *_timings(part, part.torch_seconds, part.compiled_seconds))
         console.print(table)
     table = _table("whole prompts", "prompts", "ms a prompt", "x matmuls", "differs by")
     for whole in report.whole_prompts:

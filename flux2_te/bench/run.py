@@ -15,6 +15,7 @@ import torch
 
 from flux2_te.bench.cases import make_cases
 from flux2_te.bench.kernels import Ceilings, KernelRow, measure_ceilings, measure_kernel
+from flux2_te.bench.library import LibraryRow, measure_library
 from flux2_te.bench.prompts import PromptRow, measure_prompts
 from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.engine import Engine, explaining_gpu_errors, start
@@ -38,6 +39,7 @@ class Report:
     ceilings: dict[str, Ceilings]  # by precision, as are the kernels
     kernels: dict[str, list[KernelRow]]
     whole_prompts: list[PromptRow]
+    library: dict[str, list[LibraryRow]]  # by arithmetic
 
 
 def _made_up_prompts(engine: Engine) -> list[str]:
@@ -85,6 +87,8 @@ def run_benchmark(
         ].vocabulary
         checkpoint = RandomCheckpoint(f"{shape} shape", replace(config, vocabulary=vocabulary))
     spec = resolve(options, checkpoint)
+    if with_peers and spec.config.named_thetas:
+        raise Flux2TEError(f"--peers: transformers' {spec.config.family} has only one rope theta")
     engines = [start(spec, replace(options, precision=precision)) for precision in precisions]
     device, sizes = engines[0].trunk.device, sorted({1, engines[0].plan.batch_size})
     source, texts = "from a file" if texts else "made up", texts or _made_up_prompts(engines[0])
@@ -104,6 +108,12 @@ def run_benchmark(
             ]
         right = [e for e in engines if all(row.seconds for row in kernels[e.plan.precision])]
         whole = measure_prompts(right, texts, sizes, with_peers) if right else []
+        # It has no FP8, and its sizes are its own, which a cap on memory may not allow.
+        kinds = [] if options.max_memory else {engine.plan.arithmetic for engine in engines}
+        library = {}
+        for kind in sorted(kinds):
+            ceilings[kind] = limits = ceilings.get(kind) or measure_ceilings(device, kind)
+            library[kind] = measure_library(device, kind, limits, with_peers)
     return Report(
         model=spec.checkpoint.name,
         device=machine.gpu.name if machine.gpu else f"{device.type} ({platform.machine()})",
@@ -114,4 +124,5 @@ def run_benchmark(
         ceilings=ceilings,
         kernels=kernels,
         whole_prompts=whole,
+        library=library,
     )

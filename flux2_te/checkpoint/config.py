@@ -9,6 +9,17 @@ from flux2_te.errors import Flux2TEError
 FAMILIES = ("qwen3", "llama", "mistral")
 MAX_HEAD_SIZE = 256  # attention holds whole heads on chip
 
+ACTIVATION_NAMES = {  # transformers' names, and ours
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
+    **dict.fromkeys(
+        ("gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast", "gelu_accurate"),
+        "gelu_tanh",
+    ),
+    "relu": "relu",
+}
+
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
@@ -27,6 +38,21 @@ class Config:
     attention_bias: bool = False
     mlp_bias: bool = False
     windows: tuple[tuple[int, int], ...] = ()  # (layer, sliding window), where there is one
+    activation: str = "silu"
+    named_thetas: tuple[tuple[str, float], ...] = ()  # of layer types that differ from `theta`
+    layer_types: tuple[str, ...] = ()  # given with those
+    interleaved: bool = False  # rotary pairs neighbours, not halves; no config.json can say so
+
+    @property
+    def variations(self) -> dict[str, Any]:
+        """How it computes unlike FLUX.2's encoders. Stored hashes cover this only if it is set."""
+        named = dict(self.named_thetas)
+        found = {
+            "activation": self.activation != "silu" and self.activation,
+            "layer_thetas": [named.get(kind, self.theta) for kind in self.layer_types],
+            "interleaved": self.interleaved,
+        }
+        return {key: value for key, value in found.items() if value}
 
     @property
     def qk_norm(self) -> bool:
@@ -97,6 +123,10 @@ def _section(raw: dict[str, Any], key: str) -> dict[str, Any]:
     return section
 
 
+def _nested(rope: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return {kind: value for kind, value in rope.items() if isinstance(value, dict)}
+
+
 def _refuse_unimplemented(raw: dict[str, Any]) -> None:
     for key in _EXPERT_KEYS:
         if raw.get(key):
@@ -113,18 +143,21 @@ def _refuse_unimplemented(raw: dict[str, Any]) -> None:
             f"checkpoints quantised with {method or quantization} are not implemented; the one "
             "quantization_config that is read is fp8 in blocks of 128 x 128"
         )
-    for key in ("rope_scaling", "rope_parameters"):
-        rope = _section(raw, key)
+    ropes = {key: _section(raw, key) for key in ("rope_scaling", "rope_parameters")}
+    if _nested(ropes["rope_scaling"]):
+        raise ValueError("rope scaling is not implemented (rope_scaling has layer types)")
+    ropes |= {f"rope_parameters.{k}": v for k, v in _nested(ropes["rope_parameters"]).items()}
+    for key, rope in ropes.items():
         kind = rope.get("rope_type", rope.get("type", "default"))
         if kind != "default":
             raise ValueError(f"rope scaling is not implemented ({key} has type {kind!r})")
-        if any(isinstance(value, dict) for value in rope.values()):
-            raise ValueError(f"{key} for each layer type are not implemented")
-    for section in (raw, _section(raw, "rope_parameters")):
+    for section in (raw, *ropes.values()):
         if section.get("partial_rotary_factor") not in (None, 1):
             raise ValueError("partial_rotary_factor is not implemented")
-    if raw.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise ValueError(f"hidden_act {raw['hidden_act']!r} is not implemented; only silu is")
+    if raw.get("hidden_act", "silu") not in tuple(ACTIVATION_NAMES):
+        raise ValueError(
+            f"hidden_act {raw['hidden_act']!r} is not implemented; SiLU, GELU and ReLU are"
+        )
     if raw.get("is_causal") is False:
         raise ValueError("bidirectional attention is not implemented (is_causal is false)")
 
@@ -135,7 +168,7 @@ def _windows(raw: dict[str, Any], depth: int) -> tuple[tuple[int, int], ...]:
     if not isinstance(kinds, list):
         raise ValueError(f"layer_types must be a list, not {kinds!r}")
     for kind in kinds:
-        if kind not in ("full_attention", "sliding_attention"):
+        if kind not in _LAYER_TYPES:
             raise ValueError(f"layer_types holds {kind!r}, which is not implemented")
     family = raw["model_type"]
     slides = family == "mistral" or (family == "qwen3" and raw.get("use_sliding_window"))
@@ -150,6 +183,30 @@ def _windows(raw: dict[str, Any], depth: int) -> tuple[tuple[int, int], ...]:
     return tuple((i, window) for i in range(first, depth))
 
 
+def _thetas(raw: dict[str, Any], depth: int, sliding: set[int]) -> dict[str, Any]:
+    """The innermost theta wins. transformers' default of 10000 would be silently wrong."""
+    rope = _section(raw, "rope_parameters")
+    shared = raw.get("rope_theta") if rope.get("rope_theta") is None else rope["rope_theta"]
+    if not rope.keys() & _LAYER_TYPES and not _nested(rope):
+        return {"theta": float(_positive(rope, "rope_theta", shared, whole=False))}
+    if unknown := _nested(rope).keys() - _LAYER_TYPES:
+        raise ValueError(f"rope_parameters holds {min(unknown)!r}, which is no layer type")
+    kinds = raw.get("layer_types") or [_LAYER_TYPES[layer in sliding] for layer in range(depth)]
+    if len(kinds) != depth:
+        raise ValueError(f"layer_types has {len(kinds)} entries for {depth} layers")
+    thetas = {}
+    for kind in dict.fromkeys(kinds):
+        if rope.get(kind, {}) is None:
+            raise ValueError(f"layers without rotary are not implemented ({kind} is null)")
+        try:
+            thetas[kind] = float(_positive(_section(rope, kind), "rope_theta", shared, whole=False))
+        except ValueError as error:
+            raise ValueError(f"rope_parameters for {kind}: {error}") from None
+    theta = thetas[kinds[0]]
+    named = tuple((kind, other) for kind, other in thetas.items() if other != theta)
+    return {"theta": theta, "named_thetas": named, "layer_types": tuple(kinds) if named else ()}
+
+
 def _parse(raw: dict[str, Any]) -> Config:
     family = raw["model_type"]
     hidden, heads = _positive(raw, "hidden_size"), _positive(raw, "num_attention_heads")
@@ -160,9 +217,7 @@ def _parse(raw: dict[str, Any]) -> Config:
         raise ValueError(f"num_key_value_heads ({kv_heads}) must divide the {heads} heads")
     if head_size % 2 or head_size > MAX_HEAD_SIZE:
         raise ValueError(f"head_dim must be even and at most {MAX_HEAD_SIZE}, not {head_size}")
-    # transformers 5 nests theta, and that wins. Its default of 10000 would be silently wrong.
-    rope = _section(raw, "rope_parameters")
-    theta = _positive(rope, "rope_theta", raw.get("rope_theta"), whole=False)
+    windows = _windows(raw, depth)
     return Config(
         family=family,
         hidden=hidden,
@@ -173,8 +228,9 @@ def _parse(raw: dict[str, Any]) -> Config:
         head_size=head_size,
         vocabulary=_positive(raw, "vocab_size"),
         eps=float(_positive(raw, "rms_norm_eps", 1e-6, whole=False)),
-        theta=float(theta),
         attention_bias=family != "mistral" and bool(raw.get("attention_bias")),
         mlp_bias=family == "llama" and bool(raw.get("mlp_bias")),
-        windows=_windows(raw, depth),
+        windows=windows,
+        activation=ACTIVATION_NAMES[raw.get("hidden_act", "silu")],
+        **_thetas(raw, depth, {layer for layer, _ in windows}),
     )

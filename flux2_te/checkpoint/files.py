@@ -1,6 +1,7 @@
 """A checkpoint in the diffusers or the transformers layout, sharded or not."""
 
 import json
+from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -53,33 +54,42 @@ class FileCheckpoint:
 
     def tensors(self, last_tap: int) -> dict[str, Stored]:
         """The checked tensors up to `last_tap`. No other shard is fetched or opened."""
-        names = ("model.safetensors", "model.safetensors.index.json")  # transformers' order
-        listing = self.source.find(*(self._folder + name for name in names))
-        if listing is None:
-            raise Flux2TEError(
-                f"{self.name} has neither {self._folder}{names[0]} nor {self._folder}{names[1]}. "
-                "Pickled weights (.bin, .pt) are never loaded"
-            )
-        single = listing.name == names[0]
-        files = dict.fromkeys(read_shard(listing), names[0]) if single else _read_index(listing)
-        shards: dict[str, tuple[Path, dict[str, FileTensor]]] = {}
-
-        def open_tensor(name: str) -> FileTensor:
-            file = files[name]
-            if file not in shards:
-                if (path := self.source.find(self._folder + file)) is None:
-                    raise Flux2TEError(f"the shard {file} is missing, and {listing} lists it")
-                shards[file] = path, read_shard(path)
-            path, tensors = shards[file]
-            if name not in tensors:
-                raise Flux2TEError(f"{path}: the tensor {name} is missing")
-            return tensors[name]
-
+        listing, files, open_tensor = list_tensors(self.source, self._folder)
+        single = listing.suffix == ".safetensors"
         metadata = read_shard_and_metadata(listing)[1] if single else {}
         found = TensorSet(str(listing), files, open_tensor, metadata)
         # Mistral is passed around pruned. Elsewhere a final norm that is missing is a fault.
         has_norm = found.has(FINAL_NORM) or self.config.family != "mistral"
         return found.weights(needed_shapes(self.config, last_tap, has_norm))
+
+
+def list_tensors(
+    source: Source, folder: str = ""
+) -> tuple[Path, Collection[str], Callable[[str], FileTensor]]:
+    """The file that lists a model's tensors, their names, and a function that opens one."""
+    names = ("model.safetensors", "model.safetensors.index.json")  # transformers' order
+    listing = source.find(*(folder + name for name in names))
+    if listing is None:
+        raise Flux2TEError(
+            f"{source.name} has neither {folder}{names[0]} nor {folder}{names[1]}. "
+            "Pickled weights (.bin, .pt) are never loaded"
+        )
+    single = listing.name == names[0]
+    files = dict.fromkeys(read_shard(listing), names[0]) if single else _read_index(listing)
+    shards: dict[str, tuple[Path, dict[str, FileTensor]]] = {}
+
+    def open_tensor(name: str) -> FileTensor:
+        file = files[name]
+        if file not in shards:
+            if (path := source.find(folder + file)) is None:
+                raise Flux2TEError(f"the shard {file} is missing, and {listing} lists it")
+            shards[file] = path, read_shard(path)
+        path, tensors = shards[file]
+        if name not in tensors:
+            raise Flux2TEError(f"{path}: the tensor {name} is missing")
+        return tensors[name]
+
+    return listing, files, open_tensor
 
 
 def _read_index(path: Path) -> dict[str, str]:

@@ -75,15 +75,18 @@ class Hub:
         raise Flux2TEError(f"{problem}, or {self._other_ways}")
 
 
+def is_hub_id(name: str) -> bool:
+    shaped = re.fullmatch(r"\w([\w.-]{0,94}\w)?/\w([\w.-]{0,94}\w)?", name, re.ASCII)
+    return bool(shaped) and not ("--" in name or ".." in name or name.endswith(".git"))
+
+
 def open_source(model: str) -> Source:
     if model in PRESETS:
         return Hub(PRESETS[model])
     path = user_path(model)
     if model and path.is_dir():
         return Folder(path.resolve())
-    if re.fullmatch(r"\w([\w.-]{0,94}\w)?/\w([\w.-]{0,94}\w)?", model, re.ASCII) and not (
-        "--" in model or ".." in model or model.endswith(".git")
-    ):
+    if is_hub_id(model):
         return Hub(model)
     raise Flux2TEError(
         f"--model {model!r} is not a file, a folder, a hub id (owner/name), "

@@ -34,7 +34,7 @@ def bench(
         str | None, typer.Option(metavar="PATH", help="Prompts to time, in place of made-up ones.")
     ] = None,
     peers: Annotated[
-        bool, typer.Option("--peers", help="Also time diffusers and compiled transformers.")
+        bool, typer.Option("--peers", help="Also time diffusers and torch.compile.")
     ] = False,
     json_path: Annotated[
         Path | None, typer.Option("--json", metavar="PATH", help="Save everything as JSON.")
@@ -86,7 +86,9 @@ def bench(
             saved.file.write(json.dumps(record, indent=1).encode())
         if drawn:
             draw_report(report, drawn.file, drawn.path.suffix.lower()[1:])
-    if wrong := {row.name for rows in report.kernels.values() for row in rows if not row.seconds}:
+    wrong = {row.name for rows in report.kernels.values() for row in rows if not row.seconds}
+    wrong |= {row.name for rows in report.library.values() for row in rows if not row.seconds}
+    if wrong:
         raise Flux2TEError(
             f"wrong results on this device, so not timed: {'; '.join(sorted(wrong))}"
         )

@@ -4,7 +4,7 @@ The plain job and every Ray worker run this same code.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,12 +30,12 @@ Store = Callable[[Path, Task, Contents, memoryview], None]
 
 def settings_of(spec: Spec, weights_sha256: str, options: Options) -> dict[str, Any]:
     """All that decides a file's values but its text. A change here renames every user's files."""
-    config = asdict(spec.config)
-    recipe = spec.recipe
+    config, recipe = spec.config, spec.recipe
+    sizes = ("heads", "kv_heads", "head_size", "eps", "theta")
     return {
         "format_version": FORMAT_VERSION,
         "weights_sha256": weights_sha256,
-        "config": {key: config[key] for key in ("heads", "kv_heads", "head_size", "eps", "theta")},
+        "config": {key: getattr(config, key) for key in sizes} | config.variations,
         "tokenizer_sha256": spec.tokenizer_sha256,
         "recipe": [recipe.name, recipe.before, recipe.after, recipe.pad_token],
         "layers": list(spec.taps),

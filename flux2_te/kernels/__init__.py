@@ -1,1 +1,28 @@
-"""The trunk's ops in Triton, one kernel family to a file."""
+"""Triton kernels, one family to a file. The names in `__all__` are public.
+
+They are imported on first use: the commands import this package before torch, to start it sooner.
+"""
+
+from typing import TYPE_CHECKING
+
+__all__ = ["feed_forward", "load_feed_forward", "rotary_embedding", "rotary_tables"]
+
+if TYPE_CHECKING:
+    from flux2_te.checkpoint.feed_forward import load_feed_forward
+    from flux2_te.kernels.library import feed_forward, rotary_embedding
+    from flux2_te.model.rotary import rotary_tables
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from flux2_te.checkpoint.feed_forward import load_feed_forward
+        from flux2_te.kernels.library import feed_forward, rotary_embedding
+        from flux2_te.model.rotary import rotary_tables
+
+        for function in (feed_forward, load_feed_forward, rotary_embedding, rotary_tables):
+            globals()[function.__name__] = function
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,10 +1,12 @@
-"""What follows a cuBLAS product: FP8's scales and the bias, the gated activation, and
+"""What follows a cuBLAS product: FP8's scales and the bias, the activation, and
 quantisation for the next FP8 matmul.
 
-    out = silu(gate) * up
+    out = act(gate) * up,  or  act(product)
 
 Arithmetic is fp32, with one rounding. The norm and the Triton matmul share these functions.
 """
+
+import math
 
 import torch
 import triton
@@ -15,6 +17,8 @@ from flux2_te.model.forward import Quantized, Unscaled
 from flux2_te.model.fp8 import FP8, FP8_MAX, SMALLEST_PEAK
 
 _FP8_MAX = tl.constexpr(FP8_MAX)
+_TWO_ROOT_2_OVER_PI = tl.constexpr(2 * math.sqrt(2 / math.pi))
+_ROOT_HALF = tl.constexpr(math.sqrt(0.5))
 _SMALLEST_PEAK = tl.constexpr(SMALLEST_PEAK)
 
 
@@ -36,16 +40,30 @@ def scale_and_shift(product, columns, inside, row_scales, weight_scales, bias):
 
 
 @triton.jit
-def gate(gates, ups, COARSE: tl.constexpr):
+def _times_sigmoid(x, y, COARSE: tl.constexpr):
     """COARSE is for FP8: one special-function instruction in place of two, good to 2^-11."""
     if COARSE:
-        half = 0.5 * gates
         tanh = tl.inline_asm_elementwise(
-            "tanh.approx.f32 $0, $1;", "=f,f", [half], tl.float32, True, 1
+            "tanh.approx.f32 $0, $1;", "=f,f", [0.5 * y], tl.float32, True, 1
         )
-        return (half * tanh + half) * ups
+        return 0.5 * x * tanh + 0.5 * x
     else:
-        return gates * tl.sigmoid(gates) * ups
+        return x * tl.sigmoid(y)
+
+
+@triton.jit
+def activate(x, NAME: tl.constexpr, COARSE: tl.constexpr):
+    if NAME == "silu":
+        x = _times_sigmoid(x, x, COARSE)
+    elif NAME == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 u)
+        x = _times_sigmoid(x, x * _TWO_ROOT_2_OVER_PI * (1.0 + 0.044715 * x * x), COARSE)
+    elif NAME == "gelu":
+        x = 0.5 * x * (1.0 + tl.erf(x * _ROOT_HALF))
+    elif NAME == "relu":
+        x = tl.where(x < 0.0, 0.0, x)  # tl.maximum would hide a NaN
+    else:
+        tl.static_assert(NAME is None)
+    return x
 
 
 @triton.jit
@@ -58,6 +76,7 @@ def activation_kernel(
     out_scales,
     WIDTH: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
@@ -66,12 +85,10 @@ def activation_kernel(
     product += row * (2 * WIDTH if GATED else WIDTH)
     scale = 1.0 if row_scales is None else tl.load(row_scales + row)
     y = tl.load(product + columns, inside, 0.0).to(tl.float32)
-    y = scale_and_shift(y, columns, inside, scale, weight_scales, bias)
+    y = activate(scale_and_shift(y, columns, inside, scale, weight_scales, bias), ACTIVATION, False)
     if GATED:
         ups = tl.load(product + WIDTH + columns, inside, 0.0).to(tl.float32)
-        y = gate(
-            y, scale_and_shift(ups, WIDTH + columns, inside, scale, weight_scales, bias), False
-        )
+        y *= scale_and_shift(ups, WIDTH + columns, inside, scale, weight_scales, bias)
     if out_scales is not None:  # the block is then the whole row
         y = to_fp8_range(y, out_scales + row)
     tl.store(out + row * WIDTH + columns, y.to(out.dtype.element_ty), inside)
@@ -84,15 +101,22 @@ def product_arguments(product: Tensor | Unscaled | None) -> tuple[Tensor | None,
     return product, None, None, None
 
 
-def _launch(product: Tensor | Unscaled, out: Tensor, scales: Tensor | None, gated: bool) -> None:
+def _launch(
+    product: tuple[Tensor | None, ...],
+    out: Tensor,
+    scales: Tensor | None,
+    gated: bool,
+    activation: str | None,
+) -> None:
     rows, width = out.shape
     block = 1024 if scales is None else triton.next_power_of_2(width)
-    activation_kernel[(rows, triton.cdiv(width, block))](
-        *product_arguments(product),
+    activation_kernel[(rows, -(-width // block))](
+        *product,
         out,
         scales,
         width,
         gated,
+        activation,
         block,
         num_warps=4 if block <= 2048 else 16,
     )
@@ -102,18 +126,23 @@ def scaled(product: Tensor | Unscaled) -> Tensor:
     if not isinstance(product, Unscaled):
         return product
     out = torch.empty_like(product.product)
-    _launch(product, out, None, False)
+    _launch(product_arguments(product), out, None, False, None)
     return out
 
 
-def gated_activation(product: Tensor | Unscaled) -> Tensor | Quantized:
+def activate_in_place(product: Tensor, bias: Tensor | None, activation: str) -> None:
+    """act(product + bias), of a contiguous [rows, width]."""
+    _launch((product, None, None, bias), product, None, False, activation)
+
+
+def gated_activation(product: Tensor | Unscaled, activation: str) -> Tensor | Quantized:
     """From a contiguous [rows, 2 * width], gates first. An FP8 product gives FP8 rows."""
     if not isinstance(product, Unscaled):
         out = product.new_empty(len(product), product.shape[1] // 2)
-        _launch(product, out, None, True)
+        _launch(product_arguments(product), out, None, True, activation)
         return out
     rows, width = product.product.shape
     codes = product.product.new_empty(rows, width // 2, dtype=FP8)
     quantized = Quantized(codes, torch.empty_like(product.row_scales))
-    _launch(product, *quantized, True)
+    _launch(product_arguments(product), *quantized, True, activation)
     return quantized

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from flux2_te.checkpoint.config import Config
 from flux2_te.kernels.card import Card
-from flux2_te.kernels.rotary import head_constants, load_rotated
+from flux2_te.kernels.rotary import head_constants, load_pairs, load_rotated
+from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows
-from flux2_te.model.weights import Rotary
 
 
 @triton.jit(do_not_specialize=["tiles"])
@@ -34,6 +34,7 @@ def attention_kernel(
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     SLOTS: tl.constexpr,
     KEYS: tl.constexpr,
 ):
@@ -52,10 +53,11 @@ def attention_kernel(
         heads = (kv_head * GROUP + slots % GROUP) * HEAD
         valid = positions < count
         queries = qkv + positions * STRIDE + heads
-        qa, qb = load_rotated(queries, positions, valid, gain, cos, sin, eps, HALF, BLOCK_HALF)
+        qa, qb = load_rotated(
+            queries, positions, valid, gain, cos, sin, eps, HALF, BLOCK_HALF, INTERLEAVED
+        )
         qa, qb = qa.to(qkv.dtype.element_ty), qb.to(qkv.dtype.element_ty)
 
-        half = tl.arange(0, BLOCK_HALF)[None, :]
         whole = tl.arange(0, 2 * BLOCK_HALF)[None, :]
         last_key = tl.minimum(positions, keys - 1)[:, None]
         peak = tl.full([SLOTS], -float("inf"), tl.float32)
@@ -65,8 +67,7 @@ def attention_kernel(
             j = block + tl.arange(0, KEYS)
             k = qkv + j[:, None] * STRIDE + (HEADS + kv_head) * HEAD
             is_key = j[:, None] < keys
-            ka = tl.load(k + half, is_key & (half < HALF), 0.0)
-            kb = tl.load(k + HALF + half, is_key & (half < HALF), 0.0)
+            ka, kb = load_pairs(k, 1, 0, is_key, HALF, BLOCK_HALF, INTERLEAVED)
             v = tl.load(k + KV_HEADS * HEAD + whole, is_key & (whole < HEAD), 0.0)
             scores = tl.dot(qa, ka.T, input_precision="ieee")
             scores = tl.dot(qb, kb.T, scores, input_precision="ieee")

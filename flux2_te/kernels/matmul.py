@@ -1,6 +1,6 @@
 """Hopper's matmul, x @ weight.T, with what follows it done on the fp32 accumulator.
 
-That is FP8's row and column scales, the bias, and then the gated activation or the residual add.
+That is FP8's row and column scales, the bias, and then the activation or the residual add.
 The kernel is persistent and moves every tile by TMA, which also clips tiles at the edges.
 """
 
@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from flux2_te.kernels.activation import gate, scale_and_shift
+from flux2_te.kernels.activation import activate, scale_and_shift
 from flux2_te.kernels.card import Card
 from flux2_te.model.rows import KEY_BLOCK, Rows
 from flux2_te.model.weights import Matrix
@@ -52,6 +52,7 @@ def matmul_kernel(
     K: tl.constexpr,
     KEY_COLUMNS: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ADD: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -76,14 +77,13 @@ def matmul_kernel(
         inside = outputs < N
         scales = 1.0 if x_scales is None else tl.load(x_scales + rows, rows < M, 0.0)
         if GATED:
-            gates, ups = product.reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1).split()
-            result = gate(
-                scale_and_shift(gates, outputs, inside, scales, weight_scales, bias),
-                scale_and_shift(ups, N + outputs, inside, scales, weight_scales, bias),
-                x.dtype.is_fp8(),
-            )
+            result, ups = product.reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1).split()
         else:
-            result = scale_and_shift(product, outputs, inside, scales, weight_scales, bias)
+            result = product
+        result = scale_and_shift(result, outputs, inside, scales, weight_scales, bias)
+        result = activate(result, ACTIVATION, x.dtype.is_fp8())
+        if GATED:
+            result *= scale_and_shift(ups, N + outputs, inside, scales, weight_scales, bias)
         if ADD:
             out.atomic_add([m, n], result.to(out.dtype))  # once an element, so in no order
         else:
@@ -123,6 +123,7 @@ def _launch(
     columns: range,
     keys: tuple[Tensor, int] | tuple[None, int] = (None, 0),
     add: bool = False,
+    activation: str | None = None,
 ) -> None:
     """Compute the tile columns `columns` for every row, and `keys[1]` more for keys alone."""
     (m, k), n = x.shape, out.shape[1]
@@ -145,6 +146,7 @@ def _launch(
         K=k,
         KEY_COLUMNS=keys[1],
         GATED=gated,
+        ACTIVATION=activation,
         ADD=add,
         BLOCK_M=KEY_BLOCK,
         BLOCK_N=block_n,
@@ -174,6 +176,13 @@ def add_matmul(x: Tensor, x_scales: Tensor | None, matrix: Matrix, out: Tensor, 
     _launch(x, x_scales, matrix, out, NARROW, card, columns, add=True)
 
 
+def activated_matmul(
+    x: Tensor, matrix: Matrix, out: Tensor, activation: str, card: Card, tile: Tile = WIDE
+) -> None:
+    columns = range(-(-out.shape[1] // tile.width))
+    _launch(x, None, matrix, out, tile, card, columns, activation=activation)
+
+
 def gated_columns(rows: int, width: int, card: Card) -> dict[Tile, range]:
     """Wide tiles, but for a last wave that would leave half the card idle: that goes narrow."""
     blocks, wide = triton.cdiv(rows, KEY_BLOCK), triton.cdiv(width, WIDE.width // 2)
@@ -188,10 +197,11 @@ def gated_matmul(
     x_scales: Tensor | None,
     matrix: Matrix,
     out: Tensor,
+    activation: str,
     card: Card,
     columns: dict[Tile, range] | None = None,
 ) -> None:
-    """silu(gate) * up, from a matrix that holds the gate's rows and then up's."""
+    """act(gate) * up, from a matrix that holds the gate's rows and then up's."""
     for tile, some in (columns or gated_columns(len(out), out.shape[1], card)).items():
         if some:
-            _launch(x, x_scales, matrix, out, tile, card, some)
+            _launch(x, x_scales, matrix, out, tile, card, some, activation=activation)

@@ -11,14 +11,15 @@ from flux2_te.kernels.attention import attention
 from flux2_te.kernels.card import Card
 from flux2_te.kernels.rotary import rotate_keys
 from flux2_te.model.forward import Quantized, Residual, Unscaled
+from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows
-from flux2_te.model.weights import Layer, Matrix, Rotary
+from flux2_te.model.weights import Layer, Matrix
 
 
 class TritonOps:
-    def __init__(self, config: Config, rotary: Rotary, card: Card) -> None:
-        self.config, self.rotary, self.card = config, rotary, card
-        self._one = rotary.cos.new_ones(())
+    def __init__(self, config: Config, device: torch.device, card: Card) -> None:
+        self.config, self.card = config, card
+        self._one = torch.ones((), dtype=torch.float32, device=device)
 
     def operand(
         self, x: Residual, gain: Tensor | None, matrix: Matrix
@@ -37,7 +38,7 @@ class TritonOps:
         )
         return Unscaled(product, scales, matrix)
 
-    def qkv(self, x: Residual, layer: Layer, rows: Rows) -> Tensor:
+    def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
         matrix, card = layer.qkv, self.card
         h, scales = self.operand(x, layer.attention_gain, matrix)
         if matmul.suits(matrix, card) and (
@@ -47,18 +48,18 @@ class TritonOps:
             matmul.qkv_matmul(h, scales, matrix, qkv, self.config.q_width, rows, card)
         else:
             qkv = scaled(self.cublas(h, scales, matrix))
-        rotate_keys(qkv, layer.k_gain, self.rotary, rows, self.config)
+        rotate_keys(qkv, layer.k_gain, rotary, rows, self.config)
         return qkv
 
-    def attend(self, qkv: Tensor, layer: Layer, rows: Rows) -> Tensor:
-        return attention(qkv, layer.q_gain, self.rotary, rows, self.config, self.card)
+    def attend(self, qkv: Tensor, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
+        return attention(qkv, layer.q_gain, rotary, rows, self.config, self.card)
 
     def gate(self, x: Residual, layer: Layer) -> Tensor | Quantized:
         h, scales = self.operand(x, layer.mlp_gain, layer.gate_up)
         if not matmul.suits(layer.gate_up, self.card):
-            return gated_activation(self.cublas(h, scales, layer.gate_up))
+            return gated_activation(self.cublas(h, scales, layer.gate_up), self.config.activation)
         out = x.total.new_empty(len(h), self.config.mlp_width)
-        matmul.gated_matmul(h, scales, layer.gate_up, out, self.card)
+        matmul.gated_matmul(h, scales, layer.gate_up, out, self.config.activation, self.card)
         return out
 
     def add_product(self, x: Residual, h: Tensor | Quantized, matrix: Matrix) -> None:

@@ -1,7 +1,7 @@
-"""Per-head RMSNorm followed by rotary, which pairs element i with i + head/2.
+"""Per-head RMSNorm followed by rotary, which pairs element i with i + head/2, or 2i with 2i + 1.
 
-    a, b = the halves of norm(head) * gain
-    out = [a cos - b sin, b cos + a sin]
+    a, b = the pairs of norm(head) * gain
+    out = the pairs (a cos - b sin, b cos + a sin)
 
 Arithmetic is fp32, with one rounding. The kernel here rotates keys; attention rotates its own
 queries with the same function, which saves them a trip through memory.
@@ -12,26 +12,71 @@ import triton.language as tl
 from torch import Tensor
 
 from flux2_te.checkpoint.config import Config
+from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows
-from flux2_te.model.weights import Rotary
+
+
+@triton.jit
+def load_pairs(
+    heads, step, first, valid, HALF: tl.constexpr, BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr
+):
+    """Pairs from `first` on, as two [slots, BLOCK]. `heads` and `valid` are [slots, 1]."""
+    if INTERLEAVED:
+        columns = 2 * first + tl.arange(0, 2 * BLOCK)[None, :]
+        both = tl.load(heads + columns * step, valid & (columns < 2 * HALF), 0.0)
+        a, b = both.reshape(both.shape[0], BLOCK, 2).split()
+    else:
+        columns = first + tl.arange(0, BLOCK)[None, :]
+        a = tl.load(heads + columns * step, valid & (columns < HALF), 0.0)
+        b = tl.load(heads + (HALF + columns) * step, valid & (columns < HALF), 0.0)
+    return a, b
+
+
+@triton.jit
+def store_pairs(heads, a, b, first, valid, HALF: tl.constexpr, INTERLEAVED: tl.constexpr):
+    BLOCK: tl.constexpr = a.shape[1]
+    a, b = a.to(heads.dtype.element_ty), b.to(heads.dtype.element_ty)
+    if INTERLEAVED:
+        columns = 2 * first + tl.arange(0, 2 * BLOCK)[None, :]
+        both = tl.join(a, b).reshape(a.shape[0], 2 * BLOCK)
+        tl.store(heads + columns, both, valid & (columns < 2 * HALF))
+    else:
+        columns = first + tl.arange(0, BLOCK)[None, :]
+        tl.store(heads + columns, a, valid & (columns < HALF))
+        tl.store(heads + HALF + columns, b, valid & (columns < HALF))
+
+
+@triton.jit
+def turn(a, b, cos, sin):
+    a, b, cos, sin = a.to(tl.float32), b.to(tl.float32), cos.to(tl.float32), sin.to(tl.float32)
+    return a * cos - b * sin, b * cos + a * sin
 
 
 @triton.jit
 def load_rotated(
-    heads, positions, valid, gain, cos, sin, eps, HALF: tl.constexpr, BLOCK_HALF: tl.constexpr
+    heads,
+    positions,
+    valid,
+    gain,
+    cos,
+    sin,
+    eps,
+    HALF: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ):
-    """The two fp32 halves [slots, BLOCK_HALF] of the heads that start at the pointers `heads`."""
+    """The fp32 pairs [slots, BLOCK_HALF] of the heads that start at the pointers `heads`."""
     columns = tl.arange(0, BLOCK_HALF)[None, :]
     inside = valid[:, None] & (columns < HALF)
-    a = tl.load(heads[:, None] + columns, inside, 0.0).to(tl.float32)
-    b = tl.load(heads[:, None] + HALF + columns, inside, 0.0).to(tl.float32)
+    a, b = load_pairs(heads[:, None], 1, 0, valid[:, None], HALF, BLOCK_HALF, INTERLEAVED)
+    a, b = a.to(tl.float32), b.to(tl.float32)
     c = tl.load(cos + positions[:, None] * HALF + columns, inside, 0.0)
     s = tl.load(sin + positions[:, None] * HALF + columns, inside, 0.0)
     if gain is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / (2 * HALF) + eps)[:, None]
-        a = a * scale * tl.load(gain + columns, columns < HALF, 0.0).to(tl.float32)
-        b = b * scale * tl.load(gain + HALF + columns, columns < HALF, 0.0).to(tl.float32)
-    return a * c - b * s, b * c + a * s
+        gain_a, gain_b = load_pairs(gain, 1, 0, True, HALF, BLOCK_HALF, INTERLEAVED)
+        a, b = a * scale * gain_a.to(tl.float32), b * scale * gain_b.to(tl.float32)
+    return turn(a, b, c, s)
 
 
 @triton.jit(do_not_specialize=["tiles"])
@@ -47,6 +92,7 @@ def rotate_keys_kernel(
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     SLOTS: tl.constexpr,
 ):
     span = spans + 3 * (tl.program_id(0) // tiles)
@@ -58,11 +104,10 @@ def rotate_keys_kernel(
         valid = positions < keys
         head = (start + positions) * (HEADS + 2 * KV_HEADS) + HEADS + slots % KV_HEADS
         heads = qkv + head * (2 * HALF)
-        a, b = load_rotated(heads, positions, valid, gain, cos, sin, eps, HALF, BLOCK_HALF)
-        columns = tl.arange(0, BLOCK_HALF)[None, :]
-        inside = valid[:, None] & (columns < HALF)
-        tl.store(heads[:, None] + columns, a.to(qkv.dtype.element_ty), inside)
-        tl.store(heads[:, None] + HALF + columns, b.to(qkv.dtype.element_ty), inside)
+        a, b = load_rotated(
+            heads, positions, valid, gain, cos, sin, eps, HALF, BLOCK_HALF, INTERLEAVED
+        )
+        store_pairs(heads[:, None], a, b, 0, valid[:, None], HALF, INTERLEAVED)
 
 
 def head_constants(config: Config) -> dict[str, int]:
@@ -72,6 +117,7 @@ def head_constants(config: Config) -> dict[str, int]:
         "KV_HEADS": config.kv_heads,
         "HALF": half,
         "BLOCK_HALF": max(triton.next_power_of_2(half), 16),  # tl.dot's smallest side
+        "INTERLEAVED": config.interleaved,
     }
 
 

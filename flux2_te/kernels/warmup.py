@@ -18,11 +18,12 @@ from flux2_te.kernels.card import card_of
 from flux2_te.kernels.ops import TritonOps
 from flux2_te.kernels.rotary import rotate_keys
 from flux2_te.model.forward import Residual, Unscaled
+from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows, Span
-from flux2_te.model.weights import Layer, Rotary
+from flux2_te.model.weights import Layer
 
 
-def every_launch(ops: TritonOps, layer: Layer) -> list[Callable[[], object]]:
+def every_launch(ops: TritonOps, rotary: Rotary, layer: Layer) -> list[Callable[[], object]]:
     """Calls that between them launch each variant, on one row whose values do not matter."""
     config, card, gain = ops.config, ops.card, layer.mlp_gain
     rows = Rows.on(gain.device, [Span(0, 1, 1)])
@@ -36,18 +37,20 @@ def every_launch(ops: TritonOps, layer: Layer) -> list[Callable[[], object]]:
     h = row(config.hidden, layer.qkv.weight)
     calls: list[Callable[[], object]] = [
         partial(ops.read, Residual(x), gain),
-        partial(rotate_keys, qkv, layer.k_gain, ops.rotary, rows, config),
+        partial(rotate_keys, qkv, layer.k_gain, rotary, rows, config),
     ]
     for tile in set(tiles_for(config.head_size * qkv.element_size())):
-        calls.append(partial(attention, qkv, layer.q_gain, ops.rotary, rows, config, card, tile))
+        calls.append(partial(attention, qkv, layer.q_gain, rotary, rows, config, card, tile))
     for matrix, gated in ((layer.qkv, False), (layer.gate_up, True)):
         if not matmul.suits(matrix, card):
             values = row(len(matrix.weight))
             product = values if scales is None else Unscaled(values, scales, matrix)
-            calls.append(partial(gated_activation if gated else scaled, product))
+            gate = partial(gated_activation, product, config.activation)
+            calls.append(gate if gated else partial(scaled, product))
         elif gated:
-            gate = partial(matmul.gated_matmul, h, scales, matrix, row(config.mlp_width), card)
-            calls += [partial(gate, {tile: range(1)}) for tile in (matmul.WIDE, matmul.NARROW)]
+            out = row(config.mlp_width)
+            fused = partial(matmul.gated_matmul, h, scales, matrix, out, config.activation, card)
+            calls += [partial(fused, {tile: range(1)}) for tile in (matmul.WIDE, matmul.NARROW)]
         else:
             q_width = config.q_width
             calls.append(partial(matmul.qkv_matmul, h, scales, matrix, qkv, q_width, rows, card))
@@ -70,7 +73,7 @@ def every_launch(ops: TritonOps, layer: Layer) -> list[Callable[[], object]]:
 
 def ready_ops(config: Config, rotary: Rotary, layer: Layer) -> TritonOps:
     device = rotary.cos.device
-    ops = TritonOps(config, rotary, card_of(device))
+    ops = TritonOps(config, device, card_of(device))
     if device.type != "cuda":  # the interpreter compiles nothing
         return ops
 
@@ -79,7 +82,7 @@ def ready_ops(config: Config, rotary: Rotary, layer: Layer) -> TritonOps:
             torch.cuda.current_stream().synchronize()  # gives this thread the CUDA context
             call()
 
-    calls = every_launch(ops, layer)
+    calls = every_launch(ops, rotary, layer)
     torch.cuda.current_stream(device).synchronize()
     launch(calls[0])  # alone, since Triton sets itself up in its first launch
     with ThreadPoolExecutor(len(calls)) as pool:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
+from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows
 from flux2_te.model.weights import Layer, Matrix
 
@@ -37,10 +38,10 @@ Gated = TypeVar("Gated")  # what a backend's `gate` hands to its own `add_produc
 
 
 class Ops(Protocol[Gated]):
-    def qkv(self, x: Residual, layer: Layer, rows: Rows) -> Tensor:
+    def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
         """Norm, then Q, K and V side by side. Only keys need K and V; K has its norm and rotary."""
 
-    def attend(self, qkv: Tensor, layer: Layer, rows: Rows) -> Tensor:
+    def attend(self, qkv: Tensor, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
         """Q's norm and rotary, then attention."""
 
     def gate(self, x: Residual, layer: Layer) -> Gated:
@@ -57,6 +58,7 @@ def forward(
     ops: Ops,
     embedded: Tensor,
     layers: Iterable[Layer],
+    rotaries: Sequence[Rotary],
     final_gain: Tensor | None,
     rows: Rows,
     taps: Sequence[int],
@@ -74,6 +76,7 @@ def forward(
 
     tap(0)
     for depth, layer in enumerate(layers, 1):
-        ops.add_product(x, ops.attend(ops.qkv(x, layer, rows), layer, rows), layer.attention_out)
+        place = layer, rotaries[depth - 1], rows
+        ops.add_product(x, ops.attend(ops.qkv(x, *place), *place), layer.attention_out)
         ops.add_product(x, ops.gate(x, layer), layer.down)
         tap(depth)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flux2_te.checkpoint.config import Config
 from flux2_te.model.torch_ops import gated_activation, rms_norm
 from flux2_te.model.weights import Layer, Matrix
 
@@ -23,8 +24,9 @@ def _project(x: Tensor, matrix: Matrix) -> Tensor:
 
 
 class PadRow:
-    def __init__(self, embedding: Tensor, eps: float) -> None:
-        self._states, self._eps = [embedding.float()], eps
+    def __init__(self, embedding: Tensor, config: Config) -> None:
+        self._states, self._eps = [embedding.float()], config.eps
+        self._activation = config.activation
 
     def beside(self, layers: Iterable[Layer]) -> Iterator[Layer]:
         """Passes the layers on, and takes its own step through each: they may come only once."""
@@ -32,7 +34,8 @@ class PadRow:
             x = self._states[-1]
             if layer.attention_out.bias is not None:
                 x = x + layer.attention_out.bias
-            h = gated_activation(_project(rms_norm(x, layer.mlp_gain, self._eps), layer.gate_up))
+            gate_up = _project(rms_norm(x, layer.mlp_gain, self._eps), layer.gate_up)
+            h = gated_activation(gate_up, self._activation)
             self._states.append(x + _project(h, layer.down))
             yield layer
 

@@ -3,7 +3,9 @@
 Norms, rotary and the activation compute in fp32 and round once, as the kernels do.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +14,16 @@ from torch import Tensor
 from flux2_te.checkpoint.config import Config
 from flux2_te.model.forward import Residual
 from flux2_te.model.fp8 import quantize_rows
+from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows
-from flux2_te.model.weights import Layer, Matrix, Rotary
+from flux2_te.model.weights import Layer, Matrix
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -21,16 +31,28 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x.float(), gain.shape, gain.float(), eps)
 
 
-def rotate(heads: Tensor, gain: Tensor | None, rotary: Rotary, eps: float) -> Tensor:
+def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    half = x.shape[-1] // 2
+    pairing, axis = ((half, 2), -1) if interleaved else ((2, half), -2)
+    (a, b), cos, sin = x.float().unflatten(-1, pairing).unbind(axis), cos.float(), sin.float()
+    return torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2).to(x.dtype)
+
+
+def rotate(heads: Tensor, gain: Tensor | None, rotary: Rotary, config: Config) -> Tensor:
     """Per-head norm and rotary of `heads` [rows, heads, head size], at positions from 0."""
-    a, b = (heads.float() if gain is None else rms_norm(heads, gain, eps)).chunk(2, -1)
+    normed = heads if gain is None else rms_norm(heads, gain, config.eps)
     cos, sin = rotary.cos[: len(heads), None], rotary.sin[: len(heads), None]
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(heads.dtype)
+    return rotary_embedding(normed, cos, sin, config.interleaved).to(heads.dtype)
 
 
-def gated_activation(gate_up: Tensor) -> Tensor:
+def gated_activation(gate_up: Tensor, activation: str) -> Tensor:
     gates, ups = gate_up.chunk(2, -1)
-    return F.silu(gates.float()).mul_(ups).to(gate_up.dtype)
+    return ACTIVATIONS[activation](gates.float()).mul_(ups).to(gate_up.dtype)
+
+
+def feed_forward(x: Tensor, first: Matrix, second: Matrix, activation: str) -> Tensor:
+    h = ACTIVATIONS[activation](F.linear(x, first.weight, first.bias))
+    return F.linear(h, second.weight, second.bias)
 
 
 def project(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
@@ -44,9 +66,8 @@ def project(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
 @dataclass(frozen=True)
 class TorchOps:
     config: Config
-    rotary: Rotary
 
-    def qkv(self, x: Residual, layer: Layer, rows: Rows) -> Tensor:
+    def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
         config, dtype, q_width = self.config, x.total.dtype, self.config.q_width
         h = rms_norm(x.total, layer.attention_gain, config.eps)
         qkv = x.total.new_empty(len(h), q_width + 2 * config.kv_width)
@@ -54,25 +75,25 @@ class TorchOps:
         for start, _, keys in rows.spans:
             kv = project(h[start : start + keys], layer.qkv.part(q_width, qkv.shape[1]), dtype)
             qkv[start : start + keys, q_width:] = kv
-        self.rotate_keys(qkv, layer.k_gain, rows)
+        self.rotate_keys(qkv, layer.k_gain, rotary, rows)
         return qkv
 
-    def rotate_keys(self, qkv: Tensor, gain: Tensor | None, rows: Rows) -> None:
+    def rotate_keys(self, qkv: Tensor, gain: Tensor | None, rotary: Rotary, rows: Rows) -> None:
         for start, _, keys in rows.spans:
             k = self._split(qkv[start : start + keys])[1]
-            k.copy_(rotate(k, gain, self.rotary, self.config.eps))
+            k.copy_(rotate(k, gain, rotary, self.config))
 
     def _split(self, qkv: Tensor) -> tuple[Tensor, ...]:
         config = self.config
         heads = qkv.unflatten(1, (-1, config.head_size))
         return heads.split_with_sizes([config.heads, config.kv_heads, config.kv_heads], 1)
 
-    def attend(self, qkv: Tensor, layer: Layer, rows: Rows) -> Tensor:
+    def attend(self, qkv: Tensor, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
         config, group = self.config, self.config.heads // self.config.kv_heads
         out = qkv.new_empty(len(qkv), config.kv_heads, group, config.head_size)
         for start, count, keys in rows.spans:
             q, k, v = self._split(qkv[start : start + count])
-            q = rotate(q, layer.q_gain, self.rotary, config.eps)
+            q = rotate(q, layer.q_gain, rotary, config)
             # The query heads of one KV head go in as more rows, so K and V are not copied.
             q = q.transpose(0, 1).reshape(1, config.kv_heads, group * count, config.head_size)
             k, v = k[None, :keys].transpose(1, 2), v[None, :keys].transpose(1, 2)
@@ -83,7 +104,7 @@ class TorchOps:
 
     def gate(self, x: Residual, layer: Layer) -> Tensor:
         h = rms_norm(x.total, layer.mlp_gain, self.config.eps)
-        return gated_activation(project(h, layer.gate_up, x.total.dtype))
+        return gated_activation(project(h, layer.gate_up, x.total.dtype), self.config.activation)
 
     def add_product(self, x: Residual, h: Tensor, matrix: Matrix) -> None:
         x.total += project(h, matrix, x.total.dtype)

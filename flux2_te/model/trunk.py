@@ -14,6 +14,7 @@ from flux2_te.model.graphs import Graphs
 from flux2_te.model.inputs import Batch, Embedder
 from flux2_te.model.pad_row import PadRow
 from flux2_te.model.placement import Weights
+from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Span
 from flux2_te.model.weights import DTYPES
 from flux2_te.plan import Plan
@@ -21,11 +22,14 @@ from flux2_te.spec import Spec
 
 
 class Trunk:
-    def __init__(self, weights: Weights, ops: Ops, plan: Plan, spec: Spec) -> None:
+    def __init__(
+        self, weights: Weights, ops: Ops, rotaries: Sequence[Rotary], plan: Plan, spec: Spec
+    ) -> None:
+        self._rotaries = rotaries
         self.weights, self.ops, self.device = weights, ops, torch.device(plan.device)
         self.graphs = Graphs(self.device) if plan.graphs else None
         self._plan, self._taps, self._length = plan, spec.taps, spec.max_length
-        self._pads_left, self._eps = spec.recipe.pads_left, spec.config.eps
+        self._pads_left, self._config = spec.recipe.pads_left, spec.config
         self._pad_row: Tensor | None = None
         self._embedder = Embedder(
             weights.embedding, spec.tokenize.pad_id, spec.max_length, self._pads_left, plan
@@ -70,10 +74,12 @@ class Trunk:
         out = x.new_empty(len(x) + self._pads_left, len(taps), x.shape[1], dtype=DTYPES[plan.dtype])
         layers, pad = weights.layers, None
         if self._pads_left and self._pad_row is None:
-            pad = PadRow(self._embedder.pad_vector(), self._eps)
+            pad = PadRow(self._embedder.pad_vector(), self._config)
             layers = pad.beside(layers)
         with _own_settings(self.device, plan.arithmetic):
-            forward(self.ops, x, layers, weights.final_gain, rows, taps, out[: len(x)])
+            forward(
+                self.ops, x, layers, self._rotaries, weights.final_gain, rows, taps, out[: len(x)]
+            )
             if pad:
                 self._pad_row = pad.joined(taps, weights.final_gain)
         out = out.flatten(1)

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from flux2_te.checkpoint.config import Config
-
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
@@ -33,16 +31,3 @@ class Layer:
     gate_up: Matrix
     down: Matrix
     storage: Tensor  # the bytes of all the above
-
-
-@dataclass(frozen=True)
-class Rotary:
-    cos: Tensor  # fp32 [positions, head size / 2]
-    sin: Tensor
-
-    @classmethod
-    def build(cls, config: Config, positions: int, device: torch.device | str) -> "Rotary":
-        exponents = torch.arange(0, config.head_size, 2, dtype=torch.float64, device="cpu")
-        frequencies = config.theta ** -(exponents / config.head_size)
-        angles = torch.arange(positions, dtype=torch.float64, device="cpu").outer(frequencies)
-        return cls(angles.cos().float().to(device), angles.sin().float().to(device))

@@ -49,6 +49,8 @@ def _load(spec: Spec) -> Any:
     plain = all(isinstance(tensor, FileTensor) for tensor in spec.tensors.values())
     if not (isinstance(checkpoint, FileCheckpoint) and plain):
         raise Unavailable("transformers reads only folders of unquantised weights faithfully")
+    if spec.config.named_thetas:
+        raise Unavailable(f"transformers' {spec.config.family} has only one rope theta")
     import transformers
 
     transformers.logging.set_verbosity_error()

@@ -7,6 +7,7 @@ import torch
 
 from flux2_te.bench.cases import Case
 from flux2_te.bench.kernels import Ceilings, measure_kernel
+from flux2_te.bench.library import Part, measure_part
 from flux2_te.checkpoint.synthetic import SHAPES
 from flux2_te.options import Options
 from flux2_te.plan import Machine, make_plan
@@ -21,6 +22,10 @@ def test_without_a_gpu_it_times_the_torch_backend_and_says_so(cli):
     assert all(
         row["seconds"] > 0 and row["name"] in result.out for row in report["kernels"]["fp32"]
     )
+    library = report["library"]["fp32"]
+    assert all(row["seconds"] > 0 and row["name"] in result.out for row in library)
+    for name in ("rotary_embedding interleaved", "rotary_tables", "feed_forward gelu_tanh"):
+        assert name in result.out
     whole = {row["name"]: row for row in report["whole_prompts"]}
     assert whole.keys() == {"bare matmuls", "flux2-te fp32", "diffusers"}
     assert whole["diffusers"]["difference"] < 1e-4  # the peer does the same job
@@ -33,6 +38,9 @@ def test_a_wrong_kernel_gets_no_time(factor):
     right = Case("copy", torch.ones(4, 4), lambda x, _: x + 0, lambda x, _: x + 0, moved_bytes=128)
     wrong = replace(right, ours=lambda x, _: x * factor)
     rows = [measure_kernel(case, [None], 1, plan, Ceilings(1, 1)) for case in (right, wrong)]
+    assert [row.seconds is None for row in rows] == [False, True]
+    parts = [Part("copy", lambda x, f=f: x * f, torch.clone, (right.input,)) for f in (1, factor)]
+    rows = [measure_part(part, "fp32", Ceilings(1, 1), False) for part in parts]
     assert [row.seconds is None for row in rows] == [False, True]
 
 

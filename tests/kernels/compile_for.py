@@ -15,10 +15,13 @@ from triton.runtime.jit import JITFunction
 
 from flux2_te.checkpoint.synthetic import SHAPES
 from flux2_te.kernels.card import Card
+from flux2_te.kernels.mlp import mlp
 from flux2_te.kernels.ops import TritonOps
+from flux2_te.kernels.strided_rotary import strided_rotary
 from flux2_te.kernels.warmup import every_launch
 from flux2_te.model.loading import blank_layer
-from flux2_te.model.weights import Rotary
+from flux2_te.model.rotary import layer_tables
+from flux2_te.model.weights import Matrix
 
 card = Card(int(sys.argv[1]), int(sys.argv[2]), 100)
 shared = {}
@@ -46,10 +49,18 @@ def compile_only(function, grid):
 
 triton.runtime.driver.set_active(NoCard())
 JITFunction.__getitem__ = compile_only
+CPU = torch.device("cpu")
 largest_heads = replace(SHAPES["tiny"], head_size=256, attention_bias=True, mlp_bias=True)
+largest_heads = replace(largest_heads, activation="gelu", interleaved=True)
 for config in (SHAPES["klein-4b"], SHAPES["klein-9b"], SHAPES["dev"], largest_heads):
     for precision in ("bf16", "fp32", "fp8")[: 3 if card.capability >= 89 else 2]:
-        ops = TritonOps(config, Rotary.build(config, 8, "cpu"), card)
-        for call in every_launch(ops, blank_layer(config, precision, torch.device("cpu"))):
+        ops, rotary = TritonOps(config, CPU, card), layer_tables(config, 8, CPU)[0]
+        for call in every_launch(ops, rotary, blank_layer(config, precision, CPU)):
             call()
+x, table = torch.zeros(2, 8, 4, 128, dtype=torch.bfloat16), torch.zeros(8, 1, 64)
+for interleaved in (True, False):
+    strided_rotary(*torch.broadcast_tensors(x[..., :64], table, table), 1, interleaved)
+first, second = (Matrix(x.new_zeros(n, k), x.new_zeros(n)) for n, k in ((3072, 16), (1, 3072)))
+for activation in ("gelu", "gelu_tanh", "relu"):
+    mlp(x.new_zeros(4096, 16), first, second, activation, card)
 print(json.dumps(shared))

@@ -5,6 +5,12 @@ import triton
 from flux2_te.accuracy import row_errors
 from flux2_te.kernels.card import HOPPER_SHARED_BYTES, Card, card_of
 
+ACTIVATIONS = {
+    "silu": torch.nn.SiLU(),
+    "gelu": torch.nn.GELU(),
+    "gelu_tanh": torch.nn.GELU("tanh"),
+    "relu": torch.nn.ReLU(),
+}
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 CARD = card_of(DEVICE)

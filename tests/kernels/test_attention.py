@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from flux2_te.checkpoint.synthetic import SHAPES
 from flux2_te.kernels.attention import attention, tiles_for
 from flux2_te.kernels.rotary import rotate_keys
+from flux2_te.model.rotary import layer_tables
 from flux2_te.model.rows import Rows, Span
-from flux2_te.model.weights import Rotary
 from tests.kernels.devices import CARD, DEVICE, HALF, assert_rows_close, has_loops, randn
 
 
@@ -53,7 +53,7 @@ def test_ragged_prompts(dtype, heads, kv_heads, head_size, normed):
     gains = [
         torch.rand(head_size, device=DEVICE).add(0.5).to(dtype) if normed else None for _ in "qk"
     ]
-    rows, rotary, before = Rows.on(DEVICE, spans), Rotary.build(config, 130, DEVICE), qkv.clone()
+    rows, rotary, before = Rows.on(DEVICE, spans), layer_tables(config, 130, DEVICE)[0], qkv.clone()
 
     rotate_keys(qkv, gains[1], rotary, rows, config)
     tiles = set(tiles_for(head_size * dtype.itemsize))

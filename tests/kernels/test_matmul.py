@@ -10,6 +10,7 @@ from flux2_te.model.fp8 import quantize_rows
 from flux2_te.model.rows import Rows, Span
 from flux2_te.model.weights import Matrix
 from tests.kernels.devices import (
+    ACTIVATIONS,
     DEVICE,
     HALF,
     ON_GPU,
@@ -45,8 +46,16 @@ def poisoned(*shape):
 def test_gated(m, n, k, scaled):
     x, scales, matrix, product = operands(m, 2 * n, k, scaled)
     out = poisoned(m, n)
-    matmul.gated_matmul(x, scales, matrix, out, SMALL_HOPPER)
+    matmul.gated_matmul(x, scales, matrix, out, "silu", SMALL_HOPPER)
     assert_rows_close(out, F.silu(product[:, :n]) * product[:, n:])
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "relu"])
+def test_other_gates(name, scaled):
+    x, scales, matrix, product = operands(100, 288, 64, scaled)
+    matmul.gated_matmul(x, scales, matrix, out := poisoned(100, 144), name, SMALL_HOPPER)
+    assert_rows_close(out, ACTIVATIONS[name](product[:, :144]) * product[:, 144:])
 
 
 @pytest.mark.parametrize("scaled", [False, True])

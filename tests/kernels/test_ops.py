@@ -11,10 +11,13 @@ from tests.kernels.devices import CARD, DEVICE, SMALL_HOPPER, has_loops
 PROMPTS = ["", "a red fox in the snow", "x" * 200]
 ODD = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64, "hidden_size": 144}
 BIASED = {"family": "llama", "attention_bias": True, "mlp_bias": True, "hidden_size": 128}
+GELU, TANH, RELU = ({**BIASED, "hidden_act": name} for name in ("gelu", "gelu_new", "relu"))
 
 
 @has_loops
-@pytest.mark.parametrize("settings", [ODD, BIASED])
+@pytest.mark.parametrize(
+    "settings", [ODD, GELU, {"hidden_act": "gelu_new"}, {"hidden_act": "relu"}]
+)
 def test_fp32(tmp_path, settings):
     ref.save_random_model(tmp_path, num_hidden_layers=2, **settings)
     options = {"recipe": "klein", "layers": (2, 0, 1), "max_length": 77, "precision": "fp32"}
@@ -26,7 +29,7 @@ def test_fp32(tmp_path, settings):
 @pytest.mark.gpu
 @pytest.mark.parametrize("card", [CARD, SMALL_HOPPER, Card(89, 99 * 1024, 128)])
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
-@pytest.mark.parametrize("settings", [ODD, BIASED])
+@pytest.mark.parametrize("settings", [ODD, BIASED, GELU, TANH, RELU])
 def test_each_cards_choices(tmp_path, monkeypatch, settings, precision, card):
     if (card.hopper and not CARD.hopper) or (precision == "fp8" and CARD.capability < 89):
         pytest.skip("this card cannot run those choices")

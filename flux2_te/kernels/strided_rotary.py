@@ -1,0 +1,110 @@
+"""Rotary alone, for tensors of any layout, with tables that broadcast. The pairs are `rotary.py`'s.
+
+A slot is one head. Slots are numbered so that those which share a table row are neighbours, and
+that row then comes from L1: fp32 tables are as large as a bf16 head's input and output together.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from flux2_te.kernels.rotary import load_pairs, store_pairs, turn
+
+_PAIRS = 1024  # in one program
+_WARPS = 4
+
+
+@triton.jit(do_not_specialize=["slot_count"])
+def strided_rotary_kernel(
+    x,
+    cos,
+    sin,
+    out,
+    slot_count,
+    sizes,
+    x_strides,
+    cos_strides,
+    sin_strides,
+    out_strides,
+    x_step,
+    cos_step,
+    sin_step,
+    AXES: tl.constexpr,
+    X_UNIT: tl.constexpr,
+    TABLE_UNIT: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SLOTS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    INDEX: tl.constexpr,
+):
+    """Strides count in units, which tells the compiler how heads are aligned."""
+    PARTS: tl.constexpr = (HALF + BLOCK - 1) // BLOCK
+    program = tl.program_id(0).to(INDEX)
+    slots, first = program // PARTS * SLOTS + tl.arange(0, SLOTS)[:, None], program % PARTS * BLOCK
+    valid = slots < slot_count
+    for axis in tl.static_range(AXES):  # the innermost first
+        index = slots if axis == AXES - 1 else slots % sizes[axis]
+        slots //= sizes[axis]
+        x += index * x_strides[axis] * X_UNIT
+        cos += index * cos_strides[axis] * TABLE_UNIT
+        sin += index * sin_strides[axis] * TABLE_UNIT
+        out += index * out_strides[axis] * (2 * HALF)
+    columns = first + tl.arange(0, BLOCK)[None, :]
+    inside = valid & (columns < HALF)
+    a, b = load_pairs(x, x_step, first, valid, HALF, BLOCK, INTERLEAVED)
+    c, s = tl.load(cos + columns * cos_step, inside), tl.load(sin + columns * sin_step, inside)
+    a, b = turn(a, b, c, s)
+    store_pairs(out, a, b, first, valid, HALF, INTERLEAVED)
+
+
+def _axes(sizes: Sequence[int], *strides: Sequence[int]) -> list[tuple[int, ...]]:
+    """(size, and the strides of x, cos, sin and out), innermost first, merged where they can be."""
+    heads = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    axes = [axis for axis in zip(sizes, *strides, heads, strict=False) if axis[0] > 1]
+    merged: list[tuple[int, ...]] = []
+    for axis in sorted(reversed(axes), key=lambda axis: any(axis[2:4])):
+        if merged and axis[1:] == tuple(merged[-1][0] * stride for stride in merged[-1][1:]):
+            merged[-1] = (merged[-1][0] * axis[0], *merged[-1][1:])
+        else:
+            merged.append(axis)
+    return merged or [(1, 0, 0, 0, 0)]
+
+
+@lru_cache(256)
+def _layout(shape: tuple[int, ...], *strides: tuple[int, ...]) -> tuple[int, tuple[Any, ...], Any]:
+    """The number of programs, the kernel's arguments up to its pairing, and its index type."""
+    *lead, half = shape
+    sizes, xs, coses, sins, outs = zip(*_axes(lead, *strides), strict=True)
+    x_unit, table_unit, count = math.gcd(8, *xs), math.gcd(8, *coses, *sins), math.prod(lead)
+    block = min(triton.next_power_of_2(half), _PAIRS)
+    slots, whole = _PAIRS // block, (*lead, 2 * half)
+    reach = max(2 * count * half, *(sum(map(int.__mul__, whole, each)) for each in strides))
+    arguments = (
+        count,
+        sizes,
+        tuple(stride // x_unit for stride in xs),
+        tuple(stride // table_unit for stride in coses),
+        tuple(stride // table_unit for stride in sins),
+        outs,
+        *(each[-1] for each in strides),
+        *(len(sizes), x_unit, table_unit, half, block, slots),
+    )
+    programs = triton.cdiv(count, slots) * triton.cdiv(half, block)
+    return programs, arguments, tl.int32 if reach < 2**30 else tl.int64
+
+
+def strided_rotary(x: Tensor, cos: Tensor, sin: Tensor, step: int, interleaved: bool) -> Tensor:
+    """All three are broadcast to [..., head / 2]. x's heads go on past that, `step` apart."""
+    out = x.new_empty(*x.shape[:-1], 2 * x.shape[-1])
+    strides = (*x.stride()[:-1], step), cos.stride(), sin.stride()
+    programs, arguments, index = _layout(x.shape, *strides)
+    strided_rotary_kernel[(programs,)](
+        x, cos, sin, out, *arguments, interleaved, index, num_warps=_WARPS
+    )
+    return out

@@ -1,0 +1,65 @@
+"""Rotary tables. Angles are float64: in fp32, position 512 is already off by 3e-5."""
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from flux2_te.checkpoint.config import Config
+from flux2_te.errors import Flux2TEError
+
+DEFAULT = "default"
+
+
+class Rotary(NamedTuple):
+    cos: Tensor  # fp32 [positions, head size / 2]
+    sin: Tensor
+
+
+def rotary_tables(
+    head_dim: int,
+    positions: int | Sequence[float] | Tensor,
+    theta: float,
+    named: Mapping[str, float] | None = None,
+    *,
+    device: torch.device | str = "cpu",
+) -> dict[str, Rotary]:
+    """(cos, sin) of position * theta^(-2i / head_dim), under "default" and under each name.
+
+    `positions` is a count from 0, or the positions themselves, in any shape.
+    """
+    if not isinstance(head_dim, Integral) or head_dim <= 0 or head_dim % 2:
+        raise Flux2TEError(f"head_dim must be even and positive, not {head_dim!r}")
+    if named and DEFAULT in named:
+        raise Flux2TEError(f"{DEFAULT!r} is the name of theta's own table")
+    thetas = {DEFAULT: theta, **(named or {})}
+    for name, value in thetas.items():
+        if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+            raise Flux2TEError(f"the theta of {name!r} must be a positive number, not {value!r}")
+    if isinstance(positions, Tensor):
+        places = positions.cpu().double()
+    elif not isinstance(positions, Real):
+        places = torch.tensor(positions, dtype=torch.float64, device="cpu")
+    elif isinstance(positions, Integral) and int(positions) >= 0:
+        places = torch.arange(int(positions), dtype=torch.float64, device="cpu")
+    else:
+        raise Flux2TEError(f"positions must be a count or a list, not {positions!r}")
+    exponents = torch.arange(0, head_dim, 2, dtype=torch.float64, device="cpu") / head_dim
+
+    def build(theta: float) -> Rotary:
+        angles = places[..., None] * float(theta) ** -exponents
+        return Rotary(angles.cos().float().to(device), angles.sin().float().to(device))
+
+    built = {value: build(value) for value in set(thetas.values())}
+    return {name: built[value] for name, value in thetas.items()}
+
+
+def layer_tables(config: Config, positions: int, device: torch.device | str) -> list[Rotary]:
+    """For each layer, the table that its type names, or else the default one."""
+    named = dict(config.named_thetas)
+    tables = rotary_tables(config.head_size, positions, config.theta, named, device=device)
+    kinds = config.layer_types or (DEFAULT,) * config.depth
+    return [tables.get(kind, tables[DEFAULT]) for kind in kinds]
