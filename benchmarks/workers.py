@@ -14,7 +14,7 @@ from pathlib import Path
 
 from flux2_te.prompts.read import read_prompts
 
-ROUNDS = 2
+ROUNDS = 3
 place, file, count, *flags = sys.argv[1:]
 texts = islice(cycle(prompt.text for prompt in read_prompts(file)), int(count))
 prompts = [f"{number}. {text}" for number, text in enumerate(texts)]

@@ -12,7 +12,7 @@ from flux2_te.bench.kernels import WORST_ERROR, Ceilings, against_ceiling, repea
 from flux2_te.bench.timing import race
 from flux2_te.kernels import feed_forward, rotary_embedding, rotary_tables
 from flux2_te.model import torch_ops
-from flux2_te.model.weights import DTYPES, Matrix
+from flux2_te.model.weights import DTYPES
 
 _HEAD, _HEADS = 128, 32
 _THETAS = {"default": 1e6, "sliding_attention": 1e4}
@@ -45,11 +45,6 @@ def _eager_rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Ten
     a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
     turned = [(a * cos - b * sin).to(x.dtype), (a * sin + b * cos).to(x.dtype)]
     return torch.stack(turned, -1).flatten(-2) if interleaved else torch.cat(turned, -1)
-
-
-def _eager_block(*tensors: Tensor, activation: str) -> Tensor:
-    x, w1, b1, w2, b2 = tensors
-    return torch_ops.feed_forward(x, Matrix(w1, b1), Matrix(w2, b2), activation)
 
 
 def _our_tables(positions: Tensor) -> Tensor:
@@ -90,7 +85,7 @@ def parts(device: torch.device, dtype: torch.dtype) -> Iterator[Part]:
     second = random(narrow, wide, scale=wide**-0.5), random(narrow)
     block, flops = (random(rows, narrow), *first, *second), 4 * rows * narrow * wide
     for name in ("gelu", "gelu_tanh", "relu"):
-        ours, theirs = (partial(f, activation=name) for f in (feed_forward, _eager_block))
+        ours, theirs = (partial(f, activation=name) for f in (feed_forward, torch_ops.feed_forward))
         yield Part(f"feed_forward {name}", ours, theirs, block, flops)
 
 

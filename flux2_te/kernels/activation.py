@@ -7,18 +7,19 @@ Arithmetic is fp32, with one rounding. The norm and the Triton matmul share thes
 """
 
 import math
+from functools import lru_cache
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from flux2_te.kernels.launch import Launch
 from flux2_te.model.forward import Quantized, Unscaled
 from flux2_te.model.fp8 import FP8, FP8_MAX, SMALLEST_PEAK
 
 _FP8_MAX = tl.constexpr(FP8_MAX)
 _TWO_ROOT_2_OVER_PI = tl.constexpr(2 * math.sqrt(2 / math.pi))
-_ROOT_HALF = tl.constexpr(math.sqrt(0.5))
 _SMALLEST_PEAK = tl.constexpr(SMALLEST_PEAK)
 
 
@@ -52,13 +53,26 @@ def _times_sigmoid(x, y, COARSE: tl.constexpr):
 
 
 @triton.jit
+def _gelu(x):
+    """x Phi(x), as relu(x) - |x| Phi(-|x|), in a third of tl.erf's instructions.
+
+    log2 Phi(-t) is a polynomial, fitted on [0, 6.5] for the least worst error of the result. That
+    error is fp32's own rounding: 2.5e-7, where torch's GELU has 3.8e-7.
+    """
+    t = tl.minimum(tl.abs(x), 16.0)
+    high = ((t * -2.15602663e-6 + 3.14581674e-5) * t - 1.49778537e-4) * t - 2.2117393e-4
+    low = (((high * t + 7.16727954e-3) * t - 5.25623454e-2) * t - 0.459189024) * t - 1.15110698
+    return tl.where(x < 0.0, 0.0, x) - t * tl.exp2(low * t - 1.0)
+
+
+@triton.jit
 def activate(x, NAME: tl.constexpr, COARSE: tl.constexpr):
     if NAME == "silu":
         x = _times_sigmoid(x, x, COARSE)
     elif NAME == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 u)
         x = _times_sigmoid(x, x * _TWO_ROOT_2_OVER_PI * (1.0 + 0.044715 * x * x), COARSE)
     elif NAME == "gelu":
-        x = 0.5 * x * (1.0 + tl.erf(x * _ROOT_HALF))
+        x = _gelu(x)
     elif NAME == "relu":
         x = tl.where(x < 0.0, 0.0, x)  # tl.maximum would hide a NaN
     else:
@@ -101,48 +115,34 @@ def product_arguments(product: Tensor | Unscaled | None) -> tuple[Tensor | None,
     return product, None, None, None
 
 
-def _launch(
-    product: tuple[Tensor | None, ...],
-    out: Tensor,
-    scales: Tensor | None,
-    gated: bool,
-    activation: str | None,
-) -> None:
-    rows, width = out.shape
-    block = 1024 if scales is None else triton.next_power_of_2(width)
-    activation_kernel[(rows, -(-width // block))](
-        *product,
-        out,
-        scales,
-        width,
-        gated,
-        activation,
-        block,
-        num_warps=4 if block <= 2048 else 16,
-    )
+@lru_cache(256)
+def _launch(rows: int, width: int, gated: bool, activation: str | None, whole_rows: bool) -> Launch:
+    block = triton.next_power_of_2(width) if whole_rows else 1024
+    grid, warps = (rows, triton.cdiv(width, block)), 4 if block <= 2048 else 16
+    return Launch(activation_kernel, grid, width, gated, activation, block, num_warps=warps)
 
 
 def scaled(product: Tensor | Unscaled) -> Tensor:
     if not isinstance(product, Unscaled):
         return product
     out = torch.empty_like(product.product)
-    _launch(product_arguments(product), out, None, False, None)
+    _launch(*out.shape, False, None, False)(*product_arguments(product), out, None)
     return out
 
 
 def activate_in_place(product: Tensor, bias: Tensor | None, activation: str) -> None:
     """act(product + bias), of a contiguous [rows, width]."""
-    _launch((product, None, None, bias), product, None, False, activation)
+    _launch(*product.shape, False, activation, False)(product, None, None, bias, product, None)
 
 
 def gated_activation(product: Tensor | Unscaled, activation: str) -> Tensor | Quantized:
     """From a contiguous [rows, 2 * width], gates first. An FP8 product gives FP8 rows."""
     if not isinstance(product, Unscaled):
         out = product.new_empty(len(product), product.shape[1] // 2)
-        _launch(product_arguments(product), out, None, True, activation)
+        _launch(*out.shape, True, activation, False)(*product_arguments(product), out, None)
         return out
     rows, width = product.product.shape
     codes = product.product.new_empty(rows, width // 2, dtype=FP8)
     quantized = Quantized(codes, torch.empty_like(product.row_scales))
-    _launch(product_arguments(product), *quantized, True, activation)
+    _launch(*codes.shape, True, activation, True)(*product_arguments(product), *quantized)
     return quantized

@@ -10,7 +10,6 @@ from flux2_te.errors import Flux2TEError
 from flux2_te.kernels.card import Card, card_of
 from flux2_te.machine import probe_triton
 from flux2_te.model import torch_ops
-from flux2_te.model.weights import Matrix
 from flux2_te.options import check_choice
 
 log = logging.getLogger("flux2_te")
@@ -101,13 +100,13 @@ def feed_forward(
             )
         if bias is not None and bias.shape != weight.shape[:1]:
             raise Flux2TEError(f"b{name} must be [{len(weight)}], not {list(bias.shape)}")
-    kind = x.device.type
+    kind = "cuda" if x.is_cuda else x.device.type
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         with torch.autocast(kind, enabled=False):
             return feed_forward(x, w1, b1, w2, b2, activation)
     if card is None or not (x.numel() and w1.numel()):
-        return torch_ops.feed_forward(x, Matrix(w1, b1), Matrix(w2, b2), activation)
+        return torch_ops.feed_forward(x, w1, b1, w2, b2, activation)
     from flux2_te.kernels.mlp import mlp
 
     with torch.cuda.device(x.get_device()):
-        return mlp(x, Matrix(w1, b1), Matrix(w2, b2), activation, card)
+        return mlp(x, w1, b1, w2, b2, activation, card)

@@ -1,6 +1,6 @@
 """Hopper's matmul, x @ weight.T, with what follows it done on the fp32 accumulator.
 
-That is FP8's row and column scales, the bias, and then the activation or the residual add.
+That is FP8's row and column scales, the bias, and then the gated activation or the residual add.
 The kernel is persistent and moves every tile by TMA, which also clips tiles at the edges.
 """
 
@@ -174,13 +174,6 @@ def qkv_matmul(
 def add_matmul(x: Tensor, x_scales: Tensor | None, matrix: Matrix, out: Tensor, card: Card) -> None:
     columns = range(triton.cdiv(out.shape[1], NARROW.width))
     _launch(x, x_scales, matrix, out, NARROW, card, columns, add=True)
-
-
-def activated_matmul(
-    x: Tensor, matrix: Matrix, out: Tensor, activation: str, card: Card, tile: Tile = WIDE
-) -> None:
-    columns = range(-(-out.shape[1] // tile.width))
-    _launch(x, None, matrix, out, tile, card, columns, activation=activation)
 
 
 def gated_columns(rows: int, width: int, card: Card) -> dict[Tile, range]:

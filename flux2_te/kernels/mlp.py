@@ -1,34 +1,76 @@
-"""A plain feed-forward block, from the trunk's kernels.
+"""A plain feed-forward block: act(x @ w1.T + b1) @ w2.T + b2.
 
-On Hopper the first matmul adds the bias and activates its fp32 accumulator. Elsewhere, and in fp32,
-one kernel does both to cuBLAS's product. The second matmul is cuBLAS's, with its own fused bias.
+Where it pays, the first matmul is the kernel here, which adds the bias and activates its fp32
+accumulator. Otherwise one kernel does both to cuBLAS's product. The second matmul is cuBLAS's.
+
+The trunk's matmul would do this 2 us sooner at BERT's shape, but it is launched from CUDA graphs.
+Without one, its TMA descriptors take the host longer than the whole block takes the card.
 """
 
+from functools import lru_cache
+
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from torch import Tensor
 
-from flux2_te.kernels import matmul
-from flux2_te.kernels.activation import activate_in_place
+from flux2_te.kernels.activation import activate, activate_in_place, scale_and_shift
 from flux2_te.kernels.card import Card
-from flux2_te.model.weights import Matrix
+from flux2_te.kernels.launch import Launch
+
+_SIDE, _DEPTH = 128, 64  # two such tiles share an SM, and one multiplies while the other activates
+_MOST_INPUTS = 1024  # past this, cuBLAS's faster matmul is worth the extra pass
 
 
-def _tma_reads(matrix: Tensor) -> bool:
-    return matrix.stride() == (matrix.shape[1], 1) and matrix.data_ptr() % 16 == 0
+@triton.jit(do_not_specialize=["M"])
+def activated_matmul_kernel(
+    x,
+    weight,
+    bias,
+    out,
+    M,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SIDE: tl.constexpr,
+    DEPTH: tl.constexpr,
+):
+    rows = (tl.program_id(0) // (N // SIDE)).to(tl.int64) * SIDE + tl.arange(0, SIDE)[:, None]
+    outputs = tl.program_id(0) % (N // SIDE) * SIDE + tl.arange(0, SIDE)[None, :]
+    x += tl.minimum(rows, M - 1) * K + tl.arange(0, DEPTH)[None, :]
+    weight += outputs * K + tl.arange(0, DEPTH)[:, None]
+    product = tl.zeros([SIDE, SIDE], tl.float32)
+    for k in range(0, K, DEPTH):
+        product = tl.dot(tl.load(x + k), tl.load(weight + k), product)
+    result = activate(scale_and_shift(product, outputs, True, None, None, bias), ACTIVATION, False)
+    tl.store(out + rows * N + outputs, result.to(out.dtype.element_ty), rows < M)
 
 
-def mlp(x: Tensor, first: Matrix, second: Matrix, activation: str, card: Card) -> Tensor:
-    rows, weight = x.reshape(-1, x.shape[-1]), first.weight
-    first = Matrix(weight, None if first.bias is None else first.bias.contiguous())
-    if (
-        matmul.suits(first, card)
-        and matmul.fills_card(len(rows), first, matmul.WIDE, card)
-        and _tma_reads(rows)
-        and _tma_reads(weight)
-    ):
-        h = rows.new_empty(len(rows), len(weight))
-        matmul.activated_matmul(rows, first, h, activation, card)
+@lru_cache(256)
+def _fused(rows: int, hidden: int, inputs: int, activation: str) -> Launch | None:
+    if inputs % _DEPTH or hidden % _SIDE or inputs > _MOST_INPUTS or hidden * inputs >= 2**31:
+        return None
+    grid, sizes = (triton.cdiv(rows, _SIDE) * (hidden // _SIDE), 1), (rows, hidden, inputs)
+    return Launch(
+        activated_matmul_kernel, grid, *sizes, activation, _SIDE, _DEPTH, num_warps=8, num_stages=3
+    )
+
+
+def mlp(
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    activation: str,
+    card: Card,
+) -> Tensor:
+    (hidden, inputs), b1 = w1.shape, b1 if b1 is None else b1.contiguous()
+    suits = card.hopper and x.element_size() == 2 and x.is_contiguous() and w1.is_contiguous()
+    if suits and (fused := _fused(x.numel() // inputs, hidden, inputs, activation)):
+        h = x.new_empty((*x.shape[:-1], hidden))
+        fused(x, w1, b1, h)
     else:
-        h = F.linear(rows, weight)
-        activate_in_place(h, first.bias, activation)
-    return F.linear(h, second.weight, second.bias).view(*x.shape[:-1], len(second.weight))
+        h = F.linear(x, w1).contiguous()
+        activate_in_place(h.view(-1, hidden), b1, activation)
+    return F.linear(h, w2, b2)

@@ -7,16 +7,15 @@ that row then comes from L1: fp32 tables are as large as a bf16 head's input and
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from flux2_te.kernels.launch import Launch
 from flux2_te.kernels.rotary import load_pairs, store_pairs, turn
 
 _PAIRS = 1024  # in one program
-_WARPS = 4
 
 
 @triton.jit(do_not_specialize=["slot_count"])
@@ -77,15 +76,16 @@ def _axes(sizes: Sequence[int], *strides: Sequence[int]) -> list[tuple[int, ...]
 
 
 @lru_cache(256)
-def _layout(shape: tuple[int, ...], *strides: tuple[int, ...]) -> tuple[int, tuple[Any, ...], Any]:
-    """The number of programs, the kernel's arguments up to its pairing, and its index type."""
+def _launch(interleaved: bool, shape: tuple[int, ...], *strides: tuple[int, ...]) -> Launch:
     *lead, half = shape
     sizes, xs, coses, sins, outs = zip(*_axes(lead, *strides), strict=True)
     x_unit, table_unit, count = math.gcd(8, *xs), math.gcd(8, *coses, *sins), math.prod(lead)
     block = min(triton.next_power_of_2(half), _PAIRS)
     slots, whole = _PAIRS // block, (*lead, 2 * half)
     reach = max(2 * count * half, *(sum(map(int.__mul__, whole, each)) for each in strides))
-    arguments = (
+    return Launch(
+        strided_rotary_kernel,
+        (triton.cdiv(count, slots) * triton.cdiv(half, block), 1),
         count,
         sizes,
         tuple(stride // x_unit for stride in xs),
@@ -94,17 +94,14 @@ def _layout(shape: tuple[int, ...], *strides: tuple[int, ...]) -> tuple[int, tup
         outs,
         *(each[-1] for each in strides),
         *(len(sizes), x_unit, table_unit, half, block, slots),
+        interleaved,
+        tl.int32 if reach < 2**30 else tl.int64,
     )
-    programs = triton.cdiv(count, slots) * triton.cdiv(half, block)
-    return programs, arguments, tl.int32 if reach < 2**30 else tl.int64
 
 
 def strided_rotary(x: Tensor, cos: Tensor, sin: Tensor, step: int, interleaved: bool) -> Tensor:
     """All three are broadcast to [..., head / 2]. x's heads go on past that, `step` apart."""
     out = x.new_empty(*x.shape[:-1], 2 * x.shape[-1])
     strides = (*x.stride()[:-1], step), cos.stride(), sin.stride()
-    programs, arguments, index = _layout(x.shape, *strides)
-    strided_rotary_kernel[(programs,)](
-        x, cos, sin, out, *arguments, interleaved, index, num_warps=_WARPS
-    )
+    _launch(interleaved, x.shape, *strides)(x, cos, sin, out)
     return out

@@ -50,9 +50,10 @@ def gated_activation(gate_up: Tensor, activation: str) -> Tensor:
     return ACTIVATIONS[activation](gates.float()).mul_(ups).to(gate_up.dtype)
 
 
-def feed_forward(x: Tensor, first: Matrix, second: Matrix, activation: str) -> Tensor:
-    h = ACTIVATIONS[activation](F.linear(x, first.weight, first.bias))
-    return F.linear(h, second.weight, second.bias)
+def feed_forward(
+    x: Tensor, w1: Tensor, b1: Tensor | None, w2: Tensor, b2: Tensor | None, activation: str
+) -> Tensor:
+    return F.linear(ACTIVATIONS[activation](F.linear(x, w1, b1)), w2, b2)
 
 
 def project(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:

@@ -21,7 +21,6 @@ from flux2_te.kernels.strided_rotary import strided_rotary
 from flux2_te.kernels.warmup import every_launch
 from flux2_te.model.loading import blank_layer
 from flux2_te.model.rotary import layer_tables
-from flux2_te.model.weights import Matrix
 
 card = Card(int(sys.argv[1]), int(sys.argv[2]), 100)
 shared = {}
@@ -60,7 +59,7 @@ for config in (SHAPES["klein-4b"], SHAPES["klein-9b"], SHAPES["dev"], largest_he
 x, table = torch.zeros(2, 8, 4, 128, dtype=torch.bfloat16), torch.zeros(8, 1, 64)
 for interleaved in (True, False):
     strided_rotary(*torch.broadcast_tensors(x[..., :64], table, table), 1, interleaved)
-first, second = (Matrix(x.new_zeros(n, k), x.new_zeros(n)) for n, k in ((3072, 16), (1, 3072)))
+weights = x.new_zeros(3072, 768), x.new_zeros(3072), x.new_zeros(1, 3072), None
 for activation in ("gelu", "gelu_tanh", "relu"):
-    mlp(x.new_zeros(4096, 16), first, second, activation, card)
+    mlp(x.new_zeros(5, 768), *weights, activation, card)
 print(json.dumps(shared))

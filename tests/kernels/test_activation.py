@@ -28,7 +28,7 @@ def test_each_value_of_each_activation(name):
     activate_in_place(ours, None, name)
     expected = ACTIVATIONS[name](x.double())
     torch.testing.assert_close(
-        ours[0].cpu().double(), expected, rtol=1e-6, atol=1e-6, equal_nan=True
+        ours[0].cpu().double(), expected, rtol=3e-7, atol=3e-7, equal_nan=True
     )
 
 

@@ -15,6 +15,8 @@ def test_kernels_compile_within_the_cards_shared_memory(capability):
     shared = json.loads(run.stdout.splitlines()[-1])
     kernels = {"norm_kernel", "rotate_keys_kernel", "attention_kernel", "activation_kernel"}
     kernels.add("strided_rotary_kernel")
-    assert shared.keys() == kernels | ({"matmul_kernel"} if capability == 90 else set())
+    assert shared.keys() == kernels | (
+        {"matmul_kernel", "activated_matmul_kernel"} if capability == 90 else set()
+    )
     assert shared["attention_kernel"] > 32 * 1024  # far less if pointers count as unaligned
     assert max(shared.values()) <= limit, shared

@@ -1,6 +1,7 @@
 """`feed_forward` and its loader, against transformers' own blocks with trained weights."""
 
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,8 +16,6 @@ from tests.kernels.devices import (
     HALF,
     SMALL_HOPPER,
     assert_rows_close,
-    has_hopper,
-    has_loops,
 )
 
 NAMES = ("gelu", "gelu_tanh", "relu")
@@ -36,7 +35,7 @@ def exact(x, *weights, name):
 def test_any_shape_bias_and_layout(device, seed):
     rng, name = random.Random(seed), NAMES[seed % 3]
     torch.manual_seed(seed)
-    inputs, hidden, outputs = rng.choice([(7, 33, 50), (64, 1100, 64), (48, 256, 80)])
+    inputs, hidden, outputs = rng.choice([(7, 33, 50), (64, 1100, 64), (64, 256, 80)])
     dtype = rng.choice([torch.float32, HALF])
     weights = block(inputs, hidden, outputs, dtype, device)
     for slot in (0, 2):
@@ -51,19 +50,18 @@ def test_any_shape_bias_and_layout(device, seed):
     assert_rows_close(out, exact(x, *weights, name=name))
 
 
-@has_loops
-@has_hopper
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize(("bias", "offset"), [(True, 0), (False, 0), (True, 1)])
-def test_hoppers_fused_matmul(monkeypatch, name, bias, offset):
+def test_hoppers_fused_matmul(monkeypatch, name):
+    """Launches of one shape in turn, where a variant that was kept must not serve another."""
     monkeypatch.setattr("flux2_te.kernels.library._triton_card", lambda _: SMALL_HOPPER)
-    if not offset:  # with one, x is not aligned for TMA, and must go the other way
-        monkeypatch.setattr("flux2_te.kernels.mlp.activate_in_place", None)
+    monkeypatch.setattr("flux2_te.kernels.mlp.activate_in_place", None)
     torch.manual_seed(0)
-    w1, b1, w2, b2 = block(80, 528, 40, HALF, DEVICE)
-    x = torch.randn(300 * 80 + offset).to(DEVICE, HALF)[offset:].view(3, 100, 80)
-    weights = w1, b1 if bias else None, w2, b2
-    assert_rows_close(feed_forward(x, *weights, name), exact(x, *weights, name=name))
+    kinds = [(HALF, True, 0), (HALF, False, 0), (HALF, True, 1), (torch.float16, True, 0)]
+    for dtype, bias, offset in kinds * 2:
+        w1, b1, w2, b2 = block(192, 256, 40, dtype, DEVICE)
+        x = torch.randn(150 * 192 + offset).to(DEVICE, dtype)[offset:].view(3, 50, 192)
+        weights = w1, b1 if bias else None, w2, b2
+        assert_rows_close(feed_forward(x, *weights, name), exact(x, *weights, name=name))
 
 
 @pytest.mark.gpu
@@ -136,6 +134,13 @@ def test_trained_bert(device):
     ends = [(layer.intermediate, layer.output.dense) for layer in model.encoder.layer]
     seen = passing_through(model, inputs, ends)
     assert_blocks_agree(name, "bert.encoder.layer", "gelu", seen, device)
+
+
+def test_the_docs_example():
+    trained("google-bert/bert-base-uncased")  # or skip
+    page = (Path(__file__).parents[2] / "docs/kernels.md").read_text()
+    exec(page.partition("```python")[2].partition("```")[0], names := {})
+    assert names["q"].shape == (2, 32, 512, 128) and names["y"].shape == (2, 77, 768)
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [("gelu", "gelu"), ("gelu_tanh", "gelu_pytorch_tanh")])

@@ -56,6 +56,13 @@ def test_any_layout_and_any_broadcast(device, seed):
     assert_rounded_once(out, by_complex_numbers(x, cos, sin, interleaved))
 
 
+def test_one_layout_at_other_alignments_and_types(device):
+    cos, sin = rotary_tables(16, 5, 1e4, device=device)["default"]
+    for offset, dtype in [(0, torch.float32), (1, torch.float32), (0, torch.float16)] * 2:
+        x = torch.randn(80 + offset).to(device, dtype)[offset:].view(5, 16)
+        assert_rounded_once(rotary_embedding(x, cos, sin), by_complex_numbers(x, cos, sin, True))
+
+
 def test_bf16_is_rounded_once():
     torch.manual_seed(0)
     x = torch.randn(2, 300, 8, 128).to(DEVICE, torch.bfloat16)

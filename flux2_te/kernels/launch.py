@@ -1,0 +1,27 @@
+"""A launch that is made again and again with other tensors, outside any CUDA graph.
+
+Triton works out anew for each launch which compiled variant fits the arguments, and that takes the
+host longer than a small kernel takes the card. With the rest fixed, only the tensors can matter.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+
+class Launch:
+    def __init__(self, kernel: Any, grid: tuple[int, int], *rest: Any, **options: int) -> None:
+        """`rest` is the kernel's arguments after its tensors, constants included, in order."""
+        self._kernel, self._grid, self._rest, self._options = kernel, (*grid, 1), rest, options
+        self._variants: dict[tuple[Any, ...], Callable[..., None]] = {}
+
+    def __call__(self, *tensors: Tensor | None) -> None:
+        """The first tensor's card must be the current one."""
+        key = tuple(
+            [t if t is None else (t.dtype, t.get_device(), t.data_ptr() % 16) for t in tensors]
+        )
+        if variant := self._variants.get(key):
+            variant(*tensors, *self._rest)
+        elif compiled := self._kernel[self._grid](*tensors, *self._rest, **self._options):
+            self._variants[key] = compiled[self._grid]  # the interpreter compiles nothing
