@@ -4,6 +4,7 @@ Whole processes take turns. The rate is read from the files' times, after the fi
 """
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from flux2_te.prompts.read import read_prompts
 
-ROUNDS = 3
+ROUNDS = int(os.environ.get("ROUNDS", "3"))
 place, file, count, *flags = sys.argv[1:]
 texts = islice(cycle(prompt.text for prompt in read_prompts(file)), int(count))
 prompts = [f"{number}. {text}" for number, text in enumerate(texts)]
@@ -45,8 +46,10 @@ def job(*more: str) -> tuple[float, float, float]:
 
 
 rates: dict[str, list[float]] = {"plain": [], "one worker": []}
+turns = [("plain", ()), ("one worker", ("--workers", "1"))]
 for _ in range(ROUNDS):
-    for name, more in (("plain", ()), ("one worker", ("--workers", "1"))):
+    turns.reverse()
+    for name, more in turns:
         first, rate, after = job(*more)
         rates[name].append(rate)
         print(f"{name}: first file at {first:.1f} s, {rate:.2f} a second, {after:.1f} s to end")

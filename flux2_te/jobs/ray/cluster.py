@@ -14,6 +14,7 @@ from unittest.mock import patch
 
 from flux2_te.errors import Flux2TEError
 from flux2_te.jobs.ray.janitor import janitor
+from flux2_te.jobs.ray.worker import MOST_STARTS
 
 _ANY_RAY = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # it would upload the working folder
@@ -27,7 +28,14 @@ _PRIVATE_RAY = {
     "RAY_AUTH_MODE": "token",  # or any user of the machine could run code as this one
     "RAY_memory_monitor_refresh_ms": "0",  # it would kill workers where a plain job carries on
     "RAY_worker_niceness": "0",
+    "RAY_enable_metrics_collection": "0",  # nothing would read these two
+    "RAY_task_events_report_interval_ms": "0",
 }
+# Ray Data's loop takes 4% of a core at its own 0.1 s, which CPU workers on this machine would lose.
+_POLL = (
+    "ray.data._internal.execution.streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S",
+    0.4,
+)
 NO_TPUS = {"TPU": 0}  # given a TPU, Ray asks Google's metadata service about it
 
 
@@ -43,6 +51,7 @@ def kept_private(token: str) -> Iterator[None]:
         patch.dict(os.environ, _ANY_RAY | _PRIVATE_RAY, RAY_AUTH_TOKEN=token),
         patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         patch("ray._private.node.Node.start_api_server"),
+        patch("ray._private.node.Node.start_log_monitor"),  # it polls logs that we do not show
     ):
         yield
 
@@ -63,8 +72,12 @@ def _connected(address: str, **settings: Any) -> Iterator[None]:
                 raise Flux2TEError(f"Ray could not {doing}: {error}") from None
         signal.signal(signal.SIGTERM, ours)
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-        DataContext.get_current().enable_progress_bars = False
-        yield
+        context = DataContext.get_current()
+        context.enable_progress_bars = False
+        context.execution_no_progress_timeout_s = -1  # a CPU, or a wait for GPUs, can take longer
+        context.max_consecutive_actor_init_deaths = MOST_STARTS
+        with patch(*_POLL, create=True):
+            yield
     finally:
         ray.shutdown()
 
