@@ -5,6 +5,7 @@ import shutil
 import sys
 import sysconfig
 from contextlib import suppress
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -35,11 +36,12 @@ def probe(device: str) -> Machine:
     )
 
 
-def cards() -> list[Gpu]:
-    """Every CUDA GPU, with none of them opened, and so with all of its memory counted as free."""
+def idle_cards() -> list[Machine]:
+    """This machine once for each CUDA GPU. None is opened, so all of its memory counts as free."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    found = map(torch.cuda.get_device_properties, range(count))
-    return [Gpu(card.name, 10 * card.major + card.minor, card.total_memory) for card in found]
+    here, cards = probe("cpu"), map(torch.cuda.get_device_properties, range(count))
+    gpus = [Gpu(card.name, 10 * card.major + card.minor, card.total_memory) for card in cards]
+    return [replace(here, gpu=gpu, gpu_count=1) for gpu in gpus]
 
 
 def probe_triton(capability: int) -> str | None:

@@ -61,7 +61,7 @@ class Plan:
 def make_plan(options: Options, machine: Machine, config: Config, taps: tuple[int, ...]) -> Plan:
     device = _device(options.device, machine)
     gpu = machine.gpu if device.startswith("cuda") else None
-    precision = choose_precision(options.precision, device, gpu, config)
+    precision = _precision(options.precision, device, gpu, config)
     obstacle = triton_obstacle(options, machine, gpu, precision)
     if obstacle and options.backend == "triton":
         raise Flux2TEError(f"--backend triton cannot run: {obstacle}")
@@ -134,7 +134,7 @@ def _device(asked: str, machine: Machine) -> str:
     return asked
 
 
-def choose_precision(asked: str, device: str, gpu: Gpu | None, config: Config) -> str:
+def _precision(asked: str, device: str, gpu: Gpu | None, config: Config) -> str:
     if asked == "auto":
         return "bf16" if device == "mps" or (gpu and gpu.capability >= 80) else "fp32"
     if asked == "fp8":

@@ -94,9 +94,16 @@ def test_trained_weights_in_fp32(smollm2, trained):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
-def test_trained_weights_in_low_precision(smollm2, trained, precision):
+def test_trained_weights_in_low_precision(smollm2, trained, precision, monkeypatch):
+    linear = torch.nn.functional.linear
+
+    def summed_in_fp32(x, weight, bias=None):
+        """What a bf16 matmul does, ten times sooner than on a CPU without bf16 instructions."""
+        return linear(x.float(), weight.float(), bias if bias is None else bias.float()).to(x.dtype)
+
+    monkeypatch.setattr(torch.nn.functional, "linear", summed_in_fp32)
     tokenizer, prompts, truth = trained
-    count = 5 if precision == "bf16" else 4  # most CPUs emulate both, slowly
+    count = 5 if precision == "bf16" else 4  # both are slow on a CPU
     if precision == "bf16":
         model = ref.load_model(smollm2, torch.bfloat16)
     else:

@@ -1,10 +1,11 @@
 """A trunk's sizes, read from a transformers `config.json`. What is not implemented is refused."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, Flux2TEWarning
 
 FAMILIES = ("qwen3", "llama", "mistral")
 MAX_HEAD_SIZE = 256  # attention holds whole heads on chip
@@ -127,6 +128,11 @@ def _nested(rope: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return {kind: value for kind, value in rope.items() if isinstance(value, dict)}
 
 
+def has_nested_rope(raw: dict[str, Any]) -> bool:
+    rope = _section(text_section(raw), "rope_parameters")
+    return bool(rope.keys() & _LAYER_TYPES or _nested(rope))
+
+
 def _refuse_unimplemented(raw: dict[str, Any]) -> None:
     for key in _EXPERT_KEYS:
         if raw.get(key):
@@ -187,7 +193,7 @@ def _thetas(raw: dict[str, Any], depth: int, sliding: set[int]) -> dict[str, Any
     """The innermost theta wins. transformers' default of 10000 would be silently wrong."""
     rope = _section(raw, "rope_parameters")
     shared = raw.get("rope_theta") if rope.get("rope_theta") is None else rope["rope_theta"]
-    if not rope.keys() & _LAYER_TYPES and not _nested(rope):
+    if not has_nested_rope(raw):
         return {"theta": float(_positive(rope, "rope_theta", shared, whole=False))}
     if unknown := _nested(rope).keys() - _LAYER_TYPES:
         raise ValueError(f"rope_parameters holds {min(unknown)!r}, which is no layer type")
@@ -202,6 +208,13 @@ def _thetas(raw: dict[str, Any], depth: int, sliding: set[int]) -> dict[str, Any
             thetas[kind] = float(_positive(_section(rope, kind), "rope_theta", shared, whole=False))
         except ValueError as error:
             raise ValueError(f"rope_parameters for {kind}: {error}") from None
+    if "rope_type" in rope and any(theta != shared for theta in thetas.values()):
+        warnings.warn(
+            f"rope_parameters has thetas for layer types, which are used. transformers' "
+            f"{raw['model_type']} would give every layer the outer one, {shared}",
+            Flux2TEWarning,
+            stacklevel=1,
+        )
     theta = thetas[kinds[0]]
     named = tuple((kind, other) for kind, other in thetas.items() if other != theta)
     return {"theta": theta, "named_thetas": named, "layer_types": tuple(kinds) if named else ()}

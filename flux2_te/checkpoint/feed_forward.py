@@ -30,7 +30,10 @@ class FeedForwardWeights(NamedTuple):
 
 def _open(checkpoint: Checkpoint) -> tuple[str, Collection[str], Callable[[str], Tensor]]:
     if isinstance(checkpoint, Mapping):
-        return "the state dict", checkpoint, checkpoint.__getitem__
+        return "the state dict", checkpoint, lambda name: torch.as_tensor(checkpoint[name])
+    if not isinstance(checkpoint, str | os.PathLike):
+        kind = type(checkpoint).__name__
+        raise Flux2TEError(f"a checkpoint is a path, a hub id or a state dict, not a {kind}")
     origin, path = os.fspath(checkpoint), user_path(os.fspath(checkpoint))
     names: Collection[str]
     find: Callable[[str], FileTensor]
@@ -82,6 +85,8 @@ def load_feed_forward(
         raise Flux2TEError("give either a layer's prefix or names")
     if names is not None and (len(names) != 4 or None in (names[0], names[2])):
         raise Flux2TEError(f"names must be those of w1, b1, w2 and b2, not {names!r}")
+    if dtype is not None and not getattr(dtype, "is_floating_point", False):
+        raise Flux2TEError(f"dtype must be one of torch's float types, not {dtype!r}")
     with naming_read_errors():
         origin, stored, read = _open(checkpoint)
         names = names or _under(prefix or "", stored, origin)

@@ -3,22 +3,31 @@
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Protocol
 
 log = logging.getLogger("flux2_te")
 
 _SECONDS_BETWEEN_LINES = 10.0
 
 
+class Advance(Protocol):
+    def __call__(self, count: int, /, took: float | None = None) -> None:
+        """`count` more prompts are finished. The first call's `took` leaves a slow start out."""
+
+
 @contextmanager
-def progress(total: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with each number of prompts that are finished."""
+def progress(total: int) -> Iterator[Advance]:
     began = last_line = time.monotonic()
     done = 0
 
-    def status() -> str:
+    def status(count: int, took: float | None) -> str:
+        nonlocal began, done
+        if took and not done:
+            began = time.monotonic() - took
+        done += count
         rate = done / max(time.monotonic() - began, 1e-9)
         left = timedelta(seconds=round((total - done) / rate))
         return f"{done:,}/{total:,} prompts, {rate:.1f} a second, {left} left"
@@ -27,22 +36,21 @@ def progress(total: int) -> Iterator[Callable[[int], None]]:
         from rich.console import Console
         from rich.progress import BarColumn, Progress
 
-        with Progress(BarColumn(), "{task.description}", console=Console(stderr=True)) as bar:
+        columns, console = (BarColumn(), "{task.description}"), Console(stderr=True)
+        with Progress(*columns, console=console, redirect_stdout=False) as bar:
             task = bar.add_task(f"0/{total:,} prompts", total=total)
 
-            def move_bar(count: int) -> None:
-                nonlocal done
-                done += count
-                bar.update(task, completed=done, description=status())
+            def move_bar(count: int, /, took: float | None = None) -> None:
+                bar.update(task, advance=count, description=status(count, took))
 
             yield move_bar
         return
 
-    def log_line(count: int) -> None:
-        nonlocal done, last_line
-        done += count
+    def log_line(count: int, /, took: float | None = None) -> None:
+        nonlocal last_line
+        line = status(count, took)
         if total > 1 and (done == total or time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES):
             last_line = time.monotonic()
-            log.info("%s", status())
+            log.info("%s", line)
 
     yield log_line

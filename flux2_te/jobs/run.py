@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from flux2_te.checkpoint.identity import WeightFiles
-from flux2_te.jobs.progress import progress
+from flux2_te.jobs.progress import Advance, progress
 from flux2_te.jobs.survey import Job
 from flux2_te.jobs.writer import Order, Store, Task, Writer, settings_of
 from flux2_te.options import Options
@@ -17,8 +17,6 @@ from flux2_te.spec import Spec
 from flux2_te.startup import settle_precision
 
 FILE_OVERHEAD = 8192  # the metadata, and a file system's rounding
-
-Advance = Callable[[int], None]
 
 
 class Crew(Protocol):

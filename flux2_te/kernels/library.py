@@ -5,6 +5,7 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from flux2_te.errors import Flux2TEError
 from flux2_te.kernels.card import Card, card_of
@@ -30,18 +31,25 @@ def _triton_card(device: torch.device) -> Card | None:
 
 
 def _choose(x: Tensor, others: dict[str, Tensor], types: tuple[torch.dtype, ...]) -> Card | None:
-    """The card to run the kernels on. They have no backward, so gradients take the twin."""
+    """The card to run the kernels on, or None for the twin."""
     if not isinstance(x, Tensor) or x.dtype not in _TYPES or not x.ndim:
         raise Flux2TEError(f"x must be an fp32, fp16 or bf16 tensor with an axis, not {_what(x)}")
-    device, wants_gradient = x.device, x.requires_grad
+    device = x.device
     for name, tensor in others.items():
         if not isinstance(tensor, Tensor) or tensor.dtype not in (types or (x.dtype,)):
             kind = "floats" if types else f"x's {x.dtype}"
             raise Flux2TEError(f"{name} must be a tensor of {kind}, not {_what(tensor)}")
         if tensor.device != device:
             raise Flux2TEError(f"{name} is on {tensor.device}, and x is on {device}")
-        wants_gradient |= tensor.requires_grad
-    return None if wants_gradient and torch.is_grad_enabled() else _triton_card(device)
+    if torch.compiler.is_compiling() or any(map(_more_than_memory, (x, *others.values()))):
+        return None
+    return _triton_card(device)
+
+
+def _more_than_memory(tensor: Tensor) -> bool:
+    """A kernel would lose a gradient, a tangent or a lazy negation, as in `z.conj().imag`."""
+    wants_gradient = tensor.requires_grad and torch.is_grad_enabled()
+    return wants_gradient or tensor.is_neg() or unpack_dual(tensor).tangent is not None
 
 
 def _what(value: object) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import NamedTuple
 
@@ -19,6 +20,17 @@ class Rotary(NamedTuple):
     sin: Tensor
 
 
+def _places(positions: object) -> Tensor:
+    if isinstance(positions, Tensor):
+        return positions.cpu().double()
+    if isinstance(positions, Integral) and int(positions) >= 0:
+        return torch.arange(int(positions), dtype=torch.float64, device="cpu")
+    if not isinstance(positions, Real):
+        with suppress(TypeError, ValueError):
+            return torch.tensor(positions, dtype=torch.float64, device="cpu")
+    raise Flux2TEError(f"positions must be a count, a list or a tensor, not {positions!r:.80}")
+
+
 def rotary_tables(
     head_dim: int,
     positions: int | Sequence[float] | Tensor,
@@ -33,20 +45,15 @@ def rotary_tables(
     """
     if not isinstance(head_dim, Integral) or head_dim <= 0 or head_dim % 2:
         raise Flux2TEError(f"head_dim must be even and positive, not {head_dim!r}")
+    if not isinstance(named, Mapping | None):
+        raise Flux2TEError(f"named must map names to thetas, and is {named!r}")
     if named and DEFAULT in named:
         raise Flux2TEError(f"{DEFAULT!r} is the name of theta's own table")
     thetas = {DEFAULT: theta, **(named or {})}
     for name, value in thetas.items():
         if not isinstance(value, Real) or not 0 < float(value) < math.inf:
             raise Flux2TEError(f"the theta of {name!r} must be a positive number, not {value!r}")
-    if isinstance(positions, Tensor):
-        places = positions.cpu().double()
-    elif not isinstance(positions, Real):
-        places = torch.tensor(positions, dtype=torch.float64, device="cpu")
-    elif isinstance(positions, Integral) and int(positions) >= 0:
-        places = torch.arange(int(positions), dtype=torch.float64, device="cpu")
-    else:
-        raise Flux2TEError(f"positions must be a count or a list, not {positions!r}")
+    places = _places(positions)
     exponents = torch.arange(0, head_dim, 2, dtype=torch.float64, device="cpu") / head_dim
 
     def build(theta: float) -> Rotary:

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from flux2_te.checkpoint.files import FileCheckpoint
+from flux2_te.checkpoint.config import has_nested_rope
+from flux2_te.checkpoint.files import FileCheckpoint, read_json
 from flux2_te.checkpoint.tensors import FileTensor
 from flux2_te.model.fp8 import FP8, FP8_MAX, SMALLEST_PEAK
 from flux2_te.model.weights import DTYPES
@@ -49,7 +50,7 @@ def _load(spec: Spec) -> Any:
     plain = all(isinstance(tensor, FileTensor) for tensor in spec.tensors.values())
     if not (isinstance(checkpoint, FileCheckpoint) and plain):
         raise Unavailable("transformers reads only folders of unquantised weights faithfully")
-    if spec.config.named_thetas:
+    if has_nested_rope(read_json(checkpoint.folder / "config.json")):
         raise Unavailable(f"transformers' {spec.config.family} has only one rope theta")
     import transformers
 

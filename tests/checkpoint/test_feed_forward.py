@@ -51,6 +51,7 @@ def test_names_missing_biases_and_types(tensors, tmp_path):
         ({"names": ("up.w", "up.b", *NAMES[2:])}, "the tensor up.b is missing"),
         ({"names": ("down.w", None, "up.w", None)}, r"not two nn.Linear.*down.w \[3, 8\]"),
         ({"names": ("up.w", "down.b", "down.w", None)}, "not two nn.Linear"),
+        ({"prefix": "h.0", "dtype": "bf16"}, "torch's float types"),
         ({"names": ("fp8", *NAMES[1:])}, "quantis"),
     ],
 )
@@ -68,6 +69,7 @@ def test_refusals(tensors, tmp_path, arguments, message):
         ("model.bin", "pickles are never loaded"),
         ("a/b.safetensors", "not a file"),
         (".", "neither"),
+        (torch.nn.ReLU(), "not a ReLU"),
     ],
 )
 def test_what_is_no_checkpoint(folder, name, message):

@@ -14,6 +14,9 @@ from flux2_te import Encoder
 from flux2_te.checkpoint.synthetic import byte_tokenizer
 from tests import references as ref
 
+NO_WAITING = (
+    "import time, flux2_te.cli; time.sleep = lambda _: None; flux2_te.cli.run()"  # to retry
+)
 REPOSITORY = "black-forest-labs/FLUX.2-klein-9B"
 COMMIT = "1" * 40
 
@@ -63,7 +66,7 @@ def hub(tmp_path, folder):
 
     def encode(model, *flags):
         arguments = ("encode", "a fox", "--model", model, "--device", "cpu", "--max-length", 32)
-        return ref.run_python("-m", "flux2_te", *arguments, *flags, **environment)
+        return ref.run_python("-c", NO_WAITING, *arguments, *flags, **environment)
 
     server.encode = encode
     yield server

@@ -4,10 +4,11 @@ import random
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from flux2_te import Flux2TEError
 from flux2_te.kernels import rotary_embedding, rotary_tables
-from tests.kernels.devices import DEVICE, ON_GPU
+from tests.kernels.devices import CARD, DEVICE, ON_GPU
 
 
 def by_complex_numbers(x, cos, sin, interleaved):
@@ -83,6 +84,20 @@ def test_it_is_fluxs_rotary_by_default_and_qwens_with_halves(device):
     torch.testing.assert_close(rotary_embedding(x, cos, sin), flux)
     qwen = apply_rotary_pos_emb(x, x, *(table.repeat(1, 1, 2) for table in (cos, sin)))[0]
     torch.testing.assert_close(rotary_embedding(x, cos, sin, interleaved=False), qwen)
+
+
+def test_what_a_kernel_cannot_see_takes_the_twin(monkeypatch):
+    monkeypatch.setattr("flux2_te.kernels.library._triton_card", lambda _: CARD)
+    x, turns = torch.randn(3, 8, device=DEVICE), torch.randn(3, 4, device=DEVICE) * 1j
+    back = turns.exp().conj()
+    expected = by_complex_numbers(x, back.real, back.imag, True)
+    assert_rounded_once(rotary_embedding(x, back.real, back.imag), expected)
+    cos, sin = back.real, back.imag.resolve_neg()
+    with forward_ad.dual_level():
+        out = rotary_embedding(forward_ad.make_dual(x, x), cos, sin)
+        assert_rounded_once(forward_ad.unpack_dual(out).tangent, expected)
+    compiled = torch.compile(rotary_embedding, backend="eager", fullgraph=True)
+    assert_rounded_once(compiled(x, cos, sin), expected)
 
 
 def test_no_rows_and_gradients():

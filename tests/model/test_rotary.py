@@ -45,6 +45,9 @@ def test_tables_are_exact_at_far_positions():
         ((7, 4, 1e4), "head_dim must be even"),
         ((8, -1, 1e4), "positions must be"),
         ((8, 2.5, 1e4), "positions must be"),
+        ((8, None, 1e4), "positions must be"),
+        ((8, [[1], [2, 3]], 1e4), "positions must be"),
+        ((8, 4, 1e4, ["a"]), "named must map"),
         ((8, 4, 0), "theta of 'default'"),
         ((8, 4, 1e4, {"a": {"rope_theta": 5}}), "theta of 'a'"),
         ((8, 4, 1e4, {"default": 5}), "theta's own table"),
@@ -110,3 +113,8 @@ def test_another_theta_or_activation_is_never_taken_for_done(cli, tmp_path):
     assert len({safe_open(file, "pt").metadata()["model_fingerprint"] for file in files}) == 5
     checked = cli("verify", *flags, "--precision", "bf16")
     assert checked.code == 0 and "has only one rope theta" in checked.out
+
+    both = {"rope_type": "default", "rope_theta": 1e4, FULL: {"rope_theta": 1e6}}
+    ref.edit_json(model / "config.json", rope_parameters=both, layer_types=[FULL] * 3)
+    checked = cli("verify", *flags, "--precision", "bf16")
+    assert checked.code == 0 and "would give every layer the outer one, 10000" in checked.err

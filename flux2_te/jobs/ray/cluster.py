@@ -74,6 +74,7 @@ def _connected(address: str, **settings: Any) -> Iterator[None]:
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         context = DataContext.get_current()
         context.enable_progress_bars = False
+        context.memory_usage_poll_interval_s = None  # it walks a worker's page tables each second
         context.execution_no_progress_timeout_s = -1  # a CPU, or a wait for GPUs, can take longer
         context.max_consecutive_actor_init_deaths = MOST_STARTS
         with patch(*_POLL, create=True):
@@ -88,7 +89,7 @@ def private(workers: int, gpus: int) -> Iterator[None]:
     parent = os.environ.get("RAY_TMPDIR", "/tmp" if os.name == "posix" else None)
     scratch = os.path.abspath(tempfile.mkdtemp(prefix="flux2-te-", dir=parent))  # noqa: PTH100
     with (
-        janitor(scratch) as hand_over,
+        janitor(scratch),
         kept_private(secrets.token_hex(32)),
         _connected(
             "local",
@@ -99,11 +100,7 @@ def private(workers: int, gpus: int) -> Iterator[None]:
             _temp_dir=scratch,
         ),
     ):
-        hand_over()
-        try:
-            yield
-        finally:
-            hand_over()  # the workers too, which Ray's shutdown would make orphans
+        yield
 
 
 @contextmanager

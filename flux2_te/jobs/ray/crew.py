@@ -1,15 +1,17 @@
 """The driver's side: checks the nodes, hands the tasks to Ray Data, and counts what comes back."""
 
+import io
 import logging
 import pickle
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from flux2_te.errors import Flux2TEError
+from flux2_te.jobs.progress import Advance
 from flux2_te.jobs.ray import cluster
 from flux2_te.jobs.ray.seats import Node, Seats, chunk_size, common_precision, seat
 from flux2_te.jobs.ray.worker import Brief, Worker, check_node, node_cards
@@ -17,7 +19,7 @@ from flux2_te.jobs.survey import Workers
 from flux2_te.jobs.writer import Order, Store, Task
 from flux2_te.options import Options, user_path
 from flux2_te.outputs.atomic import naming_errors, partial_path, remove_partials
-from flux2_te.plan import Gpu
+from flux2_te.plan import Machine
 from flux2_te.spec import Spec
 from flux2_te.version import VERSION
 
@@ -66,18 +68,33 @@ def _on_each(nodes: Sequence[Node], function: Callable[[], Any]) -> list[Any]:
     return results
 
 
+def _warn_if_busy(seats: Seats) -> None:
+    import ray
+
+    kind, wanted = "CPU" if seats.threads else "GPU", seats.count * (seats.threads or 1)
+    if (free := ray.available_resources().get(kind, 0)) < wanted:
+        log.warning(f"{free:g} {kind}s of the cluster are free, not {wanted}: workers will wait")
+
+
 class RayCrew:
     """A private Ray starts only once there is something to encode. `stack` ends either kind."""
 
     def __init__(self, workers: Workers, stack: ExitStack) -> None:
         self._workers, self._stack = workers, stack
+        self._folders: set[Path] = set()
+        stack.callback(self._tidy)
+
+    def _tidy(self) -> None:
+        """A killed worker leaves partial files. They go last, once Ray has been left."""
+        for folder in self._folders:
+            remove_partials(folder)
 
     def precision(self, spec: Spec, options: Options) -> str:
         address = self._workers.address
         cards = self._look_here(options) if address is None else self._join(address, options)
-        return common_precision(options.precision, cards, spec.config)
+        return common_precision(options, cards, spec.config, spec.taps)
 
-    def _look_here(self, options: Options) -> list[Gpu]:
+    def _look_here(self, options: Options) -> list[Machine]:
         import torch
 
         count, cards = self._workers.count or 1, node_cards() if options.device != "cpu" else []
@@ -85,7 +102,7 @@ class RayCrew:
         self._seats = seat(count, options.device, [here], "this machine")
         return cards[:count]
 
-    def _join(self, address: str, options: Options) -> list[Gpu]:
+    def _join(self, address: str, options: Options) -> list[Machine]:
         self._stack.enter_context(cluster.joined(address))
         import ray
 
@@ -106,7 +123,7 @@ class RayCrew:
 
     def ready(
         self, spec: Spec, order: Order, store: Store, tasks: Sequence[Task]
-    ) -> Callable[[Callable[[int], None]], None]:
+    ) -> Callable[[Advance], None]:
         options, root, seats = order.options, order.root.absolute(), self._seats
         size = chunk_size(len(tasks), seats, options.batch_size)
         chunks = [tasks[first : first + size] for first in range(0, len(tasks), size)]
@@ -119,10 +136,9 @@ class RayCrew:
         )
         order = replace(order, options=options, root=root, digests=dict(order.digests))
         brief = Brief(order, partial_path(root))
-        self._stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints its events there
-        # A killed worker leaves partial files. They go once no worker is left to write one.
-        for folder in {name.rpartition("/")[0] for task in tasks for name in task.names} | {""}:
-            self._stack.callback(remove_partials, root / folder)
+        self._stack.enter_context(redirect_stdout(io.StringIO()))  # Ray prints its events there
+        places = {name.rpartition("/")[0] for task in tasks for name in task.names}
+        self._folders = {root, *(root / place for place in places)}
         with naming_errors(root):
             brief.marker.touch()
         if self._workers.address is None:
@@ -131,6 +147,7 @@ class RayCrew:
         else:
             for digests in _on_each(seats.nodes, partial(check_node, brief)):
                 order.digests.update(digests)
+            _warn_if_busy(seats)
         each = f"CPU threads for each: {seats.threads}" if seats.threads else "one for each GPU"
         log.info(f"starting Ray workers: {seats.count} ({each})")
         return partial(self._encode, seats, (brief, store, len(tasks), seats.threads), chunks)
@@ -140,7 +157,7 @@ class RayCrew:
         seats: Seats,
         arguments: tuple[Any, ...],
         chunks: Sequence[Sequence[Task]],
-        advance: Callable[[int], None],
+        advance: Advance,
     ) -> None:
         import ray.data
 
@@ -171,4 +188,4 @@ class RayCrew:
                             log.log(note[0], "%s", note[1])
                     if report.error:
                         raise Flux2TEError(report.error)
-                    advance(report.done)
+                    advance(report.done, report.seconds)

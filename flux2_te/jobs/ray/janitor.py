@@ -1,57 +1,61 @@
-"""A small process that clears a private Ray away once the driver ends, however it ends.
+"""A small process that clears a private Ray away once the driver ends, however and whenever.
 
 Ray's workers outlive its shutdown by seconds, and its agents outlive a killed driver by a minute.
-This file runs as a program: it reads process ids until its input closes.
+This file also runs as that program, which waits until its input closes.
 """
 
+import os
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from unittest.mock import patch
 
 import psutil
 
+_MARK = "FLUX2_TE_RAY_FOLDER"  # inherited, so that even an orphan is known by it
+
 
 @contextmanager
-def janitor(folder: str) -> Iterator[Callable[[], None]]:
-    """Gives a function that hands over the processes which this one has started in the block."""
+def janitor(folder: str) -> Iterator[None]:
+    """Ends every process that descends from one started in the block, and removes `folder`."""
     child = subprocess.Popen(
         [sys.executable, __file__, folder],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
-        text=True,
         start_new_session=True,  # out of Ctrl-C's reach
     )
-    others = set(psutil.Process().children(recursive=True))
-
-    def hand_over() -> None:
-        for process in set(psutil.Process().children(recursive=True)) - others:
-            print(process.pid, file=child.stdin, flush=True)
-
     try:
-        yield hand_over
+        with patch.dict(os.environ, {_MARK: folder}):
+            yield
     finally:
         child.communicate()
 
 
+def _running(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def _clear_away(folder: str) -> None:
-    processes = set()  # each knows its start time, so an id that is used again is safe
-    for line in sys.stdin:
-        with suppress(psutil.NoSuchProcess):
-            processes.add(psutil.Process(int(line)))
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
     deadline = time.monotonic() + 30  # one that is stuck in a disk's driver cannot be killed
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.01)
+    found: set[psutil.Process] = set()
+    while time.monotonic() < deadline:
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get(_MARK) == folder:
+                    found.add(process)
+                    process.kill()
+        if not any(map(_running, found)):
+            break
+        time.sleep(0.02)
     shutil.rmtree(folder)
 
 
 if __name__ == "__main__":
+    sys.stdin.read()
     _clear_away(sys.argv[1])

@@ -1,12 +1,13 @@
 """How many workers there are, and what each is given. Pure functions, with no Ray."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from flux2_te.checkpoint.config import Config
 from flux2_te.errors import Flux2TEError
 from flux2_te.memory import STREAMED_BATCH
-from flux2_te.plan import HOST_BATCH, Gpu, choose_precision
+from flux2_te.options import Options
+from flux2_te.plan import HOST_BATCH, Machine, make_plan
 
 _CHUNK_ON_GPU = 480  # prompts; two seconds of an H100, and all that a killed worker has to redo
 _CHUNK_ON_CPU = 16
@@ -44,11 +45,18 @@ def seat(asked: int | None, device: str, nodes: Sequence[Node], owner: str) -> S
     raise Flux2TEError(f"--workers {count}: each needs a CPU, and {owner} has {cpus}")
 
 
-def common_precision(asked: str, cards: Sequence[Gpu], config: Config) -> str:
-    """One for the whole job, since it is part of every file's name. No cards means CPUs."""
-    if not cards:
-        return choose_precision(asked, "cpu", None, config)
-    chosen = {choose_precision(asked, "cuda", card, config): card.name for card in cards}
+def common_precision(
+    options: Options, cards: Sequence[Machine], config: Config, taps: tuple[int, ...]
+) -> str:
+    """One for the whole job, since it is part of every file's name. No cards means CPUs.
+
+    Making each card's plan also refuses, while the folder is untouched, what a worker would refuse.
+    """
+    options = replace(options, device="cuda" if cards else "cpu")
+    chosen = {
+        make_plan(options, machine, config, taps).precision: machine.gpu and machine.gpu.name
+        for machine in cards or [Machine()]
+    }
     if len(chosen) > 1:
         each = " and ".join(f"{precision} on {name}" for precision, name in chosen.items())
         raise Flux2TEError(f"--precision auto means {each}; name one")

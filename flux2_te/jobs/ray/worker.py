@@ -3,6 +3,7 @@
 import logging
 import pickle
 import queue
+import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,7 +15,8 @@ from typing import Any
 from flux2_te.checkpoint.identity import WeightFiles
 from flux2_te.errors import Flux2TEError, Flux2TEWarning
 from flux2_te.jobs.writer import Order, Store, Writer, settings_of
-from flux2_te.plan import Gpu
+from flux2_te.outputs.atomic import partial_path
+from flux2_te.plan import Machine
 from flux2_te.spec import Spec, resolve
 from flux2_te.version import VERSION
 
@@ -36,14 +38,15 @@ class Report:
     """All that travels back for a chunk."""
 
     done: int
+    seconds: float
     notes: list[tuple[int, str]]  # what the worker has logged, with the levels
     error: str
 
 
-def node_cards(at_least_one: bool = False) -> list[Gpu]:
-    from flux2_te.machine import cards
+def node_cards(at_least_one: bool = False) -> list[Machine]:
+    from flux2_te.machine import idle_cards
 
-    if not (found := cards()) and at_least_one:
+    if not (found := idle_cards()) and at_least_one:
         raise Flux2TEError("Ray counts GPUs there, and torch sees none; --device cpu uses its CPUs")
     return found
 
@@ -73,7 +76,7 @@ def check(brief: Brief) -> Spec:
 def check_node(brief: Brief) -> dict[str, str]:
     """The digests that the check worked out, which spare this node's workers a second read."""
     check(brief)
-    brief.marker.open("ab").close()
+    partial_path(brief.order.root).touch()  # this node may write there
     return brief.order.digests
 
 
@@ -125,7 +128,7 @@ class Worker:
             log.warning("a worker on %s died, and was started again", self._node)
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[Any]]:
-        tasks = pickle.loads(batch["tasks"][0])
+        tasks, began = pickle.loads(batch["tasks"][0]), time.monotonic()
         try:
             if not self._error:
                 self._writer.write(tasks)
@@ -136,7 +139,6 @@ class Worker:
         with suppress(queue.Empty):
             while record := self._records.get_nowait():
                 notes.append((record.levelno, record.getMessage()))
-        report = Report(
-            len(tasks), notes, self._error and f"the worker on {self._node}: {self._error}"
-        )
+        error_text = self._error and f"the worker on {self._node}: {self._error}"
+        report = Report(len(tasks), time.monotonic() - began, notes, error_text)
         return {"report": [pickle.dumps(report)]}

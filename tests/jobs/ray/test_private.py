@@ -92,6 +92,20 @@ def test_it_talks_only_over_loopback_and_ctrl_c_ends_every_process(scratch):
     assert "default_worker.py" in calls and "dashboard.py" not in calls
 
 
+def test_a_driver_that_is_killed_while_ray_starts_leaves_nothing(scratch):
+    def with_an_agent():  # the driver's first grandchild
+        return len(run.descendants(job)) > len(psutil.Process(job.pid).children())
+
+    job = run.start(*JOB, "-o", "out/", "--workers", 1)
+    run.until(with_an_agent, job)
+    everyone = run.descendants(job)
+    janitor = next(process for process in everyone if "janitor.py" in " ".join(process.cmdline()))
+    job.kill()
+    run.until(lambda: not run.alive([janitor]))
+    assert not run.alive(everyone) and not list(scratch.iterdir())
+    job.communicate()
+
+
 def test_nothing_to_do_and_a_dry_run_start_no_ray(cli, monkeypatch):
     monkeypatch.setattr("flux2_te.jobs.ray.cluster.private", None)
     assert "to encode: 190" in cli(*JOB, "-o", "out/", "--workers", 2, "--dry-run").out
@@ -104,6 +118,7 @@ def test_nothing_to_do_and_a_dry_run_start_no_ray(cli, monkeypatch):
     [
         (("-o", "all.npy", "--workers", 2), "--workers needs a folder"),
         (("--ray-address", "auto"), "--ray-address needs a folder"),
+        (("-o", "out/", "--workers", 1, "--backend", "triton"), "--backend triton cannot run"),
         (("-o", "out/", "--workers", 0), "--workers must be 1 or more"),
         (("-o", "out/", "--workers", 2, "--device", "cuda:1"), "CUDA_VISIBLE_DEVICES"),
         (("-o", "out/", "--ray-address", "ray://127.0.0.1:10001"), "HOST:PORT"),

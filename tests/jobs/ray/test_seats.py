@@ -5,10 +5,11 @@ import pytest
 from flux2_te import Flux2TEError
 from flux2_te.checkpoint.config import PUBLISHED
 from flux2_te.jobs.ray.seats import Node, Seats, chunk_size, common_precision, seat
-from flux2_te.plan import Gpu
+from flux2_te.options import Options
+from flux2_te.plan import Gpu, Machine
 
 HEAD, SMALL, LARGE = Node("h", "", 0, 0), Node("s", "", 8, 0), Node("l", "", 32, 4)
-H100, T4 = Gpu("H100", 90, 0), Gpu("T4", 75, 0)
+H100, T4 = Machine(Gpu("H100", 90, 2**36)), Machine(Gpu("T4", 75, 2**34))
 
 
 @pytest.mark.parametrize(
@@ -40,13 +41,19 @@ def test_workers_that_would_wait_for_ever_are_refused(asked, device, nodes, mess
 
 
 def test_the_precision_suits_every_card():
-    config = PUBLISHED["klein-4b"]
-    assert [common_precision("auto", c, config) for c in ([], [H100] * 2)] == ["fp32", "bf16"]
-    assert common_precision("fp32", [H100, T4], config) == "fp32"
-    with pytest.raises(Flux2TEError, match="bf16 on H100 and fp32 on T4; name one"):
-        common_precision("auto", [H100, T4], config)
-    with pytest.raises(Flux2TEError, match="T4 is sm_75"):
-        common_precision("fp8", [H100, T4], config)
+    def settle(cards, **options):
+        return common_precision(Options(**options), cards, PUBLISHED["klein-4b"], (9, 18, 27))
+
+    assert [settle([]), settle([H100] * 2)] == ["fp32", "bf16"]
+    assert settle([H100, T4], precision="fp32") == "fp32"
+    for options, message in (
+        ({}, "bf16 on H100 and fp32 on T4; name one"),
+        ({"precision": "fp8"}, "T4 is sm_75"),
+        ({"precision": "fp32", "backend": "triton"}, "T4 is sm_75"),
+        ({"precision": "bf16", "max_memory": 2**20}, "Raise --max-memory"),
+    ):
+        with pytest.raises(Flux2TEError, match=message):
+            settle([H100, T4], **options)
 
 
 def test_chunks_are_whole_batches_and_reach_every_worker():
