@@ -81,6 +81,8 @@ def test_sliding_windows_are_where_transformers_puts_them(seed):
 def test_each_layers_theta_is_transformers_own(seed):
     from transformers import Qwen3Config
 
+    if not hasattr(Qwen3Config, "nested_rope_parameter_keys"):
+        pytest.skip("this transformers cannot fill in a nested rope_parameters for Qwen3")
     rng = random.Random(seed)
     sections = [{}, {"rope_theta": 1e4}, {"rope_theta": 1e6, "rope_type": "default"}]
     raw = {"rope_theta": 777.0, "use_sliding_window": True, "max_window_layers": rng.randint(0, 28)}
