@@ -14,6 +14,12 @@ if not torch.cuda.is_available():
 os.environ.pop("FLUX2_TE_MODEL", None)
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files first, so that parallel processes end together."""
+    longest = ("test_compile.py", "test_private.py", "test_agreement.py", "test_cluster.py")
+    items.sort(key=lambda item: (*longest, item.path.name).index(item.path.name))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from flux2_te import Encoder
 from flux2_te.accuracy import group_errors
-from flux2_te.checkpoint.config import ACTIVATION_NAMES
+from flux2_te.checkpoint.config_json import ACTIVATION_NAMES
 from tests import references as ref
 
 CAPTIONS = [

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from flux2_te.checkpoint.assemble import TensorSet
-from flux2_te.checkpoint.config import parse_config
+from flux2_te.checkpoint.config_json import parse_config
 from flux2_te.checkpoint.layout import FINAL_NORM, needed_shapes
 from flux2_te.checkpoint.shard import read_shard, read_shard_and_metadata, refuse_lfs_pointer
 from flux2_te.checkpoint.sources import Folder, Source

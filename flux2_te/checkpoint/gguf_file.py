@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flux2_te.ascii_words import QWEN_SPLIT
-from flux2_te.checkpoint.config import Config, parse_config
+from flux2_te.checkpoint.config import Config
+from flux2_te.checkpoint.config_json import parse_config
 from flux2_te.checkpoint.decoded import Decoded
 from flux2_te.checkpoint.layout import EMBEDDING, FINAL_NORM, Shape, needed_shapes
 from flux2_te.checkpoint.shard import refuse_lfs_pointer

@@ -5,7 +5,8 @@ import warnings
 from pathlib import Path
 
 from flux2_te.checkpoint.assemble import TensorSet
-from flux2_te.checkpoint.config import PUBLISHED, Config, parse_config, text_section
+from flux2_te.checkpoint.config import PUBLISHED, Config
+from flux2_te.checkpoint.config_json import parse_config, text_section
 from flux2_te.checkpoint.files import read_json
 from flux2_te.checkpoint.layout import EMBEDDING, FINAL_NORM, needed_shapes
 from flux2_te.checkpoint.shard import read_shard_and_metadata

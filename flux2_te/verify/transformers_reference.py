@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from flux2_te.checkpoint.config import has_nested_rope
+from flux2_te.checkpoint.config_json import has_nested_rope
 from flux2_te.checkpoint.files import FileCheckpoint, read_json
 from flux2_te.checkpoint.tensors import FileTensor
 from flux2_te.model.fp8 import FP8, FP8_MAX, SMALLEST_PEAK

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from flux2_te import Flux2TEError
-from flux2_te.checkpoint.config import parse_config
+from flux2_te.checkpoint.config_json import parse_config
 from flux2_te.checkpoint.synthetic import SHAPES
 from tests import references as ref
 

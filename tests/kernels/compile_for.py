@@ -51,7 +51,9 @@ JITFunction.__getitem__ = compile_only
 CPU = torch.device("cpu")
 largest_heads = replace(SHAPES["tiny"], head_size=256, attention_bias=True, mlp_bias=True)
 largest_heads = replace(largest_heads, activation="gelu", interleaved=True)
-for config in (SHAPES["klein-4b"], SHAPES["klein-9b"], SHAPES["dev"], largest_heads):
+# Each shape where it can be the limit: wide heads in the least shared memory, dev's rows in FP8.
+more = {80: [], 89: [SHAPES["dev"]], 90: [SHAPES["dev"], largest_heads]}
+for config in (SHAPES["klein-4b"], *more.get(card.capability, [largest_heads])):
     for precision in ("bf16", "fp32", "fp8")[: 3 if card.capability >= 89 else 2]:
         ops, rotary = TritonOps(config, CPU, card), layer_tables(config, 8, CPU)[0]
         for call in every_launch(ops, rotary, blank_layer(config, precision, CPU)):

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import psutil
+import torch
 
 from tests import references as ref
 
@@ -33,12 +34,22 @@ def finish(job, output="out"):
     return err
 
 
+def plain(cli, *flags):
+    """The job in this process, on one thread like the workers: threads can change a last bit."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        assert cli(*JOB, "-o", "plain/", *flags).code == 0
+    finally:
+        torch.set_num_threads(threads)
+
+
 def until(condition, job=None):
     deadline = time.monotonic() + 200
     while not (found := condition()):
         assert job is None or job.poll() is None, job.communicate()[1]
         assert time.monotonic() < deadline
-        time.sleep(0.005)
+        time.sleep(0.05)
     return found
 
 

@@ -63,12 +63,12 @@ def cluster(tmp_path_factory):
             yield Cluster(process, address, folders, environment)
 
 
-def test_two_nodes_give_one_processs_folder(cluster):
+def test_two_nodes_give_one_processs_folder(cluster, cli):
     job = cluster.start(*JOB, "-o", "out/")
     run.until(lambda: len(list(Path("out").glob(".flux2-te-job-*-*.partial"))) == 2, job)
     assert {Path(worker.cwd()) for worker in run.workers(cluster.process)} == set(cluster.folders)
     assert "starting Ray workers: 2" in run.finish(job)
-    run.finish(run.start(*JOB, "-o", "plain/", OMP_NUM_THREADS="1"), "plain")
+    run.plain(cli)
     run.assert_same_folder("out", "plain")
     run.until(lambda: not run.workers(cluster.process))
     assert cluster.process.poll() is None

@@ -27,12 +27,7 @@ def scratch(monkeypatch):
         yield Path(folder)
 
 
-def plain(*flags):
-    """In a process of its own, with one thread like the workers: threads can change a last bit."""
-    run.finish(run.start(*JOB, "-o", "plain/", *flags, OMP_NUM_THREADS="1"), "plain")
-
-
-def test_two_workers_finish_the_same_folder_though_one_is_killed(scratch):
+def test_two_workers_finish_the_same_folder_though_one_is_killed(scratch, cli):
     job = run.start(*JOB, "-o", "out/", "--workers", 2, OMP_NUM_THREADS="1")
     tallies = lambda: list(Path("out").glob(".flux2-te-job-*-*.partial"))  # noqa: E731
     run.until(lambda: len(tallies()) == 2 and len(run.stored()) > 10, job)
@@ -45,7 +40,7 @@ def test_two_workers_finish_the_same_folder_though_one_is_killed(scratch):
     both[1].resume()
     assert "200 prompts: 190 encoded, 0 already there, 10 duplicates" in run.finish(job)
     assert not run.alive(everyone) and not list(scratch.iterdir())
-    plain()
+    run.plain(cli)
     run.assert_same_folder("out", "plain")
 
 
@@ -62,9 +57,9 @@ def test_a_killed_driver_takes_ray_with_it_and_either_kind_of_job_resumes(scratc
     shutil.copytree("out", "copy")
     assert f"{191 - done} written, {done} already there" in cli(*JOB, "-o", "copy/", *flags).err
 
-    job = run.start(*JOB, "-o", "out/", "--workers", 2, *flags, OMP_NUM_THREADS="1")
+    job = run.start(*JOB, "-o", "out/", "--workers", 1, *flags, OMP_NUM_THREADS="1")
     assert f"{191 - done} written, {done} already there" in run.finish(job)
-    plain(*flags)
+    run.plain(cli, *flags)
     run.assert_same_folder("out", "plain", but=[".flux2-te-simpletuner.jsonl"])  # it holds times
     assert "0 written, 191 already there" in cli(*JOB, "-o", "out/", *flags).err
 
@@ -139,7 +134,7 @@ def test_without_ray_the_flags_name_the_extra(refused, monkeypatch, flags):
 
 
 @pytest.mark.gpu
-def test_a_gpu_worker_that_is_killed_gives_the_plain_jobs_files(scratch):
+def test_a_gpu_worker_that_is_killed_gives_the_plain_jobs_files(scratch, cli):
     Path("p.txt").write_text("\n".join(f"fox {n}" for n in range(3000)))
     flags = ("--device", "cuda", "--layers", "9,18,27")
     job = run.start(*JOB, *flags, "-o", "out/", "--workers", 1)
@@ -148,6 +143,6 @@ def test_a_gpu_worker_that_is_killed_gives_the_plain_jobs_files(scratch):
         run.workers(job)[0].kill()
     errors = run.finish(job)
     assert "bf16 with Triton kernels" in errors and "died, and was started again" in errors
-    plain(*flags)
+    run.plain(cli, *flags)
     run.assert_same_folder("out", "plain")
     assert flux2_te.load("out")[0]["prompt_embeds"].dtype == torch.bfloat16

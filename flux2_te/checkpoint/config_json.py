@@ -1,0 +1,183 @@
+"""Reads a trunk from a transformers `config.json`. What is not implemented is refused."""
+
+import math
+import warnings
+from typing import Any
+
+from flux2_te.checkpoint.config import Config
+from flux2_te.errors import Flux2TEError, Flux2TEWarning
+
+FAMILIES = ("qwen3", "llama", "mistral")
+MAX_HEAD_SIZE = 256  # attention holds whole heads on chip
+
+ACTIVATION_NAMES = {  # transformers' names, and ours
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
+    **dict.fromkeys(
+        ("gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast", "gelu_accurate"),
+        "gelu_tanh",
+    ),
+    "relu": "relu",
+}
+
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+_EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+
+
+def text_section(raw: dict[str, Any]) -> dict[str, Any]:
+    """Mistral 3 nests its text model's values; its vision model has others under the same keys."""
+    text = raw.get("text_config")
+    if raw.get("model_type") != "mistral3" or not isinstance(text, dict):
+        return raw
+    return {"model_type": "mistral", "quantization_config": raw.get("quantization_config"), **text}
+
+
+def parse_config(raw: dict[str, Any], origin: str) -> Config:
+    """The trunk that `raw` describes. Errors begin with `origin`, the file's name."""
+    try:
+        _refuse_unimplemented(text_section(raw))
+        return _parse(text_section(raw))
+    except ValueError as error:
+        raise Flux2TEError(f"{origin}: {error}") from None
+
+
+def _positive(raw: dict[str, Any], key: str, default: Any = None, whole: bool = True) -> Any:
+    value = default if raw.get(key) is None else raw[key]
+    if value is None:
+        raise ValueError(f"{key} is missing")
+    if type(value) not in ((int,) if whole else (int, float)) or not 0 < value < math.inf:
+        kind = "whole number" if whole else "number"
+        raise ValueError(f"{key} must be a positive {kind}, not {value!r}")
+    return value
+
+
+def _section(raw: dict[str, Any], key: str) -> dict[str, Any]:
+    section = raw.get(key) or {}
+    if not isinstance(section, dict):
+        raise ValueError(f"{key} must be an object, not {section!r}")
+    return section
+
+
+def _nested(rope: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return {kind: value for kind, value in rope.items() if isinstance(value, dict)}
+
+
+def has_nested_rope(raw: dict[str, Any]) -> bool:
+    rope = _section(text_section(raw), "rope_parameters")
+    return bool(rope.keys() & _LAYER_TYPES or _nested(rope))
+
+
+def _refuse_unimplemented(raw: dict[str, Any]) -> None:
+    for key in _EXPERT_KEYS:
+        if raw.get(key):
+            raise ValueError(f"mixture-of-experts (MoE) models are not implemented ({key} is set)")
+    if raw.get("model_type") not in FAMILIES:
+        raise ValueError(
+            f"model_type {raw.get('model_type')!r} is not implemented; "
+            f"the types read are {', '.join(FAMILIES)}"
+        )
+    quantization = _section(raw, "quantization_config") or _section(raw, "quantization")
+    method, blocks = quantization.get("quant_method"), quantization.get("weight_block_size")
+    if quantization and (method, blocks) != ("fp8", [128, 128]):
+        raise ValueError(
+            f"checkpoints quantised with {method or quantization} are not implemented; the one "
+            "quantization_config that is read is fp8 in blocks of 128 x 128"
+        )
+    ropes = {key: _section(raw, key) for key in ("rope_scaling", "rope_parameters")}
+    if _nested(ropes["rope_scaling"]):
+        raise ValueError("rope scaling is not implemented (rope_scaling has layer types)")
+    ropes |= {f"rope_parameters.{k}": v for k, v in _nested(ropes["rope_parameters"]).items()}
+    for key, rope in ropes.items():
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        if kind != "default":
+            raise ValueError(f"rope scaling is not implemented ({key} has type {kind!r})")
+    for section in (raw, *ropes.values()):
+        if section.get("partial_rotary_factor") not in (None, 1):
+            raise ValueError("partial_rotary_factor is not implemented")
+    if raw.get("hidden_act", "silu") not in tuple(ACTIVATION_NAMES):
+        raise ValueError(
+            f"hidden_act {raw['hidden_act']!r} is not implemented; SiLU, GELU and ReLU are"
+        )
+    if raw.get("is_causal") is False:
+        raise ValueError("bidirectional attention is not implemented (is_causal is false)")
+
+
+def _windows(raw: dict[str, Any], depth: int) -> tuple[tuple[int, int], ...]:
+    """Each family's own rule, and its defaults, as transformers applies them."""
+    kinds = raw.get("layer_types") or []
+    if not isinstance(kinds, list):
+        raise ValueError(f"layer_types must be a list, not {kinds!r}")
+    for kind in kinds:
+        if kind not in _LAYER_TYPES:
+            raise ValueError(f"layer_types holds {kind!r}, which is not implemented")
+    family = raw["model_type"]
+    slides = family == "mistral" or (family == "qwen3" and raw.get("use_sliding_window"))
+    if not slides or raw.get("sliding_window", 4096) is None:
+        return ()
+    window = _positive(raw, "sliding_window", 4096)
+    if kinds:
+        return tuple((i, window) for i, kind in enumerate(kinds) if kind == "sliding_attention")
+    first = raw.get("max_window_layers", 28) if family == "qwen3" else 0
+    if type(first) is not int:
+        raise ValueError(f"max_window_layers must be a whole number, not {first!r}")
+    return tuple((i, window) for i in range(first, depth))
+
+
+def _thetas(raw: dict[str, Any], depth: int, sliding: set[int]) -> dict[str, Any]:
+    """The innermost theta wins. transformers' default of 10000 would be silently wrong."""
+    rope = _section(raw, "rope_parameters")
+    shared = raw.get("rope_theta") if rope.get("rope_theta") is None else rope["rope_theta"]
+    if not has_nested_rope(raw):
+        return {"theta": float(_positive(rope, "rope_theta", shared, whole=False))}
+    if unknown := _nested(rope).keys() - _LAYER_TYPES:
+        raise ValueError(f"rope_parameters holds {min(unknown)!r}, which is no layer type")
+    kinds = raw.get("layer_types") or [_LAYER_TYPES[layer in sliding] for layer in range(depth)]
+    if len(kinds) != depth:
+        raise ValueError(f"layer_types has {len(kinds)} entries for {depth} layers")
+    thetas = {}
+    for kind in dict.fromkeys(kinds):
+        if rope.get(kind, {}) is None:
+            raise ValueError(f"layers without rotary are not implemented ({kind} is null)")
+        try:
+            thetas[kind] = float(_positive(_section(rope, kind), "rope_theta", shared, whole=False))
+        except ValueError as error:
+            raise ValueError(f"rope_parameters for {kind}: {error}") from None
+    if "rope_type" in rope and any(theta != shared for theta in thetas.values()):
+        warnings.warn(
+            f"rope_parameters has thetas for layer types, which are used. transformers' "
+            f"{raw['model_type']} would give every layer the outer one, {shared}",
+            Flux2TEWarning,
+            stacklevel=1,
+        )
+    theta = thetas[kinds[0]]
+    named = tuple((kind, other) for kind, other in thetas.items() if other != theta)
+    return {"theta": theta, "named_thetas": named, "layer_types": tuple(kinds) if named else ()}
+
+
+def _parse(raw: dict[str, Any]) -> Config:
+    family = raw["model_type"]
+    hidden, heads = _positive(raw, "hidden_size"), _positive(raw, "num_attention_heads")
+    depth = _positive(raw, "num_hidden_layers")
+    kv_heads = _positive(raw, "num_key_value_heads", heads)
+    head_size = _positive(raw, "head_dim", 128 if family == "qwen3" else hidden // heads)
+    if heads % kv_heads:
+        raise ValueError(f"num_key_value_heads ({kv_heads}) must divide the {heads} heads")
+    if head_size % 2 or head_size > MAX_HEAD_SIZE:
+        raise ValueError(f"head_dim must be even and at most {MAX_HEAD_SIZE}, not {head_size}")
+    windows = _windows(raw, depth)
+    return Config(
+        family=family,
+        hidden=hidden,
+        mlp_width=_positive(raw, "intermediate_size"),
+        depth=depth,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        vocabulary=_positive(raw, "vocab_size"),
+        eps=float(_positive(raw, "rms_norm_eps", 1e-6, whole=False)),
+        attention_bias=family != "mistral" and bool(raw.get("attention_bias")),
+        mlp_bias=family == "llama" and bool(raw.get("mlp_bias")),
+        windows=windows,
+        activation=ACTIVATION_NAMES[raw.get("hidden_act", "silu")],
+        **_thetas(raw, depth, {layer for layer, _ in windows}),
+    )
