@@ -29,7 +29,8 @@ def janitor(folder: str) -> Iterator[None]:
         start_new_session=True,  # out of Ctrl-C's reach
     )
     try:
-        with patch.dict(os.environ, {_MARK: folder}):
+        # Without SPT_NOENV, a process that sets its title overwrites what others see of the mark.
+        with patch.dict(os.environ, {_MARK: folder, "SPT_NOENV": "1"}):
             yield
     finally:
         child.communicate()

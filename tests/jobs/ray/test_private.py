@@ -27,6 +27,15 @@ def scratch(monkeypatch):
         yield Path(folder)
 
 
+def kill_and_find_nothing_left(job, scratch):
+    everyone = run.descendants(job)
+    janitor = next(p for p in run.alive(everyone) if "janitor.py" in " ".join(p.cmdline()))
+    job.kill()
+    run.until(lambda: not run.alive([janitor]))
+    assert not run.alive(everyone) and not list(scratch.iterdir())
+    job.communicate()
+
+
 def test_two_workers_finish_the_same_folder_though_one_is_killed(scratch, cli):
     job = run.start(*JOB, "-o", "out/", "--workers", 2, OMP_NUM_THREADS="1")
     tallies = lambda: list(Path("out").glob(".flux2-te-job-*-*.partial"))  # noqa: E731
@@ -48,11 +57,7 @@ def test_a_killed_driver_takes_ray_with_it_and_either_kind_of_job_resumes(scratc
     flags = ("--format", "simpletuner", "--arch", "klein-4b", "--batch-size", 1)
     job = run.start(*JOB, "-o", "out/", "--workers", 1, *flags, OMP_NUM_THREADS="1")
     run.until(lambda: len(run.stored()) > 10, job)
-    everyone = run.descendants(job)
-    job.kill()
-    run.until(lambda: not run.alive(everyone))
-    job.communicate()
-    assert not list(scratch.iterdir())
+    kill_and_find_nothing_left(job, scratch)
     assert 10 < (done := len(run.stored())) < 191
     shutil.copytree("out", "copy")
     assert f"{191 - done} written, {done} already there" in cli(*JOB, "-o", "copy/", *flags).err
@@ -93,12 +98,7 @@ def test_a_driver_that_is_killed_while_ray_starts_leaves_nothing(scratch):
 
     job = run.start(*JOB, "-o", "out/", "--workers", 1)
     run.until(with_an_agent, job)
-    everyone = run.descendants(job)
-    janitor = next(process for process in everyone if "janitor.py" in " ".join(process.cmdline()))
-    job.kill()
-    run.until(lambda: not run.alive([janitor]))
-    assert not run.alive(everyone) and not list(scratch.iterdir())
-    job.communicate()
+    kill_and_find_nothing_left(job, scratch)
 
 
 def test_nothing_to_do_and_a_dry_run_start_no_ray(cli, monkeypatch):
