@@ -54,7 +54,7 @@ def _times_sigmoid(x, y, COARSE: tl.constexpr):
 
 @triton.jit
 def _gelu(x):
-    """x Phi(x), as relu(x) - |x| Phi(-|x|), in a third of tl.erf's instructions.
+    """x Phi(x), as relu(x) - |x| Phi(-|x|), which is quicker than through tl.erf.
 
     log2 Phi(-t) is a polynomial, fitted on [0, 6.5] for the least worst error of the result. That
     error is fp32's own rounding: 2.5e-7, where torch's GELU has 3.8e-7.

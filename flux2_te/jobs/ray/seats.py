@@ -9,7 +9,7 @@ from flux2_te.memory import STREAMED_BATCH
 from flux2_te.options import Options
 from flux2_te.plan import HOST_BATCH, Machine, make_plan
 
-_CHUNK_ON_GPU = 480  # prompts; two seconds of an H100, and all that a killed worker has to redo
+_CHUNK_ON_GPU = 480  # prompts; two seconds of an H100. A killed worker redoes two chunks
 _CHUNK_ON_CPU = 16
 _CHUNKS_A_WORKER = 4  # at least, so that a short job still spreads evenly
 
