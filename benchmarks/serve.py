@@ -15,8 +15,8 @@ import time
 import torch
 
 from flux2_te import Encoder
-from flux2_te.accuracy import row_errors
 from flux2_te.prompts.read import read_prompts
+from flux2_te.verify.accuracy import row_errors
 
 CLIENTS, EACH = 16, 30
 model, file = sys.argv[1:]

@@ -10,10 +10,10 @@ import time
 import torch
 
 from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
-from flux2_te.engine import start
-from flux2_te.jobs.pipeline import Pipeline
-from flux2_te.options import Options, parse_size
+from flux2_te.config.options import Options, parse_size
 from flux2_te.prompts.read import read_prompts
+from flux2_te.runtime.engine import start
+from flux2_te.runtime.pipeline import Pipeline
 from flux2_te.spec import resolve
 
 shape, size, tokenizer, file = sys.argv[1:]

@@ -10,7 +10,7 @@ import numpy as np
 from flux2_te.encoder import Encoder
 from flux2_te.errors import Flux2TEError, Flux2TEWarning
 from flux2_te.jobs.survey import count_tokens
-from flux2_te.tokenizer import check_prompt, describe_cut
+from flux2_te.tokenizer.tokens import check_prompt, describe_cut
 
 _TYPES = {"fp32": np.float32, "fp16": np.float16}
 
@@ -33,7 +33,7 @@ class BatchEncoder:
         if dtype not in _TYPES:
             raise Flux2TEError(f"dtype must be fp32 or fp16, which NumPy has, not {dtype!r}")
         engine = Encoder.load(model, dtype=dtype, **flags)._engine
-        from flux2_te.jobs.pipeline import Pipeline
+        from flux2_te.runtime.pipeline import Pipeline
 
         self._column, self._type, self._pipeline = column, _TYPES[dtype], Pipeline(engine)
 

@@ -7,17 +7,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from flux2_te.config.options import Options, parse_layers, parse_size
+from flux2_te.config.recipes import MAX_LENGTH
 from flux2_te.errors import Flux2TEError
-from flux2_te.options import Options, parse_layers, parse_size
-from flux2_te.recipes import MAX_LENGTH
+from flux2_te.runtime.startup import load_engine
 from flux2_te.spec import resolve
-from flux2_te.startup import load_engine
-from flux2_te.tokenizer import check_prompt
+from flux2_te.tokenizer.tokens import check_prompt
 
 if TYPE_CHECKING:
     import torch
 
-    from flux2_te.engine import Engine
+    from flux2_te.runtime.engine import Engine
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """What the package raises and warns with, and how values are shown in messages."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 
@@ -9,6 +11,14 @@ class Flux2TEError(Exception):
 
 class Flux2TEWarning(UserWarning):
     """The result is as asked, but may not be what was meant: a cut prompt, unusual taps."""
+
+
+@contextmanager
+def naming_read_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Flux2TEError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
 def need_extra(what: str, extra: str, *modules: str) -> None:

@@ -6,13 +6,10 @@ costs no download.
 
 import hashlib
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
-from flux2_te.checkpoint.config import Config
 from flux2_te.checkpoint.files import FileCheckpoint
 from flux2_te.checkpoint.gguf_file import GgufFile
 from flux2_te.checkpoint.single import SingleFile
@@ -20,10 +17,11 @@ from flux2_te.checkpoint.sources import PRESETS, open_source
 from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.vocabulary import read_tokenizer
-from flux2_te.errors import Flux2TEError, Flux2TEWarning
-from flux2_te.options import Options, user_path
-from flux2_te.recipes import Recipe, choose_recipe
-from flux2_te.tokenizer import PromptTokenizer
+from flux2_te.config.options import Options, user_path
+from flux2_te.config.recipes import Recipe, choose_recipe
+from flux2_te.config.shapes import Config
+from flux2_te.errors import Flux2TEError, Flux2TEWarning, naming_read_errors
+from flux2_te.tokenizer.tokens import PromptTokenizer
 
 
 class Checkpoint(Protocol):
@@ -83,14 +81,6 @@ def open_checkpoint(model: str) -> Checkpoint:
     if path.suffix.lower() in (".bin", ".pt", ".pth", ".ckpt", ".pkl"):
         raise Flux2TEError(f"{path} is a pickle, which is never loaded; use .safetensors or .gguf")
     return GgufFile(path) if path.suffix.lower() == ".gguf" else SingleFile(path)
-
-
-@contextmanager
-def naming_read_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Flux2TEError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
 def resolve(options: Options, checkpoint: Checkpoint | None = None) -> Spec:

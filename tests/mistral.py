@@ -4,7 +4,7 @@ import json
 from importlib.resources import files
 
 from flux2_te.checkpoint.synthetic import byte_tokenizer
-from flux2_te.recipes import DEV
+from flux2_te.config.recipes import DEV
 from flux2_te.verify.transformers_reference import without_cudnn
 from tests import references as ref
 

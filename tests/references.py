@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from flux2_te.accuracy import group_errors
 from flux2_te.checkpoint.synthetic import byte_tokenizer
+from flux2_te.verify.accuracy import group_errors
 from flux2_te.verify.transformers_reference import qwen_fp8_linear
 
 CHAT_TEMPLATE = (

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor
 
-from flux2_te.engine import Engine
 from flux2_te.model import torch_ops
 from flux2_te.model.forward import Ops, Residual
 from flux2_te.model.fp8 import quantize_rows
@@ -15,6 +14,7 @@ from flux2_te.model.rotary import Rotary, layer_tables
 from flux2_te.model.rows import Rows, lay_out
 from flux2_te.model.torch_ops import TorchOps
 from flux2_te.model.weights import DTYPES, Layer
+from flux2_te.runtime.engine import Engine
 
 if TYPE_CHECKING:
     from flux2_te.kernels.ops import TritonOps

@@ -7,12 +7,12 @@ from functools import partial
 
 import torch
 
-from flux2_te.accuracy import row_errors
 from flux2_te.bench.cases import Case
 from flux2_te.bench.timing import Work, graphed, race
 from flux2_te.model.fp8 import FP8
 from flux2_te.model.weights import DTYPES, Layer
-from flux2_te.plan import Plan
+from flux2_te.planning.plan import Plan
+from flux2_te.verify.accuracy import row_errors
 
 # The worst row's error against the torch equivalent. bf16 rounds to 2^-9 a few times; in FP8 a
 # last-bit difference before quantising can move a code by a step.

@@ -7,12 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from flux2_te.accuracy import row_errors
 from flux2_te.bench.kernels import WORST_ERROR, Ceilings, against_ceiling, repeat
 from flux2_te.bench.timing import race
 from flux2_te.kernels import feed_forward, rotary_embedding, rotary_tables
 from flux2_te.model import torch_ops
 from flux2_te.model.weights import DTYPES
+from flux2_te.verify.accuracy import row_errors
 
 _HEAD, _HEADS = 128, 32
 _THETAS = {"default": 1e6, "sliding_attention": 1e4}

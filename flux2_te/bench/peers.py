@@ -9,7 +9,7 @@ from torch import Tensor
 from flux2_te.bench.timing import graphed
 from flux2_te.checkpoint.layout import needed_shapes
 from flux2_te.checkpoint.synthetic import RandomTensor
-from flux2_te.recipes import DEV
+from flux2_te.config.recipes import DEV
 from flux2_te.spec import Spec
 
 Encode = Callable[[Sequence[str]], Tensor]

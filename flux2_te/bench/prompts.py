@@ -8,13 +8,13 @@ from functools import partial
 
 import torch
 
-from flux2_te.accuracy import row_errors
 from flux2_te.bench import peers
 from flux2_te.bench.timing import Work, graphed, race
 from flux2_te.encoder import Encoder
-from flux2_te.engine import Engine
-from flux2_te.model.loading import blank_layer, fill_layer
 from flux2_te.model.weights import DTYPES
+from flux2_te.runtime.engine import Engine
+from flux2_te.runtime.loading import blank_layer, fill_layer
+from flux2_te.verify.accuracy import row_errors
 
 MATMULS = "bare matmuls"
 

@@ -18,10 +18,10 @@ from flux2_te.bench.kernels import Ceilings, KernelRow, measure_ceilings, measur
 from flux2_te.bench.library import LibraryRow, measure_library
 from flux2_te.bench.prompts import PromptRow, measure_prompts
 from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
-from flux2_te.engine import Engine, explaining_gpu_errors, start
+from flux2_te.config.options import Options
 from flux2_te.errors import Flux2TEError
-from flux2_te.machine import probe
-from flux2_te.options import Options
+from flux2_te.planning.machine import probe
+from flux2_te.runtime.engine import Engine, explaining_gpu_errors, start
 from flux2_te.spec import resolve
 from flux2_te.version import VERSION
 

@@ -4,7 +4,7 @@ import math
 import warnings
 from typing import Any
 
-from flux2_te.checkpoint.config import Config
+from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, Flux2TEWarning
 
 FAMILIES = ("qwen3", "llama", "mistral")

@@ -12,9 +12,8 @@ from flux2_te.checkpoint.shard import read_shard
 from flux2_te.checkpoint.single import with_siblings
 from flux2_te.checkpoint.sources import Folder, Hub, is_hub_id
 from flux2_te.checkpoint.tensors import FileTensor
-from flux2_te.errors import Flux2TEError
-from flux2_te.options import user_path
-from flux2_te.spec import naming_read_errors
+from flux2_te.config.options import user_path
+from flux2_te.errors import Flux2TEError, naming_read_errors
 
 _NAMINGS = (("intermediate.dense", "output.dense"), ("mlp.fc1", "mlp.fc2"))  # BERT's, DINOv2's
 

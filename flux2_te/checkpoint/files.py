@@ -12,8 +12,8 @@ from flux2_te.checkpoint.shard import read_shard, read_shard_and_metadata, refus
 from flux2_te.checkpoint.sources import Folder, Source
 from flux2_te.checkpoint.tensors import FileTensor, Stored
 from flux2_te.checkpoint.vocabulary import TOKENIZER_FILES, read_tokenizer
+from flux2_te.config.recipes import Recipe
 from flux2_te.errors import Flux2TEError
-from flux2_te.recipes import Recipe
 
 
 def read_json(path: Path) -> dict[str, Any]:

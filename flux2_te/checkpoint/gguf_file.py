@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from flux2_te.ascii_words import QWEN_SPLIT
-from flux2_te.checkpoint.config import Config
 from flux2_te.checkpoint.config_json import parse_config
 from flux2_te.checkpoint.decoded import Decoded
 from flux2_te.checkpoint.layout import EMBEDDING, FINAL_NORM, Shape, needed_shapes
@@ -15,8 +13,10 @@ from flux2_te.checkpoint.shard import refuse_lfs_pointer
 from flux2_te.checkpoint.single import with_siblings
 from flux2_te.checkpoint.tensors import FileTensor, Stored, stamp_of
 from flux2_te.checkpoint.vocabulary import TEKKEN_SPLIT, byte_level_bpe, lone_files_tokenizer
+from flux2_te.config.recipes import Recipe
+from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, need_extra
-from flux2_te.recipes import Recipe
+from flux2_te.tokenizer.ascii_words import QWEN_SPLIT
 
 if TYPE_CHECKING:
     import torch

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from flux2_te.checkpoint.config import PUBLISHED, Config
+from flux2_te.config.shapes import PUBLISHED, Config
 from flux2_te.errors import Flux2TEError
 
 Shape = tuple[int, ...]

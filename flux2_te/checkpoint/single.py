@@ -5,15 +5,15 @@ import warnings
 from pathlib import Path
 
 from flux2_te.checkpoint.assemble import TensorSet
-from flux2_te.checkpoint.config import PUBLISHED, Config
 from flux2_te.checkpoint.config_json import parse_config, text_section
 from flux2_te.checkpoint.files import read_json
 from flux2_te.checkpoint.layout import EMBEDDING, FINAL_NORM, needed_shapes
 from flux2_te.checkpoint.shard import read_shard_and_metadata
 from flux2_te.checkpoint.tensors import FileTensor, Stored
 from flux2_te.checkpoint.vocabulary import from_tekken, lone_files_tokenizer
+from flux2_te.config.recipes import Recipe
+from flux2_te.config.shapes import PUBLISHED, Config
 from flux2_te.errors import Flux2TEError, Flux2TEWarning
-from flux2_te.recipes import Recipe
 
 
 def with_siblings(path: Path) -> list[Path]:

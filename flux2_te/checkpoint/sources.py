@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Protocol
 
+from flux2_te.config.options import user_path
 from flux2_te.errors import Flux2TEError
-from flux2_te.options import user_path
 
 PRESETS = {
     "klein-4b": "black-forest-labs/FLUX.2-klein-4B",

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from flux2_te.checkpoint.config import PUBLISHED, Config
 from flux2_te.checkpoint.layout import EMBEDDING, needed_shapes
 from flux2_te.checkpoint.tensors import Stamp, Stored, Table
-from flux2_te.recipes import KLEIN, Recipe
+from flux2_te.config.recipes import KLEIN, Recipe
+from flux2_te.config.shapes import PUBLISHED, Config
 
 if TYPE_CHECKING:
     from torch import Tensor

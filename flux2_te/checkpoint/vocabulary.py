@@ -7,11 +7,11 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-from flux2_te.ascii_words import QWEN_SPLIT
 from flux2_te.checkpoint.shard import refuse_lfs_pointer
 from flux2_te.checkpoint.sources import PRESETS, Folder, Hub
+from flux2_te.config.recipes import Recipe
 from flux2_te.errors import Flux2TEError
-from flux2_te.recipes import Recipe
+from flux2_te.tokenizer.ascii_words import QWEN_SPLIT
 
 TOKENIZER_FILES = ("tokenizer/tokenizer.json", "tokenizer.json")
 

@@ -10,11 +10,11 @@ import typer
 
 from flux2_te.checkpoint.synthetic import SHAPES
 from flux2_te.commands import flags
+from flux2_te.config.options import PRECISIONS, check_choice
+from flux2_te.config.recipes import MAX_LENGTH
 from flux2_te.errors import Flux2TEError, need_extra
-from flux2_te.options import PRECISIONS, check_choice
 from flux2_te.outputs.atomic import open_output
 from flux2_te.prompts.read import read_prompts
-from flux2_te.recipes import MAX_LENGTH
 
 _REPORT_VERSION = 1
 

@@ -6,20 +6,20 @@ from typing import Annotated
 
 import typer
 
-from flux2_te.checkpoint.config import PUBLISHED
 from flux2_te.commands import flags
+from flux2_te.config.options import check_choice
+from flux2_te.config.recipes import MAX_LENGTH
+from flux2_te.config.shapes import PUBLISHED
 from flux2_te.errors import Flux2TEError, need_extra, printable
+from flux2_te.exports.ai_toolkit import AI_TOOLKIT
 from flux2_te.jobs.export import TOOLS, Export, encode_export
 from flux2_te.jobs.folder import encode_folder
 from flux2_te.jobs.stacked import encode_stacked
 from flux2_te.jobs.survey import Job, Workers
-from flux2_te.options import check_choice
 from flux2_te.outputs.formats import FORMATS
 from flux2_te.prompts.prompt import Prompt
 from flux2_te.prompts.read import read_prompts
-from flux2_te.recipes import MAX_LENGTH
-from flux2_te.tokenizer import check_prompt
-from flux2_te.tools.ai_toolkit import AI_TOOLKIT
+from flux2_te.tokenizer.tokens import check_prompt
 
 
 def _workers(count: int | None, address: str | None, device: str) -> Workers | None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from flux2_te.options import Options, parse_layers, parse_size
+from flux2_te.config.options import Options, parse_layers, parse_size
 
 Model = Annotated[
     str | None,

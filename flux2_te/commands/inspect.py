@@ -9,11 +9,11 @@ from typing import Annotated, Any
 import typer
 
 from flux2_te.commands import flags
-from flux2_te.describe import describe_embeddings, describe_model
+from flux2_te.commands.describe import describe_embeddings, describe_model
+from flux2_te.config.options import user_path
+from flux2_te.config.recipes import MAX_LENGTH
 from flux2_te.errors import printable, size_text
-from flux2_te.options import user_path
 from flux2_te.outputs.stored import open_embeddings
-from flux2_te.recipes import MAX_LENGTH
 
 _BARS = "▁▂▃▄▅▆▇█"
 _COLUMNS = 64

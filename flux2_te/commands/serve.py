@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from flux2_te.commands import flags
+from flux2_te.config.recipes import MAX_LENGTH
 from flux2_te.errors import need_extra
-from flux2_te.recipes import MAX_LENGTH
 
 
 def serve(

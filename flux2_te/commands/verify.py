@@ -8,13 +8,13 @@ from typing import Annotated
 import typer
 
 from flux2_te.commands import flags
+from flux2_te.config.options import Options
+from flux2_te.config.recipes import MAX_LENGTH
 from flux2_te.errors import Flux2TEError, Flux2TEWarning, printable
 from flux2_te.jobs.survey import count_tokens
-from flux2_te.options import Options
 from flux2_te.outputs.stored import StoredEmbeddings, open_embeddings
-from flux2_te.recipes import MAX_LENGTH
+from flux2_te.runtime.startup import settle_precision
 from flux2_te.spec import Spec, join_taps, resolve
-from flux2_te.startup import settle_precision
 
 # Of several lengths, since a pad row's value depends on where the text ends.
 _PROMPTS = (

@@ -8,22 +8,22 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from flux2_te.config.options import check_choice
 from flux2_te.errors import Flux2TEError
+from flux2_te.exports.ai_toolkit import AI_TOOLKIT
+from flux2_te.exports.comfyui import COMFYUI
+from flux2_te.exports.musubi import MUSUBI
+from flux2_te.exports.simpletuner import SIMPLETUNER
+from flux2_te.exports.tool import Tool
 from flux2_te.jobs.run import FILE_OVERHEAD, running
 from flux2_te.jobs.survey import Job, Survey, count_tokens
 from flux2_te.jobs.writer import Task
-from flux2_te.options import check_choice
 from flux2_te.outputs.atomic import naming_errors, remove_partials
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.directory import file_names
 from flux2_te.outputs.journal import Journal, write_noted
 from flux2_te.prompts.prompt import Collector, Prompt
 from flux2_te.spec import Spec, resolve
-from flux2_te.tools.ai_toolkit import AI_TOOLKIT
-from flux2_te.tools.comfyui import COMFYUI
-from flux2_te.tools.musubi import MUSUBI
-from flux2_te.tools.simpletuner import SIMPLETUNER
-from flux2_te.tools.tool import Tool
 
 log = logging.getLogger("flux2_te")
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Protocol
 
 from flux2_te.checkpoint.identity import WeightFiles
+from flux2_te.config.options import Options
 from flux2_te.jobs.progress import Advance, progress
 from flux2_te.jobs.survey import Job
 from flux2_te.jobs.writer import Order, Store, Task, Writer, settings_of
-from flux2_te.options import Options
 from flux2_te.outputs.directory import locked
+from flux2_te.runtime.startup import settle_precision
 from flux2_te.spec import Spec
-from flux2_te.startup import settle_precision
 
 FILE_OVERHEAD = 8192  # the metadata, and a file system's rounding
 
@@ -66,7 +66,7 @@ def running(job: Job, spec: Spec, root: Path, dtype: str) -> Iterator[Run]:
     crew: Crew = _ThisProcess()
     with ExitStack() as folder, ExitStack() as workers:
         if job.workers:
-            from flux2_te.jobs.ray.crew import RayCrew
+            from flux2_te.jobs.ray.driver import RayCrew
 
             crew = RayCrew(job.workers, workers)
         options = replace(job.options, dtype=dtype, precision=crew.precision(spec, job.options))

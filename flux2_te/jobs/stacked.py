@@ -13,8 +13,8 @@ from flux2_te.outputs.atomic import naming_errors, open_output, open_unused_name
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.formats import CONDITIONING, FORMATS, Format
 from flux2_te.outputs.stored import EMBEDDING_NAMES
+from flux2_te.runtime.startup import load_for_job
 from flux2_te.spec import resolve
-from flux2_te.startup import load_for_job
 
 
 def _format_of(output: Path | None, job: Job) -> Format:
@@ -62,7 +62,7 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
             return None
 
         engine = load_for_job(spec, options, len(texts))
-        from flux2_te.jobs.pipeline import Pipeline
+        from flux2_te.runtime.pipeline import Pipeline
 
         with naming_errors(path):
             file.writelines(kind.preamble(replace(contents, precision=engine.plan.precision)))

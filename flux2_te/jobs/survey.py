@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from flux2_te.config.options import Options
 from flux2_te.errors import Flux2TEError, Flux2TEWarning, printable, size_text
-from flux2_te.options import Options
 from flux2_te.prompts.prompt import Prompt
 from flux2_te.spec import Spec
-from flux2_te.tokenizer import describe_cut
+from flux2_te.tokenizer.tokens import describe_cut
 
 _CUTS_SHOWN = 20
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from flux2_te.checkpoint.identity import WeightFiles
-from flux2_te.options import Options
+from flux2_te.config.options import Options
 from flux2_te.outputs.contents import FORMAT_VERSION, Contents
+from flux2_te.runtime.startup import load_for_job
 from flux2_te.spec import Spec
-from flux2_te.startup import load_for_job
 
 
 class Task(NamedTuple):
@@ -64,7 +64,7 @@ class Writer:
         self._root, self._blank, self._store = order.root, order.blank(spec), store
         self._weights = WeightFiles(spec.tensors)
         engine = load_for_job(spec, order.options, count)
-        from flux2_te.jobs.pipeline import Pipeline
+        from flux2_te.runtime.pipeline import Pipeline
 
         self._pipeline = Pipeline(engine)
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flux2_te.checkpoint.config import Config
+from flux2_te.config.shapes import Config
 from flux2_te.kernels.card import Card
 from flux2_te.kernels.rotary import head_constants, load_pairs, load_rotated
 from flux2_te.model.rotary import Rotary

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from flux2_te.config.options import check_choice
 from flux2_te.errors import Flux2TEError
 from flux2_te.kernels.card import Card, card_of
-from flux2_te.machine import probe_triton
 from flux2_te.model import torch_ops
-from flux2_te.options import check_choice
+from flux2_te.planning.machine import probe_triton
 
 log = logging.getLogger("flux2_te")
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flux2_te.checkpoint.config import Config
+from flux2_te.config.shapes import Config
 from flux2_te.kernels import matmul, norm
 from flux2_te.kernels.activation import gated_activation, scaled
 from flux2_te.kernels.attention import attention

@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from flux2_te.checkpoint.config import Config
+from flux2_te.config.shapes import Config
 from flux2_te.kernels import matmul
 from flux2_te.kernels.activation import gated_activation, scaled
 from flux2_te.kernels.attention import attention, tiles_for

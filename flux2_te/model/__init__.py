@@ -1,1 +1,1 @@
-"""The one forward, its weights, its torch ops, and what runs it."""
+"""The mathematics alone: rows, weights, the one forward and its torch ops."""

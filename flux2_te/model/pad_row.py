@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flux2_te.checkpoint.config import Config
+from flux2_te.config.shapes import Config
 from flux2_te.model.torch_ops import gated_activation, rms_norm
 from flux2_te.model.weights import Layer, Matrix
 

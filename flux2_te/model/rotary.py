@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flux2_te.checkpoint.config import Config
+from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError
 
 DEFAULT = "default"

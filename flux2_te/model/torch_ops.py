@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flux2_te.checkpoint.config import Config
+from flux2_te.config.shapes import Config
 from flux2_te.model.forward import Residual
 from flux2_te.model.fp8 import quantize_rows
 from flux2_te.model.rotary import Rotary

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from flux2_te.options import DTYPE_BYTES
+from flux2_te.config.options import DTYPE_BYTES
 from flux2_te.spec import Spec, join_taps
 from flux2_te.version import VERSION
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from flux2_te.errors import Flux2TEError
-from flux2_te.tokenizer import check_prompt
+from flux2_te.tokenizer.tokens import check_prompt
 
 MAX_PROMPT_BYTES = 2**20
 _PROBLEMS_SHOWN = 50

@@ -16,7 +16,7 @@ from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.formats import FORMATS
 from flux2_te.serve.batcher import Batcher, Busy
 from flux2_te.spec import Spec
-from flux2_te.tokenizer import check_prompt
+from flux2_te.tokenizer.tokens import check_prompt
 
 log = logging.getLogger("flux2_te")
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from flux2_te.errors import Flux2TEError
 
 if TYPE_CHECKING:
-    from flux2_te.engine import Engine
+    from flux2_te.runtime.engine import Engine
 
 log = logging.getLogger("flux2_te")
 

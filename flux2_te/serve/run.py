@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import uvicorn
 
+from flux2_te.config.options import Options
 from flux2_te.errors import Flux2TEError
-from flux2_te.options import Options
+from flux2_te.runtime.startup import load_for_job
 from flux2_te.serve.app import make_app
 from flux2_te.serve.batcher import Batcher
 from flux2_te.spec import resolve
-from flux2_te.startup import load_for_job
 
 _MOST_CONNECTIONS = 1024
 
@@ -55,7 +55,7 @@ def run_service(options: Options, host: str, port: int, api_key: str | None, no_
         with batcher:
             server.run([listener])
     if batcher.failure:
-        from flux2_te.engine import explaining_gpu_errors
+        from flux2_te.runtime.engine import explaining_gpu_errors
 
         with explaining_gpu_errors("lower --batch-size or --max-memory"):
             raise batcher.failure

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from flux2_te.accuracy import GroupError, group_errors
+from flux2_te.config.options import Options
 from flux2_te.encoder import Encoder
-from flux2_te.engine import explaining_gpu_errors, start
-from flux2_te.machine import probe
-from flux2_te.options import Options
-from flux2_te.plan import make_plan
+from flux2_te.planning.machine import probe
+from flux2_te.planning.plan import make_plan
+from flux2_te.runtime.engine import explaining_gpu_errors, start
 from flux2_te.spec import Spec
+from flux2_te.verify.accuracy import GroupError, group_errors
 from flux2_te.verify.transformers_reference import TransformersReference, Unavailable
 
 FP32_WORST = 1e-3

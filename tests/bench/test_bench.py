@@ -9,8 +9,8 @@ from flux2_te.bench.cases import Case
 from flux2_te.bench.kernels import Ceilings, measure_kernel
 from flux2_te.bench.library import Part, measure_part
 from flux2_te.checkpoint.synthetic import SHAPES
-from flux2_te.options import Options
-from flux2_te.plan import Machine, make_plan
+from flux2_te.config.options import Options
+from flux2_te.planning.plan import Machine, make_plan
 
 
 def test_without_a_gpu_it_times_the_torch_backend_and_says_so(cli):

@@ -10,7 +10,7 @@ from flux2_te import Encoder
 from flux2_te.checkpoint.gguf_file import GgufFile
 from flux2_te.checkpoint.synthetic import byte_tokenizer
 from flux2_te.checkpoint.vocabulary import from_tekken
-from flux2_te.recipes import DEV, KLEIN
+from flux2_te.config.recipes import DEV, KLEIN
 from tests import mistral
 from tests import references as ref
 
@@ -98,7 +98,7 @@ def test_mixed_quantisations(tmp_path, family):
 
 
 def test_the_qwen_tokenizer_inside_gives_kleins_ids(tmp_path, data):
-    from flux2_te.options import Options
+    from flux2_te.config.options import Options
     from flux2_te.spec import resolve
 
     model = ref.random_model(vocab_size=151936, hidden_size=32, num_hidden_layers=1)

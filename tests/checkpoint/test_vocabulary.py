@@ -4,7 +4,7 @@ import random
 from tokenizers import Tokenizer
 
 from flux2_te.checkpoint.vocabulary import TEKKEN_SPLIT, from_tekken
-from flux2_te.recipes import DEV
+from flux2_te.config.recipes import DEV
 from tests import mistral
 
 

@@ -121,7 +121,7 @@ def test_a_disk_that_fills_midway(cli):
 
 FAULT = """
 import itertools, torch, flux2_te.cli
-from flux2_te.model.trunk import Trunk
+from flux2_te.runtime.trunk import Trunk
 run, calls = Trunk.run, itertools.count()
 def faulty(self, prompts):
     if next(calls) == 20:

@@ -19,8 +19,8 @@ from flux2_te.kernels.mlp import mlp
 from flux2_te.kernels.ops import TritonOps
 from flux2_te.kernels.strided_rotary import strided_rotary
 from flux2_te.kernels.warmup import every_launch
-from flux2_te.model.loading import blank_layer
 from flux2_te.model.rotary import layer_tables
+from flux2_te.runtime.loading import blank_layer
 
 card = Card(int(sys.argv[1]), int(sys.argv[2]), 100)
 shared = {}

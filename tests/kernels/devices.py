@@ -2,8 +2,8 @@ import pytest
 import torch
 import triton
 
-from flux2_te.accuracy import row_errors
 from flux2_te.kernels.card import HOPPER_SHARED_BYTES, Card, card_of
+from flux2_te.verify.accuracy import row_errors
 
 ACTIVATIONS = {
     "silu": torch.nn.SiLU(),

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from flux2_te import Flux2TEError
-from flux2_te.accuracy import row_errors
 from flux2_te.kernels import feed_forward, load_feed_forward
+from flux2_te.verify.accuracy import row_errors
 from tests.kernels.devices import (
     ACTIVATIONS,
     DEVICE,

@@ -13,7 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 from flux2_te.errors import Flux2TEError
-from flux2_te.jobs.ray.janitor import janitor
+from flux2_te.jobs.ray.cleanup import janitor
 from flux2_te.jobs.ray.worker import MOST_STARTS
 
 _ANY_RAY = {

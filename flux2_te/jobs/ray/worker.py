@@ -16,7 +16,7 @@ from flux2_te.checkpoint.identity import WeightFiles
 from flux2_te.errors import Flux2TEError, Flux2TEWarning
 from flux2_te.jobs.writer import Order, Store, Writer, settings_of
 from flux2_te.outputs.atomic import partial_path
-from flux2_te.plan import Machine
+from flux2_te.planning.plan import Machine
 from flux2_te.spec import Spec, resolve
 from flux2_te.version import VERSION
 
@@ -44,7 +44,7 @@ class Report:
 
 
 def node_cards(at_least_one: bool = False) -> list[Machine]:
-    from flux2_te.machine import idle_cards
+    from flux2_te.planning.machine import idle_cards
 
     if not (found := idle_cards()) and at_least_one:
         raise Flux2TEError("Ray counts GPUs there, and torch sees none; --device cpu uses its CPUs")

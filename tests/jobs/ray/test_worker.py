@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from flux2_te.checkpoint.identity import WeightFiles
+from flux2_te.config.options import Options
 from flux2_te.jobs.ray.worker import MOST_STARTS, Brief, Worker, errand
 from flux2_te.jobs.writer import Order, Task, settings_of
-from flux2_te.options import Options
 from flux2_te.spec import resolve
 from flux2_te.version import VERSION
 from tests import references as ref

@@ -1,0 +1,72 @@
+"""Describes a model, or a file of embeddings, as plain data."""
+
+from collections import Counter
+from dataclasses import asdict, replace
+from typing import Any
+
+from flux2_te.checkpoint.files import FileCheckpoint
+from flux2_te.checkpoint.sources import Hub
+from flux2_te.config.options import Options, parse_layers
+from flux2_te.errors import Flux2TEError
+from flux2_te.outputs.stored import StoredEmbeddings
+from flux2_te.planning.memory import layer_bytes
+from flux2_te.planning.plan import make_plan
+from flux2_te.spec import choose_taps, naming_read_errors, open_checkpoint
+
+
+def describe_model(options: Options) -> dict[str, Any]:
+    """Reads headers only. Of a hub repository it fetches the config, and no weights."""
+    with naming_read_errors():
+        checkpoint = open_checkpoint(options.model_name)
+        recipe, taps = choose_taps(options, checkpoint)
+        remote = isinstance(checkpoint, FileCheckpoint) and isinstance(checkpoint.source, Hub)
+        tensors = [] if remote else list(checkpoint.tensors(max(taps)).values())
+    config = checkpoint.config
+    about = {
+        "kind": "model",
+        "model": checkpoint.name,
+        "published_shape": config.published,
+        "config": {key: value for key, value in asdict(config).items() if key != "windows"},
+        "recipe": recipe.name,
+        "layers": list(taps),
+        "layers_needed": max(taps),
+        "matrices": None if remote else dict(Counter(t.kind for t in tensors if len(t.shape) == 2)),
+        "stored_bytes_needed": None if remote else sum(tensor.size for tensor in tensors),
+    }
+    from flux2_te.planning.machine import probe
+
+    try:
+        plan = make_plan(replace(options, recipe=recipe.name), probe(options.device), config, taps)
+    except Flux2TEError as error:
+        return {**about, "cannot_run": str(error)}
+    choices = {name: getattr(plan, name) for name in plan.reasons if name != "weights"}
+    choices["weights"] = "streamed" if plan.streamed_layers else "resident"
+    return {
+        **about,
+        "loaded_bytes_needed": max(taps) * layer_bytes(config, plan.precision),
+        "plan": {name: {"choice": choices[name], "why": why} for name, why in plan.reasons.items()},
+    }
+
+
+def describe_embeddings(stored: StoredEmbeddings) -> dict[str, Any]:
+    """Row norms are those of the first prompt. Without metadata, three taps are taken as given."""
+    about = dict(stored.metadata)
+    about.pop("prompts", None)
+    about.pop("token_counts", None)
+    taps = parse_layers(about.pop("layers", None))
+    names = [f"tap {tap}" for tap in taps] if taps else [f"third {n}" for n in (1, 2, 3)]
+    if stored.shape[2] % len(names):
+        names = ["all"]
+    norms = stored.rows([0])[0].float().unflatten(1, (len(names), -1)).norm(dim=2).T
+    return {
+        "kind": "embeddings",
+        "shape": list(stored.shape),
+        "dtype": stored.dtype,
+        "layers": taps and list(taps),
+        **about,
+        "prompts": stored.prompts,
+        "row_norms": [
+            {"name": name, "norms": [n if 0 <= n < float("inf") else None for n in some.tolist()]}
+            for name, some in zip(names, norms, strict=True)
+        ],
+    }

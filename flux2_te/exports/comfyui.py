@@ -1,0 +1,25 @@
+"""ComfyUI: files for its Load Conditioning node, named to be told apart in its menu."""
+
+import re
+
+from flux2_te.exports.tool import Tool
+from flux2_te.outputs.atomic import slug
+from flux2_te.outputs.contents import Contents
+from flux2_te.outputs.formats import CONDITIONING
+from flux2_te.prompts.prompt import Prompt
+
+
+def _place(prompts: list[Prompt], arch: str) -> list[tuple[str, Prompt]]:
+    def stem(prompt: Prompt) -> str:
+        if prompt.id.isdecimal():
+            return f"{prompt.id}-{slug(prompt.text)}"
+        return re.sub(r"[^\w-]+", "-", re.sub(r"\.[A-Za-z]{3,4}$", "", prompt.id)).strip("-") or "-"
+
+    return [(f"{stem(prompt)}.safetensors", prompt) for prompt in prompts]
+
+
+def _serialize(contents: Contents, data: memoryview, arch: str) -> list[bytes | memoryview]:
+    return [*CONDITIONING.preamble(contents), data]
+
+
+COMFYUI = Tool("comfyui", None, _place, _serialize)

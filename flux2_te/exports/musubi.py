@@ -1,0 +1,53 @@
+"""musubi-tuner: `{image stem}_{architecture}_te.safetensors` in its cache directory."""
+
+from pathlib import Path, PureWindowsPath
+
+from flux2_te.errors import Flux2TEError
+from flux2_te.exports.captions import as_text_mode_reads, captioned_images
+from flux2_te.exports.tool import Tool
+from flux2_te.outputs.contents import Contents
+from flux2_te.outputs.formats import lone_tensor_header
+from flux2_te.prompts.prompt import Collector, Prompt
+
+_IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl")
+_ARCHITECTURES = {
+    "klein-4b": ("f2k4b", "flux_2_klein_4b"),
+    "klein-9b": ("f2k9b", "flux_2_klein_9b"),
+    "dev": ("f2d", "flux_2_dev"),
+}
+
+
+def _read_folder(source: str, trigger: str | None) -> list[Prompt]:
+    def wanted(image: Path) -> bool:
+        return len(image.parts) == 1 and image.suffix.lower() in _IMAGES
+
+    found = Collector()
+    for image, text in captioned_images(Path(source), wanted, found):
+        if text is not None:
+            found.add(as_text_mode_reads(text).strip(), str(source / image), image.name)
+    return found.finish(source, "captioned images at its top level")
+
+
+def _place(prompts: list[Prompt], arch: str) -> list[tuple[str, Prompt]]:
+    placed = []
+    for prompt in prompts:
+        image = PureWindowsPath(prompt.id)  # it splits at either kind of slash
+        if image.suffix.lower() not in _IMAGES:
+            raise Flux2TEError(
+                f"{prompt.where}: musubi names its files after images, and the id {prompt.id!r} is "
+                "none. Pass a folder of images, or a table with --id-column image_path"
+            )
+        placed.append((f"{image.stem}_{_ARCHITECTURES[arch][0]}_te.safetensors", prompt))
+    return placed
+
+
+def _serialize(contents: Contents, data: memoryview, arch: str) -> list[bytes | memoryview]:
+    theirs = {
+        "architecture": _ARCHITECTURES[arch][1],
+        "caption1": contents.prompts[0],
+        "format_version": "1.0.1",
+    }
+    return [lone_tensor_header(contents, "ctx_vec_bfloat16", contents.shape[1:], theirs), data]
+
+
+MUSUBI = Tool("musubi", _read_folder, _place, _serialize, dtypes=("bf16",), needs_arch=True)

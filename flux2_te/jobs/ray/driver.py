@@ -1,0 +1,191 @@
+"""The driver's side: checks the nodes, hands the tasks to Ray Data, and counts what comes back."""
+
+import io
+import logging
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from flux2_te.config.options import Options, user_path
+from flux2_te.errors import Flux2TEError
+from flux2_te.jobs.progress import Advance
+from flux2_te.jobs.ray import cluster
+from flux2_te.jobs.ray.allocation import Node, Seats, chunk_size, common_precision, seat
+from flux2_te.jobs.ray.worker import Brief, Worker, check_node, node_cards
+from flux2_te.jobs.survey import Workers
+from flux2_te.jobs.writer import Order, Store, Task
+from flux2_te.outputs.atomic import naming_errors, partial_path, remove_partials
+from flux2_te.planning.plan import Machine
+from flux2_te.spec import Spec
+from flux2_te.version import VERSION
+
+log = logging.getLogger("flux2_te")
+
+
+@contextmanager
+def _explaining_ray_errors(where: str) -> Iterator[None]:
+    from ray.exceptions import RayError
+
+    try:
+        yield
+    except RayError as error:
+        cause = str(error).strip().rpartition("\n")[2]
+        raise Flux2TEError(f"Ray failed {where}: {cause}") from None
+
+
+def _on_each(nodes: Sequence[Node], function: Callable[[], Any]) -> list[Any]:
+    """Asks for no resources, so that a busy node answers too."""
+    import ray
+
+    def run(version: str, call: bytes) -> tuple[Any, str | None]:  # nested, so it travels whole
+        try:
+            from flux2_te.jobs.ray.worker import errand
+        except ImportError as error:
+            return None, f"flux2-te {version} is not installed there ({error})"
+        return errand(version, call)
+
+    remote = ray.remote(num_cpus=0, max_calls=1)(run)
+    pending = [
+        remote.options(label_selector={"ray.io/node-id": node.id}).remote(
+            VERSION, pickle.dumps(function)
+        )
+        for node in nodes
+    ]
+    results, problems = [], []
+    for node, answer in zip(nodes, pending, strict=True):
+        with _explaining_ray_errors(f"on the node {node.address}"):
+            result, error = ray.get(answer)
+        results.append(result)
+        problems += [f"the node {node.address} ({node.id[:8]}): {error}"] if error else []
+    if problems:
+        raise Flux2TEError(
+            "\n  ".join([f"{len(problems)} of {len(nodes)} nodes cannot work:", *problems])
+        )
+    return results
+
+
+def _warn_if_busy(seats: Seats) -> None:
+    import ray
+
+    kind, wanted = "CPU" if seats.threads else "GPU", seats.count * (seats.threads or 1)
+    if (free := ray.available_resources().get(kind, 0)) < wanted:
+        log.warning(f"{free:g} {kind}s of the cluster are free, not {wanted}: workers will wait")
+
+
+class RayCrew:
+    """A private Ray starts only once there is something to encode. `stack` ends either kind."""
+
+    def __init__(self, workers: Workers, stack: ExitStack) -> None:
+        self._workers, self._stack = workers, stack
+        self._folders: set[Path] = set()
+        stack.callback(self._tidy)
+
+    def _tidy(self) -> None:
+        """A killed worker leaves partial files. They go last, once Ray has been left."""
+        for folder in self._folders:
+            remove_partials(folder)
+
+    def precision(self, spec: Spec, options: Options) -> str:
+        address = self._workers.address
+        cards = self._look_here(options) if address is None else self._join(address, options)
+        return common_precision(options, cards, spec.config, spec.taps)
+
+    def _look_here(self, options: Options) -> list[Machine]:
+        import torch
+
+        count, cards = self._workers.count or 1, node_cards() if options.device != "cpu" else []
+        here = Node("", "", max(torch.get_num_threads(), count), len(cards))
+        self._seats = seat(count, options.device, [here], "this machine")
+        return cards[:count]
+
+    def _join(self, address: str, options: Options) -> list[Machine]:
+        self._stack.enter_context(cluster.joined(address))
+        import ray
+
+        nodes = [
+            Node(
+                node["NodeID"],
+                node["NodeManagerAddress"],
+                *(int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU")),
+            )
+            for node in ray.nodes()
+            if node["Alive"]
+        ]
+        self._seats = seat(self._workers.count, options.device, nodes, "the cluster")
+        if self._seats.threads:
+            return []
+        found = _on_each(self._seats.nodes, partial(node_cards, at_least_one=True))
+        return [card for cards in found for card in cards]
+
+    def ready(
+        self, spec: Spec, order: Order, store: Store, tasks: Sequence[Task]
+    ) -> Callable[[Advance], None]:
+        options, root, seats = order.options, order.root.absolute(), self._seats
+        size = chunk_size(len(tasks), seats, options.batch_size)
+        chunks = [tasks[first : first + size] for first in range(0, len(tasks), size)]
+        seats = replace(seats, count=min(seats.count, len(chunks)))
+        options = replace(
+            options,
+            model=spec.checkpoint.name,  # a hub id or an absolute path
+            tokenizer=options.tokenizer and str(user_path(options.tokenizer).absolute()),
+            device="cpu" if seats.threads else "cuda",
+        )
+        order = replace(order, options=options, root=root, digests=dict(order.digests))
+        brief = Brief(order, partial_path(root))
+        self._stack.enter_context(redirect_stdout(io.StringIO()))  # Ray prints its events there
+        places = {name.rpartition("/")[0] for task in tasks for name in task.names}
+        self._folders = {root, *(root / place for place in places)}
+        with naming_errors(root):
+            brief.marker.touch()
+        if self._workers.address is None:
+            gpus = 0 if seats.threads else seats.count
+            self._stack.enter_context(cluster.private(seats.count, gpus))
+        else:
+            for digests in _on_each(seats.nodes, partial(check_node, brief)):
+                order.digests.update(digests)
+            _warn_if_busy(seats)
+        each = f"CPU threads for each: {seats.threads}" if seats.threads else "one for each GPU"
+        log.info(f"starting Ray workers: {seats.count} ({each})")
+        return partial(self._encode, seats, (brief, store, len(tasks), seats.threads), chunks)
+
+    def _encode(
+        self,
+        seats: Seats,
+        arguments: tuple[Any, ...],
+        chunks: Sequence[Sequence[Task]],
+        advance: Advance,
+    ) -> None:
+        import ray.data
+
+        rows = [{"tasks": pickle.dumps(chunk)} for chunk in chunks]
+        reserved = seats.threads if self._workers.address else 1  # a private Ray counts workers
+        reports = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
+            Worker,
+            fn_constructor_args=arguments,
+            batch_size=1,
+            num_cpus=reserved if seats.threads else 0,
+            num_gpus=0 if seats.threads else 1,
+            # A second call at once keeps a card busy while the first one's files are written. On
+            # a CPU it would bring a second OpenMP team, which slows both.
+            compute=ray.data.ActorPoolStrategy(
+                size=seats.count,
+                max_concurrent_calls_per_actor=1 if seats.threads else 2,
+                max_tasks_in_flight_per_actor=2,
+                enable_true_multi_threading=True,
+            ),
+        )
+        told = set()
+        with _explaining_ray_errors("in a worker"):
+            for batch in reports.iter_batches(batch_size=None, prefetch_batches=0):
+                for report in map(pickle.loads, batch["report"]):
+                    for note in report.notes:
+                        if note not in told:
+                            told.add(note)
+                            log.log(note[0], "%s", note[1])
+                    if report.error:
+                        raise Flux2TEError(report.error)
+                    advance(report.done, report.seconds)

@@ -1,0 +1,81 @@
+"""Looks at this machine for the plan."""
+
+import os
+import shutil
+import sys
+import sysconfig
+from contextlib import suppress
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from flux2_te.config.options import Options
+from flux2_te.planning.plan import Gpu, Machine, triton_obstacle
+
+
+def probe(device: str) -> Machine:
+    """The machine, as far as `device` concerns it: no other card is opened."""
+    interpreter = _interpreting()
+    problem = _triton_problem(interpreter)
+    wants_cuda = device not in ("cpu", "mps")
+    count = torch.cuda.device_count() if wants_cuda and torch.cuda.is_available() else 0
+    gpu, index = None, 0
+    if count:
+        index = int(device[5:]) if ":" in device else torch.cuda.current_device()
+    if index < count:
+        card = torch.cuda.get_device_properties(index)
+        cached = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
+        free = torch.cuda.mem_get_info(index)[0] + cached
+        if (share := torch.cuda.get_per_process_memory_fraction(index)) < 1:
+            free = min(free, int(share * card.total_memory) - torch.cuda.memory_allocated(index))
+        gpu = Gpu(card.name, 10 * card.major + card.minor, free)
+    return Machine(
+        gpu, index, count, torch.backends.mps.is_available(), problem, interpreter, _host_bytes()
+    )
+
+
+def idle_cards() -> list[Machine]:
+    """This machine once for each CUDA GPU. None is opened, so all of its memory counts as free."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    here, cards = probe("cpu"), map(torch.cuda.get_device_properties, range(count))
+    gpus = [Gpu(card.name, 10 * card.major + card.minor, card.total_memory) for card in cards]
+    return [replace(here, gpu=gpu, gpu_count=1) for gpu in gpus]
+
+
+def probe_triton(capability: int) -> str | None:
+    """Why a card cannot run the kernels, if it cannot."""
+    machine = Machine(triton_problem=_triton_problem(False), interpreter=_interpreting())
+    return triton_obstacle(Options(), machine, Gpu("the card", capability, 0), "bf16")
+
+
+def _interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def _triton_problem(interpreter: bool) -> str | None:
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    if torch.version.hip:
+        return "the kernels are written for NVIDIA cards"
+    if interpreter or sys.platform != "linux":  # triton-windows brings its own compiler
+        return None
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler, and neither gcc nor clang is on PATH"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Triton needs Python's headers (python3-dev), and Python.h is missing"
+    return None
+
+
+def _host_bytes() -> int:
+    """What Linux could give without swapping, within a container's limit. Elsewhere, nothing."""
+    try:
+        status = Path("/proc/meminfo").read_text()
+        available = int(status.partition("MemAvailable:")[2].split()[0]) * 1024
+    except (OSError, IndexError):
+        return 0
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            available = min(available, int(Path("/sys/fs/cgroup", name).read_text()))
+    return available

@@ -1,0 +1,167 @@
+"""Options and a machine in, every choice of how to run out. A pure function, with no torch.
+
+`auto` falls back and says why. An explicit option that cannot be met is an error.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from flux2_te.config.options import Options
+from flux2_te.config.recipes import choose_recipe
+from flux2_te.config.shapes import Config
+from flux2_te.errors import Flux2TEError
+from flux2_te.planning.memory import KEPT_VECTORS, Placement, fit, layer_bytes, prompt_bytes
+
+HOST_BATCH = 4  # enough to hide widening a layer, in a few hundred MB
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: int  # 86 for sm_86
+    free_bytes: int
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpu: Gpu | None = None  # the card that the options point at
+    gpu_index: int = 0
+    gpu_count: int = 0
+    mps: bool = False
+    triton_problem: str | None = None  # why Triton cannot run on that card
+    interpreter: bool = False  # TRITON_INTERPRET is on
+    host_bytes: int = 0  # free main memory
+
+
+@dataclass(frozen=True)
+class Plan:
+    device: str
+    backend: str
+    precision: str
+    dtype: str
+    streamed_layers: int  # are read in each pass; the others stay on the device
+    pinned: bool  # the host keeps streamed layers ready, so that their files are read once
+    kept_vectors: int  # of the embedding table, on the device
+    graphs: bool
+    batch_size: int
+    fallback: str | None  # why `auto` did not choose Triton
+    reasons: dict[str, str]
+
+    @property
+    def arithmetic(self) -> str:
+        """The type of activations and of the residual stream."""
+        return "fp32" if self.precision == "fp32" else "bf16"
+
+    def describe(self) -> str:
+        ops = "Triton kernels" if self.backend == "triton" else "torch ops"
+        why = f": {self.fallback}" if self.fallback else ""
+        return f"running on {self.device} in {self.precision} with {ops}{why}"
+
+
+def make_plan(options: Options, machine: Machine, config: Config, taps: tuple[int, ...]) -> Plan:
+    device = _device(options.device, machine)
+    gpu = machine.gpu if device.startswith("cuda") else None
+    precision = _precision(options.precision, device, gpu, config)
+    obstacle = triton_obstacle(options, machine, gpu, precision)
+    if obstacle and options.backend == "triton":
+        raise Flux2TEError(f"--backend triton cannot run: {obstacle}")
+    backend = "torch" if obstacle or options.backend == "torch" else "triton"
+    dtype = options.dtype or ("fp32" if precision == "fp32" else "bf16")
+    settled = replace(options, precision=precision, dtype=dtype)
+    place = _place(settled, machine, device, backend, config, taps)
+    no_graphs = None
+    if backend != "triton" or gpu is None:
+        no_graphs = "they need the Triton kernels on a GPU"
+    elif place.streamed_layers:
+        no_graphs = "layers are streamed"
+    elif choose_recipe(options.recipe, config.family).pads_left:
+        no_graphs = "the number of rows changes from batch to batch"
+    reasons = {
+        "device": gpu.name if gpu else "no CUDA GPU was found",
+        "backend": obstacle or "the card runs Triton",
+        "precision": "bf16 on a GPU that has it, and fp32 elsewhere",
+        "batch_size": "the most that pays and fits",
+    }
+    reasons |= {
+        name: "as asked" for name in reasons if getattr(options, name) not in ("auto", None)
+    }
+    reasons |= {"weights": place.why, "graphs": no_graphs or "from a batch size's second use"}
+    return Plan(
+        device=device,
+        backend=backend,
+        precision=precision,
+        dtype=dtype,
+        streamed_layers=place.streamed_layers,
+        pinned=place.pinned,
+        kept_vectors=0 if place.streamed_layers else KEPT_VECTORS,
+        graphs=no_graphs is None,
+        batch_size=place.batch_size,
+        fallback=obstacle if options.backend == "auto" else None,
+        reasons=reasons,
+    )
+
+
+def _place(
+    options: Options,
+    machine: Machine,
+    device: str,
+    backend: str,
+    config: Config,
+    taps: tuple[int, ...],
+) -> Placement:
+    count, gpu, batch_size = max(taps), machine.gpu, options.batch_size or HOST_BATCH
+    if gpu and device.startswith("cuda"):
+        prompt = prompt_bytes(options, config, len(taps), backend, gpu.capability == 90)
+        return fit(options, config, count, prompt, gpu.free_bytes, machine.host_bytes)
+    weights = count * layer_bytes(config, options.precision)
+    if options.precision == "fp8" or (
+        device == "mps" and weights < (options.max_memory or math.inf)
+    ):
+        return Placement(0, False, batch_size, "every layer stays in memory")
+    why = "each layer is read from its file as it is needed, so memory holds only one"
+    return Placement(count, False, batch_size, why)
+
+
+def _device(asked: str, machine: Machine) -> str:
+    if asked in ("auto", "cuda") or asked.startswith("cuda:"):
+        if machine.gpu:
+            return f"cuda:{machine.gpu_index}"
+        if asked == "auto":
+            return "mps" if machine.mps else "cpu"
+        raise Flux2TEError(f"--device {asked}: torch sees {machine.gpu_count or 'no'} CUDA GPUs")
+    if asked == "mps" and not machine.mps:
+        raise Flux2TEError("--device mps: torch sees no Apple GPU")
+    return asked
+
+
+def _precision(asked: str, device: str, gpu: Gpu | None, config: Config) -> str:
+    if asked == "auto":
+        return "bf16" if device == "mps" or (gpu and gpu.capability >= 80) else "fp32"
+    if asked == "fp8":
+        if gpu and gpu.capability < 89:
+            raise Flux2TEError(
+                f"--precision fp8 needs sm_89 or later (RTX 40, H100), "
+                f"and {gpu.name} is sm_{gpu.capability}"
+            )
+        if device == "mps":
+            raise Flux2TEError("--precision fp8 does not run on Apple GPUs")
+        widths = (config.hidden, config.mlp_width, config.q_width, config.kv_width)
+        if gpu and any(width % 16 for width in widths):
+            raise Flux2TEError(
+                f"--precision fp8 needs widths that 16 divides, and this model's are {widths}"
+            )
+    return asked
+
+
+def triton_obstacle(
+    options: Options, machine: Machine, gpu: Gpu | None, precision: str
+) -> str | None:
+    if machine.interpreter and (gpu or options.backend == "triton"):
+        if gpu or precision != "fp32":  # its bf16 arithmetic is garbage, with no error
+            return "TRITON_INTERPRET is set, and the interpreter serves only fp32 on the CPU"
+        return machine.triton_problem
+    if gpu is None:
+        return "no CUDA GPU was found" if options.device == "auto" else "Triton needs a CUDA GPU"
+    if gpu.capability < 80:
+        return f"Triton needs Ampere (sm_80) or later, and {gpu.name} is sm_{gpu.capability}"
+    return machine.triton_problem

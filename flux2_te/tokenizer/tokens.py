@@ -1,0 +1,95 @@
+"""Prompts to token ids: the recipe's template, tokenized as one string and cut at the right."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
+
+from flux2_te.config.recipes import Recipe
+from flux2_te.config.shapes import Config
+from flux2_te.errors import Flux2TEError
+from flux2_te.tokenizer.ascii_words import AsciiWords
+
+
+class Tokens(NamedTuple):
+    ids: list[int]  # cut to the length, not padded
+    uncut: int  # how many there were
+
+
+def quote(prompt: str) -> str:
+    """The start of a prompt for a message: on one line, with no control characters."""
+    return repr(prompt if len(prompt) <= 40 else prompt[:37] + "...")
+
+
+def check_prompt(prompt: object, where: str) -> None:
+    if not isinstance(prompt, str):
+        raise Flux2TEError(f"{where} is {type(prompt).__name__}, not text")
+    try:
+        prompt.encode()
+    except UnicodeEncodeError as error:
+        raise Flux2TEError(
+            f"{where} ({quote(prompt)}) is not valid Unicode at character {error.start + 1}"
+        ) from None
+
+
+def describe_cut(prompt: str, where: str, count: int, length: int) -> str:
+    return f"{where} ({quote(prompt)}) has {count} tokens with the template, and is cut to {length}"
+
+
+class PromptTokenizer:
+    def __init__(
+        self, definition: bytes, origin: str, recipe: Recipe, config: Config, max_length: int
+    ) -> None:
+        try:
+            self._tokenizer = Tokenizer.from_buffer(definition)
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise Flux2TEError(f"{origin} is not a tokenizer.json: {error}") from None
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._origin, self._recipe, self._config = origin, recipe, config
+        self._max_length = max_length
+        self._check_fit()
+        self._words = AsciiWords(self._tokenizer)
+        (self.pad_id,) = self._tokenizer.encode(recipe.pad_token, add_special_tokens=False).ids
+
+    def copy(self) -> Tokenizer:
+        """The plain tokenizer, for a reference that sets its own padding."""
+        return Tokenizer.from_str(self._tokenizer.to_str())
+
+    def _misfit(self, why: str) -> Flux2TEError:
+        return Flux2TEError(
+            f"the tokenizer {self._origin} does not fit the model: {why}. "
+            "Pass the model's own with --tokenizer"
+        )
+
+    def _check_id(self, token_id: int) -> None:
+        if token_id >= self._config.vocabulary:
+            raise self._misfit(
+                f"its ids reach {token_id}, and the model has {self._config.vocabulary} embeddings"
+            )
+
+    def _check_fit(self) -> None:
+        recipe, tokenizer = self._recipe, self._tokenizer
+        own_family = self._config.family == recipe.family
+        for marker in recipe.markers + (recipe.family_markers if own_family else ()):
+            ids = tokenizer.encode(marker, add_special_tokens=False).ids
+            if ids != [tokenizer.token_to_id(marker)]:
+                raise self._misfit(f"it has no {marker} token")
+        last = max([tokenizer.get_vocab_size(False) - 1, *tokenizer.get_added_tokens_decoder()])
+        self._check_id(last)
+        # Embedding tables are padded by a few hundred rows, never by a tenth of a real vocabulary.
+        if self._config.vocabulary - last > max(self._config.vocabulary // 10, 1024):
+            raise self._misfit(f"it has {last + 1} tokens, and the model {self._config.vocabulary}")
+
+    def __call__(self, prompts: Sequence[str]) -> list[Tokens]:
+        texts = [self._recipe.render(prompt) for prompt in prompts]
+        found = {text: self._words.encode(text) for text in texts}
+        if others := [text for text, ids in found.items() if ids is None]:
+            encodings = self._tokenizer.encode_batch_fast(others, add_special_tokens=False)
+            found.update(zip(others, (encoding.ids for encoding in encodings), strict=True))
+        tokens = []
+        for text in texts:
+            ids = found[text] or []
+            self._check_id(max(ids))  # a vocabulary with gaps passes the check of its size
+            tokens.append(Tokens(ids[: self._max_length], len(ids)))
+        return tokens

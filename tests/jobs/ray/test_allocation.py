@@ -1,0 +1,65 @@
+import random
+
+import pytest
+
+from flux2_te import Flux2TEError
+from flux2_te.config.options import Options
+from flux2_te.config.shapes import PUBLISHED
+from flux2_te.jobs.ray.allocation import Node, Seats, chunk_size, common_precision, seat
+from flux2_te.planning.plan import Gpu, Machine
+
+HEAD, SMALL, LARGE = Node("h", "", 0, 0), Node("s", "", 8, 0), Node("l", "", 32, 4)
+H100, T4 = Machine(Gpu("H100", 90, 2**36)), Machine(Gpu("T4", 75, 2**34))
+
+
+@pytest.mark.parametrize(
+    ("asked", "device", "nodes", "expected"),
+    [
+        (None, "auto", [HEAD, SMALL, LARGE, LARGE], Seats(8, None, [LARGE, LARGE])),
+        (3, "cuda", [SMALL, LARGE], Seats(3, None, [LARGE])),
+        (None, "auto", [HEAD, SMALL, SMALL], Seats(2, 8, [SMALL, SMALL])),
+        (5, "cpu", [SMALL, LARGE], Seats(5, 8, [SMALL, LARGE])),
+        (2, "cpu", [SMALL, LARGE], Seats(2, 16, [LARGE])),
+    ],
+)
+def test_seats(asked, device, nodes, expected):
+    assert seat(asked, device, nodes, "it") == expected
+
+
+@pytest.mark.parametrize(
+    ("asked", "device", "nodes", "message"),
+    [
+        (5, "auto", [LARGE], "each needs a GPU, and it has 4"),
+        (1, "cuda", [SMALL], "it has no GPUs"),
+        (9, "auto", [HEAD, SMALL], "each needs a CPU, and it has 8"),
+        (None, "auto", [HEAD], "each needs a CPU, and it has 0"),
+    ],
+)
+def test_workers_that_would_wait_for_ever_are_refused(asked, device, nodes, message):
+    with pytest.raises(Flux2TEError, match=message):
+        seat(asked, device, nodes, "it")
+
+
+def test_the_precision_suits_every_card():
+    def settle(cards, **options):
+        return common_precision(Options(**options), cards, PUBLISHED["klein-4b"], (9, 18, 27))
+
+    assert [settle([]), settle([H100] * 2)] == ["fp32", "bf16"]
+    assert settle([H100, T4], precision="fp32") == "fp32"
+    for options, message in (
+        ({}, "bf16 on H100 and fp32 on T4; name one"),
+        ({"precision": "fp8"}, "T4 is sm_75"),
+        ({"precision": "fp32", "backend": "triton"}, "T4 is sm_75"),
+        ({"precision": "bf16", "max_memory": 2**20}, "Raise --max-memory"),
+    ):
+        with pytest.raises(Flux2TEError, match=message):
+            settle([H100, T4], **options)
+
+
+def test_chunks_are_whole_batches_and_reach_every_worker():
+    draw = random.Random(0)
+    for _ in range(500):
+        tasks, workers, batch = draw.randint(1, 10**5), draw.randint(1, 64), draw.randint(1, 600)
+        size = chunk_size(tasks, Seats(workers, draw.choice([None, 1]), []), batch)
+        assert size % batch == 0 < size <= max(batch, 480)
+        assert size == batch or tasks // size >= workers

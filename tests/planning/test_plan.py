@@ -1,0 +1,90 @@
+from dataclasses import replace
+
+import pytest
+
+from flux2_te import Flux2TEError
+from flux2_te.checkpoint.synthetic import SHAPES
+from flux2_te.config.options import Options
+from flux2_te.planning.machine import probe
+from flux2_te.planning.plan import Gpu, Machine, make_plan
+
+H100 = Machine(Gpu("H100", 90, 80 * 2**30), gpu_count=1)
+RTX_3060 = Machine(Gpu("RTX 3060", 86, 6 * 2**30), gpu_count=1)
+T4 = Machine(Gpu("T4", 75, 15 * 2**30), gpu_count=1)
+NO_COMPILER = replace(H100, triton_problem="no C compiler")
+
+
+def plan(machine, config=SHAPES["klein-4b"], **options):
+    return make_plan(Options(**options), machine, config, (9, 18, 27))
+
+
+@pytest.mark.parametrize(
+    ("machine", "expected", "why"),
+    [
+        (H100, ("cuda:0", "triton", "bf16", True), None),
+        (T4, ("cuda:0", "torch", "fp32", False), "T4 is sm_75"),
+        (NO_COMPILER, ("cuda:0", "torch", "bf16", False), "no C compiler"),
+        (replace(H100, interpreter=True), ("cuda:0", "torch", "bf16", False), "TRITON_INTERPRET"),
+        (Machine(mps=True), ("mps", "torch", "bf16", False), "no CUDA GPU"),
+        (Machine(interpreter=True), ("cpu", "torch", "fp32", False), "no CUDA GPU"),
+    ],
+)
+def test_auto_falls_back_and_says_why(machine, expected, why):
+    made = plan(machine)
+    assert (made.device, made.backend, made.precision, made.graphs) == expected
+    assert made.fallback is None if why is None else why in made.describe()
+
+
+@pytest.mark.parametrize(
+    ("machine", "options", "message"),
+    [
+        (Machine(), {"device": "cuda"}, "--device cuda: torch sees no CUDA"),
+        (Machine(None, 3, 2), {"device": "cuda:3"}, "--device cuda:3: torch sees 2"),
+        (H100, {"device": "mps"}, "--device mps"),
+        (H100, {"device": "cpu", "backend": "triton"}, "--backend triton.*CUDA GPU"),
+        (T4, {"backend": "triton"}, "--backend triton.*sm_75"),
+        (NO_COMPILER, {"backend": "triton"}, "no C compiler"),
+        (Machine(interpreter=True), {"backend": "triton", "precision": "bf16"}, "only fp32"),
+        (RTX_3060, {"precision": "fp8"}, "needs sm_89.*RTX 3060 is sm_86"),
+        (H100, {"precision": "fp8", "config": replace(SHAPES["tiny"], hidden=72)}, "16 divides"),
+    ],
+)
+def test_an_explicit_option_that_cannot_be_met_is_an_error(machine, options, message):
+    with pytest.raises(Flux2TEError, match=message):
+        plan(machine, **options)
+
+
+def test_batches_follow_free_memory_unless_given():
+    assert plan(H100).batch_size == 16
+    assert 1 <= plan(RTX_3060).batch_size < 16
+    assert plan(RTX_3060, batch_size=40).batch_size == 40
+
+
+def test_a_missing_compiler_is_seen(monkeypatch, tmp_path):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    assert "C compiler" in probe("cpu").triton_problem
+
+
+@pytest.mark.parametrize(
+    ("name", "taps", "gib"), [("klein-4b", 27, 2), ("klein-9b", 27, 3), ("dev", 30, 6)]
+)
+def test_what_does_not_fit_is_streamed_in_batches_that_hide_the_copy(name, taps, gib):
+    def made(host, **options):
+        machine = replace(H100, host_bytes=host * 2**30)
+        return make_plan(
+            Options(max_memory=gib * 2**30, **options), machine, SHAPES[name], (1, 2, taps)
+        )
+
+    assert made(128).streamed_layers == taps and made(128).batch_size >= 30
+    assert made(128).pinned and not made(128).graphs
+    assert not made(4).pinned  # the host need not hold the model
+    assert not made(128, prompt_count=1).pinned
+    assert made(128, prompt_count=1).streamed_layers < taps
+
+
+def test_too_little_memory_is_an_error():
+    with pytest.raises(Flux2TEError, match=r"needs 6\d\d MB.*--max-memory"):
+        plan(H100, max_memory=2**28)

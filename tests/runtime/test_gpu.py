@@ -1,0 +1,190 @@
+"""What only a card can show: the real shapes, graphs, memory, and the start."""
+
+import gc
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+
+from flux2_te import Encoder, Flux2TEError
+from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
+from flux2_te.config.options import Options
+from flux2_te.runtime.engine import start
+from flux2_te.spec import resolve
+from tests import mistral
+from tests import references as ref
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def tidy():
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def need(gib=0, capability=(8, 0)):
+    if torch.cuda.mem_get_info()[0] < gib * 2**30:
+        pytest.skip(f"needs {gib} GiB of free GPU memory")
+    if torch.cuda.get_device_capability() < capability:
+        pytest.skip(f"needs compute capability {capability}")
+
+
+def two_layers(data, **options):
+    """An engine with klein-4b's widths."""
+    options = Options(tokenizer=str(data / "qwen3-tokenizer"), layers=(1, 2), **options)
+    return start(resolve(options, RandomCheckpoint("4b", SHAPES["klein-4b"])), options)
+
+
+@pytest.mark.full_size
+@pytest.mark.parametrize("name", ["klein-4b", "klein-9b"])
+def test_real_shapes_agree_with_diffusers(data, tmp_path, name):
+    from transformers import AutoConfig
+
+    need(70, (8, 9))
+    published = AutoConfig.from_pretrained(data / name).to_dict()
+    model = ref.random_model(device="cuda", **{key: published[key] for key in ref.SMALL})
+    model.model.save_pretrained(tmp_path / "model", max_shard_size="5GB")
+    source = data / "qwen3-tokenizer"
+    tokenizer = ref.load_tokenizer(source)
+    prompts = [
+        "",
+        "a red fox",
+        "a barn owl over a field, " * 14,
+        *(" cat" * n for n in (499, 500, 600)),
+    ]
+    peers = {"bf16": ref.diffusers_embeds(model, tokenizer, prompts)}
+    truth = ref.diffusers_embeds(model.float(), tokenizer, prompts)
+    del model.model.layers[28:]
+    peers["fp8"] = ref.diffusers_embeds(ref.emulate_qwen_fp8(model), tokenizer, prompts)
+    del model
+    held = {}
+    for precision, peer in peers.items():
+        for batch_size in (1, 6):  # they take different matmuls
+            gc.collect()
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            options = {"tokenizer": source, "precision": precision, "batch_size": batch_size}
+            encoder = Encoder.load(tmp_path / "model", backend="triton", **options)
+            held[precision] = (torch.cuda.memory_allocated() - before) / 2**30
+            for _ in range(3):
+                encoder.encode("a red fox")
+            peak = (torch.cuda.max_memory_allocated() - before) / 2**30
+            print(f"{name} {precision} by {batch_size}: {held[precision]:.2f} GiB, peak {peak:.2f}")
+            if name == "klein-4b":
+                assert peak <= 5.7
+            ref.assert_as_close_as(encoder.encode(prompts), peer, truth)
+            del encoder
+    shutil.rmtree(tmp_path / "model")
+    bf16_weights = 27 * SHAPES[name].layer_parameters * 2 / 2**30
+    assert held["bf16"] - held["fp8"] >= 0.495 * bf16_weights
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_no_length_or_batch_compiles_anew_and_graphs_wait_for_a_repeat(
+    data, precision, monkeypatch
+):
+    import triton
+
+    need(10, (8, 9) if precision == "fp8" else (8, 0))
+    engine = two_layers(data, precision=precision, backend="triton")
+    encoder, compiled = Encoder(engine), []
+    hook = lambda **details: compiled.append(details["repr"])  # noqa: E731
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)
+    batches = [[" cat" * (37 * size)] + ["a fox"] * (size - 1) for size in (1, 2, 3, 4, 7, 16)]
+    eager = [encoder.encode(batch).prompt_embeds for batch in batches]
+    assert len(engine.trunk.graphs) == 0
+    for batch, expected in [*zip(batches, eager, strict=True)] * 2:
+        other = encoder.encode([*["a hound, " * 60] * (len(batch) - 1), batch[-1]]).prompt_embeds
+        assert torch.equal(other[-1], expected[-1])
+        assert torch.equal(encoder.encode(batch).prompt_embeds, expected)
+    assert 0 < len(engine.trunk.graphs) <= 4
+    assert compiled == []
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize("hopper", [True, False])
+def test_offsets_past_32_bits(data, monkeypatch, precision, hopper):
+    from flux2_te.kernels.card import Card
+
+    need(70, (8, 9))
+    if not hopper:
+        monkeypatch.setattr("flux2_te.kernels.warmup.card_of", lambda _: Card(89, 99 * 1024, 128))
+    count = 2**31 // (512 * 2560) + 2  # even the narrowest activation has over 2^31 elements
+    count = count if hopper else 2**31 // (512 * 4096) + 2  # cuBLAS's gate/up product is too large
+    engine = two_layers(data, precision=precision, backend="triton", batch_size=count)
+    out = Encoder(engine).encode(["a red fox"] * count).prompt_embeds
+    assert ((out[-1].float() - out[0].float()).norm(dim=-1) <= 0.02 * out[0].norm(dim=-1)).all()
+
+
+def test_a_graph_can_be_captured_by_a_thread_that_has_run_nothing():
+    from concurrent.futures import ThreadPoolExecutor
+
+    encoder = Encoder.load("tiny", max_length=48)
+    first = encoder.encode("a fox").prompt_embeds
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(encoder.encode, "a fox").result().prompt_embeds, first)
+
+
+def test_the_torch_backend_on_a_card(qwen):
+    prompts = ["", "a red fox"]
+    truth = ref.diffusers_embeds(ref.load_model(qwen), ref.load_tokenizer(qwen), prompts)
+    ref.assert_fp32_agrees(
+        Encoder.load(qwen, backend="torch", precision="fp32").encode(prompts), truth
+    )
+
+
+def test_calls_on_different_streams(qwen):
+    encoder = Encoder.load(qwen)
+    expected = encoder.encode("a fox").prompt_embeds
+    for _ in range(3):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert torch.equal(encoder.encode("a fox").prompt_embeds, expected)
+
+
+def test_a_broken_compiler_falls_back_and_says_why(folder, tmp_path):
+    need()
+    broken = {"CC": "false", "TRITON_CACHE_DIR": str(tmp_path / "empty")}
+    run = ref.run_python("-m", "flux2_te", "encode", "a", "--model", "tiny", **broken)
+    assert run.returncode == 0, run.stderr
+    assert "with torch ops: Triton failed to start" in run.stderr
+
+
+def test_out_of_memory_shrinks_a_jobs_batches_and_is_an_error_in_the_library(data):
+    from flux2_te.runtime.pipeline import Pipeline
+
+    need(10)
+    engine, written = two_layers(data, batch_size=32), {}
+    expected = Encoder(engine).encode("a fox").prompt_embeds.cpu().float().flatten()
+    engine.trunk.release_scratch()
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 3e8) / total)
+    try:
+        with pytest.raises(Flux2TEError, match="ran out of memory"):
+            Encoder(engine).encode(["a fox"] * 32)
+        Pipeline(engine).encode(["a fox"] * 50, lambda n, raw: written.update({n: bytearray(raw)}))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert sorted(written) == list(range(50))
+    for raw in written.values():
+        assert (
+            torch.frombuffer(raw, dtype=torch.bfloat16) - expected
+        ).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.full_size
+def test_devs_real_widths_agree_with_diffusers(tmp_path):
+    """With 12 of its layers, which fit beside their fp32 copy."""
+    from flux2_te.bench import peers
+
+    need(70)
+    options = Options(layers=(4, 8, 11))
+    config = replace(SHAPES["dev"], depth=12, vocabulary=272)
+    spec = resolve(options, RandomCheckpoint("dev", config))
+    out = Encoder(start(spec, options)).encode(mistral.PROMPTS)
+    (tmp_path / "t.json").write_bytes(spec.checkpoint.tokenizer(spec.recipe)[0])
+    model = peers.transformers_model(spec, torch.device("cuda"), torch.bfloat16)
+    peer = mistral.diffusers_embeds(model, tmp_path / "t.json", taps=spec.taps)
+    truth = mistral.diffusers_embeds(model.float(), tmp_path / "t.json", taps=spec.taps)
+    ref.assert_as_close_as(out, peer, truth)

@@ -1,0 +1,223 @@
+"""A real service on loopback."""
+
+import http.client
+import io
+import json
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load
+
+from flux2_te import Encoder, Flux2TEError
+from flux2_te.serve.batcher import MAX_WAITING, Batcher, Busy
+from flux2_te.verify.accuracy import row_errors
+from tests import mistral
+from tests import references as ref
+
+KEY = "made-up-key"
+
+
+def call(port, body=None, path="/predict", **headers):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
+    raw = body if isinstance(body, bytes | None) else json.dumps(body)
+    connection.request(
+        "GET" if body is None else "POST", path, raw, {"Authorization": f"Bearer {KEY}", **headers}
+    )
+    reply = connection.getresponse()
+    return SimpleNamespace(status=reply.status, body=reply.read(), headers=reply.headers)
+
+
+@contextmanager
+def service(*flags, key=KEY):
+    process = subprocess.Popen(
+        [
+            sys.executable,
+            "-m",
+            "flux2_te",
+            "serve",
+            "--port",
+            "0",
+            "--precision",
+            "fp32",
+            *map(str, flags),
+        ],
+        env=ref.python_environment(FLUX2_TE_API_KEY=key),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    try:
+        process.port = int(process.stdout.readline().rpartition(":")[2])
+        for _ in range(1200):
+            if call(process.port, path="/health").status == 200:
+                break
+            time.sleep(0.1)
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture(scope="module")
+def port(qwen):
+    with service("--model", qwen, "--max-length", 64, "--dtype", "fp32") as process:
+        yield process.port
+
+
+@pytest.fixture(scope="module")
+def encoder(qwen):
+    return Encoder.load(qwen, max_length=64, precision="fp32")
+
+
+def assert_is(embeds, prompts, encoder):
+    assert row_errors(embeds, encoder.encode(prompts).prompt_embeds).max() < 1e-4
+
+
+def diffusers_client(port, prompt, monkeypatch):
+    from diffusers.modular_pipelines import PipelineState
+    from diffusers.modular_pipelines.flux2.encoders import Flux2RemoteTextEncoderStep
+
+    monkeypatch.setenv("HF_TOKEN", KEY)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    step, state = Flux2RemoteTextEncoderStep(), PipelineState()
+    step.REMOTE_URL = f"http://127.0.0.1:{port}/predict"
+    state.set("prompt", prompt)
+    return step(SimpleNamespace(_execution_device="cpu"), state)[1].get("prompt_embeds")
+
+
+def test_diffusers_client_step(port, encoder, monkeypatch):
+    assert_is(diffusers_client(port, ["a fox", ""], monkeypatch), ["a fox", ""], encoder)
+
+
+def test_diffusers_client_step_with_dev_and_no_key(tmp_path, monkeypatch):
+    truth = mistral.diffusers_embeds(
+        ref.load_model(mistral.save(tmp_path)), tmp_path / "tokenizer.json", ["a fox"]
+    )
+    with service("--model", tmp_path, key="") as process:
+        embeds = diffusers_client(process.port, "a fox", monkeypatch)
+    assert embeds.dtype == torch.bfloat16 and row_errors(embeds, truth).max() < 2**-8
+
+
+def test_our_own_format_and_health(port, encoder, qwen):
+    prompts = [f"fox {n}" for n in range(20)] + ["x" * 75]
+    reply = call(port, {"prompt": prompts}, Accept="application/x-safetensors")
+    assert_is(load(reply.body)["prompt_embeds"], prompts, encoder)
+    assert torch.equal(
+        load(reply.body)["attention_mask"], encoder.encode(prompts).attention_mask.cpu()
+    )
+    assert reply.headers["X-Token-Counts"].endswith(",31,100")
+    health = json.loads(call(port, path="/health").body)
+    assert (health["ready"], health["model"], health["layers"]) == (True, str(qwen), [9, 18, 27])
+
+
+@pytest.mark.parametrize(
+    ("body", "headers", "status"),
+    [
+        ({"prompt": "a"}, {"Authorization": "Bearer wrong"}, 401),
+        ({"prompt": "a"}, {"Authorization": "Bearer é"}, 401),
+        ({"prompt": "a"}, {"Authorization": ""}, 401),
+        ({"prompt": "a" * 2**20}, {}, 413),
+        *((body, {}, 422) for body in (b"", b"\xff", [], {}, {"prompt": None}, {"prompt": []})),
+        *(({"prompt": prompt}, {}, 422) for prompt in (["a", 1], ["a"] * 33, "\ud800")),
+        pytest.param(b"[" * 10**5, {}, 422, id="deep"),
+    ],
+)
+def test_bad_requests(port, body, headers, status):
+    reply = call(port, body, **headers)
+    assert reply.status == status and json.loads(reply.body)["detail"]
+
+
+def leave(port, body, length):
+    with socket.create_connection(("127.0.0.1", port)) as client:
+        head = f"POST /predict HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
+        client.sendall(f"{head}Content-Length: {length}\r\n\r\n{body}".encode())
+
+
+def test_each_client_gets_only_its_own_among_bad_and_leaving_ones(port, encoder):
+    def client(n):
+        leave(port, '{"prompt": "gone"}', 18 + n % 2)
+        call(port, {"prompt": n})
+        return torch.load(io.BytesIO(call(port, {"prompt": f"fox {n}"}).body), weights_only=True)
+
+    with ThreadPoolExecutor(12) as pool:
+        for n, embeds in enumerate(pool.map(client, range(24))):
+            assert_is(embeds, f"fox {n}", encoder)
+            assert embeds.untyped_storage().nbytes() == embeds.nbytes
+
+
+def test_sigterm_finishes_what_was_accepted_and_the_log_keeps_no_secret():
+    with service("--model", "tiny", "--device", "cpu") as process:
+        call(process.port, {"prompt": ["secret", 1]}, "/predict?secret")
+        leave(process.port, "secret", 99)
+        connection = http.client.HTTPConnection("127.0.0.1", process.port, timeout=120)
+        body = json.dumps({"prompt": ["secret " * 99] * 16})
+        connection.request("POST", "/predict", body, {"Authorization": f"Bearer {KEY}"})
+        call(process.port, path="/health")  # answered after the request above was taken in
+        process.send_signal(signal.SIGTERM)
+        assert torch.load(io.BytesIO(connection.getresponse().read())).shape == (16, 512, 192)
+        log = "".join(process.communicate(timeout=60))
+    assert process.returncode == 0 and "718 tokens was cut" in log
+    assert not any(word in log for word in ("secret", KEY, "Traceback"))
+
+
+def test_an_open_host_without_a_key_is_refused_before_it_is_bound(refused, monkeypatch):
+    monkeypatch.delenv("FLUX2_TE_API_KEY", raising=False)
+    monkeypatch.setattr("socket.create_server", None)
+    assert "FLUX2_TE_API_KEY" in refused("serve", "--model", "tiny", "--host", "0.0.0.0")
+
+
+def test_a_taken_port_and_a_model_that_cannot_load_end_it(refused, cli):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "cannot listen" in refused(
+            "serve", "--model", "tiny", "--port", taken.getsockname()[1]
+        )
+    result = cli("serve", "--model", "tiny", "--port", 0, "--device", "cuda:99")
+    assert result.code == 1 and "error: --device cuda:99" in result.err
+
+
+def test_waiting_prompts_share_batches_up_to_the_queues_limit(encoder, monkeypatch):
+    engine, sizes, entered, go = encoder._engine, [], threading.Event(), threading.Event()
+    run = engine.trunk.run
+
+    def held(prompts):
+        sizes.append(len(prompts))
+        entered.set()
+        go.wait()
+        embeds, peaks = run(prompts)
+        return embeds, peaks / peaks.new_tensor([ids != [9] for ids in prompts])
+
+    with Batcher(lambda: engine, print) as batcher:
+        while batcher.engine is None:
+            time.sleep(0.01)
+        monkeypatch.setattr(engine.trunk, "run", held)
+        futures = batcher.submit(["alone"], [[1]])
+        entered.wait()
+        futures += [batcher.submit(["a"], [[n]])[0] for n in range(MAX_WAITING)]
+        with pytest.raises(Busy, match="queue is full"):
+            batcher.submit(["a"], [[1]])
+        go.set()
+    size = engine.plan.batch_size
+    assert sizes == [1] + [size] * (MAX_WAITING // size)
+    failed = [n for n, future in enumerate(futures) if isinstance(future.exception(), Flux2TEError)]
+    assert failed == [10]  # one result that is not finite harms no other
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_large_reply_is_what_torch_loads(count):
+    from flux2_te.serve.app import _torch_bytes
+
+    embeds = torch.randn(count, 512, 1100).bfloat16()
+    results = [one.view(-1).view(torch.uint8).numpy().data for one in embeds]
+    checksums = torch.serialization.get_crc32_options()
+    pieces = _torch_bytes(SimpleNamespace(dtype="bf16", shape=embeds.shape), results)
+    torch.serialization.set_crc32_options(checksums)
+    assert torch.equal(torch.load(io.BytesIO(b"".join(pieces)), weights_only=True), embeds)

@@ -1,0 +1,55 @@
+"""The short way against `tokenizers` itself."""
+
+import json
+import random
+
+import pytest
+from tokenizers import Tokenizer, normalizers
+
+from flux2_te.checkpoint.synthetic import byte_tokenizer
+from flux2_te.config.recipes import KLEIN
+from flux2_te.tokenizer.ascii_words import AsciiWords
+
+
+@pytest.fixture
+def tokenizer(data):
+    return Tokenizer.from_file(str(data / "qwen3-tokenizer/tokenizer.json"))
+
+
+def test_seeded_text_gets_the_same_ids(tokenizer):
+    rng, words = random.Random(0), AsciiWords(tokenizer)
+    awkward = [
+        " ",
+        "  ",
+        "\n",
+        "'s",
+        "'LL",
+        "'",
+        "<think>",
+        "<|im_end|>",
+        "<|im_",
+        "12",
+        " fox",
+        ".",
+    ]
+    pieces = [*map(chr, range(32, 127)), *awkward * 8]
+    texts = ["".join(rng.choices(pieces, k=rng.randint(0, 24))) for _ in range(20_000)]
+    texts += [KLEIN.render(text) for text in texts[:5000]]
+    assert list(map(words.encode, texts)) == [e.ids for e in tokenizer.encode_batch(texts)]
+
+
+def test_real_captions_get_the_same_ids(tokenizer, data):
+    with (data / "prompts/dpg-bench.jsonl").open(encoding="utf-8") as file:
+        texts = [json.loads(line)["prompt"] for line in file]
+    texts += (data / "prompts/PartiPrompts.tsv").read_text("utf-8").replace("\t", " ").split("\n")
+    texts = [KLEIN.render(text) for text in texts if text.isascii()]
+    assert len(texts) > 2500
+    ours = list(map(AsciiWords(tokenizer).encode, texts))
+    assert ours == [e.ids for e in tokenizer.encode_batch(texts)]
+
+
+def test_other_text_and_other_tokenizers_are_declined(tokenizer):
+    assert [AsciiWords(tokenizer).encode(text) for text in ("é", "a\tb", "\x7f")] == [None] * 3
+    tokenizer.normalizer = normalizers.Lowercase()
+    assert AsciiWords(tokenizer).encode("A") is None
+    assert AsciiWords(Tokenizer.from_buffer(byte_tokenizer())).encode("a") is None

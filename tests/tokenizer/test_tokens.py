@@ -1,0 +1,50 @@
+import json
+from dataclasses import replace
+
+import pytest
+from tokenizers import Tokenizer
+
+from flux2_te import Flux2TEError
+from flux2_te.checkpoint.synthetic import SHAPES, byte_tokenizer
+from flux2_te.config.recipes import KLEIN
+from flux2_te.tokenizer.tokens import PromptTokenizer
+
+
+def make(definition, config=SHAPES["tiny"]):
+    return PromptTokenizer(definition, "the.json", KLEIN, config, 512)
+
+
+def test_ids_equal_those_of_transformers(data):
+    tokenize = make((data / "qwen3-tokenizer/tokenizer.json").read_bytes(), SHAPES["klein-4b"])
+    with (data / "klein-token-ids.jsonl").open(encoding="utf-8") as file:
+        cases = [json.loads(line) for line in file]
+    assert len(cases) == 31
+    assert [t.ids for t in tokenize([c["prompt"] for c in cases])] == [c["ids"] for c in cases]
+    assert tokenize.pad_id == 151643
+
+
+def test_padding_and_truncation_saved_in_the_file_are_ignored():
+    saved = Tokenizer.from_buffer(byte_tokenizer())
+    saved.enable_padding(length=64)
+    saved.enable_truncation(8)
+    assert make(saved.to_str().encode())(["a fox"]) == make(byte_tokenizer())(["a fox"])
+
+
+@pytest.mark.parametrize("marker", ["<think>", "<|im_start|>", "<|endoftext|>"])
+def test_a_tokenizer_without_a_marker_is_refused(marker):
+    with pytest.raises(Flux2TEError, match=r"the\.json does not fit.*--tokenizer") as error:
+        make(byte_tokenizer().replace(marker.encode(), b"<other>"))
+    assert marker in str(error.value)
+
+
+@pytest.mark.parametrize(("vocabulary", "why"), [(260, "ids reach 260"), (151936, "261 tokens")])
+def test_a_tokenizer_of_another_size_is_refused(vocabulary, why):
+    with pytest.raises(Flux2TEError, match=why):
+        make(byte_tokenizer(), replace(SHAPES["tiny"], vocabulary=vocabulary))
+
+
+def test_an_id_past_a_gap_in_the_vocabulary_is_refused():
+    definition = json.loads(byte_tokenizer())
+    definition["model"]["vocab"]["Z"] = 9000
+    with pytest.raises(Flux2TEError, match="ids reach"):
+        make(json.dumps(definition).encode())(["Z"])
