@@ -12,8 +12,8 @@ import torch
 from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options, parse_size
 from flux2_te.prompts.read import read_prompts
-from flux2_te.runtime.engine import start
 from flux2_te.runtime.pipeline import Pipeline
+from flux2_te.runtime.start import start
 from flux2_te.spec import resolve
 
 shape, size, tokenizer, file = sys.argv[1:]
@@ -22,7 +22,7 @@ spec = resolve(Options(tokenizer=tokenizer), RandomCheckpoint(shape, SHAPES[shap
 
 
 def rate() -> float:
-    engine = start(spec, Options())
+    engine = start(spec)
     Pipeline(engine).encode(texts[: 3 * engine.plan.batch_size], lambda *_: None)
     began = time.perf_counter()
     Pipeline(engine).encode(texts, lambda *_: None)

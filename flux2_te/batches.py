@@ -1,16 +1,14 @@
 """The encoder as a callable over columns, which is what Ray Data's `map_batches` takes."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from flux2_te.encoder import Encoder
-from flux2_te.errors import Flux2TEError, Flux2TEWarning
-from flux2_te.jobs.survey import count_tokens
-from flux2_te.tokenizer.tokens import check_prompt, describe_cut
+from flux2_te.errors import Flux2TEError
+from flux2_te.tokenizer.tokens import check_prompt
 
 _TYPES = {"fp32": np.float32, "fp16": np.float16}
 
@@ -52,19 +50,14 @@ class BatchEncoder:
         for number, text in enumerate(texts, 1):
             check_prompt(text, f"row {number} of the column {column!r}")
         texts = list(map(str, texts))
-        counts, length = count_tokens(spec, texts), spec.max_length
-        for number, (text, count) in enumerate(zip(texts, counts, strict=True), 1):
-            if count > length:
-                cut = describe_cut(text, f"row {number}", count, length)
-                warnings.warn(cut, Flux2TEWarning, stacklevel=2)
-        embeds = np.empty((len(texts), length, spec.width), self._type)
+        counts = spec.tokenize.count(texts)
+        spec.tokenize.warn_of_cuts(zip(texts, counts, strict=True), "row")
+        mask = spec.mask(counts)
+        embeds = np.zeros((*mask.shape, spec.width), self._type)
 
         def keep(number: int, data: memoryview) -> None:
-            embeds[number] = np.frombuffer(data, self._type).reshape(length, -1)
+            rows = np.frombuffer(data, self._type).reshape(-1, spec.width)
+            embeds[number, : len(rows)] = rows
 
         self._pipeline.encode(texts, keep)
-        return {
-            **batch,
-            "prompt_embeds": embeds,
-            "attention_mask": spec.recipe.mask(counts, length),
-        }
+        return {**batch, "prompt_embeds": embeds, "attention_mask": mask}

@@ -7,7 +7,6 @@ import signal
 import sys
 import warnings
 from contextlib import suppress
-from typing import Annotated
 
 import typer
 
@@ -16,10 +15,8 @@ from flux2_te.commands.encode import encode
 from flux2_te.commands.inspect import inspect
 from flux2_te.commands.serve import serve
 from flux2_te.commands.verify import verify
-from flux2_te.errors import Flux2TEError, Flux2TEWarning, printable
+from flux2_te.errors import Flux2TEError, Flux2TEWarning, log, printable
 from flux2_te.version import VERSION
-
-log = logging.getLogger("flux2_te")
 
 app = typer.Typer(
     add_completion=False,
@@ -27,11 +24,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(encode)
-app.command()(serve)
-app.command()(inspect)
-app.command()(verify)
-app.command()(bench)
+for command in (encode, serve, inspect, verify, bench):
+    app.command()(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -42,12 +36,9 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_print_version, is_eager=True, help="Print the version."
-        ),
-    ] = False,
+    version: bool = typer.Option(
+        False, "--version", callback=_print_version, is_eager=True, help="Print the version."
+    ),
 ) -> None:
     """Turn prompts into FLUX.2 prompt embeddings."""
 

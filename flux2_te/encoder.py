@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from flux2_te.config.options import Options, parse_layers, parse_size
+from flux2_te.config.options import Options
 from flux2_te.config.recipes import MAX_LENGTH
 from flux2_te.errors import Flux2TEError
-from flux2_te.runtime.startup import load_engine
+from flux2_te.runtime.start import start
 from flux2_te.spec import resolve
 from flux2_te.tokenizer.tokens import check_prompt
 
@@ -55,27 +55,28 @@ class Encoder:
 
         Without `dtype`, results are fp32 if the precision is, and bf16 otherwise.
         """
-        options = Options(
+        options = Options.parse(
             model=None if model is None else os.fspath(model),
             tokenizer=None if tokenizer is None else os.fspath(tokenizer),
             recipe=recipe,
-            layers=parse_layers(layers),
+            layers=layers,
             max_length=max_length,
             batch_size=batch_size,
             device=str(device),
             backend=backend,
             precision=precision,
             dtype=dtype,
-            max_memory=parse_size(max_memory),
+            max_memory=max_memory,
         )
-        return cls(load_engine(resolve(options), options))
+        return cls(start(resolve(options)))
 
     @property
     def device(self) -> torch.device:
-        return self._engine.trunk.device
+        return self._engine.device
 
     def encode(self, prompts: str | Iterable[str]) -> Embeddings:
         """Encode one prompt or several, in order. Calls from several threads take turns."""
+        from flux2_te.runtime.loop import on_device
 
         lone = isinstance(prompts, (str, bytes, dict)) or not hasattr(prompts, "__iter__")
         texts: list[Any] = [prompts] if lone else list(prompts)
@@ -83,7 +84,6 @@ class Encoder:
             raise Flux2TEError("there are no prompts to encode")
         for number, text in enumerate(texts, 1):
             check_prompt(text, f"prompt {number}")
-        *tensors, peaks = self._engine.encode(texts)
-        embeddings = Embeddings(*tensors)
-        self._engine.check_result(texts, peaks.tolist())  # the one wait for the device
-        return embeddings
+        tokens, tensors = on_device(self._engine, texts)
+        self._engine.spec.tokenize.warn_of_cuts(((t.text, t.uncut) for t in tokens), "prompt")
+        return Embeddings(*tensors)

@@ -1,16 +1,29 @@
-"""What the package raises and warns with, and how values are shown in messages."""
+"""What the package raises, warns and logs with, and how values are shown in messages."""
 
+import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+
+log = logging.getLogger("flux2_te")
 
 
 class Flux2TEError(Exception):
     """Bad input, or a request that this machine cannot meet. The message names the cause."""
 
 
+class OutOfMemory(Flux2TEError):
+    def __str__(self) -> str:
+        return f"the GPU ran out of memory; {self.args[0]}"
+
+
 class Flux2TEWarning(UserWarning):
     """The result is as asked, but may not be what was meant: a cut prompt, unusual taps."""
+
+
+def warn(message: str, stacklevel: int = 1) -> None:
+    warnings.warn(message, Flux2TEWarning, stacklevel=stacklevel + 1)
 
 
 @contextmanager

@@ -5,11 +5,15 @@ costs no download.
 """
 
 import hashlib
-import warnings
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.files import FileCheckpoint
 from flux2_te.checkpoint.gguf_file import GgufFile
 from flux2_te.checkpoint.single import SingleFile
@@ -17,43 +21,44 @@ from flux2_te.checkpoint.sources import PRESETS, open_source
 from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.vocabulary import read_tokenizer
-from flux2_te.config.options import Options, user_path
-from flux2_te.config.recipes import Recipe, choose_recipe
+from flux2_te.config.layouts import Layout
+from flux2_te.config.options import Options, join_taps, user_path
+from flux2_te.config.recipes import RECIPES, Recipe, choose_recipe
 from flux2_te.config.shapes import Config
-from flux2_te.errors import Flux2TEError, Flux2TEWarning, naming_read_errors
+from flux2_te.errors import Flux2TEError, naming_read_errors, warn
+from flux2_te.planning.plan import Machine, Plan, make_plan
 from flux2_te.tokenizer.tokens import PromptTokenizer
-
-
-class Checkpoint(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def config(self) -> Config: ...
-
-    @property
-    def notice(self) -> str | None:
-        """What users must be told of every result from these weights."""
-
-    def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
-        """The model's own tokenizer.json, and a name for it."""
-
-    def tensors(self, last_tap: int) -> dict[str, Stored]: ...
 
 
 @dataclass(frozen=True)
 class Spec:
+    options: Options
     checkpoint: Checkpoint
-    recipe: Recipe
-    taps: tuple[int, ...]
-    max_length: int
+    recipe: Recipe  # with the taps that were asked for
     tokenize: PromptTokenizer
-    tokenizer_sha256: str
     tensors: dict[str, Stored]
+
+    def using(self, **options: Any) -> "Spec":
+        """The same model, with other options for how it runs."""
+        return replace(self, options=replace(self.options, **options))
+
+    def plan(self, machine: Machine, prompt_count: int | None = None) -> Plan:
+        return make_plan(self.options, machine, self.config, self.recipe, prompt_count)
+
+    def layout(self, tokens: int) -> Layout:
+        limit = self.tokenize.limit
+        return self.recipe.layout(min(tokens, limit), limit)
+
+    def mask(self, token_counts: Sequence[int]) -> NDArray[np.int64]:
+        return self.recipe.mask(token_counts, self.tokenize.limit)
 
     @property
     def config(self) -> Config:
         return self.checkpoint.config
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.recipe.taps
 
     @property
     def width(self) -> int:
@@ -85,26 +90,25 @@ def open_checkpoint(model: str) -> Checkpoint:
 
 def resolve(options: Options, checkpoint: Checkpoint | None = None) -> Spec:
     with naming_read_errors():
-        spec = _resolve(options, checkpoint or open_checkpoint(options.model_name))
-    if spec.checkpoint.notice:
-        warnings.warn(spec.checkpoint.notice, Flux2TEWarning, stacklevel=3)
-    if spec.taps != spec.recipe.taps:
-        warnings.warn(
-            f"layers {join_taps(spec.taps)} are not the {join_taps(spec.recipe.taps)} that FLUX.2 "
-            f"[{spec.recipe.name}] was trained on",
-            Flux2TEWarning,
-            stacklevel=3,
-        )
+        checkpoint = checkpoint or open_checkpoint(options.model_name)
+        recipe = settle_recipe(options, checkpoint)
+        if options.tokenizer is None:
+            found = checkpoint.tokenizer(recipe)
+        else:
+            found = read_tokenizer(user_path(options.tokenizer))
+        tokenize = PromptTokenizer(*found, recipe, checkpoint.config, options.max_length)
+        spec = Spec(options, checkpoint, recipe, tokenize, checkpoint.tensors(max(recipe.taps)))
+    if checkpoint.notice:
+        warn(checkpoint.notice, stacklevel=3)
+    if recipe.taps != (usual := RECIPES[recipe.name].taps):
+        trained = f"the {join_taps(usual)} that FLUX.2 [{recipe.name}] was trained on"
+        warn(f"layers {join_taps(recipe.taps)} are not {trained}", stacklevel=3)
     return spec
 
 
-def join_taps(taps: tuple[int, ...]) -> str:
-    return ",".join(map(str, taps))
-
-
-def choose_taps(options: Options, checkpoint: Checkpoint) -> tuple[Recipe, tuple[int, ...]]:
-    config, length = checkpoint.config, options.max_length
-    recipe = choose_recipe(options.recipe, config.family)
+def settle_recipe(options: Options, checkpoint: Checkpoint) -> Recipe:
+    config, length, name = checkpoint.config, options.max_length, options.recipe
+    recipe = RECIPES[name] if name else choose_recipe(config.family, checkpoint.pipeline())
     taps = options.layers or recipe.taps
     for tap in taps:
         if not 0 <= tap <= config.depth:
@@ -118,16 +122,4 @@ def choose_taps(options: Options, checkpoint: Checkpoint) -> tuple[Recipe, tuple
                 f"{checkpoint.name}: a sliding window is not implemented, and its sliding_window "
                 f"of {window} is shorter than --max-length {length}"
             )
-    return recipe, taps
-
-
-def _resolve(options: Options, checkpoint: Checkpoint) -> Spec:
-    config, length = checkpoint.config, options.max_length
-    recipe, taps = choose_taps(options, checkpoint)
-    if options.tokenizer is None:
-        definition, origin = checkpoint.tokenizer(recipe)
-    else:
-        definition, origin = read_tokenizer(user_path(options.tokenizer))
-    tokenize = PromptTokenizer(definition, origin, recipe, config, length)
-    digest = hashlib.sha256(definition).hexdigest()
-    return Spec(checkpoint, recipe, taps, length, tokenize, digest, checkpoint.tensors(max(taps)))
+    return replace(recipe, taps=taps)

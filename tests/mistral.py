@@ -38,14 +38,16 @@ def save(folder, **settings):
     return folder
 
 
-def diffusers_embeds(model, tokenizer_file, prompts=PROMPTS, taps=(10, 20, 30), length=512):
+def diffusers_embeds(
+    model, tokenizer_file, prompts=PROMPTS, taps=(10, 20, 30), length=512, side="left"
+):
     from diffusers import Flux2Pipeline
     from transformers import PreTrainedTokenizerFast
 
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_file=str(tokenizer_file),
         pad_token="<pad>",
-        padding_side="left",
+        padding_side=side,
         chat_template=TEMPLATE,
     )
     assert model.config._attn_implementation == "sdpa"

@@ -156,6 +156,10 @@ def edit_tensor(folder, name, change):
     return shard
 
 
+def drop_tensor(file, name):
+    save_file({key: value.clone() for key, value in load_file(file).items() if key != name}, file)
+
+
 def python_environment(**changes):
     """For a new process that finds this checkout and really compiles kernels."""
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}

@@ -1,8 +1,9 @@
 """Each kernel at a model's shape, beside its torch equivalent, with the work that it must do."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, cast
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from flux2_te.model import torch_ops
 from flux2_te.model.forward import Ops, Residual
 from flux2_te.model.fp8 import quantize_rows
-from flux2_te.model.rotary import Rotary, layer_tables
+from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows, lay_out
 from flux2_te.model.torch_ops import TorchOps
 from flux2_te.model.weights import DTYPES, Layer
@@ -43,19 +44,18 @@ class Case:
 
 
 def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[Case]:
-    config, device, length = engine.spec.config, engine.trunk.device, engine.spec.max_length
-    spans = lay_out(key_counts, length, engine.spec.recipe.pads_left)
+    config, device = engine.spec.config, engine.device
+    spans = lay_out(list(map(engine.spec.layout, key_counts)), [0] * len(key_counts))
     rows, count, keys = Rows.on(device, spans), sum(span.rows for span in spans), sum(key_counts)
-    rotary, dtype = layer_tables(config, rows.longest, device)[0], DTYPES[engine.plan.arithmetic]
+    rotary, dtype = engine.rotaries[0], DTYPES[engine.plan.arithmetic]
     oracle, size, hidden = TorchOps(config), dtype.itemsize, config.hidden
     generator = torch.Generator(device).manual_seed(0)
 
     def random(width: int) -> Tensor:
         return torch.randn(count, width, generator=generator, device=device, dtype=dtype)
 
-    def op(name: str, input: Tensor, call: Callable[[Ops, Tensor, Layer], object]) -> Case:
-        ops = engine.trunk.ops
-        return Case(name, input, lambda *a: call(ops, *a), lambda *a: call(oracle, *a))
+    def op(name: str, input: Tensor, call: Callable[..., object], **work: Any) -> Case:
+        return Case(name, input, partial(call, engine.ops), partial(call, oracle), **work)
 
     def add(name: str, field: str) -> Case:
         h = random(getattr(layer, field).weight.shape[1])
@@ -65,48 +65,48 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
             ops.add_product(x, h, getattr(layer, field))
             return ops.read(x, None)
 
-        return replace(op(name, random(hidden), call), flops=2 * h.numel() * hidden)
+        return op(name, random(hidden), call, flops=2 * h.numel() * hidden)
 
     def without_pad_keys(qkv: object) -> Tensor:
         kept = cast(Tensor, qkv).clone()
-        for start, all_rows, some in spans:
+        for start, all_rows, some, *_ in spans:
             kept[start + some : start + all_rows, config.q_width :] = 0
         return kept
 
     qkv = random(config.q_width + 2 * config.kv_width)
-    pairs = sum(k * (k + 1) // 2 + (n - k) * k for _, n, k in spans)
+    pairs = sum(k * (k + 1) // 2 + (n - k) * k for _, n, k, *_ in spans)
     cases = [
-        replace(
-            op("RMSNorm", random(hidden), lambda o, x, w: o.read(Residual(x), w.mlp_gain)),
+        op(
+            "RMSNorm",
+            random(hidden),
+            lambda o, x, w: o.read(Residual(x), w.mlp_gain),
             moved_bytes=2 * count * hidden * size,
         ),
-        replace(
-            op(
-                "norm, QKV, K rotary",
-                random(hidden),
-                lambda o, x, w: o.qkv(Residual(x), w, rotary, rows),
-            ),
+        op(
+            "norm, QKV, K rotary",
+            random(hidden),
+            lambda o, x, w: o.qkv(Residual(x), w, rotary, rows),
             flops=2 * hidden * (count * config.q_width + keys * 2 * config.kv_width),
             values=without_pad_keys,
         ),
-        replace(
-            op("Q rotary, attention", qkv, lambda o, x, w: o.attend(x, w, rotary, rows)),
+        op(
+            "Q rotary, attention",
+            qkv,
+            lambda o, x, w: o.attend(x, w, rotary, rows),
             flops=4 * pairs * config.q_width,
             moved_bytes=2 * (count * config.q_width + keys * config.kv_width) * size,
         ),
         add("output matmul, add", "attention_out"),
-        replace(
-            op(
-                f"norm, gate/up, {_GATES[config.activation]}",
-                random(hidden),
-                lambda o, x, w: o.gate(Residual(x), w),
-            ),
+        op(
+            f"norm, gate/up, {_GATES[config.activation]}",
+            random(hidden),
+            lambda o, x, w: o.gate(Residual(x), w),
             flops=4 * count * hidden * config.mlp_width,
         ),
         add("down matmul, add", "down"),
     ]
     if engine.plan.backend == "triton":
-        ops = cast("TritonOps", engine.trunk.ops)
+        ops = cast("TritonOps", engine.ops)
         cases += _parts(ops, oracle, rotary, rows, qkv, random, layer.qkv.scales is not None)
     return cases
 

@@ -11,7 +11,6 @@ from flux2_te.bench.kernels import WORST_ERROR, Ceilings, against_ceiling, repea
 from flux2_te.bench.timing import race
 from flux2_te.kernels import feed_forward, rotary_embedding, rotary_tables
 from flux2_te.model import torch_ops
-from flux2_te.model.weights import DTYPES
 from flux2_te.verify.accuracy import row_errors
 
 _HEAD, _HEADS = 128, 32
@@ -104,20 +103,6 @@ def measure_part(part: Part, precision: str, ceilings: Ceilings, compiled: bool)
     calls = 1 if on_host else 50  # before each wait, as in a model's many layers
     works = {who: repeat(partial(function, *inputs), calls) for who, function in functions.items()}
     times = {who: seconds / calls for who, seconds in race(works, device, 5, 0.03).items()}
+    seconds = times["ours"], times["theirs"], times.get("compiled")
     rate = against_ceiling(part.flops, part.moved_bytes, times["ours"], ceilings)
-    return LibraryRow(
-        part.name,
-        error,
-        times["ours"],
-        times["theirs"],
-        times.get("compiled"),
-        *(rate if rate[0] else (None, None, None)),
-    )
-
-
-def measure_library(
-    device: torch.device, precision: str, ceilings: Ceilings, compiled: bool
-) -> list[LibraryRow]:
-    return [
-        measure_part(p, precision, ceilings, compiled) for p in parts(device, DTYPES[precision])
-    ]
+    return LibraryRow(part.name, error, *seconds, *(rate if rate[0] else (None, None, None)))

@@ -49,11 +49,11 @@ def transformers_tokenizer(spec: Spec) -> Any:
     from transformers import PreTrainedTokenizerFast
 
     recipe = spec.recipe
-    prompt = "messages[1].content[0].text" if recipe is DEV else "messages[0].content"
+    prompt = "messages[1].content[0].text" if recipe.name == DEV.name else "messages[0].content"
     return PreTrainedTokenizerFast(
         tokenizer_object=spec.tokenize.copy(),
         pad_token=recipe.pad_token,
-        padding_side="left" if recipe.pads_left else "right",
+        padding_side=recipe.pad_side,
         chat_template=f"{{{{ {recipe.before!r} + {prompt} + {recipe.after!r} }}}}",
     )
 
@@ -62,7 +62,7 @@ def diffusers_peer(spec: Spec, model: Any, tokenizer: Any) -> Encode:
     from diffusers import Flux2KleinPipeline, Flux2Pipeline
 
     embed = Flux2KleinPipeline._get_qwen3_prompt_embeds
-    if spec.recipe is DEV:
+    if spec.recipe.name == DEV.name:
         embed = Flux2Pipeline._get_mistral_3_small_prompt_embeds
 
     @torch.no_grad()
@@ -71,7 +71,7 @@ def diffusers_peer(spec: Spec, model: Any, tokenizer: Any) -> Encode:
             model,
             tokenizer,
             list(prompts),
-            max_sequence_length=spec.max_length,
+            max_sequence_length=spec.tokenize.limit,
             hidden_states_layers=spec.taps,
         )
 
@@ -80,7 +80,7 @@ def diffusers_peer(spec: Spec, model: Any, tokenizer: Any) -> Encode:
 
 def compiled_peer(spec: Spec, model: Any, tokenizer: Any, prompts: int) -> Encode:
     """transformers' layers up to the last tap under torch.compile, replayed as one CUDA graph."""
-    trunk, device, length = model.model, model.device, spec.max_length
+    trunk, device, length = model.model, model.device, spec.tokenize.limit
     ids, mask = torch.ones(2, prompts, length, dtype=torch.int64, device=device)
     positions = torch.arange(length, device=device)
     out = torch.empty(prompts, length, spec.width, dtype=model.dtype, device=device)

@@ -30,9 +30,9 @@ class PromptRow:
 
 def _matrices(engine: Engine) -> list[torch.Tensor]:
     """Every matrix in the arithmetic's type: the engine's own where it holds them so."""
-    spec, plan, layers = engine.spec, engine.plan, engine.trunk.weights.layers
+    spec, plan, layers = engine.spec, engine.plan, engine.weights.layers
     if plan.precision == "fp8":
-        blank = partial(blank_layer, spec.config, "bf16", engine.trunk.device)
+        blank = partial(blank_layer, spec.config, "bf16", engine.device)
         layers = [fill_layer(blank(), spec.tensors, i) for i in range(max(spec.taps))]
     return [m.weight for w in layers for m in (w.qkv, w.attention_out, w.gate_up, w.down)]
 
@@ -53,20 +53,19 @@ def measure_prompts(
     engines: Sequence[Engine], texts: Sequence[str], sizes: Sequence[int], with_peers: bool
 ) -> list[PromptRow]:
     first = engines[0]
-    spec, device = first.spec, first.trunk.device
+    spec, device = first.spec, first.device
     encoders: dict[str, peers.Encode] = {
-        f"flux2-te {engine.plan.precision}": partial(_embeds, Encoder(engine)) for engine in engines
+        f"flux2-te {e.plan.precision}": partial(_embeds, Encoder(e)) for e in engines
     }
     if with_peers:
         model = peers.transformers_model(spec, device, DTYPES[first.plan.arithmetic])
         tokenizer = peers.transformers_tokenizer(spec)
         encoders["diffusers"] = peers.diffusers_peer(spec, model, tokenizer)
     matrices, rows = _matrices(first), []
-    prompt_rows = spec.max_length
-    if spec.recipe.pads_left:  # only text rows need computing
-        prompt_rows = round(statistics.mean(len(tokens.ids) for tokens in spec.tokenize(texts)))
+    layouts = map(spec.layout, spec.tokenize.count(texts))
+    prompt_rows = round(statistics.mean(layout.tokens + layout.pads for layout in layouts))
     for size in sizes:
-        if with_peers and device.type == "cuda" and not spec.recipe.pads_left:
+        if with_peers and device.type == "cuda" and spec.recipe.has_fixed_rows(spec.tokenize.limit):
             encoders["compiled"] = peers.compiled_peer(spec, model, tokenizer, size)
         rows += _race(encoders, _bare_matmuls(matrices, size * prompt_rows), texts, size, first)
     return rows
@@ -94,7 +93,7 @@ def _race(
         for name, result in list(results.items())[1:]
     }
     del results, ours
-    device = engine.trunk.device
+    device = engine.device
     works = {MATMULS: matmuls, **{name: fed(encode) for name, encode in encoders.items()}}
     times = race(works, device, *((5, 0.4) if device.type == "cuda" else (3, 0.1)))
     return [

@@ -1,6 +1,5 @@
 """One run of the benchmark: what was measured, on what, with which versions."""
 
-import logging
 import platform
 import random
 import statistics
@@ -15,17 +14,18 @@ import torch
 
 from flux2_te.bench.cases import make_cases
 from flux2_te.bench.kernels import Ceilings, KernelRow, measure_ceilings, measure_kernel
-from flux2_te.bench.library import LibraryRow, measure_library
+from flux2_te.bench.library import LibraryRow, measure_part, parts
 from flux2_te.bench.prompts import PromptRow, measure_prompts
 from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, log
+from flux2_te.model.weights import DTYPES
 from flux2_te.planning.machine import probe
-from flux2_te.runtime.engine import Engine, explaining_gpu_errors, start
+from flux2_te.runtime.engine import Engine
+from flux2_te.runtime.loop import explaining_gpu_errors
+from flux2_te.runtime.start import start
 from flux2_te.spec import resolve
 from flux2_te.version import VERSION
-
-log = logging.getLogger("flux2_te")
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,8 @@ def _made_up_prompts(engine: Engine) -> list[str]:
     rng, tokenize = random.Random(0), engine.spec.tokenize
     texts = []
     for _ in range(64):
-        text, wanted = (
-            rng.choice(string.ascii_lowercase),
-            min(rng.randint(70, 114), engine.spec.max_length - 2),
-        )
+        text = rng.choice(string.ascii_lowercase)
+        wanted = min(rng.randint(70, 114), tokenize.limit - 2)
         while tokenize([text])[0].uncut < wanted:
             text += rng.choice(string.ascii_lowercase + "     ")
         texts.append(text)
@@ -81,16 +79,14 @@ def run_benchmark(
             log.info("no CUDA GPU in use: timing the torch backend on the small shape tiny")
         shape = shape or ("klein-4b" if machine.gpu else "tiny")
         # A large table is needed only to fit a real tokenizer.
-        config = SHAPES[shape]
-        vocabulary = SHAPES[
-            "tiny" if not options.tokenizer else "klein-4b" if shape == "tiny" else shape
-        ].vocabulary
-        checkpoint = RandomCheckpoint(f"{shape} shape", replace(config, vocabulary=vocabulary))
+        table = "tiny" if not options.tokenizer else "klein-4b" if shape == "tiny" else shape
+        config = replace(SHAPES[shape], vocabulary=SHAPES[table].vocabulary)
+        checkpoint = RandomCheckpoint(f"{shape} shape", config)
     spec = resolve(options, checkpoint)
     if with_peers and spec.config.named_thetas:
         raise Flux2TEError(f"--peers: transformers' {spec.config.family} has only one rope theta")
-    engines = [start(spec, replace(options, precision=precision)) for precision in precisions]
-    device, sizes = engines[0].trunk.device, sorted({1, engines[0].plan.batch_size})
+    engines = [start(spec.using(precision=precision)) for precision in precisions]
+    device, sizes = engines[0].device, sorted({1, engines[0].plan.batch_size})
     source, texts = "from a file" if texts else "made up", texts or _made_up_prompts(engines[0])
     lengths = [len(tokens.ids) for tokens in spec.tokenize(texts)]
     ceilings, kernels = {}, {}
@@ -99,7 +95,7 @@ def run_benchmark(
         explaining_gpu_errors("lower --batch-size, or leave out --peers"),
     ):
         for engine in engines:
-            precision, layers = engine.plan.precision, list(engine.trunk.weights.layers)
+            precision, layers = engine.plan.precision, list(engine.weights.layers)
             ceilings[precision] = limits = measure_ceilings(device, precision)
             kernels[precision] = [
                 measure_kernel(case, layers, size, engine.plan, limits)
@@ -113,7 +109,8 @@ def run_benchmark(
         library = {}
         for kind in sorted(kinds):
             ceilings[kind] = limits = ceilings.get(kind) or measure_ceilings(device, kind)
-            library[kind] = measure_library(device, kind, limits, with_peers)
+            some = parts(device, DTYPES[kind])
+            library[kind] = [measure_part(part, kind, limits, with_peers) for part in some]
     return Report(
         model=spec.checkpoint.name,
         device=machine.gpu.name if machine.gpu else f"{device.type} ({platform.machine()})",

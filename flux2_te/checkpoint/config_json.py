@@ -1,11 +1,10 @@
 """Reads a trunk from a transformers `config.json`. What is not implemented is refused."""
 
 import math
-import warnings
 from typing import Any
 
 from flux2_te.config.shapes import Config
-from flux2_te.errors import Flux2TEError, Flux2TEWarning
+from flux2_te.errors import Flux2TEError, warn
 
 FAMILIES = ("qwen3", "llama", "mistral")
 MAX_HEAD_SIZE = 256  # attention holds whole heads on chip
@@ -143,11 +142,9 @@ def _thetas(raw: dict[str, Any], depth: int, sliding: set[int]) -> dict[str, Any
         except ValueError as error:
             raise ValueError(f"rope_parameters for {kind}: {error}") from None
     if "rope_type" in rope and any(theta != shared for theta in thetas.values()):
-        warnings.warn(
+        warn(
             f"rope_parameters has thetas for layer types, which are used. transformers' "
-            f"{raw['model_type']} would give every layer the outer one, {shared}",
-            Flux2TEWarning,
-            stacklevel=1,
+            f"{raw['model_type']} would give every layer the outer one, {shared}"
         )
     theta = thetas[kinds[0]]
     named = tuple((kind, other) for kind, other in thetas.items() if other != theta)

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from flux2_te.checkpoint.assemble import TensorSet
+from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.config_json import parse_config
 from flux2_te.checkpoint.layout import FINAL_NORM, needed_shapes
 from flux2_te.checkpoint.shard import read_shard, read_shard_and_metadata, refuse_lfs_pointer
@@ -28,9 +29,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-class FileCheckpoint:
-    notice = None
-
+class FileCheckpoint(Checkpoint):
     def __init__(self, source: Source) -> None:
         self.name, self.source = source.name, source
         path = source.find("text_encoder/config.json", "config.json")
@@ -40,6 +39,11 @@ class FileCheckpoint:
         self._folder = "text_encoder/" if nested else ""
         self.folder = path.parent
         self.config = parse_config(read_json(path), str(path))
+
+    def pipeline(self) -> str:
+        index = self.folder.parent / "model_index.json"  # of a hub repository, only if it is cached
+        belongs = self.folder.name == "text_encoder" and index.is_file()
+        return str(read_json(index).get("_class_name") or "") if belongs else ""
 
     def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
         if self._folder:

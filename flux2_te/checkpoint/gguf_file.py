@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.config_json import parse_config
 from flux2_te.checkpoint.decoded import Decoded
 from flux2_te.checkpoint.layout import EMBEDDING, FINAL_NORM, Shape, needed_shapes
@@ -72,9 +73,7 @@ class GgufTensor(Decoded):
         return torch.from_numpy(gguf.dequantize(parts[0][rows].numpy(), kind)).to(device)
 
 
-class GgufFile:
-    notice = None
-
+class GgufFile(Checkpoint):
     def __init__(self, path: Path) -> None:
         need_extra(str(path), "gguf", "gguf")
         self.name, self._path = str(path), path

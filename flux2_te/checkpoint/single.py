@@ -1,10 +1,10 @@
 """A safetensors file given by its path, as ComfyUI keeps them, or the first of several shards."""
 
 import re
-import warnings
 from pathlib import Path
 
 from flux2_te.checkpoint.assemble import TensorSet
+from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.config_json import parse_config, text_section
 from flux2_te.checkpoint.files import read_json
 from flux2_te.checkpoint.layout import EMBEDDING, FINAL_NORM, needed_shapes
@@ -13,7 +13,7 @@ from flux2_te.checkpoint.tensors import FileTensor, Stored
 from flux2_te.checkpoint.vocabulary import from_tekken, lone_files_tokenizer
 from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import PUBLISHED, Config
-from flux2_te.errors import Flux2TEError, Flux2TEWarning
+from flux2_te.errors import Flux2TEError, warn
 
 
 def with_siblings(path: Path) -> list[Path]:
@@ -25,9 +25,7 @@ def with_siblings(path: Path) -> list[Path]:
     return [shard for shard in shards if shard.exists()]
 
 
-class SingleFile:
-    notice = None
-
+class SingleFile(Checkpoint):
     def __init__(self, path: Path) -> None:
         self.name, self._path = str(path), path
         self._all: dict[str, FileTensor] = {}
@@ -85,11 +83,9 @@ class SingleFile:
             raise Flux2TEError(f"{self.name}: {unknown}. Put the model's config.json beside it")
         config = parse_config(raw, self.name)
         if config.published is None:
-            warnings.warn(
+            warn(
                 f"{self.name} has no config and the shape of no FLUX.2 encoder; taking it for "
-                f"{config.family}, with rope theta {config.theta:g} and eps {config.eps:g}",
-                Flux2TEWarning,
-                stacklevel=1,
+                f"{config.family}, with rope theta {config.theta:g} and eps {config.eps:g}"
             )
         return config
 

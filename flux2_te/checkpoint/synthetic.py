@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.layout import EMBEDDING, needed_shapes
 from flux2_te.checkpoint.tensors import Stamp, Stored, Table
 from flux2_te.config.recipes import KLEIN, Recipe
@@ -84,14 +85,10 @@ def byte_tokenizer(recipe: Recipe = KLEIN) -> bytes:
     return tokenizer.to_str().encode()
 
 
-@dataclass(frozen=True)
-class RandomCheckpoint:
-    name: str
-    config: Config
-
-    @property
-    def notice(self) -> str:
-        return f"the model {self.name} has random weights: its output is no use for images"
+class RandomCheckpoint(Checkpoint):
+    def __init__(self, name: str, config: Config) -> None:
+        self.name, self.config = name, config
+        self.notice = f"the model {name} has random weights: its output is no use for images"
 
     def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
         return byte_tokenizer(recipe), "(built in, bytes)"

@@ -2,16 +2,12 @@
 
 import json
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from flux2_te.checkpoint.synthetic import SHAPES
-from flux2_te.commands import flags
-from flux2_te.config.options import PRECISIONS, check_choice
-from flux2_te.config.recipes import MAX_LENGTH
+from flux2_te.commands.flags import flag, switch, with_model_flags
+from flux2_te.config.options import PRECISIONS, Options, check_choice
 from flux2_te.errors import Flux2TEError, need_extra
 from flux2_te.outputs.atomic import open_output
 from flux2_te.prompts.read import read_prompts
@@ -19,45 +15,24 @@ from flux2_te.prompts.read import read_prompts
 _REPORT_VERSION = 1
 
 
+@with_model_flags("model", "layers", "precision", "dtype")
 def bench(
-    shape: Annotated[
-        str | None,
-        typer.Option(
-            metavar="|".join(SHAPES),
-            help="Random weights of this shape. By default klein-4b on a GPU, tiny elsewhere.",
-        ),
-    ] = None,
-    model: Annotated[
-        str | None, typer.Option(metavar="NAME|PATH", help="Real weights, in place of --shape.")
-    ] = None,
-    file: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Prompts to time, in place of made-up ones.")
-    ] = None,
-    peers: Annotated[
-        bool, typer.Option("--peers", help="Also time diffusers and torch.compile.")
-    ] = False,
-    json_path: Annotated[
-        Path | None, typer.Option("--json", metavar="PATH", help="Save everything as JSON.")
-    ] = None,
-    plot: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="Draw whole prompts as a .png or .svg.")
-    ] = None,
-    precision: Annotated[
-        str,
-        typer.Option(
-            metavar="auto|bf16|fp32|fp8", help="The arithmetic; bf16,fp8 times both in one run."
-        ),
-    ] = "auto",
-    tokenizer: flags.Tokenizer = None,
-    recipe: flags.Recipe = None,
-    max_length: flags.MaxLength = MAX_LENGTH,
-    batch_size: flags.BatchSize = None,
-    device: flags.Device = "auto",
-    backend: flags.Backend = "auto",
-    max_memory: flags.MaxMemory = None,
+    options: Options,
+    shape: str | None = flag(
+        "|".join(SHAPES),
+        "Random weights of this shape. By default klein-4b on a GPU, tiny elsewhere.",
+    ),
+    model: str | None = flag("NAME|PATH", "Real weights, in place of --shape."),
+    file: str | None = flag("PATH", "Prompts to time, in place of made-up ones."),
+    peers: bool = switch("--peers", "Also time diffusers and torch.compile."),
+    json_path: Path | None = flag("PATH", "Save everything as JSON.", "--json"),
+    plot: Path | None = flag("PATH", "Draw whole prompts as a .png or .svg."),
+    precision: str = flag(
+        "auto|bf16|fp32|fp8", "The arithmetic; bf16,fp8 times both in one run.", default="auto"
+    ),
 ) -> None:
     """Check and time each kernel, then whole prompts. Needs no weights."""
-    options = flags.options_from({**locals(), "precision": "auto"})
+    options = replace(options, model=model)
     precisions = list(dict.fromkeys(precision.split(",")))
     for each in precisions:
         check_choice("--precision", each, PRECISIONS)

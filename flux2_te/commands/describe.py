@@ -1,24 +1,25 @@
 """Describes a model, or a file of embeddings, as plain data."""
 
 from collections import Counter
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from flux2_te.checkpoint.files import FileCheckpoint
 from flux2_te.checkpoint.sources import Hub
 from flux2_te.config.options import Options, parse_layers
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, naming_read_errors
 from flux2_te.outputs.stored import StoredEmbeddings
 from flux2_te.planning.memory import layer_bytes
 from flux2_te.planning.plan import make_plan
-from flux2_te.spec import choose_taps, naming_read_errors, open_checkpoint
+from flux2_te.spec import open_checkpoint, settle_recipe
 
 
 def describe_model(options: Options) -> dict[str, Any]:
     """Reads headers only. Of a hub repository it fetches the config, and no weights."""
     with naming_read_errors():
         checkpoint = open_checkpoint(options.model_name)
-        recipe, taps = choose_taps(options, checkpoint)
+        recipe = settle_recipe(options, checkpoint)
+        taps = recipe.taps
         remote = isinstance(checkpoint, FileCheckpoint) and isinstance(checkpoint.source, Hub)
         tensors = [] if remote else list(checkpoint.tensors(max(taps)).values())
     config = checkpoint.config
@@ -36,7 +37,7 @@ def describe_model(options: Options) -> dict[str, Any]:
     from flux2_te.planning.machine import probe
 
     try:
-        plan = make_plan(replace(options, recipe=recipe.name), probe(options.device), config, taps)
+        plan = make_plan(options, probe(options.device), config, recipe)
     except Flux2TEError as error:
         return {**about, "cannot_run": str(error)}
     choices = {name: getattr(plan, name) for name in plan.reasons if name != "weights"}

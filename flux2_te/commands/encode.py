@@ -2,13 +2,11 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
-from flux2_te.commands import flags
-from flux2_te.config.options import check_choice
-from flux2_te.config.recipes import MAX_LENGTH
+from flux2_te.commands.flags import flag, switch, with_model_flags
+from flux2_te.config.options import Options, check_choice
 from flux2_te.config.shapes import PUBLISHED
 from flux2_te.errors import Flux2TEError, need_extra, printable
 from flux2_te.exports.ai_toolkit import AI_TOOLKIT
@@ -25,112 +23,59 @@ from flux2_te.tokenizer.tokens import check_prompt
 def _workers(count: int | None, address: str | None, device: str) -> Workers | None:
     if count is None and address is None:
         return None
-    flag = "--workers" if address is None else "--ray-address"
+    name = "--workers" if address is None else "--ray-address"
     if count is not None and count < 1:
         raise Flux2TEError(f"--workers must be 1 or more, not {count}")
     if device not in ("auto", "cpu", "cuda"):
         raise Flux2TEError(
-            f"{flag} takes --device auto, cpu or cuda, not {device}; "
+            f"{name} takes --device auto, cpu or cuda, not {device}; "
             "choose cards with CUDA_VISIBLE_DEVICES"
         )
-    need_extra(flag, "ray", "ray", "pyarrow", "pandas", "psutil")
+    need_extra(name, "ray", "ray", "pyarrow", "pandas", "psutil")
     return Workers(count, address)
 
 
+@with_model_flags()
 def encode(
-    prompt: Annotated[
-        str | None, typer.Argument(metavar="PROMPT", help="One prompt, taken as it is.")
-    ] = None,
-    file: Annotated[
-        str | None,
-        typer.Option(
-            metavar="PATH",
-            help="Prompts: a text file with one a line, - for stdin, a .csv, .tsv, .jsonl, .json "
-            "or .parquet table, or a folder of .txt captions.",
-        ),
-    ] = None,
-    output: Annotated[
-        str | None,
-        typer.Option(
-            "--output",
-            "-o",
-            metavar="PATH",
-            help="A .safetensors or .npy file, or DIR/ for a file a prompt and a manifest. "
-            "By default a new name in the working folder.",
-        ),
-    ] = None,
-    format: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            help=f"{' or '.join(FORMATS)}, or a tool's own: {', '.join(TOOLS)}.",
-        ),
-    ] = None,
-    arch: Annotated[
-        str | None,
-        typer.Option(
-            metavar="|".join(PUBLISHED),
-            help="For a trainer's names, where the model's shape does not say.",
-        ),
-    ] = None,
-    trigger: Annotated[
-        str | None, typer.Option(metavar="WORD", help="ai-toolkit's trigger word.")
-    ] = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace cache files that the tool itself wrote.")
-    ] = False,
-    column: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="A table's prompts. By default prompt, caption or text."),
-    ] = None,
-    id_column: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME", help="A table's ids. By default id or file_name; '' for none."
-        ),
-    ] = None,
-    encoding: Annotated[
-        str, typer.Option(metavar="NAME", help="Of input files that have no BOM.")
-    ] = "utf-8",
-    on_long: Annotated[
-        str, typer.Option(metavar="warn|error", help="What to do about prompts that get cut.")
-    ] = "warn",
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print counts, lengths and disk use; write nothing.")
-    ] = False,
-    prune: Annotated[
-        bool,
-        typer.Option("--prune", help="Delete the embeddings in DIR/ that the job does not list."),
-    ] = False,
-    workers: Annotated[
-        int | None,
-        typer.Option(
-            metavar="N",
-            help="Spread a DIR/ job over N Ray workers: one a GPU, or CPU workers where there is "
-            "none. Without --ray-address, on a private Ray.",
-        ),
-    ] = None,
-    ray_address: Annotated[
-        str | None,
-        typer.Option(
-            metavar="HOST:PORT|auto",
-            help="Use a running Ray cluster, by default all of its GPUs. DIR/ must be shared.",
-        ),
-    ] = None,
-    model: flags.Model = None,
-    tokenizer: flags.Tokenizer = None,
-    recipe: flags.Recipe = None,
-    layers: flags.Layers = None,
-    max_length: flags.MaxLength = MAX_LENGTH,
-    batch_size: flags.BatchSize = None,
-    device: flags.Device = "auto",
-    backend: flags.Backend = "auto",
-    precision: flags.Precision = "auto",
-    dtype: flags.Dtype = None,
-    max_memory: flags.MaxMemory = None,
+    options: Options,
+    prompt: str | None = typer.Argument(None, metavar="PROMPT", help="One prompt, taken as it is."),
+    file: str | None = flag(
+        "PATH",
+        "Prompts: a text file with one a line, - for stdin, a .csv, .tsv, .jsonl, .json "
+        "or .parquet table, or a folder of .txt captions.",
+    ),
+    output: str | None = flag(
+        "PATH",
+        "A .safetensors or .npy file, or DIR/ for a file a prompt and a manifest. "
+        "By default a new name in the working folder.",
+        "--output",
+        "-o",
+    ),
+    format: str | None = flag(
+        "NAME", f"{' or '.join(FORMATS)}, or a tool's own: {', '.join(TOOLS)}."
+    ),
+    arch: str | None = flag(
+        "|".join(PUBLISHED), "For a trainer's names, where the model's shape does not say."
+    ),
+    trigger: str | None = flag("WORD", "ai-toolkit's trigger word."),
+    overwrite: bool = switch("--overwrite", "Replace cache files that the tool itself wrote."),
+    column: str | None = flag("NAME", "A table's prompts. By default prompt, caption or text."),
+    id_column: str | None = flag("NAME", "A table's ids. By default id or file_name; '' for none."),
+    encoding: str = flag("NAME", "Of input files that have no BOM.", default="utf-8"),
+    on_long: str = flag("warn|error", "What to do about prompts that get cut.", default="warn"),
+    dry_run: bool = switch("--dry-run", "Print counts, lengths and disk use; write nothing."),
+    prune: bool = switch("--prune", "Delete the embeddings in DIR/ that the job does not list."),
+    workers: int | None = flag(
+        "N",
+        "Spread a DIR/ job over N Ray workers: one a GPU, or CPU workers where there is "
+        "none. Without --ray-address, on a private Ray.",
+    ),
+    ray_address: str | None = flag(
+        "HOST:PORT|auto",
+        "Use a running Ray cluster, by default all of its GPUs. DIR/ must be shared.",
+    ),
 ) -> None:
     """Encode prompts, write their embeddings, and print the path."""
-    options = flags.options_from(locals())
     check_choice("--on-long", on_long, ("warn", "error"))
     if format is not None:
         check_choice("--format", format, [*FORMATS, *TOOLS])
@@ -142,7 +87,7 @@ def encode(
     if tool is AI_TOOLKIT and output is None:
         output = file
     folder = output and (output.endswith(("/", os.sep)) or os.path.isdir(output))  # noqa: PTH112
-    for flag, given, needs, met in (
+    for name, given, needs, met in (
         ("--prune", prune, "a folder: -o DIR/", folder),
         ("--workers", workers is not None, "a folder: -o DIR/", folder),
         ("--ray-address", ray_address is not None, "a folder: -o DIR/", folder),
@@ -151,8 +96,8 @@ def encode(
         ("--overwrite", overwrite, "a tool's --format", tool),
     ):
         if given and not met:
-            raise Flux2TEError(f"{flag} needs {needs}")
-    spread = _workers(workers, ray_address, device)
+            raise Flux2TEError(f"{name} needs {needs}")
+    spread = _workers(workers, ray_address, options.device)
 
     if prompt is not None and file is None:
         check_prompt(prompt, "the prompt")

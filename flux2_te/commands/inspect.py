@@ -4,14 +4,13 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
-from flux2_te.commands import flags
 from flux2_te.commands.describe import describe_embeddings, describe_model
-from flux2_te.config.options import user_path
-from flux2_te.config.recipes import MAX_LENGTH
+from flux2_te.commands.flags import switch, with_model_flags
+from flux2_te.config.options import Options, user_path
 from flux2_te.errors import printable, size_text
 from flux2_te.outputs.stored import open_embeddings
 
@@ -54,22 +53,16 @@ def _lines(about: dict[str, Any]) -> Iterator[str]:
             yield f"{label}: {size_text(value) if key.endswith('bytes_needed') else value}"
 
 
+@with_model_flags("model", "tokenizer", "dtype")
 def inspect(
-    path: Annotated[
-        str, typer.Argument(metavar="PATH", help="Whatever --model takes, or a file of embeddings.")
-    ],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    recipe: flags.Recipe = None,
-    layers: flags.Layers = None,
-    max_length: flags.MaxLength = MAX_LENGTH,
-    batch_size: flags.BatchSize = None,
-    device: flags.Device = "auto",
-    backend: flags.Backend = "auto",
-    precision: flags.Precision = "auto",
-    max_memory: flags.MaxMemory = None,
+    options: Options,
+    path: str = typer.Argument(
+        ..., metavar="PATH", help="Whatever --model takes, or a file of embeddings."
+    ),
+    as_json: bool = switch("--json", "Print JSON."),
 ) -> None:
     """Describe a model and how it would run here, or a file of embeddings."""
-    options = replace(flags.options_from(locals()), model=path)
+    options = replace(options, model=path)
     stored = open_embeddings(user_path(path))
     about = describe_embeddings(stored) if stored else describe_model(options)
     print(json.dumps(about, indent=1) if as_json else printable("\n".join(_lines(about))))

@@ -1,20 +1,16 @@
 """`flux2-te verify`."""
 
-import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
-from flux2_te.commands import flags
-from flux2_te.config.options import Options
-from flux2_te.config.recipes import MAX_LENGTH
-from flux2_te.errors import Flux2TEError, Flux2TEWarning, printable
-from flux2_te.jobs.survey import count_tokens
+from flux2_te.commands.flags import with_model_flags
+from flux2_te.config.options import Options, join_taps
+from flux2_te.errors import Flux2TEError, printable, warn
 from flux2_te.outputs.stored import StoredEmbeddings, open_embeddings
-from flux2_te.runtime.startup import settle_precision
-from flux2_te.spec import Spec, join_taps, resolve
+from flux2_te.runtime.start import settle_precision
+from flux2_te.spec import Spec, resolve
 
 # Of several lengths, since a pad row's value depends on where the text ends.
 _PROMPTS = (
@@ -49,35 +45,24 @@ def _spec_of(stored: StoredEmbeddings, options: Options) -> Spec:
         )
     if about.get("model_fingerprint") != spec.fingerprint:
         message = f"{stored.path} was made with other weights than those of {spec.checkpoint.name}"
-        warnings.warn(message, Flux2TEWarning, stacklevel=1)
+        warn(message)
     return spec
 
 
+@with_model_flags("dtype")
 def verify(
-    file: Annotated[
-        Path | None,
-        typer.Argument(metavar="FILE", help="A stored .safetensors embedding to check."),
-    ] = None,
-    model: flags.Model = None,
-    tokenizer: flags.Tokenizer = None,
-    recipe: flags.Recipe = None,
-    layers: flags.Layers = None,
-    max_length: flags.MaxLength = MAX_LENGTH,
-    batch_size: flags.BatchSize = None,
-    device: flags.Device = "auto",
-    backend: flags.Backend = "auto",
-    precision: flags.Precision = "auto",
-    max_memory: flags.MaxMemory = None,
+    options: Options,
+    file: Path | None = typer.Argument(
+        None, metavar="FILE", help="A stored .safetensors embedding to check."
+    ),
 ) -> None:
     """Compare a few prompts, or a stored file, with a reference in fp32."""
-    options = flags.options_from(locals())
     stored = open_embeddings(file) if file else None
     if file and not (stored and stored.prompts):
         raise Flux2TEError(
             f"{file} is not a .safetensors file from flux2-te, which has its prompts"
         )
     spec = _spec_of(stored, options) if stored else resolve(options)
-    options = replace(options, recipe=spec.recipe.name, max_length=spec.max_length)
 
     from flux2_te.verify.compare import encode_once, judge
 
@@ -85,16 +70,15 @@ def verify(
         count = len(stored.prompts)
         some = sorted({n * (count - 1) // 3 for n in range(4)})
         prompts, embeds = [stored.prompts[n] for n in some], stored.rows(some)
-        counts = count_tokens(spec, stored.prompts)
-        mask = spec.recipe.mask(counts, spec.max_length).astype("<i8")
+        mask = spec.mask(spec.tokenize.count(stored.prompts)).astype("<i8")
         if stored.mask and stored.mask.raw() != mask.tobytes():
             raise Flux2TEError(f"{file}: its attention_mask is not that of its prompts' tokens")
         made_in = replace(options, precision=stored.metadata["precision"]).precision  # checks it
         what = f"{len(some)} of the {count:,} prompts in {file}"
     else:
-        prompts, made_in = list(_PROMPTS), settle_precision(spec, options)
-        embeds, what = encode_once(spec, options, prompts), f"{len(prompts)} prompts"
-    reference, verdicts = judge(spec, options, prompts, embeds, made_in)
+        prompts, made_in = list(_PROMPTS), settle_precision(spec)
+        embeds, what = encode_once(spec, prompts), f"{len(prompts)} prompts"
+    reference, verdicts = judge(spec, prompts, embeds, made_in)
     print(printable(f"checked: {what}, in {made_in}\nreference: {reference}"))
     print(f"{'tap':>4} {'rows':<5}{'mean':>9}{'worst':>9}  limit")
     for verdict in verdicts:

@@ -1,11 +1,12 @@
-"""The choices a caller can make, checked as far as that needs neither a model nor a machine."""
+"""The model flags, checked as far as that needs neither a model nor a machine."""
 
 import os
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 from flux2_te.config.recipes import MAX_LENGTH, RECIPES
 from flux2_te.errors import Flux2TEError
@@ -17,20 +18,49 @@ DTYPE_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
 LONGEST_LENGTH = 32768  # keeps offsets within one prompt inside 32 bits
 
 
+def _flag(metavar: str, help: str, typed_as: type = str, default: object = None) -> Any:
+    """`typed_as` is what the command line makes of its text."""
+    return field(default=default, metadata={"flag": (typed_as, metavar, help)})
+
+
 @dataclass(frozen=True)
 class Options:
-    model: str | None = None
-    tokenizer: str | None = None
-    recipe: str | None = None
-    layers: tuple[int, ...] | None = None
-    max_length: int = MAX_LENGTH
-    batch_size: int | None = None
-    device: str = "auto"
-    backend: str = "auto"
-    precision: str = "auto"
-    dtype: str | None = None  # None keeps the arithmetic's type
-    max_memory: int | None = None  # bytes of GPU memory
-    prompt_count: int | None = None  # where a job knows it, so that a short one prepares less
+    """Each field is a flag of the commands, and a keyword of `Encoder.load`."""
+
+    model: str | None = _flag(
+        "NAME|PATH",
+        "klein-4b (the default), klein-9b, dev, tiny, a hub id, a diffusers or transformers "
+        "folder, or a .safetensors or .gguf file. Also read from FLUX2_TE_MODEL.",
+    )
+    tokenizer: str | None = _flag(
+        "PATH", "A tokenizer.json or its folder, in place of the model's own."
+    )
+    recipe: str | None = _flag(
+        "|".join(RECIPES), "Template, layers and padding. Qwen3 gets klein, Mistral dev."
+    )
+    layers: tuple[int, ...] | None = _flag(
+        "N,N,...", "Hidden layers to join, in order. klein: 9,18,27. dev: 10,20,30."
+    )
+    max_length: int = _flag("N", "Rows for each prompt.", int, default=MAX_LENGTH)
+    batch_size: int | None = _flag("N", "Prompts in one pass. By default, what pays and fits.", int)
+    device: str = _flag("auto|cpu|mps|cuda[:N]", "Where to run.", default="auto")
+    backend: str = _flag("|".join(BACKENDS), "Whose kernels to run.", default="auto")
+    precision: str = _flag(
+        "|".join(PRECISIONS),
+        "The arithmetic. auto is bf16 on a GPU that has it, and fp32 elsewhere.",
+        default="auto",
+    )
+    dtype: str | None = _flag(
+        "bf16|fp16|fp32", "What is stored. By default bf16 in .safetensors, fp32 in .npy."
+    )
+    max_memory: int | None = _flag(
+        "SIZE", "GPU memory to use at most, as in 6GiB. What does not fit is streamed."
+    )
+
+    @classmethod
+    def parse(cls, layers: Any = None, max_memory: Any = None, **others: Any) -> "Options":
+        """From values as users write them."""
+        return cls(layers=parse_layers(layers), max_memory=parse_size(max_memory), **others)
 
     def __post_init__(self) -> None:
         check_choice("--backend", self.backend, BACKENDS)
@@ -76,6 +106,10 @@ def parse_layers(layers: str | Sequence[int] | None) -> tuple[int, ...] | None:
     elif isinstance(layers, Collection) and len(layers) and all(map(_is_whole, layers)):
         return tuple(int(tap) for tap in layers)
     raise Flux2TEError(f"--layers must be whole numbers such as 9,18,27, not {layers!r}")
+
+
+def join_taps(taps: Sequence[int]) -> str:
+    return ",".join(map(str, taps))
 
 
 def parse_size(size: str | int | None) -> int | None:

@@ -1,12 +1,14 @@
-"""What each FLUX.2 model asks of its text encoder: template, taps and padding."""
+"""What each FLUX.2 model asks of its text encoder: template, taps and layout."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from flux2_te.errors import Flux2TEError
+from flux2_te.config.layouts import Layout, padded_left, padded_right
+from flux2_te.errors import Flux2TEError, warn
 
 MAX_LENGTH = 512
 
@@ -14,7 +16,8 @@ MAX_LENGTH = 512
 @dataclass(frozen=True)
 class Recipe:
     name: str
-    family: str  # the kind of trunk that gets this recipe unasked
+    family: str  # the kind of trunk that it was made for
+    pipelines: str  # a pattern for the names of diffusers' pipelines that use it
     before: str
     after: str
     taps: tuple[int, ...]
@@ -22,23 +25,37 @@ class Recipe:
     markers: tuple[str, ...]  # single tokens in any tokenizer that can serve
     family_markers: tuple[str, ...]  # single tokens in the family's own tokenizer
     preset: str  # the published model whose tokenizer serves where a file has none
-    pads_left: bool = False  # a pad row then sees no key, so all of them are one vector
+    layout: Callable[[int, int], Layout]  # from a prompt's tokens, once cut, and the length
+    shares_prefix: bool = False  # the tokens of `before` are computed once for a batch
     removes: str = ""
 
     def render(self, prompt: str) -> str:
         return self.before + prompt.replace(self.removes, "") + self.after
 
     def mask(self, token_counts: Sequence[int], length: int) -> NDArray[np.int64]:
-        """[prompts, length]: 1 for text rows."""
-        rows = np.arange(length)
-        return ((rows[::-1] if self.pads_left else rows) < np.array(token_counts)[:, None]).astype(
-            np.int64
-        )
+        """[prompts, rows]: 1 for text rows."""
+        layouts = [self.layout(min(count, length), length) for count in token_counts]
+        rows = max((len(layout.lands) for layout in layouts), default=length)
+        mask = np.zeros((len(layouts), rows), np.int64)
+        for row, layout in zip(mask, layouts, strict=True):
+            lands = np.array(layout.lands)
+            row[: len(lands)] = (lands >= 0) & (lands < layout.tokens)
+        return mask
+
+    def has_fixed_rows(self, length: int) -> bool:
+        """Whether every prompt computes `length` rows."""
+        return self.layout(1, length).pads == length - 1
+
+    @property
+    def pad_side(self) -> str:
+        """As transformers is told it."""
+        return "left" if self.layout is padded_left else "right"
 
 
 KLEIN = Recipe(
     name="klein",
     family="qwen3",
+    pipelines="Flux2Klein.*",
     before="<|im_start|>user\n",
     after="<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n",
     taps=(9, 18, 27),
@@ -46,6 +63,7 @@ KLEIN = Recipe(
     markers=("<|endoftext|>", "<|im_start|>", "<|im_end|>"),
     family_markers=("<think>", "</think>"),
     preset="klein-4b",
+    layout=padded_right,
 )
 
 _DEV_SYSTEM_MESSAGE = (  # what the image model was trained with, line break included
@@ -55,6 +73,7 @@ _DEV_SYSTEM_MESSAGE = (  # what the image model was trained with, line break inc
 DEV = Recipe(
     name="dev",
     family="mistral",
+    pipelines="Flux2(Modular)?Pipeline",
     before=f"<s>[SYSTEM_PROMPT]{_DEV_SYSTEM_MESSAGE}[/SYSTEM_PROMPT][INST]",
     after="[/INST]",
     taps=(10, 20, 30),
@@ -62,19 +81,28 @@ DEV = Recipe(
     markers=("<pad>", "<s>", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[INST]", "[/INST]"),
     family_markers=(),
     preset="dev",
-    pads_left=True,
+    layout=padded_left,
     removes="[IMG]",
 )
 
 RECIPES = {recipe.name: recipe for recipe in (KLEIN, DEV)}
+_UNASKED = {"qwen3": KLEIN, "mistral": DEV}  # for a checkpoint that names no pipeline
 
 
-def choose_recipe(name: str | None, family: str) -> Recipe:
-    if name is not None:
-        return RECIPES[name]
+def choose_recipe(family: str, pipeline: str) -> Recipe:
+    """By the pipeline that a checkpoint is part of, or else by its family."""
     for recipe in RECIPES.values():
-        if recipe.family == family:
+        if recipe.family == family and re.fullmatch(recipe.pipelines, pipeline):
             return recipe
-    raise Flux2TEError(
-        f"no FLUX.2 recipe follows from a {family} checkpoint; pass --recipe klein to run it anyway"
-    )
+    if family not in _UNASKED:
+        raise Flux2TEError(
+            f"no FLUX.2 recipe follows from a {family} checkpoint; "
+            "pass --recipe klein to run it anyway"
+        )
+    recipe = _UNASKED[family]
+    if pipeline:
+        warn(
+            f"the model is part of a {pipeline}, and gets the recipe of FLUX.2 [{recipe.name}]; "
+            f"pass --recipe {recipe.name} if that is meant"
+        )
+    return recipe

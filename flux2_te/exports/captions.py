@@ -1,10 +1,9 @@
 """Images and their sidecars, read as trainers read them: as UTF-8, with nothing forgiven."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from flux2_te.errors import Flux2TEError, Flux2TEWarning
+from flux2_te.errors import Flux2TEError, warn
 from flux2_te.prompts.prompt import Collector
 from flux2_te.prompts.sidecars import check_caption_file, folders, warn_of_bare_images
 
@@ -35,11 +34,9 @@ def captioned_images(
             yield relative, text
     warn_of_bare_images(bare)
     if marked:
-        warnings.warn(
+        warn(
             f"captions that begin with a BOM ({len(marked):,}), such as {marked[0]}: "
-            "the trainer takes it for part of the text, so it is encoded too",
-            Flux2TEWarning,
-            stacklevel=1,
+            "the trainer takes it for part of the text, so it is encoded too"
         )
 
 

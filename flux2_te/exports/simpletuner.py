@@ -36,7 +36,7 @@ def _serialize(contents: Contents, data: memoryview, arch: str) -> list[bytes | 
     from flux2_te.model.weights import DTYPES
 
     embeds = torch.frombuffer(data, dtype=DTYPES[contents.dtype]).view(contents.shape)
-    mask = contents.spec.recipe.mask(contents.token_counts, contents.spec.max_length)
+    mask = contents.spec.mask(contents.token_counts)
     file = io.BytesIO()
     torch.save({"prompt_embeds": embeds, "attention_mask": torch.from_numpy(mask)}, file)
     return [file.getbuffer()]

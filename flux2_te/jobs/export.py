@@ -1,6 +1,5 @@
 """Prompts to another program's cache, encoding only what is missing or stale."""
 
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -9,23 +8,21 @@ from functools import partial
 from pathlib import Path
 
 from flux2_te.config.options import check_choice
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, log
 from flux2_te.exports.ai_toolkit import AI_TOOLKIT
 from flux2_te.exports.comfyui import COMFYUI
 from flux2_te.exports.musubi import MUSUBI
 from flux2_te.exports.simpletuner import SIMPLETUNER
 from flux2_te.exports.tool import Tool
 from flux2_te.jobs.run import FILE_OVERHEAD, running
-from flux2_te.jobs.survey import Job, Survey, count_tokens
-from flux2_te.jobs.writer import Task
+from flux2_te.jobs.survey import Job, Survey
+from flux2_te.jobs.writer import Destination, Task, settings_of
 from flux2_te.outputs.atomic import naming_errors, remove_partials
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.directory import file_names
 from flux2_te.outputs.journal import Journal, write_noted
 from flux2_te.prompts.prompt import Collector, Prompt
 from flux2_te.spec import Spec, resolve
-
-log = logging.getLogger("flux2_te")
 
 TOOLS = {tool.name: tool for tool in (MUSUBI, AI_TOOLKIT, SIMPLETUNER, COMFYUI)}
 _COPIES = 16  # files from one encoding of a text; more would keep one writer thread busy alone
@@ -72,14 +69,14 @@ def _store(
 def encode_export(job: Job, export: Export) -> None:
     tool, root, dtype = export.tool, export.root, job.options.dtype or "bf16"
     check_choice(f"--dtype for {tool.name}", dtype, tool.dtypes)
-    spec = resolve(job.options)
+    spec = resolve(replace(job.options, dtype=dtype))
     arch = _architecture(spec, export)
     prompts = _by_name(tool.place(list(job.prompts), arch))
-    with running(job, spec, root, dtype) as run:
+    with running(job, spec, root) as (spec, executor):
         journal = Journal(root, tool.name)
-        order = run.order(journal.weights)
+        settings = settings_of(spec, journal.weights)
         texts = [prompt.text for prompt in prompts.values()]
-        keys = dict(zip(prompts, file_names(order.settings, texts, ""), strict=True))
+        keys = dict(zip(prompts, file_names(settings, texts, ""), strict=True))
         todo = [name for name in prompts if journal.ours.get(name) != keys[name]]
         theirs = [
             name for name in todo if name not in journal.ours and os.path.lexists(root / name)
@@ -91,9 +88,10 @@ def encode_export(job: Job, export: Export) -> None:
             )
 
         distinct = list(dict.fromkeys(texts))
-        tokens = dict(zip(distinct, count_tokens(spec, distinct), strict=True))
+        tokens = dict(zip(distinct, spec.tokenize.count(distinct), strict=True))
         stale = journal.ours.keys() & todo
-        needed = len(todo) * (order.blank(spec).prompt_bytes + FILE_OVERHEAD + 8 * spec.max_length)
+        one = Contents(spec)
+        needed = len(todo) * (one.prompt_bytes + FILE_OVERHEAD + 8 * one.shape[1])
         needed -= sum((root / name).stat().st_size for name in stale)
         listed = replace(job, prompts=list(prompts.values()))
         if not Survey(
@@ -123,7 +121,8 @@ def encode_export(job: Job, export: Export) -> None:
                     remove_partials(folder)
 
         if tasks:
-            run.encode(order, partial(_store, tool, arch), tasks, begin)
+            to = Destination(root, partial(_store, tool, arch), settings, journal.weights)
+            executor.encode(spec, to, tasks, begin)
             journal.gather()
         else:
             begin()

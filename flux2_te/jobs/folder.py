@@ -1,21 +1,19 @@
 """Prompts to a dataset folder, encoding only what is not there yet."""
 
-import logging
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from flux2_te.errors import Flux2TEError, size_text
+from flux2_te.errors import Flux2TEError, log, size_text
 from flux2_te.jobs.run import FILE_OVERHEAD, running
-from flux2_te.jobs.survey import Job, Survey, count_tokens
-from flux2_te.jobs.writer import Task
+from flux2_te.jobs.survey import Job, Survey
+from flux2_te.jobs.writer import Destination, Task, settings_of
 from flux2_te.outputs.atomic import PendingFile, naming_errors
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.directory import Directory, file_names
 from flux2_te.outputs.formats import FORMATS, Format
 from flux2_te.spec import resolve
-
-log = logging.getLogger("flux2_te")
 
 
 def _store(kind: Format, root: Path, task: Task, contents: Contents, data: memoryview) -> None:
@@ -26,20 +24,19 @@ def _store(kind: Format, root: Path, task: Task, contents: Contents, data: memor
 
 def encode_folder(job: Job, root: Path, prune: bool) -> None:
     kind = FORMATS[job.format or "safetensors"]
-    dtype = kind.choose_dtype(job.options.dtype)
-    spec = resolve(job.options)
-    with running(job, spec, root, dtype) as run:
+    options = replace(job.options, dtype=kind.choose_dtype(job.options.dtype))
+    with running(job, resolve(options), root) as (spec, executor):
         folder = Directory(root)
         record, tokens = folder.record, folder.known_tokens()
-        order = run.order(record.weights)
-        record.settings, data_bytes = order.settings, kind.data_bytes(order.blank(spec))
+        record.settings = settings_of(spec, record.weights)
+        data_bytes = kind.data_bytes(Contents(spec))
 
         names = file_names(record.settings, (prompt.text for prompt in job.prompts), kind.suffix)
         texts = {name: prompt.text for name, prompt in zip(names, job.prompts, strict=True)}
         stored = folder.stored_names()
         intact = folder.intact(set(tokens), stored)
         new = [name for name in texts if name not in tokens]
-        tokens.update(zip(new, count_tokens(spec, [texts[name] for name in new]), strict=True))
+        tokens.update(zip(new, spec.tokenize.count([texts[name] for name in new]), strict=True))
         unsure = (name for name in texts if name not in intact)
         todo = _unfinished(folder, unsure, stored, kind, data_bytes)
 
@@ -56,14 +53,15 @@ def encode_folder(job: Job, root: Path, prune: bool) -> None:
 
         if todo:
             tasks = [Task(texts[name], tokens[name], (name,)) for name in todo]
-            run.encode(order, partial(_store, kind), tasks, begin)
+            destination = Destination(root, partial(_store, kind), record.settings, record.weights)
+            executor.encode(spec, destination, tasks, begin)
         folder.finish(
             {
                 "id": prompt.id,
                 "prompt": prompt.text,
                 "file": name,
                 "tokens": tokens[name],
-                "truncated": tokens[name] > spec.max_length,
+                "truncated": tokens[name] > spec.tokenize.limit,
             }
             for name, prompt in zip(names, job.prompts, strict=True)
         )

@@ -1,6 +1,5 @@
 """How far a job is, on stderr: a bar on a terminal, and plain lines in a log."""
 
-import logging
 import sys
 import time
 from collections.abc import Iterator
@@ -8,7 +7,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Protocol
 
-log = logging.getLogger("flux2_te")
+from flux2_te.errors import log
 
 _SECONDS_BETWEEN_LINES = 10.0
 

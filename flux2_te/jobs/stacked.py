@@ -8,12 +8,12 @@ from pathlib import Path
 from flux2_te.checkpoint.shard import read_shard
 from flux2_te.errors import Flux2TEError
 from flux2_te.jobs.progress import progress
-from flux2_te.jobs.survey import Job, Survey, count_tokens
+from flux2_te.jobs.survey import Job, Survey
 from flux2_te.outputs.atomic import naming_errors, open_output, open_unused_name
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.formats import CONDITIONING, FORMATS, Format
 from flux2_te.outputs.stored import EMBEDDING_NAMES
-from flux2_te.runtime.startup import load_for_job
+from flux2_te.runtime.start import start_job
 from flux2_te.spec import resolve
 
 
@@ -55,17 +55,17 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
         elif output and (output.is_dir() or not output.parent.is_dir()):
             raise Flux2TEError(f"cannot write {output}: it is no file in an existing folder")
         spec = resolve(options)
-        contents = Contents(spec, options.precision, dtype, texts, count_tokens(spec, texts))
+        contents = Contents(spec, texts, spec.tokenize.count(texts))
         needed = len(next(kind.preamble(contents))) + kind.data_bytes(contents)
         folder = output.parent if output else Path()
         if not Survey(job, contents.token_counts, len(texts), needed, folder).approve():
             return None
 
-        engine = load_for_job(spec, options, len(texts))
+        engine = start_job(spec, len(texts))
         from flux2_te.runtime.pipeline import Pipeline
 
         with naming_errors(path):
-            file.writelines(kind.preamble(replace(contents, precision=engine.plan.precision)))
+            file.writelines(kind.preamble(replace(contents, spec=engine.spec)))
         begin, turn = file.tell(), threading.Lock()
 
         def write(number: int, data: memoryview) -> None:

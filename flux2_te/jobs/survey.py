@@ -3,15 +3,13 @@
 import os
 import shutil
 import statistics
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from flux2_te.config.options import Options
-from flux2_te.errors import Flux2TEError, Flux2TEWarning, printable, size_text
+from flux2_te.errors import Flux2TEError, printable, size_text, warn
 from flux2_te.prompts.prompt import Prompt
-from flux2_te.spec import Spec
 from flux2_te.tokenizer.tokens import describe_cut
 
 _CUTS_SHOWN = 20
@@ -31,14 +29,6 @@ class Job:
     on_long: str = "warn"
     dry_run: bool = False
     workers: Workers | None = None
-
-
-def count_tokens(spec: Spec, texts: Sequence[str]) -> list[int]:
-    return [
-        tokens.uncut
-        for first in range(0, len(texts), 1024)
-        for tokens in spec.tokenize(texts[first : first + 1024])
-    ]
 
 
 @dataclass(frozen=True)
@@ -85,7 +75,7 @@ class Survey:
         if cuts and self.job.on_long == "error":
             raise Flux2TEError("\n  ".join(["--on-long error: some prompts are too long:", *cuts]))
         for cut in [] if self.job.dry_run else cuts:
-            warnings.warn(cut, Flux2TEWarning, stacklevel=1)
+            warn(cut)
         if self.needed_bytes > (free := self._free_bytes()):
             raise Flux2TEError(
                 f"the output needs {size_text(self.needed_bytes)}, "

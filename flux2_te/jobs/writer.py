@@ -4,14 +4,13 @@ The plain job and every Ray worker run this same code.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from flux2_te.checkpoint.identity import WeightFiles
-from flux2_te.config.options import Options
 from flux2_te.outputs.contents import FORMAT_VERSION, Contents
-from flux2_te.runtime.startup import load_for_job
+from flux2_te.runtime.start import start_job
 from flux2_te.spec import Spec
 
 
@@ -28,51 +27,49 @@ class Task(NamedTuple):
 Store = Callable[[Path, Task, Contents, memoryview], None]
 
 
-def settings_of(spec: Spec, weights_sha256: str, options: Options) -> dict[str, Any]:
-    """All that decides a file's values but its text. A change here renames every user's files."""
-    config, recipe = spec.config, spec.recipe
+def settings_of(spec: Spec, digests: dict[str, str]) -> dict[str, Any]:
+    """All that decides a file's values but its text. A change here renames every user's files.
+
+    `digests` is the folder's note of the weights' digest, and is brought up to date.
+    """
+    config, recipe, options = spec.config, spec.recipe, spec.options
     sizes = ("heads", "kv_heads", "head_size", "eps", "theta")
     return {
         "format_version": FORMAT_VERSION,
-        "weights_sha256": weights_sha256,
+        "weights_sha256": WeightFiles(spec.tensors).identify(digests),
         "config": {key: getattr(config, key) for key in sizes} | config.variations,
-        "tokenizer_sha256": spec.tokenizer_sha256,
+        "tokenizer_sha256": spec.tokenize.sha256,
         "recipe": [recipe.name, recipe.before, recipe.after, recipe.pad_token],
         "layers": list(spec.taps),
-        "max_length": spec.max_length,
+        "max_length": options.max_length,
         "precision": options.precision,
         "dtype": options.dtype,
     }
 
 
 @dataclass(frozen=True)
-class Order:
-    """All that another process needs to write the same files."""
+class Destination:
+    """Where a job's files go and how they are written, in a form that another process can take."""
 
-    options: Options  # with the precision and the dtype settled
     root: Path
+    store: Store
     settings: dict[str, Any]
     digests: dict[str, str]  # weight files' stamps -> their digest, so that none is read twice
 
-    def blank(self, spec: Spec) -> Contents:
-        return Contents(spec, self.settings["precision"], self.settings["dtype"], [""], [0])
-
 
 class Writer:
-    def __init__(self, spec: Spec, order: Order, store: Store, count: int) -> None:
+    def __init__(self, spec: Spec, destination: Destination, count: int) -> None:
         """`count` is how many tasks there will be at most."""
-        self._root, self._blank, self._store = order.root, order.blank(spec), store
-        self._weights = WeightFiles(spec.tensors)
-        engine = load_for_job(spec, order.options, count)
+        self._spec, self._destination, self._weights = spec, destination, WeightFiles(spec.tensors)
+        engine = start_job(spec, count)
         from flux2_te.runtime.pipeline import Pipeline
 
         self._pipeline = Pipeline(engine)
 
     def write(self, tasks: Sequence[Task], advance: Callable[[int], object] = int) -> None:
         def write_one(number: int, data: memoryview) -> None:
-            task = tasks[number]
-            contents = replace(self._blank, prompts=[task.text], token_counts=[task.tokens])
+            task, to = tasks[number], self._destination
             self._weights.check_unchanged()  # the embeddings stay mapped, and streamed layers too
-            self._store(self._root, task, contents, data)
+            to.store(to.root, task, Contents(self._spec, [task.text], [task.tokens]), data)
 
         self._pipeline.encode([task.text for task in tasks], write_one, advance)

@@ -3,9 +3,11 @@
 They are imported on first use: the commands import this package before torch, to start it sooner.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 __all__ = ["feed_forward", "load_feed_forward", "rotary_embedding", "rotary_tables"]
+_HOMES = {"load_feed_forward": "checkpoint.feed_forward", "rotary_tables": "model.rotary"}
 
 if TYPE_CHECKING:
     from flux2_te.checkpoint.feed_forward import load_feed_forward
@@ -16,13 +18,8 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from flux2_te.checkpoint.feed_forward import load_feed_forward
-        from flux2_te.kernels.library import feed_forward, rotary_embedding
-        from flux2_te.model.rotary import rotary_tables
-
-        for function in (feed_forward, load_feed_forward, rotary_embedding, rotary_tables):
-            globals()[function.__name__] = function
-        return globals()[name]
+        home = import_module(f"flux2_te.{_HOMES.get(name, 'kernels.library')}")
+        return globals().setdefault(name, getattr(home, name))
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -1,4 +1,4 @@
-"""Grouped-query attention in which row i sees key j when j <= i and j < its prompt's key count.
+"""Grouped-query attention over spans: tokens are causal, and pad rows see only tokens.
 
 One program serves all the query heads that share a KV head, so K and V are read once and never
 copied. Queries get their norm and rotary here. Rows past the key count are never read as keys or
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from flux2_te.config.shapes import Config
 from flux2_te.kernels.card import Card
-from flux2_te.kernels.rotary import head_constants, load_pairs, load_rotated
+from flux2_te.kernels.rotary import SPAN, head_constants, load_pairs, load_rotated
 from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows
 
@@ -43,30 +43,32 @@ def attention_kernel(
     STRIDE: tl.constexpr = (HEADS + 2 * KV_HEADS) * HEAD
     kv_head = tl.program_id(0) % KV_HEADS
     tile = tl.program_id(0) // KV_HEADS
-    span = spans + 3 * (tile // tiles)
+    span = spans + SPAN * (tile // tiles)
     start, count, keys = tl.load(span).to(tl.int64), tl.load(span + 1), tl.load(span + 2)
+    shared, rewind, unseen = tl.load(span + 3), tl.load(span + 4), tl.load(span + 5)
     first = (tiles - 1 - tile % tiles) * SLOTS  # late rows see the most keys, so they start first
     if first < count * GROUP:
-        qkv += start * STRIDE
         slots = first + tl.arange(0, SLOTS)  # a slot is one query head of one row
-        positions = slots // GROUP
+        rows = slots // GROUP
+        positions = shared + tl.where(rows < keys, rows, rows - rewind)
         heads = (kv_head * GROUP + slots % GROUP) * HEAD
-        valid = positions < count
-        queries = qkv + positions * STRIDE + heads
+        valid = rows < count
+        queries = qkv + start * STRIDE + (rows * STRIDE + heads)
         qa, qb = load_rotated(
             queries, positions, valid, gain, cos, sin, eps, HALF, BLOCK_HALF, INTERLEAVED
         )
         qa, qb = qa.to(qkv.dtype.element_ty), qb.to(qkv.dtype.element_ty)
 
         whole = tl.arange(0, 2 * BLOCK_HALF)[None, :]
-        last_key = tl.minimum(positions, keys - 1)[:, None]
+        last_key = shared + tl.where(rows < keys, rows, keys - 1 - unseen)[:, None]
         peak = tl.full([SLOTS], -float("inf"), tl.float32)
         total = tl.zeros([SLOTS], tl.float32)
         mixed = tl.zeros([SLOTS, 2 * BLOCK_HALF], tl.float32)
-        for block in range(0, tl.minimum(keys, (first + SLOTS - 1) // GROUP + 1), KEYS):
+        for block in range(0, shared + tl.minimum(keys, (first + SLOTS - 1) // GROUP + 1), KEYS):
             j = block + tl.arange(0, KEYS)
-            k = qkv + j[:, None] * STRIDE + (HEADS + kv_head) * HEAD
-            is_key = j[:, None] < keys
+            key_rows = tl.where(j < shared, j, start - shared + j)
+            k = qkv + key_rows[:, None] * STRIDE + (HEADS + kv_head) * HEAD
+            is_key = j[:, None] < shared + keys
             ka, kb = load_pairs(k, 1, 0, is_key, HALF, BLOCK_HALF, INTERLEAVED)
             v = tl.load(k + KV_HEADS * HEAD + whole, is_key & (whole < HEAD), 0.0)
             scores = tl.dot(qa, ka.T, input_precision="ieee")
@@ -80,7 +82,7 @@ def attention_kernel(
             peak = new_peak
 
         mixed *= (1.0 / total)[:, None]
-        targets = out + start * (HEADS * HEAD) + (positions * (HEADS * HEAD) + heads)[:, None]
+        targets = out + start * (HEADS * HEAD) + (rows * (HEADS * HEAD) + heads)[:, None]
         tl.store(targets + whole, mixed.to(out.dtype.element_ty), valid[:, None] & (whole < HEAD))
 
 

@@ -1,6 +1,5 @@
 """The public ops: each checks its arguments, then takes Triton's path or its torch twin's."""
 
-import logging
 from functools import cache
 
 import torch
@@ -8,12 +7,10 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from flux2_te.config.options import check_choice
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, log
 from flux2_te.kernels.card import Card, card_of
 from flux2_te.model import torch_ops
 from flux2_te.planning.machine import probe_triton
-
-log = logging.getLogger("flux2_te")
 
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _ACTIVATIONS = ("gelu", "gelu_tanh", "relu")

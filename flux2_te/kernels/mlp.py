@@ -3,8 +3,8 @@
 Where it pays, the first matmul is the kernel here, which adds the bias and activates its fp32
 accumulator. Otherwise one kernel does both to cuBLAS's product. The second matmul is cuBLAS's.
 
-The trunk's matmul would do this 2 us sooner at BERT's shape, but it is launched from CUDA graphs.
-Without one, its TMA descriptors take the host longer than the whole block takes the card.
+The trunk's matmul does not serve here: outside a CUDA graph, its TMA descriptors take the host
+longer than the whole block takes the card.
 """
 
 from functools import lru_cache

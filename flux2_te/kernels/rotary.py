@@ -13,7 +13,9 @@ from torch import Tensor
 
 from flux2_te.config.shapes import Config
 from flux2_te.model.rotary import Rotary
-from flux2_te.model.rows import Rows
+from flux2_te.model.rows import Rows, Span
+
+SPAN = tl.constexpr(len(Span._fields))
 
 
 @triton.jit
@@ -95,17 +97,17 @@ def rotate_keys_kernel(
     INTERLEAVED: tl.constexpr,
     SLOTS: tl.constexpr,
 ):
-    span = spans + 3 * (tl.program_id(0) // tiles)
-    start, keys = tl.load(span).to(tl.int64), tl.load(span + 2)
+    span = spans + SPAN * (tl.program_id(0) // tiles)
+    start, keys, shared = tl.load(span).to(tl.int64), tl.load(span + 2), tl.load(span + 3)
     first = tl.program_id(0) % tiles * SLOTS
     if first < keys * KV_HEADS:
         slots = first + tl.arange(0, SLOTS)  # a slot is one head of one row
-        positions = slots // KV_HEADS
-        valid = positions < keys
-        head = (start + positions) * (HEADS + 2 * KV_HEADS) + HEADS + slots % KV_HEADS
+        rows = slots // KV_HEADS
+        valid = rows < keys
+        head = (start + rows) * (HEADS + 2 * KV_HEADS) + HEADS + slots % KV_HEADS
         heads = qkv + head * (2 * HALF)
         a, b = load_rotated(
-            heads, positions, valid, gain, cos, sin, eps, HALF, BLOCK_HALF, INTERLEAVED
+            heads, shared + rows, valid, gain, cos, sin, eps, HALF, BLOCK_HALF, INTERLEAVED
         )
         store_pairs(heads[:, None], a, b, 0, valid[:, None], HALF, INTERLEAVED)
 

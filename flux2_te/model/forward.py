@@ -54,6 +54,17 @@ class Ops(Protocol[Gated]):
         """The stream's value, under RMSNorm if there is a gain."""
 
 
+def attention_block(ops: Ops, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> None:
+    h = ops.qkv(x, layer, rotary, rows)  # q, k, v = norm(x) W_qkv
+    h = ops.attend(h, layer, rotary, rows)  # h = softmax(rope(q) rope(k)' / sqrt(d)) v
+    ops.add_product(x, h, layer.attention_out)  # x += h W_out
+
+
+def mlp_block(ops: Ops, x: Residual, layer: Layer) -> None:
+    h = ops.gate(x, layer)  # h = act(norm(x) W_gate) * (norm(x) W_up)
+    ops.add_product(x, h, layer.down)  # x += h W_down
+
+
 def forward(
     ops: Ops,
     embedded: Tensor,
@@ -76,7 +87,6 @@ def forward(
 
     tap(0)
     for depth, layer in enumerate(layers, 1):
-        place = layer, rotaries[depth - 1], rows
-        ops.add_product(x, ops.attend(ops.qkv(x, *place), *place), layer.attention_out)
-        ops.add_product(x, ops.gate(x, layer), layer.down)
+        attention_block(ops, x, layer, rotaries[depth - 1], rows)
+        mlp_block(ops, x, layer)
         tap(depth)

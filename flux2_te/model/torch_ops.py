@@ -38,10 +38,12 @@ def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> 
     return torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2).to(x.dtype)
 
 
-def rotate(heads: Tensor, gain: Tensor | None, rotary: Rotary, config: Config) -> Tensor:
-    """Per-head norm and rotary of `heads` [rows, heads, head size], at positions from 0."""
+def rotate(
+    heads: Tensor, gain: Tensor | None, rotary: Rotary, positions: Tensor | slice, config: Config
+) -> Tensor:
+    """Per-head norm and rotary of `heads` [rows, heads, head size]."""
     normed = heads if gain is None else rms_norm(heads, gain, config.eps)
-    cos, sin = rotary.cos[: len(heads), None], rotary.sin[: len(heads), None]
+    cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]
     return rotary_embedding(normed, cos, sin, config.interleaved).to(heads.dtype)
 
 
@@ -73,16 +75,16 @@ class TorchOps:
         h = rms_norm(x.total, layer.attention_gain, config.eps)
         qkv = x.total.new_empty(len(h), q_width + 2 * config.kv_width)
         qkv[:, :q_width] = project(h, layer.qkv.part(0, q_width), dtype)
-        for start, _, keys in rows.spans:
+        for start, _, keys, *_ in rows.spans:
             kv = project(h[start : start + keys], layer.qkv.part(q_width, qkv.shape[1]), dtype)
             qkv[start : start + keys, q_width:] = kv
         self.rotate_keys(qkv, layer.k_gain, rotary, rows)
         return qkv
 
     def rotate_keys(self, qkv: Tensor, gain: Tensor | None, rotary: Rotary, rows: Rows) -> None:
-        for start, _, keys in rows.spans:
+        for start, _, keys, shared, *_ in rows.spans:
             k = self._split(qkv[start : start + keys])[1]
-            k.copy_(rotate(k, gain, rotary, self.config))
+            k.copy_(rotate(k, gain, rotary, slice(shared, shared + keys), self.config))
 
     def _split(self, qkv: Tensor) -> tuple[Tensor, ...]:
         config = self.config
@@ -92,13 +94,17 @@ class TorchOps:
     def attend(self, qkv: Tensor, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
         config, group = self.config, self.config.heads // self.config.kv_heads
         out = qkv.new_empty(len(qkv), config.kv_heads, group, config.head_size)
-        for start, count, keys in rows.spans:
-            q, k, v = self._split(qkv[start : start + count])
-            q = rotate(q, layer.q_gain, rotary, config)
+        for span, (positions, last_keys) in zip(rows.spans, rows.sights, strict=True):
+            start, count, keys, shared, *_ = span
+            own = qkv[start : start + count]
+            q = rotate(self._split(own)[0], layer.q_gain, rotary, positions, config)
+            _, k, v = self._split(torch.cat([qkv[:shared], own[:keys]]) if shared else own[:keys])
             # The query heads of one KV head go in as more rows, so K and V are not copied.
             q = q.transpose(0, 1).reshape(1, config.kv_heads, group * count, config.head_size)
-            k, v = k[None, :keys].transpose(1, 2), v[None, :keys].transpose(1, 2)
-            sees = qkv.new_ones(count, keys, dtype=torch.bool).tril().repeat(group, 1)
+            k, v = k[None].transpose(1, 2), v[None].transpose(1, 2)
+            sees = (
+                torch.arange(shared + keys, device=qkv.device) <= last_keys.repeat(group)[:, None]
+            )
             mixed = F.scaled_dot_product_attention(q, k, v, sees)[0]
             out[start : start + count] = mixed.unflatten(1, (group, count)).permute(2, 0, 1, 3)
         return out.flatten(1)
@@ -111,6 +117,5 @@ class TorchOps:
         x.total += project(h, matrix, x.total.dtype)
 
     def read(self, x: Residual, gain: Tensor | None) -> Tensor:
-        return (
-            x.total if gain is None else rms_norm(x.total, gain, self.config.eps).to(x.total.dtype)
-        )
+        total = x.total
+        return total if gain is None else rms_norm(total, gain, self.config.eps).to(total.dtype)

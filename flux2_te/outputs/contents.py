@@ -1,11 +1,12 @@
 """What an output file holds besides the embeddings. docs/formats.md describes it."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from flux2_te.config.options import DTYPE_BYTES
-from flux2_te.spec import Spec, join_taps
+from flux2_te.config.options import DTYPE_BYTES, join_taps
+from flux2_te.spec import Spec
 from flux2_te.version import VERSION
 
 FORMAT_VERSION = "1"
@@ -15,19 +16,21 @@ FORMAT_VERSION = "1"
 class Contents:
     """Known before any prompt is encoded, so that embeddings can stream in behind it."""
 
-    spec: Spec
-    precision: str
-    dtype: str
-    prompts: Sequence[str]
-    token_counts: Sequence[int]  # with the template, before any cut
+    spec: Spec  # with its precision and dtype settled
+    prompts: Sequence[str] = ("",)
+    token_counts: Sequence[int] = (0,)  # with the template, before any cut
+
+    @property
+    def dtype(self) -> str:
+        return str(self.spec.options.dtype)
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return len(self.prompts), self.spec.max_length, self.spec.width
+        return len(self.prompts), self.spec.options.max_length, self.spec.width
 
     @property
     def prompt_bytes(self) -> int:
-        return self.spec.max_length * self.spec.width * DTYPE_BYTES[self.dtype]
+        return math.prod(self.shape[1:]) * DTYPE_BYTES[self.dtype]
 
     def metadata(self) -> dict[str, str]:
         spec = self.spec
@@ -39,10 +42,10 @@ class Contents:
             "token_counts": json.dumps(list(self.token_counts)),
             "model": spec.checkpoint.name.encode(errors="replace").decode(),
             "model_fingerprint": spec.fingerprint,
-            "tokenizer_sha256": spec.tokenizer_sha256,
+            "tokenizer_sha256": spec.tokenize.sha256,
             "recipe": spec.recipe.name,
             "layers": join_taps(spec.taps),
-            "max_length": str(spec.max_length),
-            "precision": self.precision,
+            "max_length": str(spec.options.max_length),
+            "precision": spec.options.precision,
             **({"warning": notice} if notice else {}),
         }

@@ -40,10 +40,8 @@ class EmbeddingFolder(Sequence[Any]):
                 embeds = torch.from_numpy(np.load(path))[0]
             else:
                 with safe_open(path, "pt") as file:
-                    embeds, prompts = (
-                        file.get_tensor("prompt_embeds")[0],
-                        (file.metadata() or {})["prompts"],
-                    )
+                    embeds = file.get_tensor("prompt_embeds")[0]
+                    prompts = (file.metadata() or {})["prompts"]
                 if json.loads(prompts) != [prompt]:
                     raise ValueError("it holds another prompt, so delete it")
         except (OSError, ValueError, EOFError, KeyError, SafetensorError) as error:

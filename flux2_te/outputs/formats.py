@@ -40,7 +40,7 @@ def _safetensors_preamble(contents: Contents) -> Iterator[bytes]:
     }
     yield _header(contents.metadata(), dict(tensors))
     for tokens in contents.token_counts:
-        yield contents.spec.recipe.mask([tokens], contents.shape[1]).astype("<i8").tobytes()
+        yield contents.spec.mask([tokens]).astype("<i8").tobytes()
 
 
 def lone_tensor_header(

@@ -5,7 +5,6 @@ import shutil
 import sys
 import sysconfig
 from contextlib import suppress
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,8 +14,11 @@ from flux2_te.config.options import Options
 from flux2_te.planning.plan import Gpu, Machine, triton_obstacle
 
 
-def probe(device: str) -> Machine:
-    """The machine, as far as `device` concerns it: no other card is opened."""
+def probe(device: str, idle: bool = False) -> Machine:
+    """The machine, as far as `device` concerns it: no other card is opened.
+
+    With `idle` that one is not opened either, and all of its memory counts as free.
+    """
     interpreter = _interpreting()
     problem = _triton_problem(interpreter)
     wants_cuda = device not in ("cpu", "mps")
@@ -26,22 +28,29 @@ def probe(device: str) -> Machine:
         index = int(device[5:]) if ":" in device else torch.cuda.current_device()
     if index < count:
         card = torch.cuda.get_device_properties(index)
-        cached = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
-        free = torch.cuda.mem_get_info(index)[0] + cached
-        if (share := torch.cuda.get_per_process_memory_fraction(index)) < 1:
-            free = min(free, int(share * card.total_memory) - torch.cuda.memory_allocated(index))
+        free = card.total_memory if idle else _free_bytes(index, card.total_memory)
         gpu = Gpu(card.name, 10 * card.major + card.minor, free)
     return Machine(
         gpu, index, count, torch.backends.mps.is_available(), problem, interpreter, _host_bytes()
     )
 
 
+def _free_bytes(index: int, total: int) -> int:
+    try:
+        free = torch.cuda.mem_get_info(index)[0]
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise
+        return 0  # too full even to be opened
+    used = torch.cuda.memory_allocated(index)
+    free += torch.cuda.memory_reserved(index) - used
+    return min(free, int(torch.cuda.get_per_process_memory_fraction(index) * total) - used)
+
+
 def idle_cards() -> list[Machine]:
-    """This machine once for each CUDA GPU. None is opened, so all of its memory counts as free."""
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    here, cards = probe("cpu"), map(torch.cuda.get_device_properties, range(count))
-    gpus = [Gpu(card.name, 10 * card.major + card.minor, card.total_memory) for card in cards]
-    return [replace(here, gpu=gpu, gpu_count=1) for gpu in gpus]
+    """This machine once for each CUDA GPU."""
+    count = probe("cuda", idle=True).gpu_count
+    return [probe(f"cuda:{index}", idle=True) for index in range(count)]
 
 
 def probe_triton(capability: int) -> str | None:

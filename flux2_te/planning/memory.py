@@ -40,9 +40,12 @@ def prompt_bytes(options: Options, config: Config, taps: int, backend: str, hopp
 
 
 def fit(
-    options: Options, config: Config, count: int, prompt: int, free: int, host: int
+    options: Options, config: Config, count: int, each: int, total: int | None, free: int, host: int
 ) -> Placement:
-    """Keeps all `count` layers on the card if a batch fits beside them, and otherwise streams."""
+    """Keeps all `count` layers on the card if a batch fits beside them, and otherwise streams.
+
+    A prompt takes `each` bytes, and the job has `total` prompts, if that is known.
+    """
     budget, asked = min(free, options.max_memory or free), options.batch_size
     layer = layer_bytes(config, options.precision)
     loading = 0
@@ -50,18 +53,18 @@ def fit(
         loading = QUANTIZERS * (2 * config.mlp_width * config.hidden + 2**26)
 
     def useful(batch_size: int) -> int:
-        return max(min(batch_size, options.prompt_count or batch_size), 1)
+        return max(min(batch_size, total or batch_size), 1)
 
     vector = config.hidden * max(_WEIGHT_BYTES[options.precision], 2)
     room = budget - _LIBRARY_BYTES - count * layer - min(KEPT_VECTORS, config.vocabulary) * vector
     sizes = f"{count} layers take {size_text(count * layer)}, and {size_text(budget)} may be used"
-    if room >= max(prompt * useful(asked or 1), loading):
-        batch_size = useful(asked or min(room // (2 * prompt), GPU_BATCH))  # twice, for its graph
+    if room >= max(each * useful(asked or 1), loading):
+        batch_size = useful(asked or min(room // (2 * each), GPU_BATCH))  # twice, for its graph
         return Placement(0, False, batch_size, f"every layer stays on the card: {sizes}")
 
     room = budget - _LIBRARY_BYTES - 2 * layer - loading
-    batch_size = useful(asked or min(room // prompt, STREAMED_BATCH))
-    room -= batch_size * prompt
+    batch_size = useful(asked or min(room // each, STREAMED_BATCH))
+    room -= batch_size * each
     if room < 0:
         raise Flux2TEError(
             f"streaming this model in batches of {batch_size} needs {size_text(budget - room)} of "
@@ -69,7 +72,7 @@ def fit(
             "Raise --max-memory, lower --batch-size, or use --device cpu"
         )
     streamed = max(count - room // layer, min(count, 1))
-    many_passes = options.prompt_count is None or options.prompt_count > batch_size
+    many_passes = total is None or total > batch_size
     pinned = many_passes and 2 * streamed * layer <= host
     source = "main memory" if pinned else "their files"
     why = f"{streamed} layers are streamed from {source}, in batches of {batch_size}: {sizes}"

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, replace
 
 from flux2_te.config.options import Options
-from flux2_te.config.recipes import choose_recipe
+from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError
 from flux2_te.planning.memory import KEPT_VECTORS, Placement, fit, layer_bytes, prompt_bytes
@@ -58,8 +58,10 @@ class Plan:
         return f"running on {self.device} in {self.precision} with {ops}{why}"
 
 
-def make_plan(options: Options, machine: Machine, config: Config, taps: tuple[int, ...]) -> Plan:
-    device = _device(options.device, machine)
+def make_plan(
+    options: Options, machine: Machine, config: Config, recipe: Recipe, prompts: int | None = None
+) -> Plan:
+    device, taps = _device(options.device, machine), recipe.taps
     gpu = machine.gpu if device.startswith("cuda") else None
     precision = _precision(options.precision, device, gpu, config)
     obstacle = triton_obstacle(options, machine, gpu, precision)
@@ -68,13 +70,17 @@ def make_plan(options: Options, machine: Machine, config: Config, taps: tuple[in
     backend = "torch" if obstacle or options.backend == "torch" else "triton"
     dtype = options.dtype or ("fp32" if precision == "fp32" else "bf16")
     settled = replace(options, precision=precision, dtype=dtype)
-    place = _place(settled, machine, device, backend, config, taps)
+    if gpu:
+        prompt = prompt_bytes(settled, config, len(taps), backend, gpu.capability == 90)
+        place = fit(settled, config, max(taps), prompt, prompts, gpu.free_bytes, machine.host_bytes)
+    else:
+        place = _place_on_host(settled, device, config, max(taps))
     no_graphs = None
     if backend != "triton" or gpu is None:
         no_graphs = "they need the Triton kernels on a GPU"
     elif place.streamed_layers:
         no_graphs = "layers are streamed"
-    elif choose_recipe(options.recipe, config.family).pads_left:
+    elif not recipe.has_fixed_rows(options.max_length):
         no_graphs = "the number of rows changes from batch to batch"
     reasons = {
         "device": gpu.name if gpu else "no CUDA GPU was found",
@@ -101,18 +107,8 @@ def make_plan(options: Options, machine: Machine, config: Config, taps: tuple[in
     )
 
 
-def _place(
-    options: Options,
-    machine: Machine,
-    device: str,
-    backend: str,
-    config: Config,
-    taps: tuple[int, ...],
-) -> Placement:
-    count, gpu, batch_size = max(taps), machine.gpu, options.batch_size or HOST_BATCH
-    if gpu and device.startswith("cuda"):
-        prompt = prompt_bytes(options, config, len(taps), backend, gpu.capability == 90)
-        return fit(options, config, count, prompt, gpu.free_bytes, machine.host_bytes)
+def _place_on_host(options: Options, device: str, config: Config, count: int) -> Placement:
+    batch_size = options.batch_size or HOST_BATCH
     weights = count * layer_bytes(config, options.precision)
     if options.precision == "fp8" or (
         device == "mps" and weights < (options.max_memory or math.inf)

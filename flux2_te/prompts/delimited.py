@@ -3,10 +3,9 @@
 import csv
 import itertools
 import re
-import warnings
 from collections.abc import Iterator
 
-from flux2_te.errors import Flux2TEWarning
+from flux2_te.errors import warn
 from flux2_te.prompts.columns import Columns, add_with_id
 from flux2_te.prompts.prompt import Collector
 from flux2_te.prompts.text import MAX_LINE_CHARACTERS
@@ -46,7 +45,7 @@ def read_delimited(
     header = _cells(top[place], delimiter)
     prompt_at, id_at = columns.choose(header, name)
     if any(re.search(r"\w", line) for line in top[:place]):
-        _warn(f"{name}: the header is on line {place + 1}, and the text above it is skipped")
+        warn(f"{name}: the header is on line {place + 1}, and the text above it is skipped")
     # In a TSV file quotes are part of the text, unless its writer quoted the header too.
     literal = tsv and delimiter == "\t" and '"' not in top[place]
     reader = csv.reader(
@@ -94,8 +93,4 @@ def read_delimited(
 
 def _warn_of(places: list[str], what: str) -> None:
     if places:
-        _warn(f"{places[0]}{f' and {len(places) - 1:,} more' if places[1:] else ''}: {what}")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, Flux2TEWarning, stacklevel=1)
+        warn(f"{places[0]}{f' and {len(places) - 1:,} more' if places[1:] else ''}: {what}")

@@ -1,29 +1,17 @@
 """A folder of images with their captions beside them: `a.png` and `a.txt`."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 import webencodings
 
-from flux2_te.errors import Flux2TEError, Flux2TEWarning
+from flux2_te.errors import Flux2TEError, warn
 from flux2_te.prompts.prompt import MAX_PROMPT_BYTES, Collector
 from flux2_te.prompts.text import read_lines
 
-IMAGES = {
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".webp",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".avif",
-    ".jxl",
-    ".heic",
-}
+IMAGES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
+IMAGES |= {".avif", ".jxl", ".heic"}
 
 
 def folders(root: Path, found: Collector) -> Iterator[list[Path]]:
@@ -73,6 +61,4 @@ def read_sidecars(root: Path, encoding: webencodings.Encoding, found: Collector)
 def warn_of_bare_images(bare: list[Path]) -> None:
     if bare:
         names = ", ".join(map(str, bare[:20])) + ", ..." * (len(bare) > 20)
-        warnings.warn(
-            f"images with no caption ({len(bare):,}): {names}", Flux2TEWarning, stacklevel=1
-        )
+        warn(f"images with no caption ({len(bare):,}): {names}")

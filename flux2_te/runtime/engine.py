@@ -1,121 +1,105 @@
-"""Puts a spec on this machine: settles the plan, readies the ops and loads the weights."""
+"""A spec on a device: one batch of token ids in, its embeddings out, as the plan says."""
 
-import logging
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+import gc
+import threading
+from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from flux2_te.config.options import Options
-from flux2_te.errors import Flux2TEError, Flux2TEWarning
-from flux2_te.model.forward import Ops
-from flux2_te.model.rotary import layer_tables
-from flux2_te.model.torch_ops import TorchOps
-from flux2_te.planning.machine import probe
-from flux2_te.planning.plan import Plan, make_plan
-from flux2_te.runtime.placement import loading_weights
-from flux2_te.runtime.trunk import Trunk
+from flux2_te.config.layouts import BLIND
+from flux2_te.model.blind_row import BlindRow
+from flux2_te.model.forward import Ops, forward
+from flux2_te.model.rotary import Rotary
+from flux2_te.model.rows import BLIND_ROW, FIRST_COMPUTED
+from flux2_te.model.weights import DTYPES
+from flux2_te.planning.plan import Plan
+from flux2_te.runtime.graphs import Graphs
+from flux2_te.runtime.inputs import Batch, Embedder
+from flux2_te.runtime.isolation import isolated
+from flux2_te.runtime.placement import Weights
 from flux2_te.spec import Spec
-from flux2_te.tokenizer.tokens import describe_cut, quote
-
-log = logging.getLogger("flux2_te")
 
 
-@dataclass(frozen=True)
 class Engine:
-    spec: Spec
-    plan: Plan
-    trunk: Trunk
+    def __init__(
+        self, spec: Spec, plan: Plan, weights: Weights, ops: Ops, rotaries: Sequence[Rotary]
+    ) -> None:
+        self.spec, self.plan = spec.using(precision=plan.precision, dtype=plan.dtype), plan
+        self.weights, self.ops, self.rotaries = weights, ops, rotaries
+        self.device = torch.device(plan.device)
+        self.graphs = Graphs(self.device) if plan.graphs else None
+        self._embedder = Embedder(weights.embedding, spec, plan)
+        shape = FIRST_COMPUTED, len(spec.taps), spec.config.hidden
+        self._constants = torch.zeros(shape, dtype=DTYPES[plan.dtype], device=self.device)
+        self._lacks_blind_row = BLIND in spec.layout(1).lands
+        self._lock = threading.Lock()
+        self._cuda = self.device.type == "cuda"
+        self._stream: torch.cuda.Stream | None = None  # the last caller's
+        self._downloads = torch.cuda.Stream(self.device) if self._cuda else None
 
-    def encode(self, texts: Sequence[str]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Embeddings, mask, text ids, and the peaks that `check_result` takes. It does not wait.
+    def run(self, prompts: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
+        """Embeddings [prompts, rows, width], and each prompt's largest magnitude.
 
-        The card idles until the first batch is launched, so all that can come after it does.
+        It takes up to the plan's batch size, and on a GPU returns before they are computed.
         """
-        size, lengths, peaks = self.plan.batch_size, [], []
-        try:
-            for first in range(0, len(texts), size):
-                batch = self.spec.tokenize(texts[first : first + size])
-                part, peak = self.trunk.run([tokens.ids for tokens in batch])
-                peaks.append(peak)
-                if first == 0:
-                    whole = len(texts) == len(part)
-                    embeds = part if whole else part.new_empty(len(texts), *part.shape[1:])
-                if embeds is not part:
-                    embeds[first : first + size] = part
-                for index, (ids, uncut) in enumerate(batch, first):
-                    lengths.append(len(ids))
-                    if uncut > len(ids):
-                        cut = describe_cut(texts[index], f"prompt {index + 1}", uncut, len(ids))
-                        warnings.warn(cut, Flux2TEWarning, stacklevel=3)
-            return embeds, *self._describe_rows(lengths), peak if whole else torch.cat(peaks)
-        except torch.OutOfMemoryError:
-            raise _out_of_memory("lower batch_size, or encode fewer prompts in one call") from None
+        with self._lock:
+            if self._cuda and (stream := torch.cuda.current_stream(self.device)) != self._stream:
+                self._move_to(stream)
+            batch = self._embedder.pack(prompts)
+            if self.graphs is not None:
+                return self.graphs.run(self._compute, batch)
+            return self._compute(batch, self.send(batch.packed))
 
-    def _describe_rows(self, lengths: list[int]) -> tuple[Tensor, Tensor]:
-        mask = self.spec.recipe.mask(lengths, self.spec.max_length)
-        text_ids = np.zeros((*mask.shape, 4), np.int64)
-        text_ids[..., 3] = np.arange(self.spec.max_length)
-        return self.trunk.send(torch.from_numpy(mask)), self.trunk.send(torch.from_numpy(text_ids))
+    def _move_to(self, stream: torch.cuda.Stream) -> None:
+        """Calls write to the same buffers, so they must not overlap, nor outlast those buffers."""
+        torch.cuda.synchronize(self.device)
+        graphs = self.graphs.inputs() if self.graphs else []
+        for buffer in (self._embedder.vectors, self._constants, *graphs):
+            buffer.record_stream(stream)
+        self._stream = stream
 
-    def check_result(self, prompts: Sequence[str], peaks: Sequence[float]) -> None:
-        for prompt, peak in zip(prompts, peaks, strict=True):
-            if peak == torch.inf and self.plan.dtype == "fp16":
-                raise Flux2TEError(
-                    f"the embedding of {quote(prompt)} overflows fp16; use --dtype bf16 or fp32"
-                )
-            if not peak < torch.inf:
-                raise Flux2TEError(
-                    f"the embedding of {quote(prompt)} is not finite: "
-                    f"the weights of {self.spec.checkpoint.name} may hold NaN or be damaged"
-                )
+    def _compute(self, batch: Batch, packed: Tensor) -> tuple[Tensor, ...]:
+        taps, layers, final_gain = self.spec.taps, self.weights.layers, self.weights.final_gain
+        x, rows, sources = self._embedder.unpack(batch, packed)
+        lead = FIRST_COMPUTED if len(sources) else 0
+        out = self._constants.new_empty(lead + len(x), len(taps), x.shape[1])
+        blind = None
+        if self._lacks_blind_row:
+            blind = BlindRow(self._embedder.pad_vector(), self.spec.config)
+            layers = blind.beside(layers)
+        with isolated(self.device, self.plan.arithmetic):
+            forward(self.ops, x, layers, self.rotaries, final_gain, rows, taps, out[lead:])
+        if blind:
+            self._constants[BLIND_ROW] = blind.tapped(taps, final_gain)
+            self._lacks_blind_row = False
+        if lead:
+            out[:lead] = self._constants
+            out = out.index_select(0, sources)
+        out = out.view(batch.prompts, -1, self.spec.width)
+        return out, torch.linalg.vector_norm(out.flatten(1), torch.inf, 1)
 
+    def send(self, tensor: Tensor) -> Tensor:
+        """To the device, without waiting for a card's earlier work."""
+        return tensor.to(self.device, non_blocking=self._cuda)
 
-def _out_of_memory(advice: str) -> Flux2TEError:
-    return Flux2TEError(f"the GPU ran out of memory; {advice}")
+    def download(self, results: Sequence[Tensor]) -> tuple[list[Tensor], Callable[[], None]]:
+        """Host tensors that fill while the next batch computes, and the wait for them."""
+        if self._downloads is None:
+            return [result.cpu() for result in results], lambda: None
+        self._downloads.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self._downloads):
+            copies = [result.to("cpu", non_blocking=True) for result in results]
+        for result in results:
+            result.record_stream(self._downloads)
+        return copies, self._downloads.record_event(torch.cuda.Event(blocking=True)).synchronize
 
-
-@contextmanager
-def explaining_gpu_errors(advice: str) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise _out_of_memory(advice) from None
-    except RuntimeError as error:
-        if "CUDA" not in str(error):  # torch, cuBLAS and Triton share no class, only this word
-            raise
-        raise Flux2TEError(f"the GPU failed: {str(error).splitlines()[0]}") from None
-
-
-def start(spec: Spec, options: Options) -> Engine:
-    machine = probe(options.device)
-    plan = make_plan(options, machine, spec.config, spec.taps)
-    with (
-        torch.inference_mode(False),  # the reader threads could not write to inference tensors
-        explaining_gpu_errors("lower --max-memory, or use --device cpu"),
-        loading_weights(spec.config, spec.tensors, max(spec.taps), plan) as weights,
-    ):
-        rotaries = layer_tables(spec.config, spec.max_length, plan.device)
-        ops: Ops = TorchOps(spec.config)
-        if plan.backend == "triton":
-            try:
-                from flux2_te.kernels.warmup import ready_ops
-
-                ops = ready_ops(spec.config, rotaries[0], weights.example)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # whatever a broken Triton, compiler or cache folder raises
-                cause = str(error).strip().rpartition("\n")[2][:200] or type(error).__name__
-                machine = replace(machine, triton_problem=f"Triton failed to start ({cause})")
-                fallback = make_plan(options, machine, spec.config, spec.taps).fallback
-                plan = replace(plan, backend="torch", graphs=False, fallback=fallback)
-        trunk = Trunk(weights, ops, rotaries, plan, spec)
-    unexpected = plan.fallback and plan.device.startswith("cuda")
-    log.log(logging.WARNING if unexpected else logging.INFO, "%s", plan.describe())
-    if plan.streamed_layers and plan.device != "cpu":
-        log.info("%s", plan.reasons["weights"])
-    return Engine(spec, plan, trunk)
+    def release_scratch(self) -> None:
+        """Give back the memory that earlier batches left in graphs and in torch's cache."""
+        gc.collect()  # a failed batch's tensors live on in its traceback
+        with self._lock:
+            if self._cuda:
+                torch.cuda.synchronize(self.device)
+            if self.graphs is not None:
+                self.graphs.clear()
+            torch.cuda.empty_cache()

@@ -33,6 +33,8 @@ class StreamedLayers:
         self._streamed = [index for index, layer in enumerate(layers) if layer is None]
         self._pinned: dict[int, list[Tensor]] = {}
         self._stream = torch.cuda.Stream(device)
+        for buffer in buffers:  # or a late copy could land in memory that has been handed on
+            buffer.storage.record_stream(self._stream)
         self._fetcher, self._readers = ThreadPoolExecutor(1), ThreadPoolExecutor(READERS)
 
     def pin(self) -> None:
@@ -42,7 +44,7 @@ class StreamedLayers:
             self._fetch(buffer, index, self._stream.record_event())
             with torch.cuda.stream(self._stream):
                 pieces = buffer.storage.split(_PIECE_BYTES)
-                self._pinned[index] = [piece.to("cpu", non_blocking=True) for piece in pieces]
+                self._pinned[index] = [p.to("cpu", non_blocking=True, copy=True) for p in pieces]
 
     def _fetch(self, buffer: Layer, index: int, free: torch.cuda.Event) -> torch.cuda.Event:
         free.synchronize()  # on the host, so that reads cannot run ahead and fill its memory

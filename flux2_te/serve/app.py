@@ -3,7 +3,6 @@
 import asyncio
 import hmac
 import json
-import logging
 from collections.abc import AsyncIterator
 from typing import BinaryIO, cast
 
@@ -11,14 +10,12 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.requests import ClientDisconnect
 
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, log
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.formats import FORMATS
 from flux2_te.serve.batcher import Batcher, Busy
 from flux2_te.spec import Spec
 from flux2_te.tokenizer.tokens import check_prompt
-
-log = logging.getLogger("flux2_te")
 
 MAX_BODY_BYTES = 2**20
 MAX_PROMPTS = 32
@@ -119,7 +116,7 @@ def make_app(spec: Spec, batcher: Batcher, api_key: str | None) -> FastAPI:
             if engine is None:
                 raise Busy("the model is not ready")
             tokens = await asyncio.to_thread(spec.tokenize, prompts)
-            futures = batcher.submit(prompts, [each.ids for each in tokens])
+            futures = batcher.submit(tokens)
             results = await asyncio.gather(*map(asyncio.wrap_future, futures))
         except Busy as error:
             raise HTTPException(503, str(error), {"Retry-After": "1"}) from None
@@ -127,17 +124,15 @@ def make_app(spec: Spec, batcher: Batcher, api_key: str | None) -> FastAPI:
             raise HTTPException(500, str(error)) from None
 
         counts = [each.uncut for each in tokens]
-        if (most := max(counts)) > spec.max_length:
-            log.warning("a prompt of %d tokens was cut to %d", most, spec.max_length)
-        contents = Contents(spec, engine.plan.precision, engine.plan.dtype, prompts, counts)
+        if (most := max(counts)) > spec.tokenize.limit:
+            log.warning("a prompt of %d tokens was cut to %d", most, spec.tokenize.limit)
+        contents = Contents(engine.spec, prompts, counts)
         parts: list[bytes | memoryview]
         if SAFETENSORS in request.headers.get("accept", "").lower():
             kind, parts = SAFETENSORS, [*FORMATS["safetensors"].preamble(contents), *results]
         else:
-            kind, parts = (
-                "application/octet-stream",
-                await asyncio.to_thread(_torch_bytes, contents, results),
-            )
+            kind = "application/octet-stream"
+            parts = await asyncio.to_thread(_torch_bytes, contents, results)
         headers = {
             "Content-Length": str(sum(map(len, parts))),
             "X-Token-Counts": ",".join(map(str, counts)),

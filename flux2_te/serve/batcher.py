@@ -1,20 +1,20 @@
-"""One thread owns the encoder. It takes what is waiting as a batch, and never waits for more."""
+"""One thread owns the engine. It takes what is waiting as a batch, and never waits for more."""
 
 from __future__ import annotations
 
-import logging
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, OutOfMemory, log
+from flux2_te.tokenizer.tokens import Tokens
 
 if TYPE_CHECKING:
     from flux2_te.runtime.engine import Engine
-
-log = logging.getLogger("flux2_te")
 
 MAX_WAITING = 256  # prompts
 
@@ -24,8 +24,7 @@ class Busy(Exception):
 
 
 class _Item(NamedTuple):
-    text: str
-    ids: list[int]
+    prompt: Tokens
     result: Future[memoryview]
 
 
@@ -47,14 +46,14 @@ class Batcher:
         self._waiting.put(None)
         self._thread.join()
 
-    def submit(self, texts: Sequence[str], ids: Sequence[list[int]]) -> list[Future[memoryview]]:
+    def submit(self, prompts: Sequence[Tokens]) -> list[Future[memoryview]]:
         """Accepts all of these prompts or none. Each result is one embedding's bytes."""
         with self._admitting:
             if self.engine is None:
                 raise Busy("the model is not ready")
-            if self._waiting.qsize() + len(texts) > MAX_WAITING:
+            if self._waiting.qsize() + len(prompts) > MAX_WAITING:
                 raise Busy(f"the queue is full: at most {MAX_WAITING} prompts may wait")
-            items = [_Item(text, some, Future()) for text, some in zip(texts, ids, strict=True)]
+            items = [_Item(prompt, Future()) for prompt in prompts]
             for item in items:
                 self._waiting.put(item)
         return [item.result for item in items]
@@ -76,12 +75,12 @@ class Batcher:
             engine = self._load()
             size = engine.plan.batch_size
             for warm in (1, 2, 3, size) * 2 if engine.plan.graphs else ():  # captures their graphs
-                engine.trunk.run([[0]] * min(warm, size))
+                blanks = [_Item(Tokens("", [0], 1), Future()) for _ in range(min(warm, size))]
+                _encode(engine, blanks)
             self.engine = engine
             log.info("ready")
             while (batch := self._take(size)) is not None:
-                if batch:
-                    _encode(engine, batch)
+                _encode(engine, batch)
         except BaseException as error:  # the card's state is unknown, so the service ends
             with self._admitting:
                 self.engine, self.failure = None, error
@@ -95,22 +94,16 @@ class Batcher:
 
 
 def _encode(engine: Engine, batch: list[_Item]) -> None:
-    import torch
+    from flux2_te.runtime.loop import on_host
 
+    results = deque(item.result for item in batch)
     try:
-        embeds, peaks = engine.trunk.run([item.ids for item in batch])
-    except torch.OutOfMemoryError:
-        embeds = None
-    if embeds is None:
-        engine.trunk.release_scratch()
-        if len(batch) == 1:
-            return batch[0].result.set_exception(Busy("the GPU is out of memory"))
-        _encode(engine, batch[: len(batch) // 2])
-        return _encode(engine, batch[len(batch) // 2 :])
-    embeds = embeds.to("cpu", non_blocking=embeds.is_cuda)
-    for item, rows, peak in zip(batch, embeds, peaks.tolist(), strict=True):  # tolist waits
-        try:
-            engine.check_result([item.text], [peak])
-            item.result.set_result(rows.view(-1).view(torch.uint8).numpy().data)
-        except Flux2TEError as error:
-            item.result.set_exception(error)
+        for fetch in chain.from_iterable(on_host(engine, [item.prompt for item in batch])):
+            try:
+                results[0].set_result(fetch())
+            except Flux2TEError as error:
+                results[0].set_exception(error)
+            results.popleft()
+    except OutOfMemory:
+        for result in results:
+            result.set_exception(Busy("the GPU is out of memory"))

@@ -9,7 +9,7 @@ import uvicorn
 
 from flux2_te.config.options import Options
 from flux2_te.errors import Flux2TEError
-from flux2_te.runtime.startup import load_for_job
+from flux2_te.runtime.start import start_job
 from flux2_te.serve.app import make_app
 from flux2_te.serve.batcher import Batcher
 from flux2_te.spec import resolve
@@ -39,7 +39,7 @@ def run_service(options: Options, host: str, port: int, api_key: str | None, no_
         def stop(*_: object) -> None:
             server.should_exit = True
 
-        batcher = Batcher(lambda: load_for_job(spec, options, None), stop)
+        batcher = Batcher(lambda: start_job(spec), stop)
         settings = uvicorn.Config(
             make_app(spec, batcher, api_key),
             access_log=False,
@@ -55,7 +55,7 @@ def run_service(options: Options, host: str, port: int, api_key: str | None, no_
         with batcher:
             server.run([listener])
     if batcher.failure:
-        from flux2_te.runtime.engine import explaining_gpu_errors
+        from flux2_te.runtime.loop import explaining_gpu_errors
 
         with explaining_gpu_errors("lower --batch-size or --max-memory"):
             raise batcher.failure

@@ -7,6 +7,7 @@ cut the words, and the tokenizer's own model encodes each. Any other text or tok
 
 import json
 import re
+from functools import lru_cache
 from typing import Any
 
 from tokenizers import Tokenizer, models
@@ -23,7 +24,7 @@ _WORD = re.compile(
 )
 _PLAIN = re.compile(r"[ -~\n]*")
 _BYTE_LEVEL = str.maketrans(" \n", "ĠĊ")  # other printable ASCII stands for itself
-_MOST_WORDS = 100_000
+_KEPT_WORDS, _LONGEST_KEPT = 2**15, 24  # under 40 MB together, whatever the text is
 
 
 def _settings(stage: Any) -> dict[str, Any]:
@@ -48,26 +49,23 @@ def _is_qwens(tokenizer: Tokenizer) -> bool:
 
 class AsciiWords:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._model = tokenizer.model
+        model = tokenizer.model
+        self._word = lambda word: [t.id for t in model.tokenize(word.translate(_BYTE_LEVEL))]
+        self._kept_word = lru_cache(_KEPT_WORDS)(self._word)
         self._added = {t.content: i for i, t in tokenizer.get_added_tokens_decoder().items()}
         longest_first = sorted(self._added, key=len, reverse=True)
         self._marker = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
         self._applies = bool(self._added) and _is_qwens(tokenizer)
-        self._words: dict[str, list[int]] = {}
 
     def encode(self, text: str) -> list[int] | None:
         """The ids, or None where this way does not apply."""
         if not (self._applies and _PLAIN.fullmatch(text)):
             return None
-        if len(self._words) > _MOST_WORDS:
-            self._words = {}
-        ids, words = [], self._words
+        ids, kept = [], self._kept_word
         for number, part in enumerate(self._marker.split(text)):
             if number % 2:
                 ids.append(self._added[part])
                 continue
             for word in _WORD.findall(part):
-                if word not in words:
-                    words[word] = [t.id for t in self._model.tokenize(word.translate(_BYTE_LEVEL))]
-                ids += words[word]
+                ids += kept(word) if len(word) <= _LONGEST_KEPT else self._word(word)
         return ids

@@ -1,17 +1,19 @@
 """Prompts to token ids: the recipe's template, tokenized as one string and cut at the right."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
 from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import Config
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, warn
 from flux2_te.tokenizer.ascii_words import AsciiWords
 
 
 class Tokens(NamedTuple):
+    text: str  # the prompt, without the template
     ids: list[int]  # cut to the length, not padded
     uncut: int  # how many there were
 
@@ -38,7 +40,7 @@ def describe_cut(prompt: str, where: str, count: int, length: int) -> str:
 
 class PromptTokenizer:
     def __init__(
-        self, definition: bytes, origin: str, recipe: Recipe, config: Config, max_length: int
+        self, definition: bytes, origin: str, recipe: Recipe, config: Config, limit: int
     ) -> None:
         try:
             self._tokenizer = Tokenizer.from_buffer(definition)
@@ -47,10 +49,14 @@ class PromptTokenizer:
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self._origin, self._recipe, self._config = origin, recipe, config
-        self._max_length = max_length
+        self.limit, self.sha256 = limit, hashlib.sha256(definition).hexdigest()
         self._check_fit()
         self._words = AsciiWords(self._tokenizer)
-        (self.pad_id,) = self._tokenizer.encode(recipe.pad_token, add_special_tokens=False).ids
+        (self.pad_id,) = self._ids(recipe.pad_token)
+        self.prefix = self._ids(recipe.before)[:limit] if recipe.shares_prefix else []
+
+    def _ids(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
 
     def copy(self) -> Tokenizer:
         """The plain tokenizer, for a reference that sets its own padding."""
@@ -72,8 +78,7 @@ class PromptTokenizer:
         recipe, tokenizer = self._recipe, self._tokenizer
         own_family = self._config.family == recipe.family
         for marker in recipe.markers + (recipe.family_markers if own_family else ()):
-            ids = tokenizer.encode(marker, add_special_tokens=False).ids
-            if ids != [tokenizer.token_to_id(marker)]:
+            if self._ids(marker) != [tokenizer.token_to_id(marker)]:
                 raise self._misfit(f"it has no {marker} token")
         last = max([tokenizer.get_vocab_size(False) - 1, *tokenizer.get_added_tokens_decoder()])
         self._check_id(last)
@@ -88,8 +93,23 @@ class PromptTokenizer:
             encodings = self._tokenizer.encode_batch_fast(others, add_special_tokens=False)
             found.update(zip(others, (encoding.ids for encoding in encodings), strict=True))
         tokens = []
-        for text in texts:
+        for prompt, text in zip(prompts, texts, strict=True):
             ids = found[text] or []
             self._check_id(max(ids))  # a vocabulary with gaps passes the check of its size
-            tokens.append(Tokens(ids[: self._max_length], len(ids)))
+            tokens.append(Tokens(prompt, ids[: self.limit], len(ids)))
         return tokens
+
+    def in_steps(self, prompts: Sequence[str], step: int) -> Iterator[Tokens]:
+        for first in range(0, len(prompts), step):
+            yield from self(prompts[first : first + step])
+
+    def count(self, prompts: Sequence[str]) -> list[int]:
+        """With the template, before any cut."""
+        return [tokens.uncut for tokens in self.in_steps(prompts, 1024)]
+
+    def warn_of_cuts(self, counted: Iterable[tuple[str, int]], noun: str) -> None:
+        """The warnings point at the caller's caller."""
+        for number, (prompt, count) in enumerate(counted, 1):
+            if count > self.limit:
+                cut = describe_cut(prompt, f"{noun} {number}", count, self.limit)
+                warn(cut, stacklevel=3)

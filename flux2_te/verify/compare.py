@@ -2,16 +2,15 @@
 
 import gc
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from flux2_te.config.options import Options
 from flux2_te.encoder import Encoder
 from flux2_te.planning.machine import probe
-from flux2_te.planning.plan import make_plan
-from flux2_te.runtime.engine import explaining_gpu_errors, start
+from flux2_te.runtime.loop import explaining_gpu_errors
+from flux2_te.runtime.start import start
 from flux2_te.spec import Spec
 from flux2_te.verify.accuracy import GroupError, group_errors
 from flux2_te.verify.transformers_reference import TransformersReference, Unavailable
@@ -32,9 +31,9 @@ class Verdict:
         return bool(getattr(self.error, self.measure) <= self.limit)
 
 
-def encode_once(spec: Spec, options: Options, prompts: Sequence[str]) -> Tensor:
+def encode_once(spec: Spec, prompts: Sequence[str]) -> Tensor:
     """On the host, with the device's memory given back."""
-    engine = start(spec, replace(options, prompt_count=len(prompts)))
+    engine = start(spec, len(prompts))
     embeds = Encoder(engine).encode(prompts).prompt_embeds.cpu()
     del engine
     gc.collect()
@@ -42,38 +41,29 @@ def encode_once(spec: Spec, options: Options, prompts: Sequence[str]) -> Tensor:
     return embeds
 
 
-class _OwnReference:
-    name = "flux2-te's torch ops"
-
-    def __init__(self, spec: Spec, options: Options) -> None:
-        self._spec, self._options = spec, replace(options, backend="torch", dtype=None)
-
-    def embed(self, prompts: Sequence[str], precision: str) -> Tensor:
-        return encode_once(self._spec, replace(self._options, precision=precision), prompts)
-
-
 def judge(
-    spec: Spec, options: Options, prompts: Sequence[str], embeds: Tensor, precision: str
+    spec: Spec, prompts: Sequence[str], embeds: Tensor, precision: str
 ) -> tuple[str, list[Verdict]]:
     """Names the reference, and gives a verdict on each group of rows made in `precision`."""
-    plan = make_plan(
-        replace(options, prompt_count=1), probe(options.device), spec.config, spec.taps
-    )
-    reference: TransformersReference | _OwnReference
+    plan = spec.plan(probe(spec.options.device, idle=True), prompt_count=1)
+
+    def on_torch_ops(prompts: Sequence[str], precision: str) -> Tensor:
+        return encode_once(spec.using(backend="torch", dtype=None, precision=precision), prompts)
+
     try:
-        reference, why = TransformersReference(spec, torch.device(plan.device)), ""
+        embed = TransformersReference(spec, torch.device(plan.device)).embed
+        reference = "transformers in fp32"
     except Unavailable as error:
-        reference, why = _OwnReference(spec, options), f" ({error})"
-    counts = [len(tokens.ids) for tokens in spec.tokenize(prompts)]
-    mask, taps = torch.from_numpy(spec.recipe.mask(counts, spec.max_length)), len(spec.taps)
+        embed, reference = on_torch_ops, f"flux2-te's torch ops in fp32 ({error})"
+    mask, taps = torch.from_numpy(spec.mask(spec.tokenize.count(prompts))), len(spec.taps)
     rounding = torch.finfo(embeds.dtype).eps / 2  # of what is stored
     with explaining_gpu_errors("the reference does not fit; use --device cpu"):
-        truth = reference.embed(prompts, "fp32")
+        truth = embed(prompts, "fp32")
         ours = group_errors(embeds, truth, mask, taps)
         if precision == "fp32":
             measure, limits = "worst", [FP32_WORST + rounding] * len(ours)
         else:
-            peer = reference.embed(prompts, precision).to(torch.bfloat16).to(embeds.dtype)
+            peer = embed(prompts, precision).to(torch.bfloat16).to(embeds.dtype)
             measure = "mean"
             limits = [
                 TIMES_THE_PEER * group.mean for group in group_errors(peer, truth, mask, taps)
@@ -82,4 +72,4 @@ def judge(
         Verdict(spec.taps[group.slot], group, measure, limit)
         for group, limit in zip(ours, limits, strict=True)
     ]
-    return f"{reference.name} in fp32{why}", verdicts
+    return reference, verdicts

@@ -112,18 +112,14 @@ def _one_layer_at_a_time(trunk: Any, device: torch.device, precision: str) -> It
 
 
 class TransformersReference:
-    name = "transformers"
-
     def __init__(self, spec: Spec, device: torch.device) -> None:
         self._spec, self._device, self._trunk = spec, device, _load(spec)
 
     def embed(self, prompts: Sequence[str], precision: str) -> Tensor:
         spec, tokenizer = self._spec, self._spec.tokenize.copy()
-        side = "left" if spec.recipe.pads_left else "right"
-        tokenizer.enable_truncation(spec.max_length)
-        tokenizer.enable_padding(
-            direction=side, pad_id=spec.tokenize.pad_id, length=spec.max_length
-        )
+        side, length = spec.recipe.pad_side, spec.tokenize.limit
+        tokenizer.enable_truncation(length)
+        tokenizer.enable_padding(direction=side, pad_id=spec.tokenize.pad_id, length=length)
         batch = tokenizer.encode_batch(
             list(map(spec.recipe.render, prompts)), add_special_tokens=False
         )

@@ -10,6 +10,7 @@ from flux2_te.bench.kernels import Ceilings, measure_kernel
 from flux2_te.bench.library import Part, measure_part
 from flux2_te.checkpoint.synthetic import SHAPES
 from flux2_te.config.options import Options
+from flux2_te.config.recipes import KLEIN
 from flux2_te.planning.plan import Machine, make_plan
 
 
@@ -34,7 +35,7 @@ def test_without_a_gpu_it_times_the_torch_backend_and_says_so(cli):
 
 @pytest.mark.parametrize("factor", [1.001, float("nan")])
 def test_a_wrong_kernel_gets_no_time(factor):
-    plan = replace(make_plan(Options(), Machine(), SHAPES["tiny"], (1,)), backend="triton")
+    plan = replace(make_plan(Options(), Machine(), SHAPES["tiny"], KLEIN), backend="triton")
     right = Case("copy", torch.ones(4, 4), lambda x, _: x + 0, lambda x, _: x + 0, moved_bytes=128)
     wrong = replace(right, ours=lambda x, _: x * factor)
     rows = [measure_kernel(case, [None], 1, plan, Ceilings(1, 1)) for case in (right, wrong)]

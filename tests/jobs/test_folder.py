@@ -87,7 +87,7 @@ def test_a_dataloader_with_workers(encoded):
 def test_with_nothing_to_do_no_weights_are_loaded_or_read(encoded, monkeypatch):
     encoded()
     before = manifest()
-    monkeypatch.setattr("flux2_te.jobs.writer.load_for_job", None)
+    monkeypatch.setattr("flux2_te.jobs.writer.start_job", None)
     monkeypatch.setattr("flux2_te.checkpoint.tensors.FileTensor.digest", None)
     assert encoded() == 0 and manifest() == before
 
@@ -176,7 +176,7 @@ def test_a_dry_run_reports_and_writes_nothing(cli, command, folder):
 
 @pytest.mark.parametrize("output", ["out/", "all.npy"])
 def test_a_job_that_cannot_succeed_stops_before_it_loads(cli, command, monkeypatch, output):
-    monkeypatch.setattr("flux2_te.runtime.engine.start", None)
+    monkeypatch.setattr("flux2_te.runtime.build.build_engine", None)
     result = cli(*command, "-o", output, "--on-long", "error")
     assert result.code == 1 and "in.jsonl, line 5" in result.err
     usage = shutil.disk_usage(".")._replace(free=20_000)

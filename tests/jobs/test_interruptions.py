@@ -121,13 +121,13 @@ def test_a_disk_that_fills_midway(cli):
 
 FAULT = """
 import itertools, torch, flux2_te.cli
-from flux2_te.runtime.trunk import Trunk
-run, calls = Trunk.run, itertools.count()
+from flux2_te.runtime.engine import Engine
+run, calls = Engine.run, itertools.count()
 def faulty(self, prompts):
     if next(calls) == 20:
         torch._assert_async(torch.zeros((), device="cuda"))
     return run(self, prompts)
-Trunk.run = faulty
+Engine.run = faulty
 flux2_te.cli.run()
 """
 

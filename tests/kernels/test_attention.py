@@ -48,7 +48,7 @@ def test_ragged_prompts(dtype, heads, kv_heads, head_size, normed):
         spans.append(Span(total, count, keys))
         total += count
     qkv = randn(total, config.q_width + 2 * config.kv_width, dtype=dtype)
-    for start, count, keys in spans:
+    for start, count, keys, *_ in spans:
         qkv[start + keys : start + count, config.q_width :] = torch.nan  # must never be read
     gains = [
         torch.rand(head_size, device=DEVICE).add(0.5).to(dtype) if normed else None for _ in "qk"
@@ -59,7 +59,7 @@ def test_ragged_prompts(dtype, heads, kv_heads, head_size, normed):
     tiles = set(tiles_for(head_size * dtype.itemsize))
     outs = [attention(qkv, gains[0], rotary, rows, config, CARD, tile) for tile in tiles]
 
-    for start, count, keys in spans:
+    for start, count, keys, *_ in spans:
         k, mixed = expected_for(before[start : start + count], keys, gains, config)
         assert_rows_close(qkv[start : start + keys, config.q_width :][:, : config.kv_width], k)
         for out in outs:

@@ -65,7 +65,7 @@ def test_only_blocks_with_keys_get_k_and_v(scaled):
     out = poisoned(977, 592)
     matmul.qkv_matmul(x, scales, matrix, out, 240, Rows.on(DEVICE, spans), SMALL_HOPPER)
     assert_rows_close(out[:, :240], product[:, :240])
-    for start, _, keys in spans:
+    for start, _, keys, *_ in spans:
         assert_rows_close(out[start : start + keys], product[start : start + keys])
     assert out[128:384, 256:].isnan().all()
 

@@ -5,6 +5,7 @@ import pytest
 from flux2_te import Flux2TEError
 from flux2_te.checkpoint.synthetic import SHAPES
 from flux2_te.config.options import Options
+from flux2_te.config.recipes import DEV, KLEIN
 from flux2_te.planning.machine import probe
 from flux2_te.planning.plan import Gpu, Machine, make_plan
 
@@ -15,7 +16,7 @@ NO_COMPILER = replace(H100, triton_problem="no C compiler")
 
 
 def plan(machine, config=SHAPES["klein-4b"], **options):
-    return make_plan(Options(**options), machine, config, (9, 18, 27))
+    return make_plan(Options(**options), machine, config, KLEIN)
 
 
 @pytest.mark.parametrize(
@@ -72,10 +73,10 @@ def test_a_missing_compiler_is_seen(monkeypatch, tmp_path):
     ("name", "taps", "gib"), [("klein-4b", 27, 2), ("klein-9b", 27, 3), ("dev", 30, 6)]
 )
 def test_what_does_not_fit_is_streamed_in_batches_that_hide_the_copy(name, taps, gib):
-    def made(host, **options):
-        machine = replace(H100, host_bytes=host * 2**30)
+    def made(host, prompt_count=None):
+        machine, recipe = replace(H100, host_bytes=host * 2**30), replace(KLEIN, taps=(1, 2, taps))
         return make_plan(
-            Options(max_memory=gib * 2**30, **options), machine, SHAPES[name], (1, 2, taps)
+            Options(max_memory=gib * 2**30), machine, SHAPES[name], recipe, prompt_count
         )
 
     assert made(128).streamed_layers == taps and made(128).batch_size >= 30
@@ -83,6 +84,11 @@ def test_what_does_not_fit_is_streamed_in_batches_that_hide_the_copy(name, taps,
     assert not made(4).pinned  # the host need not hold the model
     assert not made(128, prompt_count=1).pinned
     assert made(128, prompt_count=1).streamed_layers < taps
+
+
+def test_graphs_need_rows_that_do_not_vary():
+    assert not make_plan(Options(), H100, SHAPES["dev"], DEV).graphs
+    assert make_plan(Options(), H100, SHAPES["dev"], replace(DEV, layout=KLEIN.layout)).graphs
 
 
 def test_too_little_memory_is_an_error():

@@ -10,8 +10,9 @@ import torch
 from flux2_te import Encoder, Flux2TEError
 from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options
-from flux2_te.runtime.engine import start
+from flux2_te.runtime.start import start
 from flux2_te.spec import resolve
+from flux2_te.verify.accuracy import row_errors
 from tests import mistral
 from tests import references as ref
 
@@ -34,7 +35,7 @@ def need(gib=0, capability=(8, 0)):
 def two_layers(data, **options):
     """An engine with klein-4b's widths."""
     options = Options(tokenizer=str(data / "qwen3-tokenizer"), layers=(1, 2), **options)
-    return start(resolve(options, RandomCheckpoint("4b", SHAPES["klein-4b"])), options)
+    return start(resolve(options, RandomCheckpoint("4b", SHAPES["klein-4b"])))
 
 
 @pytest.mark.full_size
@@ -94,12 +95,12 @@ def test_no_length_or_batch_compiles_anew_and_graphs_wait_for_a_repeat(
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)
     batches = [[" cat" * (37 * size)] + ["a fox"] * (size - 1) for size in (1, 2, 3, 4, 7, 16)]
     eager = [encoder.encode(batch).prompt_embeds for batch in batches]
-    assert len(engine.trunk.graphs) == 0
+    assert len(engine.graphs) == 0
     for batch, expected in [*zip(batches, eager, strict=True)] * 2:
         other = encoder.encode([*["a hound, " * 60] * (len(batch) - 1), batch[-1]]).prompt_embeds
         assert torch.equal(other[-1], expected[-1])
         assert torch.equal(encoder.encode(batch).prompt_embeds, expected)
-    assert 0 < len(engine.trunk.graphs) <= 4
+    assert 0 < len(engine.graphs) <= 4
     assert compiled == []
 
 
@@ -123,8 +124,38 @@ def test_a_graph_can_be_captured_by_a_thread_that_has_run_nothing():
 
     encoder = Encoder.load("tiny", max_length=48)
     first = encoder.encode("a fox").prompt_embeds
+    assert len(encoder._engine.graphs) == 0
     with ThreadPoolExecutor(1) as pool:
         assert torch.equal(pool.submit(encoder.encode, "a fox").result().prompt_embeds, first)
+    assert len(encoder._engine.graphs) == 1
+
+
+@pytest.mark.parametrize("fault", ["a wait", "an error"])
+def test_a_broken_capture_leaves_the_encoder_and_its_host_working(monkeypatch, caplog, fault):
+    from flux2_te.runtime import engine
+
+    encoder, forward = Encoder.load("tiny", max_length=48), engine.forward
+    stream, reference = torch.cuda.current_stream(), Encoder.load("tiny", max_length=48)
+    expected = [reference.encode(f"fox {n}").prompt_embeds for n in range(4)]
+    for _ in range(2):
+        pair = encoder.encode(["a", "b"]).prompt_embeds
+
+    def disturbed(*arguments):
+        forward(*arguments)
+        if torch.cuda.is_current_stream_capturing():
+            if fault == "an error":
+                raise RuntimeError("a kernel failed")
+            torch.cuda.synchronize()
+
+    monkeypatch.setattr(engine, "forward", disturbed)
+    for n, embeds in enumerate(expected):
+        assert torch.equal(encoder.encode(f"fox {n}").prompt_embeds, embeds)
+    assert caplog.text.count("could not be captured") == 1 and len(encoder._engine.graphs) == 1
+    assert torch.equal(encoder.encode(["b", "a"]).prompt_embeds, pair.flip(0))
+    assert torch.cuda.current_stream() == stream and torch.rand(2**27, device="cuda").sum() > 0
+    held = torch.cuda.memory_reserved()
+    encoder._engine.release_scratch()
+    assert torch.cuda.memory_reserved() <= held - 2**29
 
 
 def test_the_torch_backend_on_a_card(qwen):
@@ -136,11 +167,19 @@ def test_the_torch_backend_on_a_card(qwen):
 
 
 def test_calls_on_different_streams(qwen):
-    encoder = Encoder.load(qwen)
-    expected = encoder.encode("a fox").prompt_embeds
-    for _ in range(3):
+    prompts = [f"fox {'x' * n}" for n in range(12)]
+    encoder, reference = Encoder.load(qwen), Encoder.load(qwen)
+    expected = [reference.encode(prompt).prompt_embeds for prompt in prompts]
+    for prompt, embeds in zip(prompts[:6], expected, strict=False):
         with torch.cuda.stream(torch.cuda.Stream()):
-            assert torch.equal(encoder.encode("a fox").prompt_embeds, expected)
+            assert torch.equal(encoder.encode(prompt).prompt_embeds, embeds)
+    results = []
+    for tokens in encoder._engine.spec.tokenize(prompts[6:]):  # with no wait between them
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**7 * (len(results) % 2))
+            results.append(encoder._engine.run([tokens.ids])[0])
+    torch.cuda.synchronize()
+    assert torch.equal(torch.cat(results), torch.cat(expected[6:]))
 
 
 def test_a_broken_compiler_falls_back_and_says_why(folder, tmp_path):
@@ -151,26 +190,30 @@ def test_a_broken_compiler_falls_back_and_says_why(folder, tmp_path):
     assert "with torch ops: Triton failed to start" in run.stderr
 
 
-def test_out_of_memory_shrinks_a_jobs_batches_and_is_an_error_in_the_library(data):
+def test_out_of_memory_halves_the_batches_of_a_job_and_of_a_call(data, caplog):
     from flux2_te.runtime.pipeline import Pipeline
 
     need(10)
     engine, written = two_layers(data, batch_size=32), {}
-    expected = Encoder(engine).encode("a fox").prompt_embeds.cpu().float().flatten()
-    engine.trunk.release_scratch()
+    prompts = [f"{n} foxes" + " and a cat" * n for n in range(50)]
+    expected = Encoder(engine).encode(prompts).prompt_embeds.cpu()
+    engine.release_scratch()
     total = torch.cuda.get_device_properties(0).total_memory
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 3e8) / total)
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 4e8) / total)
     try:
-        with pytest.raises(Flux2TEError, match="ran out of memory"):
-            Encoder(engine).encode(["a fox"] * 32)
-        Pipeline(engine).encode(["a fox"] * 50, lambda n, raw: written.update({n: bytearray(raw)}))
+        Pipeline(engine).encode(prompts, lambda n, raw: written.update({n: bytearray(raw)}))
+        assert "going on in batches" in caplog.text
+        caplog.clear()
+        called = Encoder(engine).encode(prompts[:24]).prompt_embeds.cpu()
+        assert "going on in batches" in caplog.text
+        with pytest.raises(Flux2TEError, match="fewer prompts in one call"):
+            Encoder(engine).encode(prompts * 4)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert sorted(written) == list(range(50))
-    for raw in written.values():
-        assert (
-            torch.frombuffer(raw, dtype=torch.bfloat16) - expected
-        ).norm() < 0.01 * expected.norm()
+    rows = torch.stack([torch.frombuffer(written[n], dtype=torch.bfloat16) for n in range(50)])
+    assert row_errors(rows, expected.flatten(1)).max() < 0.01
+    assert row_errors(called.flatten(1), expected[:24].flatten(1)).max() < 0.01
+    assert row_errors(rows.roll(1, 0), expected.flatten(1)).min() > 0.05
 
 
 @pytest.mark.full_size
@@ -182,7 +225,7 @@ def test_devs_real_widths_agree_with_diffusers(tmp_path):
     options = Options(layers=(4, 8, 11))
     config = replace(SHAPES["dev"], depth=12, vocabulary=272)
     spec = resolve(options, RandomCheckpoint("dev", config))
-    out = Encoder(start(spec, options)).encode(mistral.PROMPTS)
+    out = Encoder(start(spec)).encode(mistral.PROMPTS)
     (tmp_path / "t.json").write_bytes(spec.checkpoint.tokenizer(spec.recipe)[0])
     model = peers.transformers_model(spec, torch.device("cuda"), torch.bfloat16)
     peer = mistral.diffusers_embeds(model, tmp_path / "t.json", taps=spec.taps)

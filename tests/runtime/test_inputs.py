@@ -1,20 +1,35 @@
 import random
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from flux2_te.checkpoint.tensors import Table
+from flux2_te.config.layouts import padded_right
+from flux2_te.model.rows import FIRST_COMPUTED
 from flux2_te.runtime.inputs import Embedder
 
 
-def test_every_row_gets_its_tokens_vector_as_the_kept_ones_turn_over():
+@pytest.mark.parametrize("prefix", [[], [1, 2, 3]])
+def test_every_row_gets_its_tokens_vector_as_the_kept_ones_turn_over(prefix):
     rng, table = random.Random(0), torch.arange(300.0).view(100, 3)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     plan = SimpleNamespace(kept_vectors=0, batch_size=3, arithmetic="fp32", device=device)
-    embedder = Embedder(Table.of(table), pad_id=7, length=6, pads_left=False, plan=plan)
+    tokenize = SimpleNamespace(pad_id=7, limit=6, prefix=prefix)
+    spec = SimpleNamespace(tokenize=tokenize, layout=lambda tokens: padded_right(tokens, 6))
+    embedder = Embedder(Table.of(table), spec, plan)
+
+    def prompt():
+        """It may begin with any part of the prefix, or be no more than that."""
+        ids = prefix[: rng.randint(0, 3)] + rng.choices(range(100), k=6)
+        return ids[: rng.randint(1, 6)]
+
     for _ in range(200):
-        prompts = [rng.choices(range(100), k=rng.randint(1, 6)) for _ in range(rng.randint(1, 3))]
+        prompts = [prompt() for _ in range(rng.randint(1, 3))]
         batch = embedder.pack(prompts)
-        x, rows = embedder.unpack(batch, batch.packed.to(device))
+        x, rows, sources = embedder.unpack(batch, batch.packed.to(device))
+        assert bool(len(sources)) == bool(prefix)
+        x = x[sources - FIRST_COMPUTED] if prefix else x
         assert torch.equal(x.cpu(), table[[i for ids in prompts for i in [*ids, *[7] * 6][:6]]])
-        assert rows.device_spans[2::3].tolist() == [len(ids) for ids in prompts]
+        _, _, keys, shared, *_ = rows.device_spans.view(-1, 6)[-len(prompts) :].T
+        assert (keys + shared).tolist() == list(map(len, prompts)) and keys.min() > 0

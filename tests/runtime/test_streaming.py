@@ -2,6 +2,7 @@
 
 import gc
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,10 +11,12 @@ from flux2_te import Encoder
 from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options
 from flux2_te.planning.machine import probe
-from flux2_te.runtime.engine import start
-from flux2_te.runtime.streaming import spread_evenly
+from flux2_te.runtime.loading import blank_layer, fill_layer
+from flux2_te.runtime.start import start
+from flux2_te.runtime.streaming import StreamedLayers, spread_evenly
 from flux2_te.spec import resolve
 from tests import references as ref
+from tests.runtime import pretend
 
 
 def test_streamed_layers_are_distinct_and_evenly_spread():
@@ -21,6 +24,39 @@ def test_streamed_layers_are_distinct_and_evenly_spread():
     for count in range(1, 41):
         for some in range(count + 1):
             assert len(set(spread_evenly(some, count)) & set(range(count))) == some
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("streamed", [1, 3, 7])
+def test_a_buffer_is_refilled_only_once_its_layer_has_been_computed(monkeypatch, streamed, pinned):
+    compute, recorded = pretend.streams(monkeypatch)
+    spec, cpu = resolve(Options("tiny", layers=(7,))), torch.device("cpu")
+    blank = partial(blank_layer, spec.config, "fp8", cpu)
+    whole = [fill_layer(blank(), spec.tensors, index) for index in range(7)]
+    slots = [None if n in spread_evenly(streamed, 7) else layer for n, layer in enumerate(whole)]
+    buffers = [blank(), blank()]
+    layers = StreamedLayers(slots, buffers, spec.tensors, cpu)
+    assert recorded == [(buffer.storage.data_ptr(), layers._stream) for buffer in buffers]
+    if pinned:
+        layers.pin()
+        monkeypatch.setattr("flux2_te.runtime.streaming.layer_reads", None)
+    next(iter(layers))  # a pass that is abandoned, as on an error
+    compute.awaited.clear()
+    seen = []
+
+    def read(layer, before):
+        """A pending addition reads the scales of the layer before."""
+        return [layer.mlp_gain.tolist(), layer.qkv.scales.tolist(), before.down.scales.tolist()]
+
+    for _ in range(2):
+        before = whole[0]
+        for layer in layers:
+            layers._fetcher.submit(int).result()  # every refill that may start has ended
+            compute.queue.append(lambda pair=(layer, before): seen.append(read(*pair)))
+            before = layer
+    compute.run_to(14)
+    assert seen == list(map(read, whole, [whole[0], *whole])) * 2
+    assert compute.awaited == [layers._stream] * 2 * streamed
 
 
 @pytest.mark.gpu
@@ -35,16 +71,16 @@ def test_streaming_changes_no_bit(tmp_path, monkeypatch, precision, host_bytes):
     prompts = [f"fox {n}" for n in range(10)]
     expected = Encoder.load(tmp_path, **options).encode(prompts).prompt_embeds
     monkeypatch.setattr(
-        "flux2_te.runtime.engine.probe", lambda d: replace(probe(d), host_bytes=host_bytes)
+        "flux2_te.runtime.build.probe", lambda d: replace(probe(d), host_bytes=host_bytes)
     )
     mib = {"bf16": 300, "fp8": 460, "fp32": 330}[precision]
     encoder = Encoder.load(tmp_path, max_memory=f"{mib}MiB", **options)
     plan = encoder._engine.plan
     assert plan.streamed_layers > 4 and plan.pinned == bool(host_bytes)
-    next(iter(encoder._engine.trunk.weights.layers))  # a pass that is abandoned, as on an error
+    next(iter(encoder._engine.weights.layers))  # a pass that is abandoned, as on an error
     assert torch.equal(encoder.encode(prompts).prompt_embeds, expected)
 
-    layers = encoder._engine.trunk.weights.layers
+    layers = encoder._engine.weights.layers
 
     def stalling():
         """Lets each refill finish before the next layer starts, as a slow host would."""
@@ -52,7 +88,7 @@ def test_streaming_changes_no_bit(tmp_path, monkeypatch, precision, host_bytes):
             layers._fetcher.submit(torch.cuda.synchronize).result()
             yield layer
 
-    encoder._engine.trunk.weights = replace(encoder._engine.trunk.weights, layers=stalling())
+    encoder._engine.weights = replace(encoder._engine.weights, layers=stalling())
     assert torch.equal(encoder.encode(prompts[:2]).prompt_embeds, expected[:2])
 
 
@@ -62,7 +98,7 @@ def test_streaming_changes_no_bit(tmp_path, monkeypatch, precision, host_bytes):
 def test_real_shapes_under_a_capped_allocator(name, gib, monkeypatch):
     if torch.cuda.mem_get_info()[0] < 50 * 2**30:
         pytest.skip("needs 50 GiB of free GPU memory for the resident run")
-    monkeypatch.setattr("flux2_te.runtime.engine.probe", lambda d: replace(probe(d), host_bytes=0))
+    monkeypatch.setattr("flux2_te.runtime.build.probe", lambda d: replace(probe(d), host_bytes=0))
     spec = resolve(Options(), RandomCheckpoint(name, replace(SHAPES[name], vocabulary=272)))
 
     def tidy():
@@ -74,7 +110,7 @@ def test_real_shapes_under_a_capped_allocator(name, gib, monkeypatch):
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + gib * 2**30) / total)
     try:
-        engine = start(spec, Options(max_memory=gib * 2**30))
+        engine = start(spec.using(max_memory=gib * 2**30))
         size = engine.plan.batch_size
         prompts = [f"{n} " + "x" * 500 for n in range(size)]
         streamed = [Encoder(engine).encode(prompts).prompt_embeds.cpu() for _ in range(2)]
@@ -83,5 +119,5 @@ def test_real_shapes_under_a_capped_allocator(name, gib, monkeypatch):
         torch.cuda.set_per_process_memory_fraction(1.0)
     del engine
     tidy()
-    resident = Encoder(start(spec, Options(batch_size=size))).encode(prompts).prompt_embeds.cpu()
+    resident = Encoder(start(spec.using(batch_size=size))).encode(prompts).prompt_embeds.cpu()
     assert all(torch.equal(embeds, resident) for embeds in streamed)

@@ -19,6 +19,7 @@ from safetensors.torch import load
 
 from flux2_te import Encoder, Flux2TEError
 from flux2_te.serve.batcher import MAX_WAITING, Batcher, Busy
+from flux2_te.tokenizer.tokens import Tokens
 from flux2_te.verify.accuracy import row_errors
 from tests import mistral
 from tests import references as ref
@@ -186,7 +187,7 @@ def test_a_taken_port_and_a_model_that_cannot_load_end_it(refused, cli):
 
 def test_waiting_prompts_share_batches_up_to_the_queues_limit(encoder, monkeypatch):
     engine, sizes, entered, go = encoder._engine, [], threading.Event(), threading.Event()
-    run = engine.trunk.run
+    run = engine.run
 
     def held(prompts):
         sizes.append(len(prompts))
@@ -198,12 +199,12 @@ def test_waiting_prompts_share_batches_up_to_the_queues_limit(encoder, monkeypat
     with Batcher(lambda: engine, print) as batcher:
         while batcher.engine is None:
             time.sleep(0.01)
-        monkeypatch.setattr(engine.trunk, "run", held)
-        futures = batcher.submit(["alone"], [[1]])
+        monkeypatch.setattr(engine, "run", held)
+        futures = batcher.submit([Tokens("alone", [1], 1)])
         entered.wait()
-        futures += [batcher.submit(["a"], [[n]])[0] for n in range(MAX_WAITING)]
+        futures += [batcher.submit([Tokens("a", [n], 1)])[0] for n in range(MAX_WAITING)]
         with pytest.raises(Busy, match="queue is full"):
-            batcher.submit(["a"], [[1]])
+            batcher.submit([Tokens("a", [1], 1)])
         go.set()
     size = engine.plan.batch_size
     assert sizes == [1] + [size] * (MAX_WAITING // size)

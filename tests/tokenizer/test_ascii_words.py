@@ -2,13 +2,15 @@
 
 import json
 import random
+import tracemalloc
 
 import pytest
-from tokenizers import Tokenizer, normalizers
+from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
 from flux2_te.checkpoint.synthetic import byte_tokenizer
+from flux2_te.checkpoint.vocabulary import byte_level_bpe
 from flux2_te.config.recipes import KLEIN
-from flux2_te.tokenizer.ascii_words import AsciiWords
+from flux2_te.tokenizer.ascii_words import QWEN_SPLIT, AsciiWords
 
 
 @pytest.fixture
@@ -53,3 +55,15 @@ def test_other_text_and_other_tokenizers_are_declined(tokenizer):
     tokenizer.normalizer = normalizers.Lowercase()
     assert AsciiWords(tokenizer).encode("A") is None
     assert AsciiWords(Tokenizer.from_buffer(byte_tokenizer())).encode("a") is None
+
+
+def test_long_words_are_not_kept():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    definition = byte_level_bpe({c: i for i, c in enumerate(alphabet)}, [], ["<s>"], QWEN_SPLIT)
+    rng, words = random.Random(0), AsciiWords(Tokenizer.from_buffer(definition))
+    texts = ["".join(rng.choices("abc", k=5000)) for _ in range(40)]
+    tracemalloc.start()
+    assert all(len(words.encode(text)) == 5000 for text in texts)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 100_000  # their ids alone take 1.6 MB

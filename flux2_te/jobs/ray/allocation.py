@@ -1,13 +1,12 @@
 """How many workers there are, and what each is given. Pure functions, with no Ray."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from flux2_te.config.options import Options
-from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError
 from flux2_te.planning.memory import STREAMED_BATCH
-from flux2_te.planning.plan import HOST_BATCH, Machine, make_plan
+from flux2_te.planning.plan import HOST_BATCH, Machine
+from flux2_te.spec import Spec
 
 _CHUNK_ON_GPU = 480  # prompts; two seconds of an H100. A killed worker redoes two chunks
 _CHUNK_ON_CPU = 16
@@ -23,38 +22,36 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Seats:
+class Allocation:
     count: int
     threads: int | None  # of each CPU worker; None for workers with a GPU each
     nodes: Sequence[Node]  # those that a worker may land on
 
 
-def seat(asked: int | None, device: str, nodes: Sequence[Node], owner: str) -> Seats:
+def allocate(asked: int | None, device: str, nodes: Sequence[Node], owner: str) -> Allocation:
     gpus = sum(node.gpus for node in nodes)
     if device == "cuda" and not gpus:
         raise Flux2TEError(f"--device cuda: {owner} has no GPUs")
     if device != "cpu" and gpus:
         if asked and asked > gpus:
             raise Flux2TEError(f"--workers {asked}: each needs a GPU, and {owner} has {gpus}")
-        return Seats(asked or gpus, None, [node for node in nodes if node.gpus])
+        return Allocation(asked or gpus, None, [node for node in nodes if node.gpus])
     count = asked or max(sum(node.cpus > 0 for node in nodes), 1)
     for threads in range(max(node.cpus for node in nodes), 0, -1):
         if sum(node.cpus // threads for node in nodes) >= count:
-            return Seats(count, threads, [node for node in nodes if node.cpus >= threads])
+            return Allocation(count, threads, [node for node in nodes if node.cpus >= threads])
     cpus = sum(node.cpus for node in nodes)
     raise Flux2TEError(f"--workers {count}: each needs a CPU, and {owner} has {cpus}")
 
 
-def common_precision(
-    options: Options, cards: Sequence[Machine], config: Config, taps: tuple[int, ...]
-) -> str:
+def common_precision(spec: Spec, cards: Sequence[Machine]) -> str:
     """One for the whole job, since it is part of every file's name. No cards means CPUs.
 
     Making each card's plan also refuses, while the folder is untouched, what a worker would refuse.
     """
-    options = replace(options, device="cuda" if cards else "cpu")
+    spec = spec.using(device="cuda" if cards else "cpu")
     chosen = {
-        make_plan(options, machine, config, taps).precision: machine.gpu and machine.gpu.name
+        spec.plan(machine).precision: machine.gpu and machine.gpu.name
         for machine in cards or [Machine()]
     }
     if len(chosen) > 1:
@@ -63,11 +60,11 @@ def common_precision(
     return next(iter(chosen))
 
 
-def chunk_size(tasks: int, seats: Seats, batch_size: int | None) -> int:
-    """Whole batches, so that each prompt is in the batch that one process would put it in."""
-    on_cpu = seats.threads is not None
+def chunk_size(tasks: int, workers: Allocation, batch_size: int | None) -> int:
+    """Whole batches of `batch_size`, or on a CPU. A card's own size need not divide a chunk."""
+    on_cpu = workers.threads is not None
     unit = batch_size or (HOST_BATCH if on_cpu else STREAMED_BATCH)
     most = min(
-        _CHUNK_ON_CPU if on_cpu else _CHUNK_ON_GPU, tasks // (_CHUNKS_A_WORKER * seats.count)
+        _CHUNK_ON_CPU if on_cpu else _CHUNK_ON_GPU, tasks // (_CHUNKS_A_WORKER * workers.count)
     )
     return max(most // unit, 1) * unit

@@ -19,7 +19,7 @@ _MARK = "FLUX2_TE_RAY_FOLDER"  # inherited, so that even an orphan is known by i
 
 
 @contextmanager
-def janitor(folder: str) -> Iterator[None]:
+def cleaning_up(folder: str) -> Iterator[None]:
     """Ends every process that descends from one started in the block, and removes `folder`."""
     child = subprocess.Popen(
         [sys.executable, __file__, folder],

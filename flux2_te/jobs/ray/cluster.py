@@ -13,7 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 from flux2_te.errors import Flux2TEError
-from flux2_te.jobs.ray.cleanup import janitor
+from flux2_te.jobs.ray.cleanup import cleaning_up
 from flux2_te.jobs.ray.worker import MOST_STARTS
 
 _ANY_RAY = {
@@ -89,7 +89,7 @@ def private(workers: int, gpus: int) -> Iterator[None]:
     parent = os.environ.get("RAY_TMPDIR", "/tmp" if os.name == "posix" else None)
     scratch = os.path.abspath(tempfile.mkdtemp(prefix="flux2-te-", dir=parent))  # noqa: PTH100
     with (
-        janitor(scratch),
+        cleaning_up(scratch),
         kept_private(secrets.token_hex(32)),
         _connected(
             "local",

@@ -1,7 +1,6 @@
 """The driver's side: checks the nodes, hands the tasks to Ray Data, and counts what comes back."""
 
 import io
-import logging
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
@@ -11,19 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from flux2_te.config.options import Options, user_path
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, log
 from flux2_te.jobs.progress import Advance
 from flux2_te.jobs.ray import cluster
-from flux2_te.jobs.ray.allocation import Node, Seats, chunk_size, common_precision, seat
-from flux2_te.jobs.ray.worker import Brief, Worker, check_node, node_cards
+from flux2_te.jobs.ray.allocation import Allocation, Node, allocate, chunk_size, common_precision
+from flux2_te.jobs.ray.worker import Worker, check_node, node_cards
+from flux2_te.jobs.run import Executor
 from flux2_te.jobs.survey import Workers
-from flux2_te.jobs.writer import Order, Store, Task
+from flux2_te.jobs.writer import Destination, Task
 from flux2_te.outputs.atomic import naming_errors, partial_path, remove_partials
 from flux2_te.planning.plan import Machine
 from flux2_te.spec import Spec
 from flux2_te.version import VERSION
-
-log = logging.getLogger("flux2_te")
 
 
 @contextmanager
@@ -43,10 +41,10 @@ def _on_each(nodes: Sequence[Node], function: Callable[[], Any]) -> list[Any]:
 
     def run(version: str, call: bytes) -> tuple[Any, str | None]:  # nested, so it travels whole
         try:
-            from flux2_te.jobs.ray.worker import errand
+            from flux2_te.jobs.ray.worker import run_pickled
         except ImportError as error:
             return None, f"flux2-te {version} is not installed there ({error})"
-        return errand(version, call)
+        return run_pickled(version, call)
 
     remote = ray.remote(num_cpus=0, max_calls=1)(run)
     pending = [
@@ -68,19 +66,19 @@ def _on_each(nodes: Sequence[Node], function: Callable[[], Any]) -> list[Any]:
     return results
 
 
-def _warn_if_busy(seats: Seats) -> None:
+def _warn_if_busy(workers: Allocation) -> None:
     import ray
 
-    kind, wanted = "CPU" if seats.threads else "GPU", seats.count * (seats.threads or 1)
+    kind, wanted = "CPU" if workers.threads else "GPU", workers.count * (workers.threads or 1)
     if (free := ray.available_resources().get(kind, 0)) < wanted:
         log.warning(f"{free:g} {kind}s of the cluster are free, not {wanted}: workers will wait")
 
 
-class RayCrew:
+class Driver(Executor):
     """A private Ray starts only once there is something to encode. `stack` ends either kind."""
 
     def __init__(self, workers: Workers, stack: ExitStack) -> None:
-        self._workers, self._stack = workers, stack
+        self._asked, self._stack = workers, stack
         self._folders: set[Path] = set()
         stack.callback(self._tidy)
 
@@ -89,17 +87,17 @@ class RayCrew:
         for folder in self._folders:
             remove_partials(folder)
 
-    def precision(self, spec: Spec, options: Options) -> str:
-        address = self._workers.address
+    def precision(self, spec: Spec) -> str:
+        address, options = self._asked.address, spec.options
         cards = self._look_here(options) if address is None else self._join(address, options)
-        return common_precision(options, cards, spec.config, spec.taps)
+        return common_precision(spec, cards)
 
     def _look_here(self, options: Options) -> list[Machine]:
         import torch
 
-        count, cards = self._workers.count or 1, node_cards() if options.device != "cpu" else []
+        count, cards = self._asked.count or 1, node_cards() if options.device != "cpu" else []
         here = Node("", "", max(torch.get_num_threads(), count), len(cards))
-        self._seats = seat(count, options.device, [here], "this machine")
+        self._allocation = allocate(count, options.device, [here], "this machine")
         return cards[:count]
 
     def _join(self, address: str, options: Options) -> list[Machine]:
@@ -115,65 +113,61 @@ class RayCrew:
             for node in ray.nodes()
             if node["Alive"]
         ]
-        self._seats = seat(self._workers.count, options.device, nodes, "the cluster")
-        if self._seats.threads:
+        self._allocation = allocate(self._asked.count, options.device, nodes, "the cluster")
+        if self._allocation.threads:
             return []
-        found = _on_each(self._seats.nodes, partial(node_cards, at_least_one=True))
+        found = _on_each(self._allocation.nodes, partial(node_cards, at_least_one=True))
         return [card for cards in found for card in cards]
 
-    def ready(
-        self, spec: Spec, order: Order, store: Store, tasks: Sequence[Task]
-    ) -> Callable[[Advance], None]:
-        options, root, seats = order.options, order.root.absolute(), self._seats
-        size = chunk_size(len(tasks), seats, options.batch_size)
+    def ready(self, spec: Spec, to: Destination, tasks: list[Task]) -> Callable[[Advance], None]:
+        options, root, workers = spec.options, to.root.absolute(), self._allocation
+        size = chunk_size(len(tasks), workers, options.batch_size)
         chunks = [tasks[first : first + size] for first in range(0, len(tasks), size)]
-        seats = replace(seats, count=min(seats.count, len(chunks)))
+        workers = replace(workers, count=min(workers.count, len(chunks)))
         options = replace(
             options,
             model=spec.checkpoint.name,  # a hub id or an absolute path
+            recipe=spec.recipe.name,
             tokenizer=options.tokenizer and str(user_path(options.tokenizer).absolute()),
-            device="cpu" if seats.threads else "cuda",
+            device="cpu" if workers.threads else "cuda",
         )
-        order = replace(order, options=options, root=root, digests=dict(order.digests))
-        brief = Brief(order, partial_path(root))
+        to = replace(to, root=root, digests=dict(to.digests))
+        marker = partial_path(root)
         self._stack.enter_context(redirect_stdout(io.StringIO()))  # Ray prints its events there
         places = {name.rpartition("/")[0] for task in tasks for name in task.names}
         self._folders = {root, *(root / place for place in places)}
         with naming_errors(root):
-            brief.marker.touch()
-        if self._workers.address is None:
-            gpus = 0 if seats.threads else seats.count
-            self._stack.enter_context(cluster.private(seats.count, gpus))
+            marker.touch()
+        if self._asked.address is None:
+            gpus = 0 if workers.threads else workers.count
+            self._stack.enter_context(cluster.private(workers.count, gpus))
         else:
-            for digests in _on_each(seats.nodes, partial(check_node, brief)):
-                order.digests.update(digests)
-            _warn_if_busy(seats)
-        each = f"CPU threads for each: {seats.threads}" if seats.threads else "one for each GPU"
-        log.info(f"starting Ray workers: {seats.count} ({each})")
-        return partial(self._encode, seats, (brief, store, len(tasks), seats.threads), chunks)
+            for digests in _on_each(workers.nodes, partial(check_node, options, to, marker)):
+                to.digests.update(digests)
+            _warn_if_busy(workers)
+        each = f"CPU threads for each: {workers.threads}" if workers.threads else "one for each GPU"
+        log.info(f"starting Ray workers: {workers.count} ({each})")
+        arguments = options, to, marker, len(tasks), workers.threads
+        return partial(self._encode, workers, arguments, chunks)
 
     def _encode(
-        self,
-        seats: Seats,
-        arguments: tuple[Any, ...],
-        chunks: Sequence[Sequence[Task]],
-        advance: Advance,
+        self, workers: Allocation, arguments: tuple, chunks: list[list[Task]], advance: Advance
     ) -> None:
         import ray.data
 
         rows = [{"tasks": pickle.dumps(chunk)} for chunk in chunks]
-        reserved = seats.threads if self._workers.address else 1  # a private Ray counts workers
+        reserved = workers.threads if self._asked.address else 1  # a private Ray counts workers
         reports = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
             Worker,
             fn_constructor_args=arguments,
             batch_size=1,
-            num_cpus=reserved if seats.threads else 0,
-            num_gpus=0 if seats.threads else 1,
+            num_cpus=reserved if workers.threads else 0,
+            num_gpus=0 if workers.threads else 1,
             # A second call at once keeps a card busy while the first one's files are written. On
             # a CPU it would bring a second OpenMP team, which slows both.
             compute=ray.data.ActorPoolStrategy(
-                size=seats.count,
-                max_concurrent_calls_per_actor=1 if seats.threads else 2,
+                size=workers.count,
+                max_concurrent_calls_per_actor=1 if workers.threads else 2,
                 max_tasks_in_flight_per_actor=2,
                 enable_true_multi_threading=True,
             ),

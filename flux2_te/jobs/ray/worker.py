@@ -12,25 +12,17 @@ from logging.handlers import QueueHandler
 from pathlib import Path
 from typing import Any
 
-from flux2_te.checkpoint.identity import WeightFiles
-from flux2_te.errors import Flux2TEError, Flux2TEWarning
-from flux2_te.jobs.writer import Order, Store, Writer, settings_of
+from flux2_te.config.options import Options
+from flux2_te.errors import Flux2TEError, Flux2TEWarning, log
+from flux2_te.jobs.writer import Destination, Writer, settings_of
 from flux2_te.outputs.atomic import partial_path
 from flux2_te.planning.plan import Machine
 from flux2_te.spec import Spec, resolve
 from flux2_te.version import VERSION
 
-log = logging.getLogger("flux2_te")
-
 MOST_STARTS = 3  # of one worker in a row, with no chunk finished
 
 _SUBJECTS = {"weights_sha256": "weights", "tokenizer_sha256": "tokenizer"}
-
-
-@dataclass(frozen=True)
-class Brief:
-    order: Order  # with absolute paths
-    marker: Path  # a file in the folder, which the driver has just made
 
 
 @dataclass(frozen=True)
@@ -51,21 +43,23 @@ def node_cards(at_least_one: bool = False) -> list[Machine]:
     return found
 
 
-def check(brief: Brief) -> Spec:
-    """Refuses unless this machine would write the driver's files into the driver's folder."""
-    order = brief.order
-    if not brief.marker.exists():
+def check(options: Options, to: Destination, marker: Path) -> Spec:
+    """Refuses unless this machine would write the driver's files into the driver's folder.
+
+    `marker` is a file that the driver has just made there.
+    """
+    if not marker.exists():
         raise Flux2TEError(
-            f"it does not see the job's folder at {order.root}. "
+            f"it does not see the job's folder at {to.root}. "
             "The folder must be on a shared file system, at the same path on every node"
         )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", Flux2TEWarning)  # the driver has given them
-        spec = resolve(order.options)
-    known = dict(order.digests)
-    here = settings_of(spec, WeightFiles(spec.tensors).identify(known), order.options)
-    order.digests.update(known)
-    if other := [_SUBJECTS.get(key, key) for key in here if here[key] != order.settings[key]]:
+        spec = resolve(options)
+    known, theirs = dict(to.digests), to.settings
+    here = settings_of(spec, known)
+    to.digests.update(known)
+    if other := [_SUBJECTS.get(key, key) for key in here if here[key] != theirs[key]]:
         raise Flux2TEError(
             f"{spec.checkpoint.name} is not the same there as on the driver's machine "
             f"(different {' and '.join(other)})"
@@ -73,14 +67,14 @@ def check(brief: Brief) -> Spec:
     return spec
 
 
-def check_node(brief: Brief) -> dict[str, str]:
+def check_node(options: Options, to: Destination, marker: Path) -> dict[str, str]:
     """The digests that the check worked out, which spare this node's workers a second read."""
-    check(brief)
-    partial_path(brief.order.root).touch()  # this node may write there
-    return brief.order.digests
+    check(options, to, marker)
+    partial_path(to.root).touch()  # this node may write there
+    return to.digests
 
 
-def errand(version: str, call: bytes) -> tuple[Any, str | None]:
+def run_pickled(version: str, call: bytes) -> tuple[Any, str | None]:
     """A call's result, or its error. Another release might not even unpickle the call."""
     if version != VERSION:
         return None, f"it has flux2-te {VERSION}, and the driver has {version}"
@@ -94,7 +88,9 @@ def errand(version: str, call: bytes) -> tuple[Any, str | None]:
 class Worker:
     """Ray Data's callable. It takes one row that holds a chunk of tasks, and gives one row."""
 
-    def __init__(self, brief: Brief, store: Store, count: int, threads: int | None) -> None:
+    def __init__(
+        self, options: Options, to: Destination, marker: Path, count: int, threads: int | None
+    ) -> None:
         import ray
 
         self._node, self._error = ray.util.get_node_ip_address(), ""
@@ -102,15 +98,15 @@ class Worker:
         log.addHandler(QueueHandler(self._records))
         log.setLevel(logging.INFO)
         actor = ray.get_runtime_context().get_actor_id()
-        self._starts = brief.marker.with_stem(f"{brief.marker.stem}-{actor}")
+        self._starts = marker.with_stem(f"{marker.stem}-{actor}")
         try:
-            spec = check(brief)  # again: Ray may have placed it on a node that joined since
+            spec = check(options, to, marker)  # again: its node may have joined since
             self._count_start()
             if threads:
                 import torch
 
                 torch.set_num_threads(threads)
-            self._writer = Writer(spec, brief.order, store, count)
+            self._writer = Writer(spec, to, count)
         except (Flux2TEError, OSError) as error:
             self._error = str(error)
 

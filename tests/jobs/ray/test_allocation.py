@@ -1,12 +1,16 @@
 import random
+from dataclasses import replace
 
 import pytest
 
 from flux2_te import Flux2TEError
+from flux2_te.checkpoint.synthetic import RandomCheckpoint
 from flux2_te.config.options import Options
+from flux2_te.config.recipes import KLEIN
 from flux2_te.config.shapes import PUBLISHED
-from flux2_te.jobs.ray.allocation import Node, Seats, chunk_size, common_precision, seat
-from flux2_te.planning.plan import Gpu, Machine
+from flux2_te.jobs.ray.allocation import Allocation, Node, allocate, chunk_size, common_precision
+from flux2_te.planning.plan import Gpu, Machine, make_plan
+from flux2_te.spec import resolve
 
 HEAD, SMALL, LARGE = Node("h", "", 0, 0), Node("s", "", 8, 0), Node("l", "", 32, 4)
 H100, T4 = Machine(Gpu("H100", 90, 2**36)), Machine(Gpu("T4", 75, 2**34))
@@ -15,15 +19,15 @@ H100, T4 = Machine(Gpu("H100", 90, 2**36)), Machine(Gpu("T4", 75, 2**34))
 @pytest.mark.parametrize(
     ("asked", "device", "nodes", "expected"),
     [
-        (None, "auto", [HEAD, SMALL, LARGE, LARGE], Seats(8, None, [LARGE, LARGE])),
-        (3, "cuda", [SMALL, LARGE], Seats(3, None, [LARGE])),
-        (None, "auto", [HEAD, SMALL, SMALL], Seats(2, 8, [SMALL, SMALL])),
-        (5, "cpu", [SMALL, LARGE], Seats(5, 8, [SMALL, LARGE])),
-        (2, "cpu", [SMALL, LARGE], Seats(2, 16, [LARGE])),
+        (None, "auto", [HEAD, SMALL, LARGE, LARGE], Allocation(8, None, [LARGE, LARGE])),
+        (3, "cuda", [SMALL, LARGE], Allocation(3, None, [LARGE])),
+        (None, "auto", [HEAD, SMALL, SMALL], Allocation(2, 8, [SMALL, SMALL])),
+        (5, "cpu", [SMALL, LARGE], Allocation(5, 8, [SMALL, LARGE])),
+        (2, "cpu", [SMALL, LARGE], Allocation(2, 16, [LARGE])),
     ],
 )
-def test_seats(asked, device, nodes, expected):
-    assert seat(asked, device, nodes, "it") == expected
+def test_allocations(asked, device, nodes, expected):
+    assert allocate(asked, device, nodes, "it") == expected
 
 
 @pytest.mark.parametrize(
@@ -37,12 +41,16 @@ def test_seats(asked, device, nodes, expected):
 )
 def test_workers_that_would_wait_for_ever_are_refused(asked, device, nodes, message):
     with pytest.raises(Flux2TEError, match=message):
-        seat(asked, device, nodes, "it")
+        allocate(asked, device, nodes, "it")
 
 
 def test_the_precision_suits_every_card():
+    spec = resolve(
+        Options(), RandomCheckpoint("4b", replace(PUBLISHED["klein-4b"], vocabulary=272))
+    )
+
     def settle(cards, **options):
-        return common_precision(Options(**options), cards, PUBLISHED["klein-4b"], (9, 18, 27))
+        return common_precision(spec.using(**options), cards)
 
     assert [settle([]), settle([H100] * 2)] == ["fp32", "bf16"]
     assert settle([H100, T4], precision="fp32") == "fp32"
@@ -60,6 +68,13 @@ def test_chunks_are_whole_batches_and_reach_every_worker():
     draw = random.Random(0)
     for _ in range(500):
         tasks, workers, batch = draw.randint(1, 10**5), draw.randint(1, 64), draw.randint(1, 600)
-        size = chunk_size(tasks, Seats(workers, draw.choice([None, 1]), []), batch)
+        size = chunk_size(tasks, Allocation(workers, draw.choice([None, 1]), []), batch)
         assert size % batch == 0 < size <= max(batch, 480)
         assert size == batch or tasks // size >= workers
+
+
+def test_on_a_card_only_a_given_batch_size_is_sure_to_divide_a_chunk():
+    """The limit that docs/ray.md sets on its promise of the same bits."""
+    config, workers = PUBLISHED["klein-4b"], Allocation(1, None, [])
+    own = make_plan(Options(max_memory=2**31), H100, config, KLEIN).batch_size
+    assert chunk_size(200, workers, None) % own and not chunk_size(200, workers, own) % own

@@ -29,9 +29,9 @@ def scratch(monkeypatch):
 
 def kill_and_find_nothing_left(job, scratch):
     everyone = run.descendants(job)
-    janitor = next(p for p in run.alive(everyone) if "janitor.py" in " ".join(p.cmdline()))
+    cleanup = next(p for p in run.alive(everyone) if "cleanup.py" in " ".join(p.cmdline()))
     job.kill()
-    run.until(lambda: not run.alive([janitor]))
+    run.until(lambda: not run.alive([cleanup]))
     assert not run.alive(everyone) and not list(scratch.iterdir())
     job.communicate()
 
@@ -146,3 +146,15 @@ def test_a_gpu_worker_that_is_killed_gives_the_plain_jobs_files(scratch, cli):
     run.plain(cli, *flags)
     run.assert_same_folder("out", "plain")
     assert flux2_te.load("out")[0]["prompt_embeds"].dtype == torch.bfloat16
+
+
+def test_the_extra_admits_only_the_release_that_these_tests_run_on():
+    import ray
+    from packaging.requirements import Requirement
+    from packaging.version import Version
+
+    project = (Path(__file__).parents[3] / "pyproject.toml").read_text()
+    admitted = Requirement(re.search(r'"(ray\[data].*?)"', project)[1]).specifier
+    major, minor, *_ = Version(ray.__version__).release
+    nearby = [f"{major}.{minor + step}.0" for step in (-1, 0, 1)]
+    assert list(admitted.filter(nearby)) == nearby[1:2]

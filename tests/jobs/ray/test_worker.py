@@ -8,10 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from flux2_te.checkpoint.identity import WeightFiles
 from flux2_te.config.options import Options
-from flux2_te.jobs.ray.worker import MOST_STARTS, Brief, Worker, errand
-from flux2_te.jobs.writer import Order, Task, settings_of
+from flux2_te.jobs.ray.worker import MOST_STARTS, Worker, run_pickled
+from flux2_te.jobs.writer import Destination, Task, settings_of
 from flux2_te.spec import resolve
 from flux2_te.version import VERSION
 from tests import references as ref
@@ -29,11 +28,9 @@ def start(folder, own_qwen, monkeypatch):
     monkeypatch.setattr("ray.get_runtime_context", lambda: SimpleNamespace(get_actor_id=str))
     monkeypatch.setattr(logging.getLogger("flux2_te"), "handlers", [])
     options = Options(str(own_qwen), layers=(2,), max_length=40, precision="fp32", dtype="fp16")
-    spec = resolve(options)
-    settings = settings_of(spec, WeightFiles(spec.tensors).identify({}), options)
+    destination = Destination(folder, store, settings_of(resolve(options), {}), {})
     Path("marker.partial").touch()
-    brief = Brief(Order(options, folder, settings, {}), folder / "marker.partial")
-    return partial(Worker, brief, store, 2, None)
+    return partial(Worker, options, destination, folder / "marker.partial", 2, None)
 
 
 def report(worker):
@@ -61,5 +58,5 @@ def test_a_failed_write_is_reported(start):
 
 
 def test_another_release_is_refused_before_its_call_is_read():
-    assert errand(VERSION, pickle.dumps(partial(abs, -3))) == (3, None)
-    assert "the driver has 0.0.0" in errand("0.0.0", b"no pickle")[1]
+    assert run_pickled(VERSION, pickle.dumps(partial(abs, -3))) == (3, None)
+    assert "the driver has 0.0.0" in run_pickled("0.0.0", b"no pickle")[1]

@@ -1,6 +1,6 @@
-"""The one vector that every row of left padding holds.
+"""The one vector of every pad row that sees no key, as in left padding.
 
-Such a row sees no key, so sdpa gives it zeros, and it is the pad embedding through the MLPs alone.
+sdpa gives such a row zeros, so it is the pad embedding through the MLPs alone.
 It fills most of every result and is computed once, so its arithmetic is always fp32.
 """
 
@@ -23,7 +23,7 @@ def _project(x: Tensor, matrix: Matrix) -> Tensor:
     return product if matrix.bias is None else product + matrix.bias
 
 
-class PadRow:
+class BlindRow:
     def __init__(self, embedding: Tensor, config: Config) -> None:
         self._states, self._eps = [embedding.float()], config.eps
         self._activation = config.activation
@@ -39,7 +39,7 @@ class PadRow:
             self._states.append(x + _project(h, layer.down))
             yield layer
 
-    def joined(self, taps: Sequence[int], final_gain: Tensor | None) -> Tensor:
+    def tapped(self, taps: Sequence[int], final_gain: Tensor | None) -> Tensor:
         *states, last = self._states
         states.append(last if final_gain is None else rms_norm(last, final_gain, self._eps))
-        return torch.cat([states[tap] for tap in taps])
+        return torch.stack([states[tap] for tap in taps])

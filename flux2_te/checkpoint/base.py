@@ -1,0 +1,22 @@
+"""What every kind of checkpoint offers."""
+
+from typing import Protocol
+
+from flux2_te.checkpoint.tensors import Stored
+from flux2_te.config.recipes import Recipe
+from flux2_te.config.shapes import Config
+
+
+class Checkpoint(Protocol):
+    name: str
+    config: Config
+    notice: str | None = None  # what users must be told of every result from these weights
+
+    def pipeline(self) -> str:
+        """The class of the diffusers pipeline that it is part of, if any."""
+        return ""
+
+    def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
+        """The model's own tokenizer.json, and a name for it."""
+
+    def tensors(self, last_tap: int) -> dict[str, Stored]: ...

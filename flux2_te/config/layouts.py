@@ -1,0 +1,25 @@
+"""Which rows a prompt's result needs, and where each lands. It is all that padding means here."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+BLIND = -1  # in `lands`: the pad token with no key to see, which is one vector for all prompts
+
+
+class Layout(NamedTuple):
+    """The rows to compute are the tokens, causal and at positions from 0, and then `pads` more."""
+
+    tokens: int
+    lands: Sequence[int]  # for each row of the result, the computed row that fills it
+    pads: int = 0  # rows of the pad token; they are no keys
+    pad_position: int = 0  # of the first; the others count on
+    pad_keys: int = 0  # how many of the tokens they see
+
+
+def padded_right(tokens: int, length: int) -> Layout:
+    return Layout(tokens, range(length), length - tokens, pad_position=tokens, pad_keys=tokens)
+
+
+def padded_left(tokens: int, length: int) -> Layout:
+    """Rotary depends only on distances, so the text may start at position 0."""
+    return Layout(tokens, [*[BLIND] * (length - tokens), *range(tokens)])

@@ -1,0 +1,49 @@
+"""The step from the checks, which need no torch, to the machine."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING
+
+from flux2_te.config.options import Options
+from flux2_te.kernels import head_start
+from flux2_te.spec import Spec
+
+if TYPE_CHECKING:
+    from flux2_te.runtime.engine import Engine
+
+
+def _before_torch(options: Options) -> None:
+    may_use_triton = options.device not in ("cpu", "mps") and options.backend != "torch"
+    if may_use_triton and "torch" not in sys.modules:
+        head_start.begin()
+
+
+def settle_precision(spec: Spec) -> str:
+    """What `auto` means on this machine. The card is not opened, so it may be full."""
+    if spec.options.precision != "auto":
+        return spec.options.precision
+    _before_torch(spec.options)
+    from flux2_te.planning.machine import probe
+
+    return spec.plan(probe(spec.options.device, idle=True)).precision
+
+
+def start(spec: Spec, prompt_count: int | None = None) -> Engine:
+    """`prompt_count` is given where it is known, so that a short job prepares less."""
+    _before_torch(spec.options)
+    from flux2_te.runtime.build import build_engine
+
+    return build_engine(spec, prompt_count)
+
+
+def start_job(spec: Spec, prompt_count: int | None = None) -> Engine:
+    """The process is the job's own, so torch's cache too is held within --max-memory."""
+    engine, cap = start(spec, prompt_count), spec.options.max_memory
+    if cap and engine.device.type == "cuda":
+        import torch
+
+        total = torch.cuda.get_device_properties(engine.device).total_memory
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(min(cap / total, 1.0), engine.device)
+    return engine
