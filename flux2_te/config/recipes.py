@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,12 @@ from flux2_te.config.layouts import Layout, padded_left, padded_right
 from flux2_te.errors import Flux2TEError, warn
 
 MAX_LENGTH = 512
+
+
+@lru_cache(512)
+def _text_rows(layout: Callable[[int, int], Layout], tokens: int, length: int) -> NDArray[np.bool_]:
+    lands = np.array(layout(tokens, length).lands)
+    return (lands >= 0) & (lands < tokens)
 
 
 @dataclass(frozen=True)
@@ -34,12 +41,10 @@ class Recipe:
 
     def mask(self, token_counts: Sequence[int], length: int) -> NDArray[np.int64]:
         """[prompts, rows]: 1 for text rows."""
-        layouts = [self.layout(min(count, length), length) for count in token_counts]
-        rows = max((len(layout.lands) for layout in layouts), default=length)
-        mask = np.zeros((len(layouts), rows), np.int64)
-        for row, layout in zip(mask, layouts, strict=True):
-            lands = np.array(layout.lands)
-            row[: len(lands)] = (lands >= 0) & (lands < layout.tokens)
+        rows = [_text_rows(self.layout, min(count, length), length) for count in token_counts]
+        mask = np.zeros((len(rows), max(map(len, rows), default=length)), np.int64)
+        for number, row in enumerate(rows):
+            mask[number, : len(row)] = row
         return mask
 
     def has_fixed_rows(self, length: int) -> bool:

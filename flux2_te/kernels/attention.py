@@ -66,8 +66,8 @@ def attention_kernel(
         mixed = tl.zeros([SLOTS, 2 * BLOCK_HALF], tl.float32)
         for block in range(0, shared + tl.minimum(keys, (first + SLOTS - 1) // GROUP + 1), KEYS):
             j = block + tl.arange(0, KEYS)
-            key_rows = tl.where(j < shared, j, start - shared + j)
-            k = qkv + key_rows[:, None] * STRIDE + (HEADS + kv_head) * HEAD
+            k = tl.where(j < shared, qkv, qkv + (start - shared) * STRIDE)[:, None]
+            k += j[:, None] * STRIDE + (HEADS + kv_head) * HEAD
             is_key = j[:, None] < shared + keys
             ka, kb = load_pairs(k, 1, 0, is_key, HALF, BLOCK_HALF, INTERLEAVED)
             v = tl.load(k + KV_HEADS * HEAD + whole, is_key & (whole < HEAD), 0.0)

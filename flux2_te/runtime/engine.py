@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.accelerator import current_stream
 
 from flux2_te.config.layouts import BLIND
 from flux2_te.model.blind_row import BlindRow
@@ -34,8 +35,8 @@ class Engine:
         self._constants = torch.zeros(shape, dtype=DTYPES[plan.dtype], device=self.device)
         self._lacks_blind_row = BLIND in spec.layout(1).lands
         self._lock = threading.Lock()
-        self._cuda = self.device.type == "cuda"
-        self._stream: torch.cuda.Stream | None = None  # the last caller's
+        self._cuda, self._card = self.device.type == "cuda", self.device.index
+        self._stream = -1  # the last caller's, by its number
         self._downloads = torch.cuda.Stream(self.device) if self._cuda else None
 
     def run(self, prompts: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
@@ -44,8 +45,8 @@ class Engine:
         It takes up to the plan's batch size, and on a GPU returns before they are computed.
         """
         with self._lock:
-            if self._cuda and (stream := torch.cuda.current_stream(self.device)) != self._stream:
-                self._move_to(stream)
+            if self._cuda and current_stream(self._card).stream_id != self._stream:
+                self._move_to(torch.cuda.current_stream(self.device))
             batch = self._embedder.pack(prompts)
             if self.graphs is not None:
                 return self.graphs.run(self._compute, batch)
@@ -57,7 +58,7 @@ class Engine:
         graphs = self.graphs.inputs() if self.graphs else []
         for buffer in (self._embedder.vectors, self._constants, *graphs):
             buffer.record_stream(stream)
-        self._stream = stream
+        self._stream = stream.stream_id
 
     def _compute(self, batch: Batch, packed: Tensor) -> tuple[Tensor, ...]:
         taps, layers, final_gain = self.spec.taps, self.weights.layers, self.weights.final_gain

@@ -38,7 +38,7 @@ class Batch:
 
 def _in_common(prefix: Sequence[int], ids: Sequence[int]) -> int:
     """A prompt's start can merge with the prefix's end, and each prompt keeps a row of its own."""
-    return sum(itertools.takewhile(bool, map(operator.eq, prefix, ids[:-1]))) if prefix else 0
+    return sum(itertools.takewhile(bool, map(operator.eq, prefix, ids[:-1])))
 
 
 class Embedder:
@@ -70,9 +70,9 @@ class Embedder:
     def pack(self, prompts: Sequence[Sequence[int]]) -> Batch:
         self._send_vectors({self._pad_id}.union(self._prefix, *prompts))
         count, layouts = len(prompts), [self._layout(len(ids)) for ids in prompts]
-        shared = [_in_common(self._prefix, ids) for ids in prompts]
+        shared = [0] * count
         if prefix := self._prefix:
-            prompts, shared = [prefix, *prompts], [0, *shared]
+            prompts, shared = [prefix, *prompts], [0, *(_in_common(prefix, p) for p in prompts)]
             layouts.insert(0, Layout(len(prefix), lands=()))
         spans = lay_out(layouts, shared)
         table, places, place = describe(spans), array("i"), self._places.__getitem__

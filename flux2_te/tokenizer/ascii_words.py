@@ -7,7 +7,6 @@ cut the words, and the tokenizer's own model encodes each. Any other text or tok
 
 import json
 import re
-from functools import lru_cache
 from typing import Any
 
 from tokenizers import Tokenizer, models
@@ -16,15 +15,12 @@ QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_WORD = re.compile(
-    QWEN_SPLIT.replace(r"\p{L}\p{N}", "A-Za-z0-9")
-    .replace(r"\p{L}", "[A-Za-z]")
-    .replace(r"\p{N}", "[0-9]"),
-    re.ASCII,
-)
+_ASCII_SPLIT = QWEN_SPLIT.replace(r"\p{L}\p{N}", "A-Za-z0-9").replace(r"\p{N}", "[0-9]")
+# The commonest case goes first, which is quicker and matches the same.
+_WORD = re.compile(rf" ?\p{{L}}+|{_ASCII_SPLIT}".replace(r"\p{L}", "[A-Za-z]"), re.ASCII)
 _PLAIN = re.compile(r"[ -~\n]*")
 _BYTE_LEVEL = str.maketrans(" \n", "ĠĊ")  # other printable ASCII stands for itself
-_KEPT_WORDS, _LONGEST_KEPT = 2**15, 24  # under 40 MB together, whatever the text is
+_KEPT_WORDS, _LONGEST_KEPT = 2**16, 16  # under 60 MB together, whatever the text is
 
 
 def _settings(stage: Any) -> dict[str, Any]:
@@ -49,9 +45,7 @@ def _is_qwens(tokenizer: Tokenizer) -> bool:
 
 class AsciiWords:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        model = tokenizer.model
-        self._word = lambda word: [t.id for t in model.tokenize(word.translate(_BYTE_LEVEL))]
-        self._kept_word = lru_cache(_KEPT_WORDS)(self._word)
+        self._model, self._words = tokenizer.model, dict[str, list[int]]()
         self._added = {t.content: i for i, t in tokenizer.get_added_tokens_decoder().items()}
         longest_first = sorted(self._added, key=len, reverse=True)
         self._marker = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
@@ -61,11 +55,19 @@ class AsciiWords:
         """The ids, or None where this way does not apply."""
         if not (self._applies and _PLAIN.fullmatch(text)):
             return None
-        ids, kept = [], self._kept_word
+        ids, kept = [], self._words.get
         for number, part in enumerate(self._marker.split(text)):
             if number % 2:
                 ids.append(self._added[part])
                 continue
             for word in _WORD.findall(part):
-                ids += kept(word) if len(word) <= _LONGEST_KEPT else self._word(word)
+                ids += kept(word) or self._new_word(word)
+        return ids
+
+    def _new_word(self, word: str) -> list[int]:
+        ids = [token.id for token in self._model.tokenize(word.translate(_BYTE_LEVEL))]
+        if len(self._words) >= _KEPT_WORDS:
+            self._words.clear()
+        if len(word) <= _LONGEST_KEPT:
+            self._words[word] = ids
         return ids

@@ -11,6 +11,7 @@ import torch
 from flux2_te import Encoder
 from flux2_te.runtime import engine
 from flux2_te.runtime.isolation import without_tf32
+from flux2_te.verify.accuracy import row_errors
 from tests import references as ref
 
 FLAGS = {"max_length": 64, "layers": (2,), "precision": "fp32"}
@@ -32,11 +33,14 @@ def during_forward(monkeypatch, call):
     monkeypatch.setattr(engine, "forward", lambda *a: (call(), forward(*a)))
 
 
+@pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("backend", ["auto", "torch"])
-def test_tf32_stays_on_for_other_threads_and_reaches_no_result(tmp_path, monkeypatch, backend):
+def test_tf32_stays_on_for_other_threads_and_reaches_no_result(
+    tmp_path, monkeypatch, backend, bias
+):
     if not torch.cuda.is_available() and torch.cpu._is_amx_fp16_supported():
         pytest.skip("this CPU has TF32, and oneDNN has no switch for one thread")
-    ref.save_random_model(tmp_path, attention_bias=True, hidden_size=256, num_hidden_layers=3)
+    ref.save_random_model(tmp_path, attention_bias=bias, hidden_size=256, num_hidden_layers=3)
     encoder, seen = Encoder.load(tmp_path, backend=backend, **FLAGS), []
     expected, x = encoder.encode("a fox").prompt_embeds, torch.randn(256, 256).to(encoder.device)
 
@@ -47,7 +51,9 @@ def test_tf32_stays_on_for_other_threads_and_reaches_no_result(tmp_path, monkeyp
     torch.set_float32_matmul_precision("high")
     during_forward(monkeypatch, lambda: seen.append(elsewhere(observe)))
     embeds = Encoder.load(tmp_path, backend=backend, **FLAGS).encode("a fox").prompt_embeds
-    assert seen == [observe()] and torch.equal(embeds, expected)
+    assert seen == [observe()]
+    # A bias is then added apart, which moves a last bit. TF32 would err by 1e-3.
+    assert row_errors(embeds, expected).max() <= 1e-5 * bias
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="asks torch's library by a Linux name")

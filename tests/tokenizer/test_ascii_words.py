@@ -57,11 +57,13 @@ def test_other_text_and_other_tokenizers_are_declined(tokenizer):
     assert AsciiWords(Tokenizer.from_buffer(byte_tokenizer())).encode("a") is None
 
 
-def test_long_words_are_not_kept():
+@pytest.mark.parametrize("letters", ["abc", "abcdefgh "])
+def test_what_is_kept_is_bounded_for_long_words_and_for_many(letters, monkeypatch):
+    monkeypatch.setattr("flux2_te.tokenizer.ascii_words._KEPT_WORDS", 100)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     definition = byte_level_bpe({c: i for i, c in enumerate(alphabet)}, [], ["<s>"], QWEN_SPLIT)
     rng, words = random.Random(0), AsciiWords(Tokenizer.from_buffer(definition))
-    texts = ["".join(rng.choices("abc", k=5000)) for _ in range(40)]
+    texts = ["".join(rng.choices(letters, k=5000)) for _ in range(40)]
     tracemalloc.start()
     assert all(len(words.encode(text)) == 5000 for text in texts)
     held = tracemalloc.get_traced_memory()[0]
