@@ -30,13 +30,11 @@ class BatchEncoder:
         """`flags` are those of `Encoder.load`."""
         if dtype not in _TYPES:
             raise Flux2TEError(f"dtype must be fp32 or fp16, which NumPy has, not {dtype!r}")
-        engine = Encoder.load(model, dtype=dtype, **flags)._engine
-        from flux2_te.runtime.pipeline import Pipeline
-
-        self._column, self._type, self._pipeline = column, _TYPES[dtype], Pipeline(engine)
+        self._holder = Encoder.load(model, dtype=dtype, **flags)._holder
+        self._column, self._type = column, _TYPES[dtype]
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        column, spec = self._column, self._pipeline.engine.spec
+        column, spec = self._column, self._holder.spec
         if not isinstance(batch, Mapping):
             raise Flux2TEError(
                 f'a batch must be a dict of columns (batch_format="numpy"), '
@@ -59,5 +57,5 @@ class BatchEncoder:
             rows = np.frombuffer(data, self._type).reshape(-1, spec.width)
             embeds[number, : len(rows)] = rows
 
-        self._pipeline.encode(texts, keep)
+        self._holder.write(texts, keep)
         return {**batch, "prompt_embeds": embeds, "attention_mask": mask}

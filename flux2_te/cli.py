@@ -13,6 +13,7 @@ import typer
 from flux2_te.commands.bench import bench
 from flux2_te.commands.encode import encode
 from flux2_te.commands.inspect import inspect
+from flux2_te.commands.install_comfyui import install_comfyui
 from flux2_te.commands.serve import serve
 from flux2_te.commands.verify import verify
 from flux2_te.errors import Flux2TEError, Flux2TEWarning, log, printable
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (encode, serve, inspect, verify, bench):
+for command in (encode, serve, inspect, verify, bench, install_comfyui):
     app.command()(command)
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import MAX_LENGTH
 from flux2_te.errors import Flux2TEError
+from flux2_te.runtime.holder import Holder
 from flux2_te.runtime.start import start
 from flux2_te.spec import resolve
 from flux2_te.tokenizer.tokens import check_prompt
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     import torch
 
     from flux2_te.runtime.engine import Engine
+
+Pipe = TypeVar("Pipe")
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,12 @@ class Embeddings:
 class Encoder:
     """A loaded text encoder. Make one with `Encoder.load`."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, source: Engine | Holder) -> None:
+        self._holder = source if isinstance(source, Holder) else Holder(source.spec, source)
+
+    @property
+    def _engine(self) -> Engine:
+        return self._holder.engine()
 
     @classmethod
     def load(
@@ -51,7 +58,7 @@ class Encoder:
         dtype: str | None = None,
         max_memory: str | int | None = None,
     ) -> Encoder:
-        """Load a model. The arguments are the flags of `flux2-te encode`.
+        """Load a model, or reach a service. The arguments are the flags of `flux2-te encode`.
 
         Without `dtype`, results are fp32 if the precision is, and bf16 otherwise.
         """
@@ -68,22 +75,50 @@ class Encoder:
             dtype=dtype,
             max_memory=max_memory,
         )
-        return cls(start(resolve(options)))
+        spec = resolve(options)
+        return cls(Holder(spec) if spec.service else start(spec))
 
     @property
     def device(self) -> torch.device:
-        return self._engine.device
+        return self._holder.device
 
     def encode(self, prompts: str | Iterable[str]) -> Embeddings:
         """Encode one prompt or several, in order. Calls from several threads take turns."""
-        from flux2_te.runtime.loop import on_device
-
-        lone = isinstance(prompts, (str, bytes, dict)) or not hasattr(prompts, "__iter__")
-        texts: list[Any] = [prompts] if lone else list(prompts)
-        if not texts:
-            raise Flux2TEError("there are no prompts to encode")
-        for number, text in enumerate(texts, 1):
-            check_prompt(text, f"prompt {number}")
-        tokens, tensors = on_device(self._engine, texts)
-        self._engine.spec.tokenize.warn_of_cuts(((t.text, t.uncut) for t in tokens), "prompt")
+        texts = _listed(prompts)
+        counts, tensors = self._holder.encode(texts)
+        self._holder.spec.tokenize.warn_of_cuts(zip(texts, counts, strict=True), "prompt")
         return Embeddings(*tensors)
+
+    def attach(self, pipe: Pipe) -> Pipe:
+        """Serve as the text encoder of a diffusers FLUX.2 pipeline, which is returned."""
+        from flux2_te.hosts.diffusers import attach
+
+        attach(self._holder, pipe)
+        return pipe
+
+    def unload(self) -> None:
+        """Give back all GPU memory. The next call loads the model again."""
+        self._holder.unload()
+
+    def __enter__(self) -> Encoder:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.unload()
+
+
+def _listed(prompts: Any) -> list[str]:
+    kind = type(prompts).__name__
+    if hasattr(type(prompts), "columns"):
+        raise Flux2TEError(f'a {kind} is a table; pass one column, as in table["prompt"]')
+    if isinstance(prompts, Mapping):
+        raise Flux2TEError(f"prompt 1 is {kind}, not text; pass its values, or one of them")
+    if isinstance(prompts, set | frozenset):
+        raise Flux2TEError(f"a {kind} has no order for the results to follow; pass a list")
+    lone = isinstance(prompts, str | bytes) or not hasattr(prompts, "__iter__")
+    texts = [prompts] if lone else list(prompts)
+    if not texts:
+        raise Flux2TEError("there are no prompts to encode")
+    for number, text in enumerate(texts, 1):
+        check_prompt(text, f"prompt {number}")
+    return texts

@@ -13,7 +13,11 @@ class Flux2TEError(Exception):
     """Bad input, or a request that this machine cannot meet. The message names the cause."""
 
 
-class OutOfMemory(Flux2TEError):
+class NoRoom(Flux2TEError):
+    """The GPU has too little free memory, which may change."""
+
+
+class OutOfMemory(NoRoom):
     def __str__(self) -> str:
         return f"the GPU ran out of memory; {self.args[0]}"
 

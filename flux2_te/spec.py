@@ -6,6 +6,7 @@ costs no download.
 
 import hashlib
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,16 +14,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flux2_te.checkpoint.base import Checkpoint
+from flux2_te.checkpoint.base import Checkpoint, ServedCheckpoint
 from flux2_te.checkpoint.files import FileCheckpoint
 from flux2_te.checkpoint.gguf_file import GgufFile
+from flux2_te.checkpoint.identity import WeightFiles
 from flux2_te.checkpoint.single import SingleFile
 from flux2_te.checkpoint.sources import PRESETS, open_source
 from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.vocabulary import read_tokenizer
+from flux2_te.client.service import ServedTokenizer, Service
 from flux2_te.config.layouts import Layout
-from flux2_te.config.options import Options, join_taps, user_path
+from flux2_te.config.options import Options, is_url, join_taps, user_path
 from flux2_te.config.recipes import RECIPES, Recipe, choose_recipe
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, naming_read_errors, warn
@@ -30,17 +33,46 @@ from flux2_te.planning.plan import Machine, Plan, make_plan
 from flux2_te.tokenizer.tokens import PromptTokenizer
 
 
-@dataclass(frozen=True)
+@dataclass
 class Spec:
     options: Options
     checkpoint: Checkpoint
     recipe: Recipe  # with the taps that were asked for
     tokenize: PromptTokenizer
     tensors: dict[str, Stored]
+    service: Service | None = None  # which then has the weights, and does the work
 
     def using(self, **options: Any) -> "Spec":
         """The same model, with other options for how it runs."""
-        return replace(self, options=replace(self.options, **options))
+        other = copy(self)  # which keeps the fingerprint, once that has been read
+        other.options = replace(self.options, **options)
+        return other
+
+    def variant(self, length: int, recipe: Recipe) -> "Spec":
+        """The same weights and taps, with another length or template."""
+        if (length, recipe) == (self.tokenize.limit, self.recipe):
+            return self
+        if self.service:
+            need = f"--max-length {length}" if recipe == self.recipe else "another template"
+            raise Flux2TEError(f"this needs {need}, which the service at {self.service.url} lacks")
+        spec = self.using(max_length=length)
+        settle_recipe(replace(spec.options, recipe=recipe.name), self.checkpoint)
+        return replace(spec, recipe=recipe, tokenize=self.tokenize.variant(length, recipe))
+
+    def portable_options(self) -> Options:
+        """Options that open the same model in another process, whatever its working folder."""
+        tokenizer = self.options.tokenizer and str(user_path(self.options.tokenizer).absolute())
+        model = self.service.url if self.service else self.checkpoint.name  # a hub id or absolute
+        return replace(self.options, model=model, tokenizer=tokenizer, recipe=self.recipe.name)
+
+    def identity(self) -> tuple[str, ...]:
+        return (self.service.tag,) if self.service else (self.fingerprint, self.tokenize.sha256)
+
+    def weights_sha256(self, known: dict[str, str]) -> str:
+        """Of every byte in use. `known` spares a second read, and is brought up to date."""
+        if self.service:
+            return self.service.weights_sha256
+        return WeightFiles(self.tensors).identify(known)
 
     def plan(self, machine: Machine, prompt_count: int | None = None) -> Plan:
         return make_plan(self.options, machine, self.config, self.recipe, prompt_count)
@@ -67,6 +99,8 @@ class Spec:
     @cached_property
     def fingerprint(self) -> str:
         """Tells models apart by their sizes and a sample of every tensor that is read."""
+        if self.service:
+            return self.service.fingerprint
         config = self.config
         sizes = (config.heads, config.kv_heads, config.head_size, config.eps, config.theta)
         digest = hashlib.sha256(repr(sizes).encode())
@@ -78,6 +112,8 @@ class Spec:
 
 
 def open_checkpoint(model: str) -> Checkpoint:
+    if is_url(model):
+        raise Flux2TEError("this needs the weights themselves, not a service: pass their path")
     if model == "tiny":
         return RandomCheckpoint(model, SHAPES[model])
     path = user_path(model).absolute()  # not resolved: the hub's cache links names to blobs
@@ -88,16 +124,34 @@ def open_checkpoint(model: str) -> Checkpoint:
     return GgufFile(path) if path.suffix.lower() == ".gguf" else SingleFile(path)
 
 
-def resolve(options: Options, checkpoint: Checkpoint | None = None) -> Spec:
+def _served(options: Options) -> Spec:
+    service = Service(options.model_name)
+    service.refuse_others(options)
+    dtype = options.dtype or ("fp32" if service.precision == "fp32" else "bf16")
+    options = replace(options, precision=service.precision, dtype=dtype)
+    recipe = replace(RECIPES[service.recipe], taps=service.taps)
+    checkpoint = ServedCheckpoint(service.name, service.config, service.notice)
+    return Spec(options, checkpoint, recipe, ServedTokenizer(service), {}, service)
+
+
+def _local(options: Options, checkpoint: Checkpoint) -> Spec:
+    recipe = settle_recipe(options, checkpoint)
+    if options.tokenizer is None:
+        found = checkpoint.tokenizer(recipe)
+    else:
+        found = read_tokenizer(user_path(options.tokenizer))
+    tokenize = PromptTokenizer(*found, recipe, checkpoint.config, options.max_length)
+    return Spec(options, checkpoint, recipe, tokenize, checkpoint.tensors(max(recipe.taps)))
+
+
+def resolve(options: Options, checkpoint: Checkpoint | None = None, local: bool = False) -> Spec:
+    """With `local`, a service's URL is refused."""
     with naming_read_errors():
-        checkpoint = checkpoint or open_checkpoint(options.model_name)
-        recipe = settle_recipe(options, checkpoint)
-        if options.tokenizer is None:
-            found = checkpoint.tokenizer(recipe)
+        if is_url(options.model_name) and not (local or checkpoint):
+            spec = _served(options)
         else:
-            found = read_tokenizer(user_path(options.tokenizer))
-        tokenize = PromptTokenizer(*found, recipe, checkpoint.config, options.max_length)
-        spec = Spec(options, checkpoint, recipe, tokenize, checkpoint.tensors(max(recipe.taps)))
+            spec = _local(options, checkpoint or open_checkpoint(options.model_name))
+    checkpoint, recipe = spec.checkpoint, spec.recipe
     if checkpoint.notice:
         warn(checkpoint.notice, stacklevel=3)
     if recipe.taps != (usual := RECIPES[recipe.name].taps):

@@ -92,3 +92,13 @@ def refused(cli, folder):
         return message
 
     return run
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """The token ids of each prompt that an engine has run."""
+    from flux2_te.runtime.engine import Engine
+
+    run, seen = Engine.run, []
+    monkeypatch.setattr(Engine, "run", lambda engine, ids: seen.extend(ids) or run(engine, ids))
+    return seen

@@ -38,18 +38,20 @@ def save(folder, **settings):
     return folder
 
 
+def load_tokenizer(file, side="left"):
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast(
+        tokenizer_file=str(file), pad_token="<pad>", padding_side=side, chat_template=TEMPLATE
+    )
+
+
 def diffusers_embeds(
     model, tokenizer_file, prompts=PROMPTS, taps=(10, 20, 30), length=512, side="left"
 ):
     from diffusers import Flux2Pipeline
-    from transformers import PreTrainedTokenizerFast
 
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_file=str(tokenizer_file),
-        pad_token="<pad>",
-        padding_side=side,
-        chat_template=TEMPLATE,
-    )
+    tokenizer = load_tokenizer(tokenizer_file, side)
     assert model.config._attn_implementation == "sdpa"
     with without_cudnn():
         return Flux2Pipeline._get_mistral_3_small_prompt_embeds(

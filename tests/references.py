@@ -55,6 +55,18 @@ def save_random_model(folder, shard_size="1GB", tokenizer=None, **settings):
     return folder
 
 
+def save_as_merges(tokenizer, folder):
+    """A parsed tokenizer.json in the older form that ComfyUI ships."""
+    folder.mkdir(parents=True)
+    added = {token["id"]: token for token in tokenizer["added_tokens"]}
+    settings = {"tokenizer_class": "Qwen2Tokenizer", "added_tokens_decoder": added}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "vocab.json").write_text(json.dumps(tokenizer["model"]["vocab"]))
+    merges = ["#version: 0.2", *map(" ".join, tokenizer["model"]["merges"])]
+    (folder / "merges.txt").write_text("\n".join(merges) + "\n", encoding="utf-8")
+    return folder
+
+
 def load_model(folder, dtype=torch.float32, device="cpu"):
     from transformers import AutoModelForCausalLM
 
@@ -175,3 +187,10 @@ def run_python(*arguments, **environment):
         text=True,
         timeout=600,
     )
+
+
+def imported(*arguments):
+    """A command's exit code, and the packages that it imported."""
+    run = run_python("-X", "importtime", "-m", "flux2_te", *arguments)
+    lines = [line for line in run.stderr.splitlines() if line.startswith("import time:")]
+    return run.returncode, {line.split("|")[-1].strip().split(".")[0] for line in lines}

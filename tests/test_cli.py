@@ -153,12 +153,6 @@ def test_a_write_that_fails_midway_leaves_nothing(folder):
     assert not list(folder.iterdir())
 
 
-def imported(*arguments):
-    run = ref.run_python("-X", "importtime", "-m", "flux2_te", *arguments)
-    lines = [line for line in run.stderr.splitlines() if line.startswith("import time:")]
-    return run.returncode, {line.split("|")[-1].strip().split(".")[0] for line in lines}
-
-
 @pytest.mark.parametrize(
     ("arguments", "code"),
     [
@@ -170,12 +164,12 @@ def imported(*arguments):
     ],
 )
 def test_help_and_early_errors_import_no_torch(folder, arguments, code):
-    status, modules = imported(*arguments)
+    status, modules = ref.imported(*arguments)
     assert status == code and "typer" in modules and "torch" not in modules
 
 
 def test_encoding_imports_no_reference(folder, qwen):
-    status, modules = imported("encode", "a", "--model", qwen, "--device", "cpu")
+    status, modules = ref.imported("encode", "a", "--model", qwen, "--device", "cpu")
     assert status == 0 and "torch" in modules
     assert not modules & {"transformers", "diffusers", "triton", "huggingface_hub"}
 
@@ -186,7 +180,8 @@ def test_the_command_reference_is_current(cli, monkeypatch):
 
     monkeypatch.setenv("COLUMNS", "80")
     page = "# Commands\n\nGenerated from `--help`.\n"
-    for name in (command.callback.__name__ for command in app.registered_commands):
+    for command in app.registered_commands:
+        name = command.callback.__name__.replace("_", "-")
         page += f"\n## {name}\n\n```text\n{cli(name, '--help').out}```\n"
     path = Path(__file__).parents[1] / "docs/commands.md"
     if os.environ.get("FLUX2_TE_WRITE_DOCS"):

@@ -110,6 +110,7 @@ def test_warnings(qwen):
         ([], "no prompts"),
         (None, "prompt 1 is NoneType"),
         ({"prompt": "a"}, "prompt 1 is dict"),
+        ({"a", "b"}, "a set has no order"),
         (b"fox", "prompt 1 is bytes"),
         (["a", 3], "prompt 2 is int"),
         ("a\udc80", "not valid Unicode at character 2"),
@@ -150,3 +151,13 @@ def test_weights_that_are_rewritten_under_an_encoder_are_an_error(own_qwen):
     ref.shard_of(own_qwen, "model.embed_tokens.weight").write_bytes(b"")  # how a copy begins
     with pytest.raises(Flux2TEError, match="changed while it was in use"):
         encoder.encode("a fox")
+
+
+def test_a_table_is_refused_and_its_column_is_taken(qwen):
+    frame = pytest.importorskip("pandas").DataFrame({"prompt": ["a", "b"]}, index=[7, 0])
+    encoder = Encoder.load(qwen, **SHORT)
+    for table in (frame, pytest.importorskip("pyarrow").Table.from_pandas(frame)):
+        with pytest.raises(Flux2TEError, match="is a table; pass one column"):
+            encoder.encode(table)
+    found, expected = (encoder.encode(p).prompt_embeds for p in (frame["prompt"], ["a", "b"]))
+    assert torch.equal(found, expected)

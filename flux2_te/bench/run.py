@@ -82,12 +82,16 @@ def run_benchmark(
         table = "tiny" if not options.tokenizer else "klein-4b" if shape == "tiny" else shape
         config = replace(SHAPES[shape], vocabulary=SHAPES[table].vocabulary)
         checkpoint = RandomCheckpoint(f"{shape} shape", config)
-    spec = resolve(options, checkpoint)
+    spec = resolve(options, checkpoint, local=True)
     if with_peers and spec.config.named_thetas:
         raise Flux2TEError(f"--peers: transformers' {spec.config.family} has only one rope theta")
     engines = [start(spec.using(precision=precision)) for precision in precisions]
     device, sizes = engines[0].device, sorted({1, engines[0].plan.batch_size})
     source, texts = "from a file" if texts else "made up", texts or _made_up_prompts(engines[0])
+    # A call computes equal prompts once, so no batch may hold one twice.
+    texts = list(dict.fromkeys(texts))
+    if len(texts) < sizes[-1]:
+        texts = [f"{n} {text}" for n, text in zip(range(sizes[-1]), cycle(texts))]
     lengths = [len(tokens.ids) for tokens in spec.tokenize(texts)]
     ceilings, kernels = {}, {}
     with (

@@ -12,8 +12,10 @@ Work = Callable[[], object]
 
 
 def synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    elif device.type == "mps":
+        torch.mps.synchronize()
 
 
 def graphed(work: Work, device: torch.device) -> Work:

@@ -20,3 +20,16 @@ class Checkpoint(Protocol):
         """The model's own tokenizer.json, and a name for it."""
 
     def tensors(self, last_tap: int) -> dict[str, Stored]: ...
+
+
+class ServedCheckpoint(Checkpoint):
+    """One that a service has described. Its files are there, not here."""
+
+    def __init__(self, name: str, config: Config, notice: str | None) -> None:
+        self.name, self.config, self.notice = name, config, notice
+
+    def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
+        return b"", self.name
+
+    def tensors(self, last_tap: int) -> dict[str, Stored]:
+        return {}

@@ -54,8 +54,6 @@ class Hub:
 
         try:
             return hf_hub_download(repository, name, revision=revision)
-        except errors.RemoteEntryNotFoundError:
-            return None
         except errors.GatedRepoError:
             problem = (
                 f"{repository} is gated. Accept its licence at https://huggingface.co/{repository} "
@@ -67,6 +65,10 @@ class Hub:
                 "Check the name, log in if it is private (`hf auth login`, or set HF_TOKEN)"
             )
         except Exception as error:  # a download that breaks off raises the HTTP client's own errors
+            if isinstance(error, errors.EntryNotFoundError) and not isinstance(
+                error, FileNotFoundError
+            ):
+                return None
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             problem = (
                 f"{name} of {repository} is not cached and could not be downloaded ({cause}). "

@@ -29,13 +29,30 @@ _TEKKEN_SPECIALS = (
 
 
 def read_tokenizer(path: Path) -> tuple[bytes, str]:
-    """The bytes and the name of a tokenizer.json, given it, its folder, or a tekken file."""
-    found = Folder(path).find(*TOKENIZER_FILES, "tekken.json") if path.is_dir() else path
+    """The bytes and the name of a tokenizer.json, given it, a tekken file, or a folder."""
+    names = (*TOKENIZER_FILES, "tekken.json", "vocab.json")
+    found = Folder(path).find(*names) if path.is_dir() else path
     if found is None or not found.is_file():
         raise Flux2TEError(f"--tokenizer {path}: there is no tokenizer.json there")
+    if found.name == "vocab.json":
+        return _from_merges(found.parent), str(found)
     data = found.read_bytes()
     refuse_lfs_pointer(found, data)
     return from_tekken(data, str(found)) if found.name.startswith("tekken") else data, str(found)
+
+
+def _from_merges(folder: Path) -> bytes:
+    """vocab.json, merges.txt and tokenizer_config.json. The class stands for the split pattern."""
+    try:
+        settings = json.loads((folder / "tokenizer_config.json").read_bytes())
+        if not settings["tokenizer_class"].startswith("Qwen2Tokenizer"):
+            raise ValueError(f"it is a {settings['tokenizer_class']}, and only Qwen's is read")
+        added = {t["content"]: int(id) for id, t in settings["added_tokens_decoder"].items()}
+        ids, merges = models.BPE.read_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
+        ids = dict(sorted((ids | added).items(), key=lambda item: item[1]))
+        return byte_level_bpe(ids, merges, list(added), QWEN_SPLIT)
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise Flux2TEError(f"{folder}: its vocab.json cannot be used ({error})") from None
 
 
 def lone_files_tokenizer(
@@ -54,6 +71,15 @@ def lone_files_tokenizer(
     return read_tokenizer(found)
 
 
+def _words(split: str) -> pre_tokenizers.PreTokenizer:
+    return pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(split), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+
+
 def byte_level_bpe(
     vocabulary: Mapping[str, int],
     merges: list[tuple[str, str]],
@@ -65,13 +91,14 @@ def byte_level_bpe(
     tokenizer = Tokenizer(models.BPE(dict(vocabulary), merges, ignore_merges=not qwen))
     if qwen:
         tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(split), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    tokenizer.pre_tokenizer = _words(split)
     tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in specials])
+    return tokenizer.to_str().encode()
+
+
+def with_split(definition: bytes, split: str) -> bytes:
+    tokenizer = Tokenizer.from_buffer(definition)
+    tokenizer.pre_tokenizer = _words(split)
     return tokenizer.to_str().encode()
 
 

@@ -6,12 +6,26 @@ from typing import Any
 
 from flux2_te.checkpoint.files import FileCheckpoint
 from flux2_te.checkpoint.sources import Hub
+from flux2_te.client.service import Service
 from flux2_te.config.options import Options, parse_layers
 from flux2_te.errors import Flux2TEError, naming_read_errors
 from flux2_te.outputs.stored import StoredEmbeddings
 from flux2_te.planning.memory import layer_bytes
 from flux2_te.planning.plan import make_plan
 from flux2_te.spec import open_checkpoint, settle_recipe
+
+
+def describe_service(url: str) -> dict[str, Any]:
+    service = Service(url)
+    return {
+        "kind": "service",
+        "model": service.name,
+        "published_shape": service.config.published,
+        "recipe": service.recipe,
+        "layers": list(service.taps),
+        "max_length": service.length,
+        "precision": service.precision,
+    }
 
 
 def describe_model(options: Options) -> dict[str, Any]:

@@ -8,9 +8,9 @@ from typing import Any
 
 import typer
 
-from flux2_te.commands.describe import describe_embeddings, describe_model
+from flux2_te.commands.describe import describe_embeddings, describe_model, describe_service
 from flux2_te.commands.flags import switch, with_model_flags
-from flux2_te.config.options import Options, user_path
+from flux2_te.config.options import Options, is_url, user_path
 from flux2_te.errors import printable, size_text
 from flux2_te.outputs.stored import open_embeddings
 
@@ -63,6 +63,9 @@ def inspect(
 ) -> None:
     """Describe a model and how it would run here, or a file of embeddings."""
     options = replace(options, model=path)
-    stored = open_embeddings(user_path(path))
-    about = describe_embeddings(stored) if stored else describe_model(options)
+    if is_url(path):
+        about = describe_service(path)
+    else:
+        stored = open_embeddings(user_path(path))
+        about = describe_embeddings(stored) if stored else describe_model(options)
     print(json.dumps(about, indent=1) if as_json else printable("\n".join(_lines(about))))

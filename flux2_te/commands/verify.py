@@ -32,7 +32,8 @@ def _spec_of(stored: StoredEmbeddings, options: Options) -> Spec:
             model=about["model"] if options.model is None else options.model,
             recipe=options.recipe or about["recipe"],
             max_length=stored.shape[1],
-        )
+        ),
+        local=True,
     )
     if about["layers"] != join_taps(spec.taps):
         raise Flux2TEError(
@@ -62,7 +63,7 @@ def verify(
         raise Flux2TEError(
             f"{file} is not a .safetensors file from flux2-te, which has its prompts"
         )
-    spec = _spec_of(stored, options) if stored else resolve(options)
+    spec = _spec_of(stored, options) if stored else resolve(options, local=True)
 
     from flux2_te.verify.compare import encode_once, judge
 

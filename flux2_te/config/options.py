@@ -16,6 +16,7 @@ BACKENDS = ("auto", "triton", "torch")
 PRECISIONS = ("auto", "bf16", "fp32", "fp8")
 DTYPE_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
 LONGEST_LENGTH = 32768  # keeps offsets within one prompt inside 32 bits
+LEAST_MEMORY = 0  # as max_memory, which users cannot give: no layer stays on the card
 
 
 def _flag(metavar: str, help: str, typed_as: type = str, default: object = None) -> Any:
@@ -30,7 +31,8 @@ class Options:
     model: str | None = _flag(
         "NAME|PATH",
         "klein-4b (the default), klein-9b, dev, tiny, a hub id, a diffusers or transformers "
-        "folder, or a .safetensors or .gguf file. Also read from FLUX2_TE_MODEL.",
+        "folder, a .safetensors or .gguf file, or the URL of a running `flux2-te serve`. "
+        "Also read from FLUX2_TE_MODEL.",
     )
     tokenizer: str | None = _flag(
         "PATH", "A tokenizer.json or its folder, in place of the model's own."
@@ -121,6 +123,10 @@ def parse_size(size: str | int | None) -> int | None:
         raise Flux2TEError(f"--max-memory must be a size such as 6GiB, not {size!r}")
     power = "kmgt".index(found[2]) + 1 if found[2] else 0
     return int(float(found[1]) * (1000 if found[3] == "b" else 1024) ** power)
+
+
+def is_url(model: str) -> bool:
+    return model.lower().startswith(("http://", "https://"))
 
 
 def user_path(text: str) -> Path:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
+from flux2_te.errors import Flux2TEError
 from flux2_te.jobs.progress import Advance, progress
 from flux2_te.jobs.survey import Job
 from flux2_te.jobs.writer import Destination, Task, Writer
@@ -39,6 +40,8 @@ def running(job: Job, spec: Spec, root: Path) -> Iterator[tuple[Spec, Executor]]
     """Settles the precision and holds the folder. Workers have stopped before it is let go."""
     executor = Executor()
     with ExitStack() as folder, ExitStack() as workers:
+        if job.workers and spec.service:
+            raise Flux2TEError("Ray's workers each load the model: pass its path, not a service")
         if job.workers:
             from flux2_te.jobs.ray.driver import Driver
 

@@ -13,7 +13,7 @@ from flux2_te.outputs.atomic import naming_errors, open_output, open_unused_name
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.formats import CONDITIONING, FORMATS, Format
 from flux2_te.outputs.stored import EMBEDDING_NAMES
-from flux2_te.runtime.start import start_job
+from flux2_te.runtime.start import start_pipeline
 from flux2_te.spec import resolve
 
 
@@ -61,11 +61,9 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
         if not Survey(job, contents.token_counts, len(texts), needed, folder).approve():
             return None
 
-        engine = start_job(spec, len(texts))
-        from flux2_te.runtime.pipeline import Pipeline
-
+        spec, encode = start_pipeline(spec, len(texts))
         with naming_errors(path):
-            file.writelines(kind.preamble(replace(contents, spec=engine.spec)))
+            file.writelines(kind.preamble(replace(contents, spec=spec)))
         begin, turn = file.tell(), threading.Lock()
 
         def write(number: int, data: memoryview) -> None:
@@ -74,5 +72,5 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
                 file.write(data)
 
         with progress(len(texts)) as advance:
-            Pipeline(engine).encode(texts, write, advance)
+            encode(texts, write, advance)
     return path

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from flux2_te.checkpoint.identity import WeightFiles
 from flux2_te.outputs.contents import FORMAT_VERSION, Contents
-from flux2_te.runtime.start import start_job
+from flux2_te.runtime.start import start_pipeline
 from flux2_te.spec import Spec
 
 
@@ -36,7 +36,7 @@ def settings_of(spec: Spec, digests: dict[str, str]) -> dict[str, Any]:
     sizes = ("heads", "kv_heads", "head_size", "eps", "theta")
     return {
         "format_version": FORMAT_VERSION,
-        "weights_sha256": WeightFiles(spec.tensors).identify(digests),
+        "weights_sha256": spec.weights_sha256(digests),
         "config": {key: getattr(config, key) for key in sizes} | config.variations,
         "tokenizer_sha256": spec.tokenize.sha256,
         "recipe": [recipe.name, recipe.before, recipe.after, recipe.pad_token],
@@ -61,10 +61,7 @@ class Writer:
     def __init__(self, spec: Spec, destination: Destination, count: int) -> None:
         """`count` is how many tasks there will be at most."""
         self._spec, self._destination, self._weights = spec, destination, WeightFiles(spec.tensors)
-        engine = start_job(spec, count)
-        from flux2_te.runtime.pipeline import Pipeline
-
-        self._pipeline = Pipeline(engine)
+        self._encode = start_pipeline(spec, count)[1]
 
     def write(self, tasks: Sequence[Task], advance: Callable[[int], object] = int) -> None:
         def write_one(number: int, data: memoryview) -> None:
@@ -72,4 +69,4 @@ class Writer:
             self._weights.check_unchanged()  # the embeddings stay mapped, and streamed layers too
             to.store(to.root, task, Contents(self._spec, [task.text], [task.tokens]), data)
 
-        self._pipeline.encode([task.text for task in tasks], write_one, advance)
+        self._encode([task.text for task in tasks], write_one, advance)

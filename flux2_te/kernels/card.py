@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from flux2_te.planning.machine import old_triton
+
 HOPPER_SHARED_BYTES = 227 * 1024
 
 
@@ -16,7 +18,9 @@ class Card:
 
     @property
     def hopper(self) -> bool:
-        return self.capability == 90 and self.shared_bytes >= HOPPER_SHARED_BYTES
+        return (
+            self.capability == 90 and self.shared_bytes >= HOPPER_SHARED_BYTES and not old_triton()
+        )
 
 
 def card_of(device: torch.device) -> Card:
@@ -25,4 +29,5 @@ def card_of(device: torch.device) -> Card:
         return Card(86, 99 * 1024, 4)
     found: Any = torch.cuda.get_device_properties(device)
     capability = 10 * found.major + found.minor
-    return Card(capability, found.shared_memory_per_block_optin, found.multi_processor_count)
+    shared = getattr(found, "shared_memory_per_block_optin", 99 * 1024)  # torch 2.7
+    return Card(capability, shared, found.multi_processor_count)

@@ -10,7 +10,7 @@ from flux2_te.config.options import check_choice
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.kernels.card import Card, card_of
 from flux2_te.model import torch_ops
-from flux2_te.planning.machine import probe_triton
+from flux2_te.planning.machine import old_triton, probe_triton
 
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _ACTIVATIONS = ("gelu", "gelu_tanh", "relu")
@@ -21,7 +21,8 @@ def _triton_card(device: torch.device) -> Card | None:
     if device.type != "cuda":
         return None
     card = card_of(device)
-    if problem := probe_triton(card.capability):
+    old = old_triton() and f"Triton {old_triton()} is older than 3.6"
+    if problem := probe_triton(card.capability) or old:
         log.warning("%s runs torch ops in place of the kernels: %s", device, problem)
         return None
     return card

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from flux2_te.kernels.activation import activate, scale_and_shift
 from flux2_te.kernels.card import Card
@@ -126,6 +125,8 @@ def _launch(
     activation: str | None = None,
 ) -> None:
     """Compute the tile columns `columns` for every row, and `keys[1]` more for keys alone."""
+    from triton.tools.tensor_descriptor import TensorDescriptor  # not in an old Triton
+
     (m, k), n = x.shape, out.shape[1]
     gated = len(matrix.weight) == 2 * n
     block_n, block_k = tile.width // (1 + gated), _DEPTH_BYTES // x.element_size()

@@ -22,6 +22,8 @@ from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows, Span
 from flux2_te.model.weights import Layer
 
+_readied: set[object] = set()
+
 
 def every_launch(ops: TritonOps, rotary: Rotary, layer: Layer) -> list[Callable[[], object]]:
     """Calls that between them launch each variant, on one row whose values do not matter."""
@@ -74,7 +76,8 @@ def every_launch(ops: TritonOps, rotary: Rotary, layer: Layer) -> list[Callable[
 def ready_ops(config: Config, rotary: Rotary, layer: Layer) -> TritonOps:
     device = rotary.cos.device
     ops = TritonOps(config, device, card_of(device))
-    if device.type != "cuda":  # the interpreter compiles nothing
+    variants = (config, device, ops.card, layer.qkv.weight.dtype)
+    if device.type != "cuda" or variants in _readied:  # the interpreter compiles nothing
         return ops
 
     def launch(call: Callable[[], object]) -> None:
@@ -96,4 +99,5 @@ def ready_ops(config: Config, rotary: Rotary, layer: Layer) -> TritonOps:
         else:
             run.result()
     torch.cuda.synchronize(device)
+    _readied.add(variants)
     return ops

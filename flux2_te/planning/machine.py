@@ -5,6 +5,8 @@ import shutil
 import sys
 import sysconfig
 from contextlib import suppress
+from functools import cache
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -30,9 +32,8 @@ def probe(device: str, idle: bool = False) -> Machine:
         card = torch.cuda.get_device_properties(index)
         free = card.total_memory if idle else _free_bytes(index, card.total_memory)
         gpu = Gpu(card.name, 10 * card.major + card.minor, free)
-    return Machine(
-        gpu, index, count, torch.backends.mps.is_available(), problem, interpreter, _host_bytes()
-    )
+    mps, old = torch.backends.mps.is_available(), bool(gpu and old_triton())
+    return Machine(gpu, index, count, mps, problem, interpreter, _host_bytes(), old)
 
 
 def _free_bytes(index: int, total: int) -> int:
@@ -44,7 +45,8 @@ def _free_bytes(index: int, total: int) -> int:
         return 0  # too full even to be opened
     used = torch.cuda.memory_allocated(index)
     free += torch.cuda.memory_reserved(index) - used
-    return min(free, int(torch.cuda.get_per_process_memory_fraction(index) * total) - used)
+    share = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1)(index)  # torch 2.6
+    return min(free, int(share * total) - used) if share < 1 else free
 
 
 def idle_cards() -> list[Machine]:
@@ -57,6 +59,16 @@ def probe_triton(capability: int) -> str | None:
     """Why a card cannot run the kernels, if it cannot."""
     machine = Machine(triton_problem=_triton_problem(False), interpreter=_interpreting())
     return triton_obstacle(Options(), machine, Gpu("the card", capability, 0), "bf16")
+
+
+@cache
+def old_triton() -> str | None:
+    """Its version, if it lacks what Hopper's matmuls use."""
+    for name in ("triton", "triton-windows", "pytorch-triton"):
+        with suppress(metadata.PackageNotFoundError):
+            version = metadata.version(name)
+            return version if tuple(map(int, version.split(".")[:2])) < (3, 6) else None
+    return None
 
 
 def _interpreting() -> bool:

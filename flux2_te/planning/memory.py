@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from flux2_te.config.options import DTYPE_BYTES, Options
+from flux2_te.config.options import DTYPE_BYTES, LEAST_MEMORY, Options
 from flux2_te.config.shapes import Config
-from flux2_te.errors import Flux2TEError, size_text
+from flux2_te.errors import NoRoom, size_text
 
 GPU_BATCH = 16
 STREAMED_BATCH = 48  # about 30 prompts hide a layer's copy on an H100, and fewer on slower cards
@@ -58,7 +58,8 @@ def fit(
     vector = config.hidden * max(_WEIGHT_BYTES[options.precision], 2)
     room = budget - _LIBRARY_BYTES - count * layer - min(KEPT_VECTORS, config.vocabulary) * vector
     sizes = f"{count} layers take {size_text(count * layer)}, and {size_text(budget)} may be used"
-    if room >= max(each * useful(asked or 1), loading):
+    least = options.max_memory == LEAST_MEMORY
+    if not least and room >= max(each * useful(asked or 1), loading):
         batch_size = useful(asked or min(room // (2 * each), GPU_BATCH))  # twice, for its graph
         return Placement(0, False, batch_size, f"every layer stays on the card: {sizes}")
 
@@ -66,12 +67,12 @@ def fit(
     batch_size = useful(asked or min(room // each, STREAMED_BATCH))
     room -= batch_size * each
     if room < 0:
-        raise Flux2TEError(
+        raise NoRoom(
             f"streaming this model in batches of {batch_size} needs {size_text(budget - room)} of "
             f"GPU memory, and {size_text(budget)} is free or allowed. "
             "Raise --max-memory, lower --batch-size, or use --device cpu"
         )
-    streamed = max(count - room // layer, min(count, 1))
+    streamed = count if least else max(count - room // layer, min(count, 1))
     many_passes = total is None or total > batch_size
     pinned = many_passes and 2 * streamed * layer <= host
     source = "main memory" if pinned else "their files"

@@ -31,6 +31,7 @@ class Machine:
     triton_problem: str | None = None  # why Triton cannot run on that card
     interpreter: bool = False  # TRITON_INTERPRET is on
     host_bytes: int = 0  # free main memory
+    old_triton: bool = False  # too old for Hopper's matmuls
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ def make_plan(
     dtype = options.dtype or ("fp32" if precision == "fp32" else "bf16")
     settled = replace(options, precision=precision, dtype=dtype)
     if gpu:
-        prompt = prompt_bytes(settled, config, len(taps), backend, gpu.capability == 90)
+        hopper = gpu.capability == 90 and not machine.old_triton
+        prompt = prompt_bytes(settled, config, len(taps), backend, hopper)
         place = fit(settled, config, max(taps), prompt, prompts, gpu.free_bytes, machine.host_bytes)
     else:
         place = _place_on_host(settled, device, config, max(taps))
@@ -110,9 +112,8 @@ def make_plan(
 def _place_on_host(options: Options, device: str, config: Config, count: int) -> Placement:
     batch_size = options.batch_size or HOST_BATCH
     weights = count * layer_bytes(config, options.precision)
-    if options.precision == "fp8" or (
-        device == "mps" and weights < (options.max_memory or math.inf)
-    ):
+    cap = math.inf if options.max_memory is None else options.max_memory
+    if options.precision == "fp8" or (device == "mps" and weights < cap):
         return Placement(0, False, batch_size, "every layer stays in memory")
     why = "each layer is read from its file as it is needed, so memory holds only one"
     return Placement(count, False, batch_size, why)

@@ -3,15 +3,15 @@
 import gc
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.accelerator import current_stream
 
 from flux2_te.config.layouts import BLIND
 from flux2_te.model.blind_row import BlindRow
 from flux2_te.model.forward import Ops, forward
-from flux2_te.model.rotary import Rotary
+from flux2_te.model.rotary import Rotary, layer_tables
 from flux2_te.model.rows import BLIND_ROW, FIRST_COMPUTED
 from flux2_te.model.weights import DTYPES
 from flux2_te.planning.plan import Plan
@@ -36,8 +36,16 @@ class Engine:
         self._lacks_blind_row = BLIND in spec.layout(1).lands
         self._lock = threading.Lock()
         self._cuda, self._card = self.device.type == "cuda", self.device.index
-        self._stream = -1  # the last caller's, by its number
+        self._stream = -1  # the last caller's, by its address
         self._downloads = torch.cuda.Stream(self.device) if self._cuda else None
+
+    def variant(self, spec: Spec) -> "Engine":
+        """For another length or template, on the same weights. The two must not run at once."""
+        size = max(self.plan.batch_size // -(-spec.tokenize.limit // self.spec.tokenize.limit), 1)
+        plan = replace(self.plan, graphs=False, kept_vectors=0, batch_size=size)
+        with torch.inference_mode(False):
+            rotaries = layer_tables(spec.config, spec.tokenize.limit, self.device)
+            return Engine(spec, plan, self.weights, self.ops, rotaries)
 
     def run(self, prompts: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
         """Embeddings [prompts, rows, width], and each prompt's largest magnitude.
@@ -45,7 +53,7 @@ class Engine:
         It takes up to the plan's batch size, and on a GPU returns before they are computed.
         """
         with self._lock:
-            if self._cuda and current_stream(self._card).stream_id != self._stream:
+            if self._cuda and torch._C._cuda_getCurrentRawStream(self._card) != self._stream:
                 self._move_to(torch.cuda.current_stream(self.device))
             batch = self._embedder.pack(prompts)
             if self.graphs is not None:
@@ -58,7 +66,7 @@ class Engine:
         graphs = self.graphs.inputs() if self.graphs else []
         for buffer in (self._embedder.vectors, self._constants, *graphs):
             buffer.record_stream(stream)
-        self._stream = stream.stream_id
+        self._stream = stream.cuda_stream
 
     def _compute(self, batch: Batch, packed: Tensor) -> tuple[Tensor, ...]:
         taps, layers, final_gain = self.spec.taps, self.weights.layers, self.weights.final_gain

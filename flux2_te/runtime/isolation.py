@@ -1,17 +1,20 @@
 """Keeps a host program's current card, autocast and matmul precision out of the forward."""
 
 import ctypes
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-_CPU_TURN = threading.Lock()
+_BY_BACKEND = hasattr(torch._C, "_get_fp32_precision_getter")  # from torch 2.9
+_cpu_turns: dict[int, threading.Lock] = {}  # by process, since a fork can inherit a held one
 
 
 class _BiasApart(torch.overrides.TorchFunctionMode):
@@ -41,21 +44,42 @@ def without_tf32() -> Iterator[None]:
         end(ctypes.byref(guard))
 
 
+def _has_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    return matmul.fp32_precision == "tf32" if _BY_BACKEND else matmul.allow_tf32
+
+
+@contextmanager
+def _exact_on_cpu() -> Iterator[None]:
+    """oneDNN has no switch for one thread, so the process's is set, only where it would round.
+
+    Encoders then take turns, or one would set it back under another.
+    """
+    get: Callable[[], str] = torch.get_float32_matmul_precision
+    put: Callable[[str], None] = torch.set_float32_matmul_precision
+    exact, rounding = "high", ["medium"]
+    if _BY_BACKEND:
+        matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+        get = partial(getattr, matmul, "fp32_precision")
+        put = partial(setattr, matmul, "fp32_precision")
+        exact, rounding = "ieee", ["bf16", *["tf32"] * torch.cpu._is_amx_fp16_supported()]
+    with ExitStack() as stack:
+        if get() in (exact, *rounding):
+            stack.enter_context(_cpu_turns.setdefault(os.getpid(), threading.Lock()))
+        if get() in rounding:
+            stack.callback(put, get())
+            put(exact)
+        yield
+
+
 @contextmanager
 def isolated(device: torch.device, arithmetic: str) -> Iterator[None]:
-    matmul: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     with ExitStack() as stack:
         stack.enter_context(torch.autocast(device.type, enabled=False))
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))  # Triton launches on the current card
-            if arithmetic == "fp32" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            if arithmetic == "fp32" and _has_tf32():
                 stack.enter_context(without_tf32())
-        elif device.type == "cpu" and arithmetic == "fp32" and matmul.fp32_precision != "none":
-            # oneDNN has no switch for one thread. Its own is set only where it would round, and
-            # encoders take turns, or one would set it back under another.
-            stack.enter_context(_CPU_TURN)
-            asked = matmul.fp32_precision
-            if asked == "bf16" or (asked == "tf32" and torch.cpu._is_amx_fp16_supported()):
-                stack.callback(setattr, matmul, "fp32_precision", asked)
-                matmul.fp32_precision = "ieee"
+        elif device.type == "cpu" and arithmetic == "fp32":
+            stack.enter_context(_exact_on_cpu())
         yield

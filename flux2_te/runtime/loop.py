@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from flux2_te.errors import Flux2TEError, OutOfMemory, log
+from flux2_te.model.weights import DTYPES
 from flux2_te.runtime.engine import Engine
-from flux2_te.tokenizer.tokens import Tokens, quote
+from flux2_te.spec import Spec
+from flux2_te.tokenizer.tokens import Tokens, places_of, quote
 
 Fetch = Callable[[], memoryview]  # waits for one prompt's embedding, checks it, and gives its bytes
 
@@ -60,31 +62,54 @@ def on_host(engine: Engine, prompts: Iterable[Tokens]) -> Iterator[list[Fetch]]:
         yield [partial(fetch, filled, *one) for one in zip(batch, *copies, strict=True)]
 
 
-def on_device(engine: Engine, texts: Sequence[str]) -> tuple[list[Tokens], list[Tensor]]:
-    """The tokens, and the embeddings, mask and text ids, each as one tensor.
+def _described(spec: Spec, counts: list[int]) -> list[Tensor]:
+    """The mask and the text ids."""
+    mask = spec.mask(counts)
+    text_ids = np.zeros((*mask.shape, 4), np.int64)
+    text_ids[..., 3] = np.arange(mask.shape[1])
+    return [torch.from_numpy(mask), torch.from_numpy(text_ids)]
+
+
+def on_device(engine: Engine, texts: Sequence[str]) -> tuple[list[int], list[Tensor]]:
+    """The token counts, and the embeddings, mask and text ids, each as one tensor.
 
     The card idles until the first batch is launched, so all that can come after that does.
     """
-    ahead, stream = tee(engine.spec.tokenize.in_steps(texts, engine.plan.batch_size))
-    batches = _batches(engine, stream)
+    places = places_of(texts)
+    ahead, stream = tee(engine.spec.tokenize.in_steps(list(places), engine.plan.batch_size))
+    batches: Iterator[tuple[list[Tokens], tuple[Tensor, ...]]] = _batches(engine, stream)
     try:
-        _, (embeds, peaks) = next(batches)
-        prompts = list(ahead)
-        mask = engine.spec.mask([prompt.uncut for prompt in prompts])
-        if (done := len(embeds)) < len(prompts):
-            rest = (0, 0, 0, mask.shape[1] - embeds.shape[1], 0, len(prompts) - done)
-            embeds = torch.nn.functional.pad(embeds, rest)
-        for _, (part, more) in batches:
-            embeds[len(peaks) : len(peaks) + len(part), : part.shape[1]] = part
+        first = batch, (embeds, peaks) = next(batches)
+        prompts = {prompt.text: prompt for prompt in ahead}
+        counts = [prompts[text].uncut for text in texts]
+        described = list(map(engine.send, _described(engine.spec, counts)))
+        if len(batch) < len(texts):
+            embeds = embeds.new_zeros(*described[0].shape, engine.spec.width)
+            peaks, batches = peaks[:0], chain([first], batches)
+        del first
+        for batch, (part, more) in batches:
+            for prompt, rows in zip(batch, part, strict=True):
+                for number in places[prompt.text]:
+                    embeds[number, : len(rows)] = rows
             peaks = torch.cat([peaks, more])
-        text_ids = np.zeros((*mask.shape, 4), np.int64)
-        text_ids[..., 3] = np.arange(mask.shape[1])
-        described = [engine.send(torch.from_numpy(array)) for array in (mask, text_ids)]
     except torch.OutOfMemoryError:
         raise OutOfMemory("the results do not fit: encode fewer prompts in one call") from None
-    for prompt, peak in zip(prompts, peaks.tolist(), strict=True):  # the one wait for the device
+    for prompt, peak in zip(prompts.values(), peaks.tolist(), strict=True):  # the one wait
         _check(engine, prompt, peak)
-    return prompts, [embeds, *described]
+    return counts, [embeds, *described]
+
+
+def from_service(
+    spec: Spec, texts: Sequence[str], device: torch.device
+) -> tuple[list[int], list[Tensor]]:
+    """As `on_device`. The loop then runs in the service."""
+    assert spec.service and spec.options.dtype
+    counts, dtype = spec.tokenize.count(texts), DTYPES[spec.options.dtype]
+    described = _described(spec, counts)
+    embeds = torch.empty(*described[0].shape, spec.width, dtype=dtype, device="cpu")
+    rows = embeds.view(len(texts), -1).view(torch.uint8).numpy()
+    spec.service.encode(spec.options.dtype, texts, rows.__setitem__)
+    return counts, [tensor.to(device) for tensor in (embeds, *described)]
 
 
 @contextmanager

@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
-from itertools import count
 
 from flux2_te.runtime.engine import Engine
 from flux2_te.runtime.loop import Fetch, explaining_gpu_errors, on_host
+from flux2_te.tokenizer.tokens import places_of
 
 Write = Callable[[int, memoryview], None]  # a prompt's number, and its embedding's bytes
 Writes = list[Future[None]]  # of one batch
@@ -28,8 +28,9 @@ class Pipeline:
         self, texts: Sequence[str], write: Write, advance: Callable[[int], object] = int
     ) -> None:
         """Call `write` for each text from a writer thread."""
-        prompts = self.engine.spec.tokenize.in_steps(texts, self.engine.plan.batch_size)
-        ours, numbers = deque[Writes](), count()
+        places = places_of(texts)
+        prompts = self.engine.spec.tokenize.in_steps(list(places), self.engine.plan.batch_size)
+        ours, numbers = deque[Writes](), iter(places.values())
 
         def finish(number: int, fetch: Fetch) -> None:
             write(number, fetch())
@@ -43,7 +44,9 @@ class Pipeline:
             with explaining_gpu_errors("free the card, or use --device cpu"):
                 with self._turn:
                     for batch in on_host(self.engine, prompts):
-                        ours.append([pool.submit(finish, next(numbers), fetch) for fetch in batch])
+                        ours.append(
+                            [pool.submit(finish, n, f) for f in batch for n in next(numbers)]
+                        )
                         self._flying.append(ours[-1])
                         self._settle()
                         land(self._depth)

@@ -16,7 +16,7 @@ from flux2_te.config.shapes import Config
 from flux2_te.model.weights import DTYPES, Layer
 from flux2_te.planning.plan import Plan
 from flux2_te.runtime.loading import READERS, MappedLayers, blank_layer, fill_layer
-from flux2_te.runtime.streaming import StreamedLayers, spread_evenly
+from flux2_te.runtime.streaming import Pinned, StreamedLayers, spread_evenly
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Weights:
 
 @contextmanager
 def loading_weights(
-    config: Config, tensors: Mapping[str, Stored], count: int, plan: Plan
+    config: Config, tensors: Mapping[str, Stored], count: int, plan: Plan, pinned: Pinned
 ) -> Iterator[Weights]:
     """Reads `count` layers in other threads while the block runs. They are whole once it ends."""
     device, final_gain = torch.device(plan.device), None
@@ -42,7 +42,7 @@ def loading_weights(
     example = next(iter(resident.values())) if resident and not streamed else blank()
     layers: Iterable[Layer] = list(resident.values())
     if streamed and cuda:
-        layers = StreamedLayers(slots, [example, blank()], tensors, device)
+        layers = StreamedLayers(slots, [example, blank()], tensors, device, pinned)
     elif streamed:
         layers = MappedLayers(example, tensors, count)
     if cuda:

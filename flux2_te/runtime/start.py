@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from flux2_te.config.options import Options
@@ -11,6 +13,7 @@ from flux2_te.spec import Spec
 
 if TYPE_CHECKING:
     from flux2_te.runtime.engine import Engine
+    from flux2_te.runtime.streaming import Pinned
 
 
 def _before_torch(options: Options) -> None:
@@ -29,12 +32,12 @@ def settle_precision(spec: Spec) -> str:
     return spec.plan(probe(spec.options.device, idle=True)).precision
 
 
-def start(spec: Spec, prompt_count: int | None = None) -> Engine:
+def start(spec: Spec, prompt_count: int | None = None, pinned: Pinned | None = None) -> Engine:
     """`prompt_count` is given where it is known, so that a short job prepares less."""
     _before_torch(spec.options)
     from flux2_te.runtime.build import build_engine
 
-    return build_engine(spec, prompt_count)
+    return build_engine(spec, prompt_count, {} if pinned is None else pinned)
 
 
 def start_job(spec: Spec, prompt_count: int | None = None) -> Engine:
@@ -47,3 +50,13 @@ def start_job(spec: Spec, prompt_count: int | None = None) -> Engine:
         torch.cuda.empty_cache()
         torch.cuda.set_per_process_memory_fraction(min(cap / total, 1.0), engine.device)
     return engine
+
+
+def start_pipeline(spec: Spec, prompt_count: int | None) -> tuple[Spec, Callable[..., None]]:
+    """The spec with its precision settled, and `Pipeline.encode` or a service's equal of it."""
+    if spec.service:
+        return spec, partial(spec.service.encode, str(spec.options.dtype))
+    engine = start_job(spec, prompt_count)
+    from flux2_te.runtime.pipeline import Pipeline
+
+    return engine.spec, Pipeline(engine).encode

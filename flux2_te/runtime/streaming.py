@@ -12,6 +12,7 @@ from flux2_te.model.weights import Layer, Matrix
 from flux2_te.runtime.loading import READERS, layer_reads
 
 _PIECE_BYTES = 2**26  # torch rounds each pinned block up to a power of two
+Pinned = dict[int, list[Tensor]]  # layers on the host, in pieces; it may outlive an engine
 
 
 def spread_evenly(some: int, count: int) -> list[int]:
@@ -28,10 +29,11 @@ class StreamedLayers:
         buffers: list[Layer],
         tensors: Mapping[str, Stored],
         device: torch.device,
+        pinned: Pinned,
     ) -> None:
         self._layers, self._buffers, self._tensors = layers, buffers, tensors
         self._streamed = [index for index, layer in enumerate(layers) if layer is None]
-        self._pinned: dict[int, list[Tensor]] = {}
+        self._pinned = pinned
         self._stream = torch.cuda.Stream(device)
         for buffer in buffers:  # or a late copy could land in memory that has been handed on
             buffer.storage.record_stream(self._stream)
@@ -40,7 +42,7 @@ class StreamedLayers:
     def pin(self) -> None:
         """Keep the streamed layers on the host as the card takes them: merged and decoded."""
         buffer = self._buffers[0]
-        for index in self._streamed:
+        for index in (index for index in self._streamed if index not in self._pinned):
             self._fetch(buffer, index, self._stream.record_event())
             with torch.cuda.stream(self._stream):
                 pieces = buffer.storage.split(_PIECE_BYTES)

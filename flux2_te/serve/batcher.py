@@ -7,10 +7,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
-from flux2_te.errors import Flux2TEError, OutOfMemory, log
+from flux2_te.errors import Flux2TEError, NoRoom, OutOfMemory, log
+from flux2_te.spec import Spec
 from flux2_te.tokenizer.tokens import Tokens
 
 if TYPE_CHECKING:
@@ -29,10 +31,17 @@ class _Item(NamedTuple):
 
 
 class Batcher:
-    def __init__(self, load: Callable[[], Engine], on_failure: Callable[[], None]) -> None:
-        self.engine: Engine | None = None  # while it is ready
+    def __init__(
+        self,
+        spec: Spec,
+        load: Callable[[Spec], Engine],
+        on_failure: Callable[[], None],
+        idle_seconds: float | None = None,
+    ) -> None:
+        self.spec: Spec | None = None  # the engine's, from when it is first ready
+        self.engine: Engine | None = None  # while it is loaded
         self.failure: BaseException | None = None
-        self._load, self._on_failure = load, on_failure
+        self._asked, self._load, self._on_failure, self._idle = spec, load, on_failure, idle_seconds
         self._waiting: queue.SimpleQueue[_Item | None] = queue.SimpleQueue()
         self._admitting = threading.Lock()
         self._thread = threading.Thread(target=self._work)
@@ -49,18 +58,29 @@ class Batcher:
     def submit(self, prompts: Sequence[Tokens]) -> list[Future[memoryview]]:
         """Accepts all of these prompts or none. Each result is one embedding's bytes."""
         with self._admitting:
-            if self.engine is None:
+            if self.spec is None:
                 raise Busy("the model is not ready")
             if self._waiting.qsize() + len(prompts) > MAX_WAITING:
                 raise Busy(f"the queue is full: at most {MAX_WAITING} prompts may wait")
-            items = [_Item(prompt, Future()) for prompt in prompts]
-            for item in items:
+            items = {prompt.text: _Item(prompt, Future()) for prompt in prompts}  # each once
+            for item in items.values():
                 self._waiting.put(item)
-        return [item.result for item in items]
+        return [items[prompt.text].result for prompt in prompts]
+
+    def _next(self) -> _Item | None:
+        if self.engine:
+            with suppress(queue.Empty):
+                return self._waiting.get(timeout=self._idle)
+            from flux2_te.runtime.release import release_memory
+
+            self.engine = None
+            release_memory()
+            log.info("idle: the model is unloaded")
+        return self._waiting.get()
 
     def _take(self, most: int) -> list[_Item] | None:
         """None once it is time to stop. What a client has cancelled is dropped."""
-        items = [self._waiting.get()]
+        items = [self._next()]
         while len(items) < most and not self._waiting.empty():
             items.append(self._waiting.get())
         if items == [None]:
@@ -69,21 +89,36 @@ class Batcher:
             self._waiting.put(None)
         return [item for item in items if item and item.result.set_running_or_notify_cancel()]
 
+    def _begin(self) -> int:
+        """Loads the model, captures the usual batches' graphs, and gives the batch size."""
+        engine = self._load(self._asked)
+        size = engine.plan.batch_size
+        for warm in (1, 2, 3, size) * 2 if engine.plan.graphs else ():
+            _encode(engine, [_Item(Tokens("", [0], 1), Future()) for _ in range(min(warm, size))])
+        _ = engine.spec.fingerprint  # read once here, and not for every reply
+        self.engine, self.spec = engine, engine.spec.using(device=engine.plan.device)
+        log.info("ready")
+        return size
+
+    def _serve(self, batch: list[_Item]) -> None:
+        assert self.spec
+        try:
+            self.engine = self.engine or self._load(self.spec)
+        except NoRoom:
+            for item in batch:
+                item.result.set_exception(Busy("the GPU has no room to load the model again"))
+        else:
+            _encode(self.engine, batch)
+
     def _work(self) -> None:
         batch: list[_Item] | None = []
         try:
-            engine = self._load()
-            size = engine.plan.batch_size
-            for warm in (1, 2, 3, size) * 2 if engine.plan.graphs else ():  # captures their graphs
-                blanks = [_Item(Tokens("", [0], 1), Future()) for _ in range(min(warm, size))]
-                _encode(engine, blanks)
-            self.engine = engine
-            log.info("ready")
+            size = self._begin()
             while (batch := self._take(size)) is not None:
-                _encode(engine, batch)
+                self._serve(batch)
         except BaseException as error:  # the card's state is unknown, so the service ends
             with self._admitting:
-                self.engine, self.failure = None, error
+                self.spec, self.engine, self.failure = None, None, error
             self._on_failure()
             while batch is not None:
                 for item in (item for item in batch if not item.result.done()):

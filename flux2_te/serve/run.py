@@ -3,7 +3,6 @@
 import ipaddress
 import signal
 import socket
-from dataclasses import replace
 
 import uvicorn
 
@@ -31,15 +30,16 @@ def _listen(host: str, port: int, may_be_public: bool) -> socket.socket:
     return listener
 
 
-def run_service(options: Options, host: str, port: int, api_key: str | None, no_key: bool) -> None:
-    options = replace(options, dtype=options.dtype or "bf16")
+def run_service(
+    options: Options, host: str, port: int, api_key: str | None, no_key: bool, idle: float | None
+) -> None:
     with _listen(host, port, bool(api_key) or no_key) as listener:
-        spec = resolve(options)
+        spec = resolve(options, local=True)
 
         def stop(*_: object) -> None:
             server.should_exit = True
 
-        batcher = Batcher(lambda: start_job(spec), stop)
+        batcher = Batcher(spec, start_job, stop, idle)
         settings = uvicorn.Config(
             make_app(spec, batcher, api_key),
             access_log=False,

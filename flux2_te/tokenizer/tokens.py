@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
@@ -34,6 +35,14 @@ def check_prompt(prompt: object, where: str) -> None:
         ) from None
 
 
+def places_of(texts: Iterable[str]) -> dict[str, list[int]]:
+    """Each distinct prompt, which is computed once, with its places."""
+    places: dict[str, list[int]] = {}
+    for number, text in enumerate(texts):
+        places.setdefault(text, []).append(number)
+    return places
+
+
 def describe_cut(prompt: str, where: str, count: int, length: int) -> str:
     return f"{where} ({quote(prompt)}) has {count} tokens with the template, and is cut to {length}"
 
@@ -54,6 +63,11 @@ class PromptTokenizer:
         self._words = AsciiWords(self._tokenizer)
         (self.pad_id,) = self._ids(recipe.pad_token)
         self.prefix = self._ids(recipe.before)[:limit] if recipe.shares_prefix else []
+
+    def variant(self, limit: int, recipe: Recipe) -> "PromptTokenizer":
+        other = copy(self)
+        other.limit, other._recipe, other.prefix = limit, recipe, self.prefix[:limit]
+        return other
 
     def _ids(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False).ids

@@ -1,11 +1,15 @@
 import json
 import random
 
+import pytest
 from tokenizers import Tokenizer
 
-from flux2_te.checkpoint.vocabulary import TEKKEN_SPLIT, from_tekken
+from flux2_te import Flux2TEError
+from flux2_te.checkpoint.synthetic import byte_tokenizer
+from flux2_te.checkpoint.vocabulary import TEKKEN_SPLIT, from_tekken, read_tokenizer
 from flux2_te.config.recipes import DEV
 from tests import mistral
+from tests import references as ref
 
 
 def test_tekken_gives_mistral_commons_ids():
@@ -35,3 +39,21 @@ def test_tekken_gives_mistral_commons_ids():
     assert empty == [1, 17, *theirs.encode(SYSTEM_MESSAGE, bos=False, eos=False), 18, 3, 4]
     assert len(empty) == 33 and ours.token_to_id(DEV.pad_token) == 11
     assert json.loads(data)["config"]["pattern"] == TEKKEN_SPLIT
+
+
+def test_vocab_and_merges_give_the_published_tokenizers_ids(data, tmp_path):
+    published = (data / "qwen3-tokenizer/tokenizer.json").read_bytes()
+    folder = ref.save_as_merges(json.loads(published), tmp_path / "old")
+    ours, theirs = map(Tokenizer.from_buffer, (read_tokenizer(folder)[0], published))
+    pieces = [*"aeZÉ狐🦊 \n\r.'12\u0301", " the", "'LL", "<think>", "<|im_end|>", "<tool_call>"]
+    rng = random.Random(0)
+    for _ in range(2000):
+        text = "".join(rng.choices(pieces, k=rng.randint(0, 20)))
+        assert ours.encode(text).ids == theirs.encode(text).ids, text
+
+
+def test_another_familys_vocab_is_refused(tmp_path):
+    folder = ref.save_as_merges(json.loads(byte_tokenizer()), tmp_path / "old")
+    ref.edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    with pytest.raises(Flux2TEError, match="is a GPT2Tokenizer"):
+        read_tokenizer(folder)

@@ -14,7 +14,7 @@ from flux2_te.spec import Spec
 class LateStream:
     """Like a busy card, it runs what was queued only when something waits for it."""
 
-    device, stream_id = torch.device("cpu"), 0
+    device, cuda_stream = torch.device("cpu"), 0
 
     def __init__(self, *_):
         self.queue, self.awaited, self._done, self._lock = [], [], 0, threading.Lock()

@@ -93,11 +93,15 @@ def test_no_length_or_batch_compiles_anew_and_graphs_wait_for_a_repeat(
     encoder, compiled = Encoder(engine), []
     hook = lambda **details: compiled.append(details["repr"])  # noqa: E731
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)
-    batches = [[" cat" * (37 * size)] + ["a fox"] * (size - 1) for size in (1, 2, 3, 4, 7, 16)]
+    batches = [
+        [" cat" * (37 * size), *(f"fox {n}" for n in range(1, size))]
+        for size in (1, 2, 3, 4, 7, 16)
+    ]
     eager = [encoder.encode(batch).prompt_embeds for batch in batches]
     assert len(engine.graphs) == 0
     for batch, expected in [*zip(batches, eager, strict=True)] * 2:
-        other = encoder.encode([*["a hound, " * 60] * (len(batch) - 1), batch[-1]]).prompt_embeds
+        hounds = ["a hound, " * (60 + n) for n in range(1, len(batch))]
+        other = encoder.encode([*hounds, batch[-1]]).prompt_embeds
         assert torch.equal(other[-1], expected[-1])
         assert torch.equal(encoder.encode(batch).prompt_embeds, expected)
     assert 0 < len(engine.graphs) <= 4
@@ -115,7 +119,8 @@ def test_offsets_past_32_bits(data, monkeypatch, precision, hopper):
     count = 2**31 // (512 * 2560) + 2  # even the narrowest activation has over 2^31 elements
     count = count if hopper else 2**31 // (512 * 4096) + 2  # cuBLAS's gate/up product is too large
     engine = two_layers(data, precision=precision, backend="triton", batch_size=count)
-    out = Encoder(engine).encode(["a red fox"] * count).prompt_embeds
+    first, *others = (t.ids for t in engine.spec.tokenize([f"{n} foxes" for n in range(count - 1)]))
+    out = engine.run([first, *others, first])[0]
     assert ((out[-1].float() - out[0].float()).norm(dim=-1) <= 0.02 * out[0].norm(dim=-1)).all()
 
 

@@ -68,7 +68,7 @@ def test_buffers_are_recorded_on_each_stream_that_writes_them(encoder, monkeypat
     assert_right(encoder, [1, 1])
     engine, (stream, recorded) = encoder._engine, pretend.streams(monkeypatch)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda _: None)
-    monkeypatch.setattr("flux2_te.runtime.engine.current_stream", lambda _: stream)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
     engine._cuda = True
     engine.run([[1, 2]])
     for buffer in (engine._embedder.vectors, *engine.graphs.inputs()):

@@ -44,8 +44,8 @@ def by_folder(cli):
 
 def by_service(cli):
     engine = Encoder.load("tiny", **FLAGS)._engine
-    with Batcher(lambda: engine, print) as batcher:
-        while batcher.engine is None:
+    with Batcher(engine.spec, lambda _: engine, print) as batcher:
+        while batcher.spec is None:
             time.sleep(0.01)
         futures = batcher.submit(engine.spec.tokenize(PROMPTS))
     return torch.from_numpy(np.array([np.frombuffer(f.result(), "f4") for f in futures]))
@@ -105,3 +105,13 @@ def test_the_next_call_tries_whole_batches_again(room):
     for _ in range(2):
         encoder.encode(PROMPTS[:8])
     assert sizes == [8, 4, 4] * 2
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_equal_prompts_are_computed_once_and_each_gets_its_rows(way, cli, computed, monkeypatch):
+    distinct = by_library(cli)
+    order = [3, 3, 0, 9, 3, 1, 2, 4, 5, 6, 0, 7, 8, 10, 9]
+    monkeypatch.setitem(globals(), "PROMPTS", [PROMPTS[n] for n in order])
+    computed.clear()
+    torch.testing.assert_close(way(cli).view(15, 48, -1), distinct[order])
+    assert len(computed) == 11

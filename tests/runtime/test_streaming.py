@@ -35,7 +35,7 @@ def test_a_buffer_is_refilled_only_once_its_layer_has_been_computed(monkeypatch,
     whole = [fill_layer(blank(), spec.tensors, index) for index in range(7)]
     slots = [None if n in spread_evenly(streamed, 7) else layer for n, layer in enumerate(whole)]
     buffers = [blank(), blank()]
-    layers = StreamedLayers(slots, buffers, spec.tensors, cpu)
+    layers = StreamedLayers(slots, buffers, spec.tensors, cpu, {})
     assert recorded == [(buffer.storage.data_ptr(), layers._stream) for buffer in buffers]
     if pinned:
         layers.pin()

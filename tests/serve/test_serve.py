@@ -1,16 +1,13 @@
-"""A real service on loopback."""
+"""The service's routes, limits and batching."""
 
 import http.client
 import io
 import json
 import signal
 import socket
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -18,54 +15,13 @@ import torch
 from safetensors.torch import load
 
 from flux2_te import Encoder, Flux2TEError
+from flux2_te.errors import NoRoom
 from flux2_te.serve.batcher import MAX_WAITING, Batcher, Busy
 from flux2_te.tokenizer.tokens import Tokens
 from flux2_te.verify.accuracy import row_errors
 from tests import mistral
 from tests import references as ref
-
-KEY = "made-up-key"
-
-
-def call(port, body=None, path="/predict", **headers):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
-    raw = body if isinstance(body, bytes | None) else json.dumps(body)
-    connection.request(
-        "GET" if body is None else "POST", path, raw, {"Authorization": f"Bearer {KEY}", **headers}
-    )
-    reply = connection.getresponse()
-    return SimpleNamespace(status=reply.status, body=reply.read(), headers=reply.headers)
-
-
-@contextmanager
-def service(*flags, key=KEY):
-    process = subprocess.Popen(
-        [
-            sys.executable,
-            "-m",
-            "flux2_te",
-            "serve",
-            "--port",
-            "0",
-            "--precision",
-            "fp32",
-            *map(str, flags),
-        ],
-        env=ref.python_environment(FLUX2_TE_API_KEY=key),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    )
-    try:
-        process.port = int(process.stdout.readline().rpartition(":")[2])
-        for _ in range(1200):
-            if call(process.port, path="/health").status == 200:
-                break
-            time.sleep(0.1)
-        yield process
-    finally:
-        process.kill()
-        process.wait()
+from tests.serve.running import KEY, call, service
 
 
 @pytest.fixture(scope="module")
@@ -160,7 +116,7 @@ def test_sigterm_finishes_what_was_accepted_and_the_log_keeps_no_secret():
         call(process.port, {"prompt": ["secret", 1]}, "/predict?secret")
         leave(process.port, "secret", 99)
         connection = http.client.HTTPConnection("127.0.0.1", process.port, timeout=120)
-        body = json.dumps({"prompt": ["secret " * 99] * 16})
+        body = json.dumps({"prompt": [f"secret{n:x}" * 99 for n in range(16)]})
         connection.request("POST", "/predict", body, {"Authorization": f"Bearer {KEY}"})
         call(process.port, path="/health")  # answered after the request above was taken in
         process.send_signal(signal.SIGTERM)
@@ -196,8 +152,8 @@ def test_waiting_prompts_share_batches_up_to_the_queues_limit(encoder, monkeypat
         embeds, peaks = run(prompts)
         return embeds, peaks / peaks.new_tensor([ids != [9] for ids in prompts])
 
-    with Batcher(lambda: engine, print) as batcher:
-        while batcher.engine is None:
+    with Batcher(engine.spec, lambda _: engine, print) as batcher:
+        while batcher.spec is None:
             time.sleep(0.01)
         monkeypatch.setattr(engine, "run", held)
         futures = batcher.submit([Tokens("alone", [1], 1)])
@@ -214,11 +170,39 @@ def test_waiting_prompts_share_batches_up_to_the_queues_limit(encoder, monkeypat
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_large_reply_is_what_torch_loads(count):
-    from flux2_te.serve.app import _torch_bytes
+    from flux2_te.serve.replies import torch_bytes
 
     embeds = torch.randn(count, 512, 1100).bfloat16()
     results = [one.view(-1).view(torch.uint8).numpy().data for one in embeds]
     checksums = torch.serialization.get_crc32_options()
-    pieces = _torch_bytes(SimpleNamespace(dtype="bf16", shape=embeds.shape), results)
+    pieces = torch_bytes(SimpleNamespace(dtype="bf16", shape=embeds.shape), results)
     torch.serialization.set_crc32_options(checksums)
     assert torch.equal(torch.load(io.BytesIO(b"".join(pieces)), weights_only=True), embeds)
+
+
+def test_an_idle_service_unloads_and_the_next_request_loads_it_again():
+    with service("--model", "tiny", "--layers", 1, "--idle-unload", 0.3) as process:
+        first = call(process.port, {"prompt": "a fox"}).body
+        for _ in range(600):
+            health = call(process.port, path="/health")
+            if not json.loads(health.body)["loaded"]:
+                break
+            time.sleep(0.1)
+        assert health.status == 200 and not json.loads(health.body)["loaded"]
+        again = call(process.port, {"prompt": "a fox"}).body
+    assert torch.equal(*(torch.load(io.BytesIO(body)) for body in (first, again)))
+
+
+def test_a_card_that_filled_meanwhile_is_a_503_and_not_the_end(encoder):
+    answers = [encoder._engine, NoRoom("full"), encoder._engine]
+
+    def load(_):
+        if isinstance(answer := answers.pop(0), Exception):
+            raise answer
+        return answer
+
+    with Batcher(encoder._engine.spec, load, print, 0.01) as batcher:
+        while batcher.spec is None or batcher.engine:
+            time.sleep(0.01)
+        refused, served = (batcher.submit([Tokens("a", [1], 1)])[0].exception() for _ in "ab")
+    assert isinstance(refused, Busy) and served is None

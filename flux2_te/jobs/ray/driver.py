@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from flux2_te.config.options import Options, user_path
+from flux2_te.config.options import Options
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.jobs.progress import Advance
 from flux2_te.jobs.ray import cluster
@@ -124,13 +124,7 @@ class Driver(Executor):
         size = chunk_size(len(tasks), workers, options.batch_size)
         chunks = [tasks[first : first + size] for first in range(0, len(tasks), size)]
         workers = replace(workers, count=min(workers.count, len(chunks)))
-        options = replace(
-            options,
-            model=spec.checkpoint.name,  # a hub id or an absolute path
-            recipe=spec.recipe.name,
-            tokenizer=options.tokenizer and str(user_path(options.tokenizer).absolute()),
-            device="cpu" if workers.threads else "cuda",
-        )
+        options = replace(spec.portable_options(), device="cpu" if workers.threads else "cuda")
         to = replace(to, root=root, digests=dict(to.digests))
         marker = partial_path(root)
         self._stack.enter_context(redirect_stdout(io.StringIO()))  # Ray prints its events there

@@ -1,0 +1,1 @@
+"""The client of `flux2-te serve`. No torch."""

@@ -1,0 +1,90 @@
+"""HTTP to one service. It follows no redirect and uses no proxy, so the key goes nowhere else."""
+
+import http.client
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+from flux2_te.errors import Flux2TEError, log
+
+PATIENCE_SECONDS = 300  # for a service that is loading or busy
+_SILENCE_SECONDS = 3600  # a CPU can take this long over a queue
+_LONGEST_JSON = 2**20
+_ADVICE = {
+    401: "set FLUX2_TE_API_KEY to its key",
+    404: "it is not flux2-te's, or is an earlier release that needs upgrading",
+    412: "run the command again, or load the encoder again, to use the new one",
+}
+
+
+class Connection:
+    def __init__(self, url: str) -> None:
+        try:
+            parts = urlsplit(url)
+            self._host, self._port = parts.hostname or "", parts.port
+            if not self._host or parts.username is not None or parts.query or parts.fragment:
+                raise ValueError
+        except ValueError:  # the URL is not shown, since it may hold a secret
+            raise Flux2TEError(
+                "a service's URL is http://HOST:PORT, and its key goes in FLUX2_TE_API_KEY"
+            ) from None
+        self._secure = parts.scheme == "https"
+        self._root = parts.path.rstrip("/").removesuffix("/predict")
+        self.url = f"{parts.scheme}://{parts.netloc}{self._root}"
+
+    @contextmanager
+    def _open(self, route: str, body: bytes | None, headers: dict[str, Any]) -> Iterator[Any]:
+        kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
+        with closing(kind(self._host, self._port, timeout=10)) as link:
+            link.connect()
+            link.sock.settimeout(_SILENCE_SECONDS)
+            link.request("POST" if body else "GET", self._root + route, body, headers)
+            with link.getresponse() as reply:
+                yield reply
+
+    @contextmanager
+    def ask(self, route: str, body: object = None, **headers: Any) -> Iterator[Any]:
+        """Gives a reply with status 200. What goes wrong while reading it is explained too."""
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        if key := os.environ.get("FLUX2_TE_API_KEY"):
+            if not key.isprintable():
+                raise Flux2TEError("FLUX2_TE_API_KEY holds a line break or a control character")
+            headers["Authorization"] = f"Bearer {key}".encode()
+        data = None if body is None else json.dumps(body, ensure_ascii=False).encode()
+        deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.0
+        try:
+            while True:
+                with self._open(route, data, headers) as reply:
+                    if reply.status == 200:
+                        yield reply
+                        return
+                    cause = _cause(reply)
+                if reply.status != 503 or time.monotonic() + pause > deadline:
+                    waited = f"gave up after {PATIENCE_SECONDS} s" * (reply.status == 503)
+                    advice = _ADVICE.get(reply.status, waited)
+                    what = f"the service at {self.url} answered {reply.status}: {cause}"
+                    raise Flux2TEError("; ".join(filter(None, (what, advice))))
+                if not pause:
+                    log.info("%s: %s; waiting up to %d s", self.url, cause, PATIENCE_SECONDS)
+                time.sleep(pause := min(2 * pause + 0.05, 1))
+        except (OSError, http.client.HTTPException, UnicodeError) as error:
+            raise Flux2TEError(
+                f"no whole answer came from {self.url} ({error}); is `flux2-te serve` running?"
+            ) from None
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            raise Flux2TEError(f"{self.url} does not answer as flux2-te does ({error})") from None
+
+
+def read_json(reply: Any, size: int = _LONGEST_JSON) -> Any:
+    return json.loads(reply.read(size))
+
+
+def _cause(reply: Any) -> str:
+    try:
+        return str(read_json(reply)["detail"])[:300]
+    except (ValueError, LookupError, TypeError):
+        return str(reply.reason)

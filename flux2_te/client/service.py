@@ -1,0 +1,142 @@
+"""A running service in a checkpoint's place: it knows its model, counts tokens and encodes."""
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from flux2_te.client import protocol
+from flux2_te.client.connection import Connection, read_json
+from flux2_te.config.options import DTYPE_BYTES, Options, join_taps
+from flux2_te.config.recipes import RECIPES
+from flux2_te.config.shapes import Config
+from flux2_te.errors import Flux2TEError
+from flux2_te.tokenizer.tokens import PromptTokenizer, places_of
+
+_PROMPTS_A_REQUEST = 8
+_REQUESTS = 4  # at once, which fills the service's batches while replies travel
+
+
+def _split(texts: Sequence[str], most: int) -> Iterator[list[str]]:
+    """Into lists that fit a request."""
+    some: list[str] = []
+    size = 0
+    for text in texts:
+        more = len(json.dumps(text, ensure_ascii=False).encode()) + 2
+        if some and (len(some) == most or size + more > protocol.MAX_BODY_BYTES - 64):
+            yield some
+            some, size = [], 0
+        some.append(text)
+        size += more
+    yield from [some] if some else []
+
+
+def _tuples(value: object) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+class Service:
+    """Every request names the model that was first seen, and the service refuses it for another."""
+
+    def __init__(self, url: str) -> None:
+        self._link = Connection(url)
+        self.url = self._link.url
+        with self._link.ask("/model") as reply:
+            about = read_json(reply)
+            if about["protocol"] != protocol.VERSION or about["recipe"] not in RECIPES:
+                raise Flux2TEError(f"{self.url} runs a later flux2-te; upgrade to use it")
+            self.tag, self.name, self.notice = str(about["tag"]), about["model"], about["warning"]
+            self.config = Config(**{key: _tuples(v) for key, v in about["config"].items()})
+            self.recipe, self.taps = about["recipe"], tuple(about["layers"])
+            self.length, self.precision = int(about["max_length"]), about["precision"]
+            self.fingerprint, self.weights_sha256 = about["fingerprint"], about["weights_sha256"]
+            self.tokenizer_sha256 = about["tokenizer_sha256"]
+
+    def refuse_others(self, options: Options) -> None:
+        """The service's flags decide the values. Those about memory mean nothing here."""
+        for flag, asked, served in (
+            ("--recipe", options.recipe, self.recipe),
+            ("--layers", options.layers and join_taps(options.layers), join_taps(self.taps)),
+            ("--max-length", options.max_length, self.length),
+            ("--precision", options.precision, self.precision),
+        ):
+            if asked not in (None, "auto", served):
+                raise Flux2TEError(
+                    f"the service at {self.url} runs with {flag} {served}, not {asked}. "
+                    "Pass the same here, or start it with yours"
+                )
+        if options.tokenizer:
+            raise Flux2TEError(f"--tokenizer: the service at {self.url} uses its own")
+
+    def check_unchanged(self) -> None:
+        self.count([""])
+
+    def count(self, texts: Sequence[str]) -> list[int]:
+        counts: list[int] = []
+        for some in _split(texts, protocol.MAX_COUNTED):
+            with self._link.ask("/tokenize", {"prompt": some}, If_Match=self.tag) as reply:
+                counts += (int(n) for _, n in zip(some, read_json(reply)["counts"], strict=True))
+        return counts
+
+    def _fetch(self, texts: list[str], dtype: str) -> list[memoryview]:
+        """The reply is taken as safetensors and nothing else, and must be exactly as expected."""
+        body, shape = {"prompt": texts, "dtype": dtype}, [self.length, self.config.hidden]
+        shape[1] *= len(self.taps)
+        with self._link.ask(
+            "/predict", body, Accept=protocol.SAFETENSORS, If_Match=self.tag
+        ) as reply:
+            size = int.from_bytes(reply.read(8), "little")
+            if reply.getheader("Content-Type") != protocol.SAFETENSORS or size > 2**24:
+                raise ValueError("the reply is not safetensors")
+            header = read_json(reply, size)
+            found, about = header["prompt_embeds"], header["__metadata__"]
+            mask_bytes = 8 * len(texts) * self.length
+            if (found["shape"], found["dtype"], found["data_offsets"][0]) != (
+                [len(texts), *shape],
+                dtype.upper().replace("FP", "F"),
+                mask_bytes,
+            ) or (json.loads(about["prompts"]), about["model_fingerprint"]) != (
+                texts,
+                self.fingerprint,
+            ):
+                raise ValueError("the reply holds other embeddings than were asked for")
+            reply.read(mask_bytes)
+            results = [bytearray(shape[0] * shape[1] * DTYPE_BYTES[dtype]) for _ in texts]
+            if any(reply.readinto(result) != len(result) for result in results):
+                raise OSError("the reply was cut short")
+        return [memoryview(result) for result in results]
+
+    def encode(
+        self,
+        dtype: str,
+        texts: Sequence[str],
+        write: Callable[[int, memoryview], None],
+        advance: Callable[[int], object] = int,
+    ) -> None:
+        """As `Pipeline.encode`."""
+        places, running = places_of(texts), deque[Future[int]]()
+
+        def request(some: list[str]) -> int:
+            for text, data in zip(some, self._fetch(some, dtype), strict=True):
+                for number in places[text]:
+                    write(number, data)
+            return sum(len(places[text]) for text in some)
+
+        with ThreadPoolExecutor(_REQUESTS) as pool:
+            for some in _split(list(places), _PROMPTS_A_REQUEST):
+                running.append(pool.submit(request, some))
+                if len(running) == _REQUESTS:
+                    advance(running.popleft().result())
+            for future in running:
+                advance(future.result())
+
+
+class ServedTokenizer(PromptTokenizer):
+    """It can only count."""
+
+    def __init__(self, service: Service) -> None:
+        self._service, self.limit, self.sha256 = service, service.length, service.tokenizer_sha256
+
+    def count(self, prompts: Sequence[str]) -> list[int]:
+        return self._service.count(prompts)

@@ -1,0 +1,130 @@
+"""What the loader hands on as a CLIP. It gives the rows that ComfyUI's own encoder gives."""
+
+import re
+import weakref
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+
+from flux2_te.checkpoint.layout import needed_shapes
+from flux2_te.config.options import LONGEST_LENGTH
+from flux2_te.config.recipes import MAX_LENGTH
+from flux2_te.errors import Flux2TEError
+from flux2_te.hosts.recent import Recent
+from flux2_te.runtime.holder import Holder
+from flux2_te.tokenizer.tokens import check_prompt
+
+_INSTEAD = "Connect it to CLIP Text Encode or Load LoRA, or use ComfyUI's Load CLIP for this"
+_NAMES = {"klein-9b": "qwen3_8b", "dev": "mistral3_24b"}  # ComfyUI's, which LoRAs' keys follow
+# ComfyUI reads a textual inversion at the first, and hides all that follows the others.
+_UNSUPPORTED = {"klein": r"(?<!\S)embedding:|<\|endoftext\|>", "dev": r"(?<=\s)embedding:|<unk>"}
+_in_use: "weakref.WeakValueDictionary[str, Holder]" = weakref.WeakValueDictionary()
+
+
+class Unsupported(Flux2TEError, AttributeError):
+    """As an AttributeError it lets ComfyUI look for optional methods."""
+
+
+class _Limited(SimpleNamespace):
+    def __getattr__(self, name: str) -> NoReturn:
+        raise Unsupported(f"flux2-te's CLIP has no {name}. {_INSTEAD}")
+
+    __eq__, __hash__, __repr__ = object.__eq__, object.__hash__, object.__repr__  # type: ignore
+
+
+@dataclass(frozen=True)
+class _Text:
+    text: str
+
+    def __getitem__(self, name: object) -> NoReturn:
+        raise Unsupported(f"flux2-te's tokens cannot be read or edited ({name!r}). {_INSTEAD}")
+
+
+class Clip(_Limited):
+    """Nothing changes it, so it is its own clone."""
+
+    def __init__(self, holder: Holder) -> None:
+        self._recent, spec = Recent(holder), holder.spec
+        name = _NAMES.get("dev" if spec.recipe.name == "dev" else spec.config.published or "")
+        prefix = f"{name or 'qwen3_4b'}.transformer.model."
+        weights = dict.fromkeys(
+            prefix + key for key in needed_shapes(spec.config, spec.config.depth)
+        )
+        self._used = {prefix + key for key in needed_shapes(spec.config, max(spec.taps))}
+        self.cond_stage_model = _Limited(state_dict=weights.copy)
+        self.patcher = _Limited(set_attachments=lambda *_: None)
+
+    def clone(self, *_: object, **__: object) -> "Clip":
+        return self
+
+    def is_dynamic(self) -> bool:
+        return False
+
+    def add_patches(
+        self, patches: dict[Any, Any], strength_patch: float = 1.0, strength_model: float = 1.0
+    ) -> list[Any]:
+        """Load LoRA offers all of a LoRA's patches, the image model's too."""
+        names = {key: key if isinstance(key, str) else key[0] for key in patches}
+        used = sorted(self._used.intersection(names.values()))
+        if used and (strength_patch, strength_model) != (0, 1):
+            raise Flux2TEError(
+                f"this LoRA patches the text encoder ({len(used)} weights, such as {used[0]}), "
+                "which flux2-te cannot do. Set strength_clip to 0, or use ComfyUI's Load CLIP"
+            )
+        ours = self.cond_stage_model.state_dict()
+        return [key for key, name in names.items() if name in ours]
+
+    def tokenize(self, text: str, return_word_ids: bool = False, **others: object) -> _Text:
+        check_prompt(text, "the prompt")
+        for name in (name for name, value in others.items() if value not in (None, [], {})):
+            raise Unsupported(f"flux2-te's CLIP takes no {name}. {_INSTEAD}")
+        if found := re.search(_UNSUPPORTED[self._recent.holder.spec.recipe.name], text):
+            raise Flux2TEError(
+                f"flux2-te cannot follow ComfyUI's meaning of {found[0]!r} in a prompt. "
+                "Remove it, or use ComfyUI's Load CLIP"
+            )
+        return _Text(text.replace("\\(", "(").replace("\\)", ")"))
+
+    def _rows(self, text: str) -> tuple[torch.Tensor, torch.Tensor]:
+        holder = self._recent.holder
+        spec, recipe = holder.spec, holder.spec.recipe
+        if (other := _in_use.get(spec.checkpoint.name, holder)) is not holder:
+            other.unload()  # ComfyUI keeps old loaders' outputs, and memory is to hold a file once
+        _in_use[spec.checkpoint.name] = holder
+        if recipe.removes and recipe.removes in text:
+            recipe = replace(recipe, removes="")
+        (count,) = spec.variant(spec.tokenize.limit, recipe).tokenize.count([text])
+        rows = max(count, MAX_LENGTH)
+        length = max(rows, spec.tokenize.limit)  # a service may have more, which change no others
+        if count > LONGEST_LENGTH:
+            raise Flux2TEError(
+                f"the prompt has {count:,} tokens, and the most is {LONGEST_LENGTH:,}"
+            )
+        ((embeds, mask),) = self._recent.encode([text], length, recipe)
+        kept = slice(-count, None) if recipe.pad_side == "left" else slice(rows)
+        return embeds[None, kept].to(torch.float32, copy=True), mask[None, kept].clone()
+
+    def encode_from_tokens(
+        self, tokens: _Text, return_pooled: object = False, return_dict: bool = False
+    ) -> Any:
+        if not isinstance(tokens, _Text):
+            raise Unsupported(f"flux2-te's CLIP encodes only its own tokens. {_INSTEAD}")
+        embeds, mask = self._rows(tokens.text)
+        if return_dict:
+            return {"cond": embeds, "pooled_output": None, "attention_mask": mask}
+        return (embeds, None) if return_pooled else embeds
+
+    def encode_from_tokens_scheduled(
+        self,
+        tokens: _Text,
+        unprojected: bool = False,
+        add_dict: dict[str, Any] | None = None,
+        show_pbar: bool = True,
+    ) -> list[list[Any]]:
+        extras = self.encode_from_tokens(tokens, return_dict=True)
+        return [[extras.pop("cond"), extras | (add_dict or {})]]
+
+    def encode(self, text: str) -> torch.Tensor:
+        return self.encode_from_tokens(self.tokenize(text))

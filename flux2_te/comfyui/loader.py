@@ -1,0 +1,104 @@
+"""The node that stands in for Load CLIP."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from flux2_te.checkpoint.base import Checkpoint
+from flux2_te.checkpoint.tensors import Stored, stamp_of
+from flux2_te.checkpoint.vocabulary import with_split
+from flux2_te.client.service import Service
+from flux2_te.comfyui import host
+from flux2_te.config.options import LEAST_MEMORY, PRECISIONS, Options, is_url, parse_size
+from flux2_te.config.recipes import Recipe
+from flux2_te.errors import Flux2TEError, naming_read_errors
+from flux2_te.runtime.holder import Holder
+from flux2_te.spec import Spec, open_checkpoint, resolve
+from flux2_te.tokenizer.ascii_words import QWEN_SPLIT
+
+if TYPE_CHECKING:
+    from flux2_te.comfyui.clip import Clip
+
+_NO_FILE = "(none: use service_url)"
+_HOLD = "What stays on the GPU between prompts: none, all, or at most a size such as 4GiB."
+_URL = "A running `flux2-te serve`, such as http://127.0.0.1:8000, in place of clip_name."
+
+
+class _ComfyMistral(Checkpoint):
+    """ComfyUI splits dev's words by Llama 3's pattern, whatever the file says."""
+
+    def __init__(self, file: Checkpoint) -> None:
+        self._file, self.name, self.config = file, file.name, file.config
+
+    def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
+        definition, origin = self._file.tokenizer(recipe)
+        return with_split(definition, QWEN_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|")), origin
+
+    def tensors(self, last_tap: int) -> dict[str, Stored]:
+        return self._file.tensors(last_tap)
+
+
+def _memory_cap(gpu_memory: str) -> int | None:
+    word = gpu_memory.strip().lower()
+    if word in ("none", "0", "", "all"):
+        return None if word == "all" else LEAST_MEMORY
+    try:
+        return parse_size(word)
+    except Flux2TEError:
+        raise Flux2TEError(
+            f"gpu_memory is none, all or a size such as 4GiB, not {word!r}"
+        ) from None
+
+
+def _served(url: str, precision: str) -> Spec:
+    if not is_url(url):
+        raise Flux2TEError("service_url must begin with http:// or https://")
+    return resolve(Options(url, max_length=Service(url).length, precision=precision))
+
+
+def _local(clip_name: str, precision: str, gpu_memory: str) -> Spec:
+    path, cap = host.weight_path(clip_name), _memory_cap(gpu_memory)
+    options = Options(path, batch_size=1, device=host.device(), precision=precision, max_memory=cap)
+    with naming_read_errors():
+        checkpoint = open_checkpoint(path)
+    if checkpoint.config.family == "qwen3":
+        return resolve(replace(options, tokenizer=host.qwen_tokenizer()), checkpoint)
+    return resolve(options, _ComfyMistral(checkpoint))
+
+
+class Flux2TELoader:
+    CATEGORY = "model/loaders"
+    DESCRIPTION = "Load CLIP for FLUX.2 klein and dev, which leaves the GPU to the image model."
+    FUNCTION = "load_clip"
+    RETURN_TYPES = ("CLIP",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {
+            "required": {"clip_name": (host.weight_files() or [_NO_FILE],)},
+            "optional": {
+                "precision": (list(PRECISIONS), {"default": "auto"}),
+                "gpu_memory": ("STRING", {"default": "none", "tooltip": _HOLD}),
+                "service_url": ("STRING", {"default": "", "tooltip": _URL}),
+            },
+        }
+
+    @classmethod
+    def IS_CHANGED(cls, clip_name: str = "", service_url: str = "", **_: object) -> str:
+        """ComfyUI keeps what follows from this node until the answer changes."""
+        if service_url.strip():
+            return Service(service_url.strip()).tag
+        return str(stamp_of(Path(host.weight_path(clip_name)).stat()))
+
+    def load_clip(
+        self,
+        clip_name: str,
+        precision: str = "auto",
+        gpu_memory: str = "none",
+        service_url: str = "",
+    ) -> tuple["Clip"]:
+        from flux2_te.comfyui.clip import Clip
+
+        url = service_url.strip()
+        spec = _served(url, precision) if url else _local(clip_name, precision, gpu_memory)
+        return (Clip(Holder(spec)),)

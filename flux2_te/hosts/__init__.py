@@ -1,0 +1,1 @@
+"""What an encoder needs to work inside another program."""

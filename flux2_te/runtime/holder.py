@@ -1,0 +1,132 @@
+"""Holds a spec's engine, which can be given back and loads again when it is next needed."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from flux2_te.config.options import LEAST_MEMORY, Options
+from flux2_te.errors import Flux2TEError, NoRoom, log
+from flux2_te.runtime.start import start
+from flux2_te.spec import Spec, resolve
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from flux2_te.runtime.engine import Engine
+
+
+class Holder:
+    """Calls take turns. With LEAST_MEMORY, each builds an engine around layers kept on the host."""
+
+    def __init__(self, spec: Spec, engine: Engine | None = None) -> None:
+        self.spec = spec
+        self._engine: Engine | None = None
+        self._variant: Engine | None = None  # the last one with another length or template
+        self._pinned: dict[int, list[Tensor]] = {}
+        self._lock, self._process = threading.RLock(), os.getpid()
+        if engine:
+            self._keep(engine)
+
+    def _keep(self, engine: Engine) -> Engine:
+        """A later load must give the same values, in the same place."""
+        self._engine, self.spec = engine, engine.spec.using(device=engine.plan.device)
+        return engine
+
+    @property
+    def device(self) -> torch.device:
+        import torch
+
+        asked = torch.device("cpu" if (name := self.spec.options.device) == "auto" else name)
+        return torch.empty(0, device=asked).device if name in ("cuda", "mps") else asked
+
+    def _turn(self) -> threading.RLock:
+        """A forked child has none of its parent's threads, and may have inherited held locks."""
+        if self._process != os.getpid():
+            if self.spec.options.device not in ("cpu", "auto"):
+                raise Flux2TEError(
+                    "an encoder on a GPU cannot be used in a forked child. Start workers with "
+                    'multiprocessing_context="spawn", or share one through `flux2-te serve`'
+                )
+            import torch
+
+            torch.set_num_threads(1)  # OpenMP would wait for ever for the parent's threads
+            self._lock, self._process = threading.RLock(), os.getpid()
+            self._engine = self._variant = None
+        return self._lock
+
+    def engine(self) -> Engine:
+        with self._turn():
+            return self._engine or self._keep(start(self.spec, pinned=self._pinned))
+
+    def encode(
+        self, texts: Sequence[str], spec: Spec | None = None
+    ) -> tuple[list[int], list[Tensor]]:
+        """Token counts, and the embeddings, mask and text ids. `spec` is a variant of its own."""
+        from flux2_te.runtime.loop import from_service, on_device
+
+        with self._turn():
+            if self.spec.service:
+                return from_service(self.spec, texts, self.device)
+            if self.spec.options.max_memory == LEAST_MEMORY:
+                return self._encode_and_leave(texts, spec or self.spec)
+            engine = self.engine()
+            if spec and spec.tokenize is not self.spec.tokenize:
+                if not (self._variant and self._variant.spec.tokenize is spec.tokenize):
+                    self._variant = engine.variant(spec)
+                engine = self._variant
+            return on_device(engine, texts)
+
+    def _encode_and_leave(self, texts: Sequence[str], spec: Spec) -> tuple[list[int], list[Tensor]]:
+        """The results are on the host. A card that is too full is left alone."""
+        import torch
+
+        from flux2_te.runtime.loop import on_device
+
+        def run(engine: Engine) -> tuple[list[int], list[Tensor]]:
+            if engine.plan.fallback:  # so that a broken Triton is tried and reported once
+                self.spec = self.spec.using(backend="torch")
+            return on_device(engine, texts)
+
+        spec = spec.using(backend=self.spec.options.backend)
+        try:
+            counts, tensors = run(start(spec, pinned=self._pinned))
+            tensors = [tensor.cpu() for tensor in tensors]
+            return counts, tensors
+        except NoRoom as error:
+            log.warning("%s. This prompt is encoded on the CPU, which is slow", error)
+        finally:
+            torch.cuda.empty_cache()
+        return on_device(start(spec.using(device="cpu", precision="auto", backend="torch")), texts)
+
+    def write(self, texts: Sequence[str], write: Callable[[int, memoryview], None]) -> None:
+        """As `Pipeline.encode`."""
+        from flux2_te.runtime.pipeline import Pipeline
+
+        with self._turn():
+            if self.spec.service:
+                return self.spec.service.encode(str(self.spec.options.dtype), texts, write)
+            Pipeline(self.engine()).encode(texts, write)
+
+    def unload(self) -> None:
+        with self._turn():
+            loaded = bool(self._engine or self._pinned)
+            self._engine, self._variant, self._pinned = None, None, {}
+            if loaded:
+                from flux2_te.runtime.release import release_memory
+
+                release_memory()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy carries no weights. It opens the same files, and loads them when it is used."""
+        return _reopen, (self.spec.portable_options(), self.spec.identity())
+
+
+def _reopen(options: Options, identity: tuple[str, ...]) -> Holder:
+    spec = resolve(options)
+    if spec.identity() != identity:
+        raise Flux2TEError(f"{options.model} has changed since this encoder was pickled")
+    return Holder(spec)

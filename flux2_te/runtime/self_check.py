@@ -1,0 +1,30 @@
+"""Holds the kernels against the torch ops, where Triton is older than any that they ran on."""
+
+import torch
+
+from flux2_te.model.forward import forward
+from flux2_te.model.rows import Rows, Span
+from flux2_te.model.torch_ops import TorchOps
+from flux2_te.runtime.engine import Engine
+from flux2_te.runtime.isolation import isolated
+
+_WORST = {"fp32": 1e-3, "bf16": 3e-2, "fp8": 0.2}  # of a row's change; a fault is of its full size
+
+
+def kernels_disagree(engine: Engine) -> bool:
+    """On one layer, with text rows and pad rows."""
+    config, device, count = engine.spec.config, engine.device, min(engine.spec.tokenize.limit, 96)
+    if (layer := next(iter(engine.weights.layers), None)) is None:
+        return False
+    x = torch.randn(count, config.hidden, generator=torch.Generator().manual_seed(0), device="cpu")
+    x, changes = (x / 50).to(layer.mlp_gain), []
+    rows = Rows.on(device, [Span(0, count, count // 2 + 1)])
+    with isolated(device, engine.plan.arithmetic):
+        for ops in (engine.ops, TorchOps(config)):
+            out = x.new_empty(count, 1, config.hidden, dtype=torch.float32)
+            forward(ops, x.clone(), [layer], engine.rotaries, None, rows, [1], out)
+            changes.append(out[:, 0] - x)
+    errors = (changes[0] - changes[1]).norm(dim=1) / changes[1].norm(dim=1)
+    return bool(errors.max() > _WORST[engine.plan.precision]) or bool(
+        changes[0].isnan().any() > changes[1].isnan().any()
+    )

@@ -1,0 +1,41 @@
+"""What a client must know to store the files that the service's own machine would."""
+
+import hashlib
+import json
+import threading
+from dataclasses import asdict
+from typing import Any
+
+from flux2_te.client import protocol
+from flux2_te.spec import Spec
+
+
+class Identity:
+    """Worked out when it is first asked for, since that reads every weight."""
+
+    def __init__(self) -> None:
+        self._lock, self._known = threading.Lock(), dict[str, Any]()
+
+    def of(self, spec: Spec) -> dict[str, Any]:
+        with self._lock:
+            self._known = self._known or _describe(spec)
+        return self._known
+
+
+def _describe(spec: Spec) -> dict[str, Any]:
+    about = {
+        "protocol": protocol.VERSION,
+        "config": asdict(spec.config),
+        "recipe": spec.recipe.name,
+        "layers": spec.taps,
+        "max_length": spec.tokenize.limit,
+        "precision": spec.options.precision,
+        "fingerprint": spec.fingerprint,
+        "weights_sha256": spec.weights_sha256({}),
+        "tokenizer_sha256": spec.tokenize.sha256,
+    }
+    return about | {
+        "tag": f'"{hashlib.sha256(json.dumps(about).encode()).hexdigest()}"',
+        "model": spec.checkpoint.name.encode(errors="replace").decode(),
+        "warning": spec.checkpoint.notice,
+    }
