@@ -71,8 +71,8 @@ def attention_kernel(
             is_key = j[:, None] < shared + keys
             ka, kb = load_pairs(k, 1, 0, is_key, HALF, BLOCK_HALF, INTERLEAVED)
             v = tl.load(k + KV_HEADS * HEAD + whole, is_key & (whole < HEAD), 0.0)
-            scores = tl.dot(qa, ka.T, input_precision="ieee")
-            scores = tl.dot(qb, kb.T, scores, input_precision="ieee")
+            scores = tl.dot(qa, tl.trans(ka), input_precision="ieee")
+            scores = tl.dot(qb, tl.trans(kb), scores, input_precision="ieee")
             scores = tl.where(j[None, :] <= last_key, scores * log2_scale, -float("inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             weights = tl.exp2(scores - new_peak[:, None])

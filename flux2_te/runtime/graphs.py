@@ -24,6 +24,17 @@ class _Captured(NamedTuple):
     results: Results
 
 
+def _allocated_before(work: Callable[[], Results], stream: torch.cuda.Stream) -> Any:
+    """ComfyUI's allocator, cudaMallocAsync, cannot hand on what was allocated during a capture.
+
+    One plain run on the capture's stream makes the results and cuBLAS's workspace beforehand.
+    """
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        kept = work()
+    return lambda: tuple(map(Tensor.copy_, kept, work()))
+
+
 def capture(
     work: Callable[[], Results], stream: torch.cuda.Stream, pool: Any
 ) -> tuple[torch.cuda.CUDAGraph, Results]:
@@ -31,6 +42,8 @@ def capture(
     graph, device = torch.cuda.CUDAGraph(), stream.device
     with torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream(device)):
         torch.cuda.current_blas_handle()  # each thread's own, which a capture could not make
+        if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+            work = _allocated_before(work, stream)
         try:
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 return graph, work()
@@ -79,7 +92,7 @@ class Graphs:
             return
         # Graphs share their scratch memory: one runs at a time, and its results are copied at once.
         pool = next((other.graph.pool() for other in self._captured.values()), None)
-        packed = torch.empty_like(batch.packed, device=self._device)
+        packed = batch.packed.to(self._device, copy=True)
         try:
             pool = pool or torch.cuda.graph_pool_handle()
             made = capture(lambda: compute(batch, packed), self._stream, pool)

@@ -82,24 +82,20 @@ class Holder:
 
     def _encode_and_leave(self, texts: Sequence[str], spec: Spec) -> tuple[list[int], list[Tensor]]:
         """The results are on the host. A card that is too full is left alone."""
-        import torch
-
         from flux2_te.runtime.loop import on_device
+        from flux2_te.runtime.release import leaving_nothing
 
         def run(engine: Engine) -> tuple[list[int], list[Tensor]]:
             if engine.plan.fallback:  # so that a broken Triton is tried and reported once
                 self.spec = self.spec.using(backend="torch")
-            return on_device(engine, texts)
+            counts, tensors = on_device(engine, texts)
+            return counts, [tensor.cpu() for tensor in tensors]
 
-        spec = spec.using(backend=self.spec.options.backend)
-        try:
-            counts, tensors = run(start(spec, pinned=self._pinned))
-            tensors = [tensor.cpu() for tensor in tensors]
-            return counts, tensors
-        except NoRoom as error:
-            log.warning("%s. This prompt is encoded on the CPU, which is slow", error)
-        finally:
-            torch.cuda.empty_cache()
+        with leaving_nothing():
+            try:
+                return run(start(spec.using(backend=self.spec.options.backend), None, self._pinned))
+            except NoRoom as error:
+                log.warning("%s. This prompt is encoded on the CPU, which is slow", str(error))
         return on_device(start(spec.using(device="cpu", precision="auto", backend="torch")), texts)
 
     def write(self, texts: Sequence[str], write: Callable[[int, memoryview], None]) -> None:

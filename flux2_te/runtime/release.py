@@ -1,16 +1,38 @@
 """Returns to the system what torch keeps after an engine has gone."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 
+def _drop_workspaces(maybe_in_use: bool) -> None:
+    """cuBLAS makes them anew when it needs them, but a live graph may point into them."""
+    if not (maybe_in_use and any(type(one) is torch.cuda.CUDAGraph for one in gc.get_objects())):
+        torch._C._cuda_clearCublasWorkspaces()
+
+
 def release_memory() -> None:
     gc.collect()
-    if not torch.cuda.is_initialized():
-        return
-    # cuBLAS's workspaces are made anew when needed, but a live graph may point into them.
-    if not any(type(thing) is torch.cuda.CUDAGraph for thing in gc.get_objects()):
-        torch._C._cuda_clearCublasWorkspaces()
-    torch.cuda.empty_cache()
-    getattr(torch._C, "_host_emptyCache", int)()  # pinned memory; torch 2.5 cannot free it
+    if torch.cuda.is_initialized():
+        _drop_workspaces(True)
+        torch.cuda.empty_cache()
+        getattr(torch._C, "_host_emptyCache", int)()  # pinned memory; torch 2.5 cannot free it
+
+
+def _allocated() -> int:
+    cards = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return sum(map(torch.cuda.memory_allocated, cards))
+
+
+@contextmanager
+def leaving_nothing() -> Iterator[None]:
+    """For a block that keeps no tensor on a card. It is quick, and spares pinned memory."""
+    before = _allocated()
+    try:
+        yield
+    finally:
+        if _allocated() > before:
+            _drop_workspaces(before > 0)
+        torch.cuda.empty_cache()

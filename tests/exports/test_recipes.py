@@ -1,4 +1,4 @@
-"""Runs docs/tools.md as it is written, with small models under the real ones' names."""
+"""Runs docs/tools.md and the README's program as written, with small models under the real ones' names."""
 
 import re
 import shlex
@@ -8,6 +8,7 @@ import torch
 
 from flux2_te.checkpoint.synthetic import SHAPES
 from flux2_te.config.shapes import PUBLISHED
+from flux2_te.spec import open_checkpoint
 from tests import references as ref
 
 PAGE = (Path(__file__).parents[2] / "docs/tools.md").read_text("utf-8")
@@ -34,3 +35,15 @@ def test_every_recipe_runs(cli, monkeypatch):
     names = {}
     exec(re.search(r"(?s)```python\n(.*?)```", PAGE)[1], names)
     assert names["pipe"].do_classifier_free_guidance and Image.open("fox.png").size == (512, 512)
+
+
+def test_the_readmes_program_runs(folder, monkeypatch):
+    from diffusers import Flux2KleinPipeline
+
+    monkeypatch.setattr("flux2_te.spec.open_checkpoint", lambda _: open_checkpoint("tiny"))
+    parts = ref.image_model_parts(3 * SHAPES["tiny"].hidden, halvings=5)
+    pipe = Flux2KleinPipeline(text_encoder=None, tokenizer=None, **parts)
+    pipe.save_pretrained("black-forest-labs/FLUX.2-klein-4B")
+    readme, names = (Path(__file__).parents[2] / "README.md").read_text("utf-8"), {}
+    exec(re.search(r"(?s)```python\n(.*?)```", readme)[1], names)
+    assert names["pipe"].dtype == torch.bfloat16 and names["image"].size == (512, 512)

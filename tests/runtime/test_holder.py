@@ -48,6 +48,7 @@ shape = dataclasses.replace(SHAPES["klein-4b"], vocabulary=272)
 spec = resolve(Options(layers=(1, 2, 3), precision=sys.argv[1]), RandomCheckpoint("4b", shape))
 with flux2_te.Encoder(Holder(spec)) as encoder:
     expected = [encoder.encode(f"fox {n}").prompt_embeds.cpu() for n in range(3)]
+    assert len(encoder._engine.graphs) == 1
     print(torch.cuda.memory_reserved())
 print(torch.cuda.memory_reserved())
 holder = Holder(spec.using(max_memory=LEAST_MEMORY, batch_size=1))
@@ -114,12 +115,13 @@ def test_with_the_least_memory_a_full_card_is_left_alone(monkeypatch, caplog):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("allocator", ["native", "cudaMallocAsync"])  # the second is ComfyUI's
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
-def test_no_gpu_memory_is_held_after_unload_or_between_a_nodes_prompts(precision):
+def test_no_gpu_memory_is_held_after_unload_or_between_a_nodes_prompts(precision, allocator):
     """In a process of its own, since other tests' graphs keep cuBLAS's workspaces alive."""
     if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("FP8 needs sm_89")
-    run = ref.run_python("-c", HELD, precision)
+    run = ref.run_python("-c", HELD, precision, PYTORCH_CUDA_ALLOC_CONF=f"backend:{allocator}")
     assert run.returncode == 0, run.stderr
     loaded, unloaded, between, peak = map(int, run.stdout.split())
     assert loaded > 2**28 and unloaded == between == 0 and peak <= 0.75 * 2**30

@@ -114,4 +114,4 @@ def test_equal_prompts_are_computed_once_and_each_gets_its_rows(way, cli, comput
     monkeypatch.setitem(globals(), "PROMPTS", [PROMPTS[n] for n in order])
     computed.clear()
     torch.testing.assert_close(way(cli).view(15, 48, -1), distinct[order])
-    assert len(computed) == 11
+    assert len([ids for ids in computed if ids != [0]]) == 11  # a service warms up with those
