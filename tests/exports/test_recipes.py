@@ -1,4 +1,4 @@
-"""Runs docs/tools.md and the README's program as written, with small models under the real ones' names."""
+"""Runs the docs' recipes as they are written, with small models under the real ones' names."""
 
 import re
 import shlex
