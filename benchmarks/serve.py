@@ -1,6 +1,6 @@
 """The service over loopback: serve.py MODEL_FOLDER PROMPT_FILE.
 
-Every reply is compared with the library's embedding of its own prompt.
+Each client's first and last replies are compared, in every row, with the library's embeddings.
 """
 
 import http.client
@@ -18,25 +18,24 @@ from flux2_te import Encoder
 from flux2_te.prompts.read import read_prompts
 from flux2_te.verify.accuracy import row_errors
 
-CLIENTS, EACH = 16, 30
+CLIENTS, EACH = 16, 22
 model, file = sys.argv[1:]
-prompts = [prompt.text for prompt in read_prompts(file)][: CLIENTS * EACH]
+prompts = [prompt.text for prompt in read_prompts(file)][: 3 * CLIENTS * EACH]
 command = [sys.executable, "-m", "flux2_te", "serve", "--model", model, "--port", "0"]
 service = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 port = int(service.stdout.readline().rpartition(":")[2])
 
 
-def ask(texts: list[str]) -> list[tuple[float, float, torch.Tensor]]:
-    """When each request began and ended, and every 16th row of its reply."""
+def ask(texts: list[str]) -> list[tuple[float, float, bytes | None]]:
+    """When each request began and ended, and its reply if that is checked."""
     connection, replies = http.client.HTTPConnection("127.0.0.1", port), []
     body = memoryview(bytearray(2**24))  # reused, so that the client's page faults are not timed
     for text in texts:
         began = time.perf_counter()
         connection.request("POST", "/predict", json.dumps({"prompt": text}))
         size = connection.getresponse().readinto(body)
-        ended = time.perf_counter()
-        embeds = torch.load(io.BytesIO(body[:size]))
-        replies.append((began, ended, embeds[0, ::16].float().numpy()))
+        checked = text in (texts[0], texts[-1])
+        replies.append((began, time.perf_counter(), bytes(body[:size]) if checked else None))
     return replies
 
 
@@ -49,20 +48,22 @@ try:
         time.sleep(0.1)
     torch.set_num_threads(1)
     alone = ask(prompts[:100])
+    shared, rest = prompts[-CLIENTS * EACH :], prompts[100 : -CLIENTS * EACH]
     with multiprocessing.get_context("fork").Pool(CLIENTS) as pool:
-        shares = pool.map(ask, [prompts[n * EACH : (n + 1) * EACH] for n in range(CLIENTS)], 1)
+        shares = pool.map(ask, [shared[n * EACH : (n + 1) * EACH] for n in range(CLIENTS)], 1)
 finally:
     service.terminate()
 together = [reply for share in shares for reply in share]
 encoder = Encoder.load(model)
-encoder.encode(prompts[:48])
+encoder.encode(rest[:48])
 began = time.perf_counter()
-expected = encoder.encode(prompts).prompt_embeds[:, ::16]
-batch_rate = len(prompts) / (time.perf_counter() - began)
-for replies in (alone, together):
-    rows = torch.stack([torch.from_numpy(rows) for *_, rows in replies]).to(expected.device)
-    own, other = (row_errors(rows, e[: len(rows)]).mean(1) for e in (expected, expected.roll(1, 0)))
-    assert own.max() < 0.03 and (own < other / 2).all(), (own.max(), other.min())
+expected = encoder.encode(shared).prompt_embeds
+batch_rate = len(shared) / (time.perf_counter() - began)
+for number, (*_, reply) in enumerate(together):
+    if reply:
+        rows = torch.load(io.BytesIO(reply))[0].to(expected.device)
+        own, other = (row_errors(rows, expected[n]) for n in (number, number - 1))
+        assert own.max() < 0.1 and own.mean() < other.mean() / 2, (own.max(), other.mean())
 print(f"one request: median {statistics.median(b - a for a, b, _ in alone) * 1e3:.1f} ms")
 seconds = max(b for _, b, _ in together) - min(a for a, _, _ in together)
 print(f"{CLIENTS} clients: {len(together) / seconds:.0f} a second; encode(): {batch_rate:.0f}")

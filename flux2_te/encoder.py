@@ -116,6 +116,7 @@ def _listed(prompts: Any) -> list[str]:
     if isinstance(prompts, set | frozenset):
         raise Flux2TEError(f"a {kind} has no order for the results to follow; pass a list")
     lone = isinstance(prompts, str | bytes) or not hasattr(prompts, "__iter__")
+    lone = lone or getattr(prompts, "ndim", None) == 0
     texts = [prompts] if lone else list(prompts)
     if not texts:
         raise Flux2TEError("there are no prompts to encode")

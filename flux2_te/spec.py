@@ -8,13 +8,14 @@ import hashlib
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from flux2_te.checkpoint.base import Checkpoint, ServedCheckpoint
+from flux2_te.checkpoint.decoded import packed_sizes
 from flux2_te.checkpoint.files import FileCheckpoint
 from flux2_te.checkpoint.gguf_file import GgufFile
 from flux2_te.checkpoint.identity import WeightFiles
@@ -65,8 +66,8 @@ class Spec:
         model = self.service.url if self.service else self.checkpoint.name  # a hub id or absolute
         return replace(self.options, model=model, tokenizer=tokenizer, recipe=self.recipe.name)
 
-    def identity(self) -> tuple[str, ...]:
-        return (self.service.tag,) if self.service else (self.fingerprint, self.tokenize.sha256)
+    def identity(self, known: dict[str, str]) -> tuple[str, ...]:
+        return self.weights_sha256(known), self.fingerprint, self.tokenize.sha256
 
     def weights_sha256(self, known: dict[str, str]) -> str:
         """Of every byte in use. `known` spares a second read, and is brought up to date."""
@@ -75,7 +76,8 @@ class Spec:
         return WeightFiles(self.tensors).identify(known)
 
     def plan(self, machine: Machine, prompt_count: int | None = None) -> Plan:
-        return make_plan(self.options, machine, self.config, self.recipe, prompt_count)
+        packed = partial(packed_sizes, self.tensors)
+        return make_plan(self.options, machine, self.config, self.recipe, prompt_count, packed)
 
     def layout(self, tokens: int) -> Layout:
         limit = self.tokenize.limit
@@ -127,7 +129,8 @@ def open_checkpoint(model: str) -> Checkpoint:
 def _served(options: Options) -> Spec:
     service = Service(options.model_name)
     service.refuse_others(options)
-    dtype = options.dtype or ("fp32" if service.precision == "fp32" else "bf16")
+    usual = "fp32" if service.precision == "fp32" else "bf16"
+    dtype = options.dtype or (usual if usual in service.dtypes else service.dtypes[0])
     options = replace(options, precision=service.precision, dtype=dtype)
     recipe = replace(RECIPES[service.recipe], taps=service.taps)
     checkpoint = ServedCheckpoint(service.name, service.config, service.notice)

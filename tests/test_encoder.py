@@ -111,6 +111,7 @@ def test_warnings(qwen):
         (None, "prompt 1 is NoneType"),
         ({"prompt": "a"}, "prompt 1 is dict"),
         ({"a", "b"}, "a set has no order"),
+        (torch.tensor(1), "prompt 1 is Tensor"),
         (b"fox", "prompt 1 is bytes"),
         (["a", 3], "prompt 2 is int"),
         ("a\udc80", "not valid Unicode at character 2"),
@@ -147,7 +148,7 @@ def test_tiny_is_the_same_model_everywhere():
 
 
 def test_weights_that_are_rewritten_under_an_encoder_are_an_error(own_qwen):
-    encoder = Encoder.load(own_qwen, **SHORT)
+    encoder = Encoder.load(own_qwen, max_memory="1GiB", **SHORT)  # so the table stays in its file
     ref.shard_of(own_qwen, "model.embed_tokens.weight").write_bytes(b"")  # how a copy begins
     with pytest.raises(Flux2TEError, match="changed while it was in use"):
         encoder.encode("a fox")

@@ -68,7 +68,7 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
         return op(name, random(hidden), call, flops=2 * h.numel() * hidden)
 
     def without_pad_keys(qkv: object) -> Tensor:
-        kept = cast(Tensor, qkv).clone()
+        kept = cast(Tensor, qkv[0] if isinstance(qkv, tuple) else qkv).clone()
         for start, all_rows, some, *_ in spans:
             kept[start + some : start + all_rows, config.q_width :] = 0
         return kept

@@ -2,7 +2,8 @@
 
 import itertools
 import statistics
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,7 +17,7 @@ from flux2_te.runtime.engine import Engine
 from flux2_te.runtime.loading import blank_layer, fill_layer
 from flux2_te.verify.accuracy import row_errors
 
-MATMULS = "bare matmuls"
+MATMULS, WEIGHT_READ = "bare matmuls", "weight read"
 
 
 @dataclass(frozen=True)
@@ -26,15 +27,25 @@ class PromptRow:
     seconds_per_prompt: float
     times_matmuls: float
     difference: float | None  # the mean row's, from the first of our encoders
+    times_weight_read: float
+
+
+def unseen(texts: Sequence[str]) -> Iterator[str]:
+    """Prompts without end, of which none comes twice. After the first round they are numbered."""
+    numbered = (f"{number}. {text}" for number in itertools.count(1) for text in texts)
+    seen = dict.fromkeys(texts)
+    return itertools.chain(seen, (text for text in numbered if text not in seen))
 
 
 def _matrices(engine: Engine) -> list[torch.Tensor]:
     """Every matrix in the arithmetic's type: the engine's own where it holds them so."""
     spec, plan, layers = engine.spec, engine.plan, engine.weights.layers
-    if plan.precision == "fp8":
+    if plan.precision == "fp8" or plan.packed:
         blank = partial(blank_layer, spec.config, "bf16", engine.device)
         layers = [fill_layer(blank(), spec.tensors, i) for i in range(max(spec.taps))]
-    return [m.weight for w in layers for m in (w.qkv, w.attention_out, w.gate_up, w.down)]
+    return [
+        p for w in layers for m in (w.qkv, w.attention_out, w.gate_up, w.down) for p in m.pieces()
+    ]
 
 
 def _bare_matmuls(matrices: Sequence[torch.Tensor], rows: int) -> Work:
@@ -49,8 +60,20 @@ def _bare_matmuls(matrices: Sequence[torch.Tensor], rows: int) -> Work:
     return graphed(run, like.device)
 
 
+def _weight_read(matrices: Sequence[torch.Tensor]) -> Work:
+    """Sums over as many bytes, in few launches."""
+    count, like = sum(matrix.numel() for matrix in matrices), matrices[0]
+    block = like.new_empty(min(count, 2**29)).normal_()  # far larger than any cache
+    parts = [block[: count - first] for first in range(0, count, len(block))]
+    return graphed(lambda: [part.sum() for part in parts], like.device)
+
+
 def measure_prompts(
-    engines: Sequence[Engine], texts: Sequence[str], sizes: Sequence[int], with_peers: bool
+    engines: Sequence[Engine],
+    texts: Sequence[str],
+    counts: Sequence[int],
+    sizes: Sequence[int],
+    with_peers: bool,
 ) -> list[PromptRow]:
     first = engines[0]
     spec, device = first.spec, first.device
@@ -62,12 +85,16 @@ def measure_prompts(
         tokenizer = peers.transformers_tokenizer(spec)
         encoders["diffusers"] = peers.diffusers_peer(spec, model, tokenizer)
     matrices, rows = _matrices(first), []
-    layouts = map(spec.layout, spec.tokenize.count(texts))
+    fixed, layouts = spec.recipe.has_fixed_rows(spec.tokenize.limit), map(spec.layout, counts)
     prompt_rows = round(statistics.mean(layout.tokens + layout.pads for layout in layouts))
+    prompt_rows = prompt_rows if fixed else max(prompt_rows - len(spec.tokenize.prefix), 1)
+    streams = defaultdict[str, Iterator[str]](partial(unseen, list(dict.fromkeys(texts))))
+    read = _weight_read(matrices)
     for size in sizes:
-        if with_peers and device.type == "cuda" and spec.recipe.has_fixed_rows(spec.tokenize.limit):
+        if with_peers and device.type == "cuda" and fixed:
             encoders["compiled"] = peers.compiled_peer(spec, model, tokenizer, size)
-        rows += _race(encoders, _bare_matmuls(matrices, size * prompt_rows), texts, size, first)
+        floors = {MATMULS: _bare_matmuls(matrices, size * prompt_rows), WEIGHT_READ: read}
+        rows += _race(encoders, floors, streams, size, device)
     return rows
 
 
@@ -77,26 +104,23 @@ def _embeds(encoder: Encoder, prompts: Sequence[str]) -> torch.Tensor:
 
 def _race(
     encoders: Mapping[str, peers.Encode],
-    matmuls: Work,
-    texts: Sequence[str],
+    floors: Mapping[str, Work],
+    streams: MutableMapping[str, Iterator[str]],
     size: int,
-    engine: Engine,
+    device: torch.device,
 ) -> list[PromptRow]:
-    def fed(encode: peers.Encode) -> Work:
-        stream = itertools.cycle(texts)
-        return lambda: encode(list(itertools.islice(stream, size)))
+    def fed(name: str) -> Work:
+        return lambda: encoders[name](list(itertools.islice(streams[name], size)))
 
-    results = {name: fed(encode)() for name, encode in encoders.items()}
-    ours = next(iter(results.values()))
-    differences = {
-        name: row_errors(result, ours).mean().item()  # type: ignore[arg-type]
-        for name, result in list(results.items())[1:]
-    }
-    del results, ours
-    device = engine.device
-    works = {MATMULS: matmuls, **{name: fed(encode) for name, encode in encoders.items()}}
+    common = [f"{size} and {n}: a red fox in the snow" for n in range(size)]
+    ours, *others = (encode(common) for encode in encoders.values())
+    errors = (row_errors(result, ours).mean().item() for result in others)
+    differences = dict(zip(list(encoders)[1:], errors, strict=True))
+    del ours, others
+    works = {**floors, **{name: fed(name) for name in encoders}}
     times = race(works, device, *((5, 0.4) if device.type == "cuda" else (3, 0.1)))
+    matmuls, read = times[MATMULS], times[WEIGHT_READ]
     return [
-        PromptRow(name, size, seconds / size, seconds / times[MATMULS], differences.get(name))
-        for name, seconds in times.items()
+        PromptRow(name, size, took / size, took / matmuls, differences.get(name), took / read)
+        for name, took in times.items()
     ]

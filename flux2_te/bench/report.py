@@ -8,7 +8,7 @@ from rich.table import Table
 
 from flux2_te.bench.kernels import KernelRow
 from flux2_te.bench.library import LibraryRow
-from flux2_te.bench.prompts import MATMULS
+from flux2_te.bench.prompts import MATMULS, WEIGHT_READ
 from flux2_te.bench.run import Report
 
 
@@ -52,13 +52,14 @@ def print_report(report: Report) -> None:
         for part in parts:
             table.add_row(part.name, *_timings(part, part.torch_seconds, part.compiled_seconds))
         console.print(table)
-    table = _table("whole prompts", "prompts", "ms a prompt", "x matmuls", "differs by")
+    table = _table("whole prompts", "prompts", "ms a prompt", "x matmuls", "x read", "differs by")
     for whole in report.whole_prompts:
         table.add_row(
             whole.name,
             str(whole.prompts),
             f"{whole.seconds_per_prompt * 1e3:,.2f}",
             f"{whole.times_matmuls:.3f}",
+            f"{whole.times_weight_read:.2f}",
             _small(whole.difference),
         )
     console.print(table)
@@ -73,6 +74,7 @@ def draw_report(report: Report, file: BinaryIO, kind: str) -> None:
     figure.suptitle(title, parse_math=False)
     for place, size in enumerate(sizes, 1):
         rows = [row for row in report.whole_prompts if row.prompts == size]
+        rows = [row for row in rows if row.name != WEIGHT_READ]
         rows.sort(key=lambda row: row.seconds_per_prompt, reverse=True)
         axes = figure.add_subplot(1, len(sizes), place)
         colours = [

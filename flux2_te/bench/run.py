@@ -21,10 +21,9 @@ from flux2_te.config.options import Options
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.model.weights import DTYPES
 from flux2_te.planning.machine import probe
-from flux2_te.runtime.engine import Engine
 from flux2_te.runtime.loop import explaining_gpu_errors
 from flux2_te.runtime.start import start
-from flux2_te.spec import resolve
+from flux2_te.spec import Spec, resolve
 from flux2_te.version import VERSION
 
 
@@ -42,9 +41,9 @@ class Report:
     library: dict[str, list[LibraryRow]]  # by arithmetic
 
 
-def _made_up_prompts(engine: Engine) -> list[str]:
+def _made_up_prompts(spec: Spec) -> list[str]:
     """Random letters, about as many tokens as long captions have: 70 to 114 with the template."""
-    rng, tokenize = random.Random(0), engine.spec.tokenize
+    rng, tokenize = random.Random(0), spec.tokenize
     texts = []
     for _ in range(64):
         text = rng.choice(string.ascii_lowercase)
@@ -85,13 +84,10 @@ def run_benchmark(
     spec = resolve(options, checkpoint, local=True)
     if with_peers and spec.config.named_thetas:
         raise Flux2TEError(f"--peers: transformers' {spec.config.family} has only one rope theta")
-    engines = [start(spec.using(precision=precision)) for precision in precisions]
+    # Each has its own tokenizer, so that none finds the words that another has met.
+    engines = [start(resolve(replace(options, precision=p), spec.checkpoint)) for p in precisions]
     device, sizes = engines[0].device, sorted({1, engines[0].plan.batch_size})
-    source, texts = "from a file" if texts else "made up", texts or _made_up_prompts(engines[0])
-    # A call computes equal prompts once, so no batch may hold one twice.
-    texts = list(dict.fromkeys(texts))
-    if len(texts) < sizes[-1]:
-        texts = [f"{n} {text}" for n, text in zip(range(sizes[-1]), cycle(texts))]
+    source, texts = "from a file" if texts else "made up", texts or _made_up_prompts(spec)
     lengths = [len(tokens.ids) for tokens in spec.tokenize(texts)]
     ceilings, kernels = {}, {}
     with (
@@ -107,7 +103,7 @@ def run_benchmark(
                 for case in make_cases(engine, layers[0], list(islice(cycle(lengths), size)))
             ]
         right = [e for e in engines if all(row.seconds for row in kernels[e.plan.precision])]
-        whole = measure_prompts(right, texts, sizes, with_peers) if right else []
+        whole = measure_prompts(right, texts, lengths, sizes, with_peers) if right else []
         # It has no FP8, and its sizes are its own, which a cap on memory may not allow.
         kinds = [] if options.max_memory else {engine.plan.arithmetic for engine in engines}
         library = {}

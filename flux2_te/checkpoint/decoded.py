@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flux2_te.checkpoint.tensors import FileTensor, Stamp, Table
+from flux2_te.checkpoint.layout import layer_of
+from flux2_te.checkpoint.tensors import FileTensor, Stamp, Stored, Table
 
 if TYPE_CHECKING:
     import torch
@@ -16,6 +20,8 @@ if TYPE_CHECKING:
 
 FP8_BLOCK = 128
 _ELEMENTS_AT_ONCE = 2**21
+_HAVE_KERNELS = {"float8_e4m3fn", "float8_e5m2", "block fp8", "nvfp4"}
+_HAVE_KERNELS |= {f"gguf {kind}" for kind in ("Q8_0", "Q6_K", "Q5_K", "Q4_K", "Q4_0")}
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,13 @@ class Decoded(ABC):
     kind: str
     shape: tuple[int, ...]
     parts: tuple[FileTensor, ...]  # the codes, then their scales
+    interleaved_head: int = 0  # the head size, where rows are stored for interleaved rotary
+
+    @property
+    def packing(self) -> str | None:
+        """The name of the kernel that decodes it, if there is one."""
+        kind = self.kind.removesuffix(" interleaved")
+        return kind if kind in _HAVE_KERNELS and len(self.shape) == 2 else None
 
     @abstractmethod
     def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
@@ -69,6 +82,23 @@ class Decoded(ABC):
 
     def files(self) -> dict[Path, Stamp]:
         return {part.path: part.stamp for part in self.parts}
+
+
+def packed_pieces(stored: Stored, value_bytes: int) -> list[tuple[int, int]]:
+    """The size of each of its pieces in a packed layer, and the aligned room that it takes."""
+    sizes = [math.prod(stored.shape) * value_bytes]
+    if isinstance(stored, Decoded) and stored.packing:
+        sizes = [part.size for part in stored.parts]
+    return [(size, size + -size % 512) for size in sizes]
+
+
+def packed_sizes(tensors: Mapping[str, Stored], value_bytes: int) -> list[int]:
+    """Of each layer, or nothing if no tensor has a kernel."""
+    sizes = Counter[int | None]()
+    if any(isinstance(stored, Decoded) and stored.packing for stored in tensors.values()):
+        for name, stored in tensors.items():
+            sizes[layer_of(name)] += sum(room for _, room in packed_pieces(stored, value_bytes))
+    return [sizes[index] for index in range(len(sizes) - 1)]
 
 
 def _fp8_rows(codes: Tensor, rows: Tensor, device: torch.device) -> Tensor:

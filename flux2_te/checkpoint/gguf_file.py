@@ -1,18 +1,19 @@
-"""GGUF files of Qwen3 and Mistral. The `gguf` package parses them and decodes their blocks."""
+"""GGUF files of Qwen3 and Mistral. On the host, the `gguf` package decodes their blocks."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.config_json import parse_config
 from flux2_te.checkpoint.decoded import Decoded
+from flux2_te.checkpoint.gguf_header import GgufEntry, read_header
 from flux2_te.checkpoint.layout import EMBEDDING, FINAL_NORM, Shape, needed_shapes
-from flux2_te.checkpoint.shard import refuse_lfs_pointer
 from flux2_te.checkpoint.single import with_siblings
-from flux2_te.checkpoint.tensors import FileTensor, Stored, stamp_of
+from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.vocabulary import TEKKEN_SPLIT, byte_level_bpe, lone_files_tokenizer
 from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import Config
@@ -58,10 +59,7 @@ def _gguf_name(name: str) -> str:
     return f"blk.{index}.{_NAMES[part]}.weight"
 
 
-@dataclass(frozen=True)
 class GgufTensor(Decoded):
-    interleaved_head: int = 0  # the head size, where rows are stored for interleaved rotary
-
     def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
         import gguf
         import torch
@@ -78,34 +76,14 @@ class GgufFile(Checkpoint):
         need_extra(str(path), "gguf", "gguf")
         self.name, self._path = str(path), path
         self._fields: dict[str, Any] = {}
-        self._all: dict[str, tuple[Any, FileTensor]] = {}
+        self._all: dict[str, GgufEntry] = {}
         for shard in with_siblings(path):
-            self._read(shard)
+            fields, entries = read_header(shard)
+            self._fields, self._all = fields | self._fields, self._all | entries
         self.config = self._config()
 
-    def _read(self, path: Path) -> None:
-        import gguf
-
-        with path.open("rb") as file:
-            refuse_lfs_pointer(path, file.read(64))
-        stamp = stamp_of(path.stat())
-        try:
-            reader = gguf.GGUFReader(path)
-        except (ValueError, IndexError, KeyError, OverflowError) as error:
-            raise Flux2TEError(
-                f"{path} is cut short, or is not a GGUF file that can be read ({error})"
-            ) from None
-        if reader.byte_order != "I":
-            raise Flux2TEError(f"{path}: GGUF files of the other byte order are not implemented")
-        self._fields = {**reader.fields, **self._fields}
-        for tensor in reader.tensors:
-            size, rows = int(tensor.n_bytes), int(tensor.n_elements // max(tensor.shape[0], 1))
-            shape = (rows, size // max(rows, 1))
-            raw = FileTensor(path, "U8", shape, int(tensor.data_offset), size, stamp)
-            self._all[tensor.name] = tensor, raw
-
     def _value(self, key: str) -> Any:
-        value = self._fields[key].contents() if key in self._fields else None
+        value = self._fields.get(key)
         return float(f"{value:.7g}") if isinstance(value, float) else value  # undoes float32
 
     def _config(self) -> Config:
@@ -115,7 +93,7 @@ class GgufFile(Checkpoint):
         raw = {ours: self._value(f"{arch}.{key}") for ours, key in _SETTINGS.items()}
         mistral = self._value("tokenizer.ggml.pre") in (None, "default", "tekken")
         raw["model_type"] = "qwen3" if arch == "qwen3" else "mistral" if mistral else "llama"
-        raw["vocab_size"] = self._find(EMBEDDING)[1].shape[0]
+        raw["vocab_size"] = self._find(EMBEDDING).raw.shape[0]
         scaling = self._value(f"{arch}.rope.scaling.type")
         if scaling not in (None, "none") or "rope_freqs.weight" in self._all:
             raw["rope_scaling"] = {"type": scaling or "rope_freqs"}
@@ -124,7 +102,7 @@ class GgufFile(Checkpoint):
             raise Flux2TEError(f"{self.name}: rotary on a part of each head is not implemented")
         return config
 
-    def _find(self, name: str) -> tuple[Any, FileTensor]:
+    def _find(self, name: str) -> GgufEntry:
         if _gguf_name(name) not in self._all:
             raise Flux2TEError(f"{self.name}: the tensor {_gguf_name(name)} is missing")
         return self._all[_gguf_name(name)]
@@ -161,16 +139,18 @@ class GgufFile(Checkpoint):
     def _weight(self, name: str, shape: Shape) -> Stored:
         import gguf
 
-        tensor, raw = self._find(name)
-        what, kind = f"{raw.path}: the tensor {tensor.name}", tensor.tensor_type
-        if (found := tensor.shape[::-1].tolist()) != list(shape):
-            raise Flux2TEError(f"{what} has shape {found}, and the config needs {list(shape)}")
+        kind, found, raw = self._find(name)
+        what = f"{raw.path}: the tensor {_gguf_name(name)}"
+        if found != shape:
+            raise Flux2TEError(
+                f"{what} has shape {list(found)}, and the config needs {list(shape)}"
+            )
         try:
-            gguf.dequantize(tensor.data.reshape(raw.shape[0], -1)[:1], kind)
+            gguf.dequantize(np.zeros((1, raw.shape[1]), np.uint8), kind)
         except NotImplementedError:
             raise Flux2TEError(f"{what} is {kind.name}, which is not implemented") from None
         if len(shape) == 2:
-            raw.refuse_zeros(tensor.name)
+            raw.refuse_zeros(_gguf_name(name))
         permuted = self.config.family != "qwen3" and name.endswith(
             ("q_proj.weight", "k_proj.weight")
         )

@@ -74,3 +74,8 @@ def refuse_unread(
                 f"{origin}: the config does not account for the tensor {name}. "
                 "Other quantisations and unmerged adapters are not implemented"
             )
+
+
+def layer_of(name: str) -> int | None:
+    """Of a name from `needed_shapes`."""
+    return int(name.split(".")[1]) if name.startswith("layers.") else None

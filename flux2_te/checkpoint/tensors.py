@@ -6,7 +6,8 @@ import hashlib
 import math
 import mmap
 import os
-from collections.abc import Callable, Collection, Iterator
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BufferedReader
@@ -217,3 +218,19 @@ class FileTensor:
 
     def _changed(self) -> Flux2TEError:
         return Flux2TEError(f"{self.path} changed while it was in use")
+
+
+def map_together(tensors: Sequence[FileTensor]) -> list[Tensor]:
+    """Read-only, with one mapping a file: each mapping holds a file descriptor."""
+    import torch
+
+    files = {}
+    for tensor in {tensor.path: tensor for tensor in tensors}.values():
+        with tensor._open() as file, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given buffer is not writable")
+            view = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            files[tensor.path] = torch.frombuffer(view, dtype=torch.uint8)
+    return [
+        files[t.path][t.start : t.start + t.size].view(getattr(torch, t.kind)).view(t.shape)
+        for t in tensors
+    ]

@@ -2,13 +2,15 @@
 
 import http.client
 import json
-import os
+import socket
 import time
+import weakref
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
+from flux2_te.client.protocol import api_key
 from flux2_te.errors import Flux2TEError, log
 
 PATIENCE_SECONDS = 300  # for a service that is loading or busy
@@ -35,12 +37,23 @@ class Connection:
         self._secure = parts.scheme == "https"
         self._root = parts.path.rstrip("/").removesuffix("/predict")
         self.url = f"{parts.scheme}://{parts.netloc}{self._root}"
+        self._sockets, self._aborted = weakref.WeakSet[socket.socket](), False
+
+    def abort(self) -> None:
+        """Ends what other threads are waiting for, and all that they would ask."""
+        self._aborted = True
+        for each in list(self._sockets):
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
 
     @contextmanager
     def _open(self, route: str, body: bytes | None, headers: dict[str, Any]) -> Iterator[Any]:
         kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
         with closing(kind(self._host, self._port, timeout=10)) as link:
             link.connect()
+            self._sockets.add(link.sock)
+            if self._aborted:
+                raise ConnectionAbortedError
             link.sock.settimeout(_SILENCE_SECONDS)
             link.request("POST" if body else "GET", self._root + route, body, headers)
             with link.getresponse() as reply:
@@ -50,7 +63,7 @@ class Connection:
     def ask(self, route: str, body: object = None, **headers: Any) -> Iterator[Any]:
         """Gives a reply with status 200. What goes wrong while reading it is explained too."""
         headers = {name.replace("_", "-"): value for name, value in headers.items()}
-        if key := os.environ.get("FLUX2_TE_API_KEY"):
+        if key := api_key():
             if not key.isprintable():
                 raise Flux2TEError("FLUX2_TE_API_KEY holds a line break or a control character")
             headers["Authorization"] = f"Bearer {key}".encode()

@@ -4,6 +4,7 @@ import json
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any
 
 from flux2_te.client import protocol
@@ -51,7 +52,7 @@ class Service:
             self.recipe, self.taps = about["recipe"], tuple(about["layers"])
             self.length, self.precision = int(about["max_length"]), about["precision"]
             self.fingerprint, self.weights_sha256 = about["fingerprint"], about["weights_sha256"]
-            self.tokenizer_sha256 = about["tokenizer_sha256"]
+            self.tokenizer_sha256, self.dtypes = about["tokenizer_sha256"], about["dtypes"]
 
     def refuse_others(self, options: Options) -> None:
         """The service's flags decide the values. Those about memory mean nothing here."""
@@ -60,6 +61,7 @@ class Service:
             ("--layers", options.layers and join_taps(options.layers), join_taps(self.taps)),
             ("--max-length", options.max_length, self.length),
             ("--precision", options.precision, self.precision),
+            ("--dtype", None if options.dtype in self.dtypes else options.dtype, self.dtypes[0]),
         ):
             if asked not in (None, "auto", served):
                 raise Flux2TEError(
@@ -79,12 +81,12 @@ class Service:
                 counts += (int(n) for _, n in zip(some, read_json(reply)["counts"], strict=True))
         return counts
 
-    def _fetch(self, texts: list[str], dtype: str) -> list[memoryview]:
+    def _fetch(self, link: Connection, texts: list[str], dtype: str) -> list[memoryview]:
         """The reply is taken as safetensors and nothing else, and must be exactly as expected."""
-        body, shape = {"prompt": texts, "dtype": dtype}, [self.length, self.config.hidden]
+        body, shape = {"prompt": texts}, [self.length, self.config.hidden]
         shape[1] *= len(self.taps)
-        with self._link.ask(
-            "/predict", body, Accept=protocol.SAFETENSORS, If_Match=self.tag
+        with link.ask(
+            "/predict", body, Accept=protocol.SAFETENSORS, If_Match=self.tag, X_Dtype=dtype
         ) as reply:
             size = int.from_bytes(reply.read(8), "little")
             if reply.getheader("Content-Type") != protocol.SAFETENSORS or size > 2**24:
@@ -115,15 +117,16 @@ class Service:
         advance: Callable[[int], object] = int,
     ) -> None:
         """As `Pipeline.encode`."""
-        places, running = places_of(texts), deque[Future[int]]()
+        places, running, link = places_of(texts), deque[Future[int]](), Connection(self.url)
 
         def request(some: list[str]) -> int:
-            for text, data in zip(some, self._fetch(some, dtype), strict=True):
+            for text, data in zip(some, self._fetch(link, some, dtype), strict=True):
                 for number in places[text]:
                     write(number, data)
             return sum(len(places[text]) for text in some)
 
-        with ThreadPoolExecutor(_REQUESTS) as pool:
+        with ThreadPoolExecutor(_REQUESTS) as pool, ExitStack() as stack:
+            stack.callback(link.abort)  # or Ctrl-C would wait for a service that has stalled
             for some in _split(list(places), _PROMPTS_A_REQUEST):
                 running.append(pool.submit(request, some))
                 if len(running) == _REQUESTS:

@@ -2,7 +2,7 @@
 
 import re
 import weakref
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -17,7 +17,8 @@ from flux2_te.runtime.holder import Holder
 from flux2_te.tokenizer.tokens import check_prompt
 
 _INSTEAD = "Connect it to CLIP Text Encode or Load LoRA, or use ComfyUI's Load CLIP for this"
-_NAMES = {"klein-9b": "qwen3_8b", "dev": "mistral3_24b"}  # ComfyUI's, which LoRAs' keys follow
+# ComfyUI's, which LoRAs' keys follow.
+_NAMES = {"klein-4b": "qwen3_4b", "klein-9b": "qwen3_8b", "dev": "mistral3_24b"}
 # ComfyUI reads a textual inversion at the first, and hides all that follows the others.
 _UNSUPPORTED = {"klein": r"(?<!\S)embedding:|<\|endoftext\|>", "dev": r"(?<=\s)embedding:|<unk>"}
 _in_use: "weakref.WeakValueDictionary[str, Holder]" = weakref.WeakValueDictionary()
@@ -31,15 +32,33 @@ class _Limited(SimpleNamespace):
     def __getattr__(self, name: str) -> NoReturn:
         raise Unsupported(f"flux2-te's CLIP has no {name}. {_INSTEAD}")
 
+    def __deepcopy__(self, memo: object = None) -> Any:
+        return self
+
+    __copy__ = __deepcopy__
     __eq__, __hash__, __repr__ = object.__eq__, object.__hash__, object.__repr__  # type: ignore
 
 
-@dataclass(frozen=True)
-class _Text:
+class _Model(_Limited):
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in _NAMES.values():  # a bypass LoRA looks for its layer, and would pass over less
+            raise Flux2TEError(
+                "this LoRA patches the text encoder, which flux2-te cannot do. "
+                "Use Load LoRA with strength_clip 0, or ComfyUI's Load CLIP"
+            )
+        super().__getattr__(name)
+
+
+class _Text(_Limited):
     text: str
 
-    def __getitem__(self, name: object) -> NoReturn:
+    def __getitem__(self, name: object = "all", value: object = None) -> NoReturn:
         raise Unsupported(f"flux2-te's tokens cannot be read or edited ({name!r}). {_INSTEAD}")
+
+    __setitem__ = __len__ = __iter__ = __getitem__
+
+    def __bool__(self) -> bool:
+        return True
 
 
 class Clip(_Limited):
@@ -47,13 +66,13 @@ class Clip(_Limited):
 
     def __init__(self, holder: Holder) -> None:
         self._recent, spec = Recent(holder), holder.spec
-        name = _NAMES.get("dev" if spec.recipe.name == "dev" else spec.config.published or "")
-        prefix = f"{name or 'qwen3_4b'}.transformer.model."
+        model = "dev" if spec.recipe.name == "dev" else spec.config.published
+        prefix = f"{_NAMES[model or 'klein-4b']}.transformer.model."
         weights = dict.fromkeys(
             prefix + key for key in needed_shapes(spec.config, spec.config.depth)
         )
         self._used = {prefix + key for key in needed_shapes(spec.config, max(spec.taps))}
-        self.cond_stage_model = _Limited(state_dict=weights.copy)
+        self.cond_stage_model = _Model(state_dict=weights.copy)
         self.patcher = _Limited(set_attachments=lambda *_: None)
 
     def clone(self, *_: object, **__: object) -> "Clip":
@@ -85,7 +104,7 @@ class Clip(_Limited):
                 f"flux2-te cannot follow ComfyUI's meaning of {found[0]!r} in a prompt. "
                 "Remove it, or use ComfyUI's Load CLIP"
             )
-        return _Text(text.replace("\\(", "(").replace("\\)", ")"))
+        return _Text(text=text.replace("\\(", "(").replace("\\)", ")"))
 
     def _rows(self, text: str) -> tuple[torch.Tensor, torch.Tensor]:
         holder = self._recent.holder

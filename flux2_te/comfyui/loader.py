@@ -1,5 +1,6 @@
 """The node that stands in for Load CLIP."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -84,11 +85,19 @@ class Flux2TELoader:
         }
 
     @classmethod
-    def IS_CHANGED(cls, clip_name: str = "", service_url: str = "", **_: object) -> str:
-        """ComfyUI keeps what follows from this node until the answer changes."""
+    def VALIDATE_INPUTS(cls, clip_name: object) -> bool:
+        """With a service it need be no file. Without one, loading says if it is none."""
+        return True
+
+    @classmethod
+    def IS_CHANGED(cls, clip_name: str | None, service_url: str | None = "", **_: object) -> object:
+        """ComfyUI keeps what follows until the answer changes. An input from a node is None."""
+        if service_url is None:
+            return math.nan
         if service_url.strip():
             return Service(service_url.strip()).tag
-        return str(stamp_of(Path(host.weight_path(clip_name)).stat()))
+        names = host.weight_files() if clip_name is None else [clip_name]
+        return str([stamp_of(Path(host.weight_path(name)).stat()) for name in names])
 
     def load_clip(
         self,

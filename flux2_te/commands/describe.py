@@ -2,8 +2,10 @@
 
 from collections import Counter
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
+from flux2_te.checkpoint.decoded import packed_sizes
 from flux2_te.checkpoint.files import FileCheckpoint
 from flux2_te.checkpoint.sources import Hub
 from flux2_te.client.service import Service
@@ -35,8 +37,8 @@ def describe_model(options: Options) -> dict[str, Any]:
         recipe = settle_recipe(options, checkpoint)
         taps = recipe.taps
         remote = isinstance(checkpoint, FileCheckpoint) and isinstance(checkpoint.source, Hub)
-        tensors = [] if remote else list(checkpoint.tensors(max(taps)).values())
-    config = checkpoint.config
+        named = {} if remote else checkpoint.tensors(max(taps))
+    config, tensors = checkpoint.config, named.values()
     about = {
         "kind": "model",
         "model": checkpoint.name,
@@ -50,12 +52,14 @@ def describe_model(options: Options) -> dict[str, Any]:
     }
     from flux2_te.planning.machine import probe
 
+    packed = partial(packed_sizes, named)
     try:
-        plan = make_plan(options, probe(options.device), config, recipe)
+        plan = make_plan(options, probe(options.device), config, recipe, None, packed)
     except Flux2TEError as error:
         return {**about, "cannot_run": str(error)}
     choices = {name: getattr(plan, name) for name in plan.reasons if name != "weights"}
     choices["weights"] = "streamed" if plan.streamed_layers else "resident"
+    choices["weights"] += ", packed" * plan.packed
     return {
         **about,
         "loaded_bytes_needed": max(taps) * layer_bytes(config, plan.precision),

@@ -1,9 +1,8 @@
 """`flux2-te serve`."""
 
-import os
-
 import typer
 
+from flux2_te.client.protocol import api_key
 from flux2_te.commands.flags import flag, switch, with_model_flags
 from flux2_te.config.options import Options
 from flux2_te.errors import Flux2TEError, need_extra
@@ -26,6 +25,4 @@ def serve(
     need_extra("serve", "serve", "fastapi", "uvicorn")
     from flux2_te.serve.run import run_service
 
-    run_service(
-        options, host, port, os.environ.get("FLUX2_TE_API_KEY") or None, no_key, idle_unload
-    )
+    run_service(options, host, port, api_key(), no_key, idle_unload)

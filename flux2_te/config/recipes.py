@@ -33,7 +33,6 @@ class Recipe:
     family_markers: tuple[str, ...]  # single tokens in the family's own tokenizer
     preset: str  # the published model whose tokenizer serves where a file has none
     layout: Callable[[int, int], Layout]  # from a prompt's tokens, once cut, and the length
-    shares_prefix: bool = False  # the tokens of `before` are computed once for a batch
     removes: str = ""
 
     def render(self, prompt: str) -> str:

@@ -45,6 +45,42 @@ def _cannot_write_text(*_: object, **__: object) -> None:
     raise Flux2TEError("caption_upsample_temperature needs the pipeline's own text encoder")
 
 
+class _Embed:
+    def __init__(self, holder: Holder, pipe: Any) -> None:
+        self._recent = Recent(holder)
+        self._pipe = weakref.ref(pipe)  # so that `del pipe` frees the card at once
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Embed, (self._recent.holder, self._pipe())
+
+    def __call__(
+        self,
+        text_encoder: object,
+        tokenizer: object,
+        prompt: str | Sequence[str],
+        dtype: torch.dtype | None = None,
+        device: torch.device | None = None,
+        max_sequence_length: int = 512,
+        hidden_states_layers: Sequence[int] | None = None,
+        system_message: str | None = None,
+    ) -> torch.Tensor:
+        recipe, pipe = self._recent.holder.spec.recipe, self._pipe()
+        if hidden_states_layers and tuple(hidden_states_layers) != recipe.taps:
+            raise Flux2TEError(
+                f"text_encoder_out_layers is {join_taps(hidden_states_layers)}, and the encoder "
+                f"has layers {join_taps(recipe.taps)}; give Encoder.load the same ones"
+            )
+        Options(max_length=max_sequence_length)  # checks it
+        _check_width(pipe, self._recent.holder)  # a modular one may have a transformer by now
+        texts = [prompt] if isinstance(prompt, str) else list(prompt)
+        for number, text in enumerate(texts, 1):
+            check_prompt(text, f"prompt {number}")
+        before = _SYSTEM_MESSAGE.sub(lambda old: system_message or old[0], recipe.before)
+        found = self._recent.encode(texts, max_sequence_length, replace(recipe, before=before))
+        dtype = dtype or getattr(getattr(pipe, "transformer", None), "dtype", None)
+        return torch.stack([rows.to(device, dtype) for rows, _ in found])
+
+
 def attach(holder: Holder, pipe: Any) -> None:
     kind, recipe = type(pipe).__name__, holder.spec.recipe
     parts = _with_blocks(getattr(pipe, "_blocks", pipe))
@@ -54,33 +90,7 @@ def attach(holder: Holder, pipe: Any) -> None:
     if (wanted := _METHODS[places[0][1]]) != recipe.name:
         raise Flux2TEError(f"a {kind} needs an encoder for {wanted}, and this is for {recipe.name}")
     _check_width(pipe, holder)
-    recent, owner = Recent(holder), weakref.ref(pipe)  # so that `del pipe` frees the card at once
-
-    def embed(
-        text_encoder: object,
-        tokenizer: object,
-        prompt: str | Sequence[str],
-        dtype: torch.dtype | None = None,
-        device: torch.device | None = None,
-        max_sequence_length: int = 512,
-        hidden_states_layers: Sequence[int] = recipe.taps,
-        system_message: str | None = None,
-    ) -> torch.Tensor:
-        if tuple(hidden_states_layers) != recipe.taps:
-            raise Flux2TEError(
-                f"text_encoder_out_layers is {join_taps(hidden_states_layers)}, and the encoder "
-                f"has layers {join_taps(recipe.taps)}; give Encoder.load the same ones"
-            )
-        Options(max_length=max_sequence_length)  # checks it
-        _check_width(owner(), holder)  # a modular pipeline may have got its transformer since
-        texts = [prompt] if isinstance(prompt, str) else list(prompt)
-        for number, text in enumerate(texts, 1):
-            check_prompt(text, f"prompt {number}")
-        before = _SYSTEM_MESSAGE.sub(lambda old: system_message or old[0], recipe.before)
-        found = recent.encode(texts, max_sequence_length, replace(recipe, before=before))
-        dtype = dtype or getattr(getattr(owner(), "transformer", None), "dtype", None)
-        return torch.stack([rows.to(device, dtype) for rows, _ in found])
-
+    embed = _Embed(holder, pipe)
     for part, name in places:
         setattr(part, name, embed)
     if hasattr(pipe, "upsample_prompt") and pipe.text_encoder is None:

@@ -24,11 +24,18 @@ _SMALLEST_PEAK = tl.constexpr(SMALLEST_PEAK)
 
 
 @triton.jit
-def to_fp8_range(row, scale):
+def fp8_scale(peak):
+    """The scale for values up to `peak`, and its inverse."""
+    peak = tl.maximum(peak, _SMALLEST_PEAK)
+    return peak / _FP8_MAX, _FP8_MAX / peak
+
+
+@triton.jit
+def to_fp8_range(row, place):
     """Stores the row's scale, max|row| / 448, and gives the row divided by it."""
-    peak = tl.maximum(tl.max(tl.abs(row)), _SMALLEST_PEAK)
-    tl.store(scale, peak / _FP8_MAX)
-    return row * (_FP8_MAX / peak)
+    scale, inverse = fp8_scale(tl.max(tl.abs(row)))
+    tl.store(place, scale)
+    return row * inverse
 
 
 @triton.jit
@@ -143,6 +150,6 @@ def gated_activation(product: Tensor | Unscaled, activation: str) -> Tensor | Qu
         return out
     rows, width = product.product.shape
     codes = product.product.new_empty(rows, width // 2, dtype=FP8)
-    quantized = Quantized(codes, torch.empty_like(product.row_scales))
+    quantized = Quantized(codes, codes.new_empty(rows, dtype=torch.float32))
     _launch(*codes.shape, True, activation, True)(*product_arguments(product), *quantized)
     return quantized

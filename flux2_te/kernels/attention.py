@@ -3,6 +3,9 @@
 One program serves all the query heads that share a KV head, so K and V are read once and never
 copied. Queries get their norm and rotary here. Rows past the key count are never read as keys or
 values, and may hold anything. Softmax is online and fp32; its weights round to V's type.
+
+For FP8 it writes codes itself. A result is a mix of its prompt's values, so their largest magnitude
+gives a scale that cannot overflow, without the whole row that no one program sees.
 """
 
 import math
@@ -13,16 +16,24 @@ import triton.language as tl
 from torch import Tensor
 
 from flux2_te.config.shapes import Config
+from flux2_te.kernels.activation import fp8_scale
 from flux2_te.kernels.card import Card
 from flux2_te.kernels.rotary import SPAN, head_constants, load_pairs, load_rotated
+from flux2_te.model.forward import Quantized
+from flux2_te.model.fp8 import FP8
 from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows
+from flux2_te.model.weights import Prefix
 
 
-@triton.jit(do_not_specialize=["tiles"])
+@triton.jit(do_not_specialize=["prefix_peak", "tiles", "pieces"])
 def attention_kernel(
     qkv,
     out,
+    out_scales,
+    peaks,
+    prefix,
+    prefix_peak,
     spans,
     gain,
     cos,
@@ -30,6 +41,7 @@ def attention_kernel(
     eps,
     log2_scale,
     tiles,
+    pieces,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -58,6 +70,15 @@ def attention_kernel(
             queries, positions, valid, gain, cos, sin, eps, HALF, BLOCK_HALF, INTERLEAVED
         )
         qa, qb = qa.to(qkv.dtype.element_ty), qb.to(qkv.dtype.element_ty)
+        widen = 1.0
+        if out_scales is not None:
+            bounds = tl.zeros([128], tl.float32) + tl.load(prefix_peak)
+            for piece in range(0, pieces, 128):
+                some = piece + tl.arange(0, 128)
+                more = tl.load(peaks + tile // tiles * pieces + some, some < pieces, 0.0)
+                bounds = tl.maximum(bounds, more)
+            scale, widen = fp8_scale(tl.max(bounds))
+            tl.store(out_scales + start + rows, scale, valid & (heads == 0))
 
         whole = tl.arange(0, 2 * BLOCK_HALF)[None, :]
         last_key = shared + tl.where(rows < keys, rows, keys - 1 - unseen)[:, None]
@@ -66,8 +87,9 @@ def attention_kernel(
         mixed = tl.zeros([SLOTS, 2 * BLOCK_HALF], tl.float32)
         for block in range(0, shared + tl.minimum(keys, (first + SLOTS - 1) // GROUP + 1), KEYS):
             j = block + tl.arange(0, KEYS)
-            k = tl.where(j < shared, qkv, qkv + (start - shared) * STRIDE)[:, None]
-            k += j[:, None] * STRIDE + (HEADS + kv_head) * HEAD
+            own = qkv + (start - shared) * STRIDE + (j * STRIDE + HEADS * HEAD)
+            k = tl.where(j < shared, prefix + j * (2 * KV_HEADS * HEAD), own)[:, None]
+            k += kv_head * HEAD
             is_key = j[:, None] < shared + keys
             ka, kb = load_pairs(k, 1, 0, is_key, HALF, BLOCK_HALF, INTERLEAVED)
             v = tl.load(k + KV_HEADS * HEAD + whole, is_key & (whole < HEAD), 0.0)
@@ -81,7 +103,7 @@ def attention_kernel(
             mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
             peak = new_peak
 
-        mixed *= (1.0 / total)[:, None]
+        mixed *= (widen / total)[:, None]
         targets = out + start * (HEADS * HEAD) + (rows * (HEADS * HEAD) + heads)[:, None]
         tl.store(targets + whole, mixed.to(out.dtype.element_ty), valid[:, None] & (whole < HEAD))
 
@@ -111,16 +133,23 @@ def attention(
     config: Config,
     card: Card,
     tile: AttentionTile | None = None,
-) -> Tensor:
-    """[rows, heads * head size], from `qkv` with raw queries and rotated keys."""
+    prefix: Prefix | None = None,
+    peaks: Tensor | None = None,
+) -> Tensor | Quantized:
+    """[rows, heads * head size], from raw queries and rotated keys. With V's `peaks` it is FP8."""
     if tile is None:
         few, many = tiles_for(config.head_size * qkv.element_size())
         tile = few if len(qkv) * config.heads <= 2 * few.slots * card.multiprocessors else many
-    out = qkv.new_empty(len(qkv), config.q_width)
+    out = qkv.new_empty(len(qkv), config.q_width, dtype=qkv.dtype if peaks is None else FP8)
+    scales = None if peaks is None else peaks.new_empty(len(qkv))
     tiles = triton.cdiv(rows.longest * config.heads // config.kv_heads, tile.slots)
     attention_kernel[(config.kv_heads * tiles * len(rows.spans),)](
         qkv,
         out,
+        scales,
+        peaks,
+        prefix.keys_and_values if prefix else qkv,
+        None if peaks is None else prefix.peak if prefix else peaks,
         rows.device_spans,
         gain,
         rotary.cos,
@@ -128,9 +157,10 @@ def attention(
         config.eps,
         math.log2(math.e) / math.sqrt(config.head_size),
         tiles,
+        0 if peaks is None else peaks.shape[1],
         SLOTS=tile.slots,
         KEYS=tile.keys,
         num_stages=tile.stages,
         **head_constants(config),
     )
-    return out
+    return out if scales is None else Quantized(out, scales)

@@ -12,6 +12,9 @@ from torch import Tensor
 
 from flux2_te.kernels.activation import activate, scale_and_shift
 from flux2_te.kernels.card import Card
+from flux2_te.kernels.piecewise_fp8 import align, piece_scales, scale_piece
+from flux2_te.model.forward import Quantized
+from flux2_te.model.fp8 import FP8
 from flux2_te.model.rows import KEY_BLOCK, Rows
 from flux2_te.model.weights import Matrix
 
@@ -40,6 +43,7 @@ def matmul_kernel(
     x,
     weight,
     out,
+    out_scales,
     x_scales,
     weight_scales,
     bias,
@@ -83,6 +87,8 @@ def matmul_kernel(
         result = activate(result, ACTIVATION, x.dtype.is_fp8())
         if GATED:
             result *= scale_and_shift(ups, N + outputs, inside, scales, weight_scales, bias)
+        if out_scales is not None:
+            result = scale_piece(result, out_scales, rows, n, M, N)
         if ADD:
             out.atomic_add([m, n], result.to(out.dtype))  # once an element, so in no order
         else:
@@ -96,6 +102,7 @@ class Tile:
 
 
 WIDE = Tile(width=256, stages=3)
+GATED_WIDE = Tile(width=256, stages=4)  # its half as many outputs leave room for a stage
 NARROW = Tile(width=128, stages=5)
 _DEPTH_BYTES = 128
 
@@ -123,6 +130,7 @@ def _launch(
     keys: tuple[Tensor, int] | tuple[None, int] = (None, 0),
     add: bool = False,
     activation: str | None = None,
+    out_scales: Tensor | None = None,
 ) -> None:
     """Compute the tile columns `columns` for every row, and `keys[1]` more for keys alone."""
     from triton.tools.tensor_descriptor import TensorDescriptor  # not in an old Triton
@@ -136,6 +144,7 @@ def _launch(
         TensorDescriptor.from_tensor(x, [KEY_BLOCK, block_k]),
         TensorDescriptor.from_tensor(weight, [2] * gated + [block_n, block_k]),
         TensorDescriptor.from_tensor(out, [KEY_BLOCK, block_n]),
+        out_scales,
         x_scales,
         matrix.scales,
         matrix.bias,
@@ -178,12 +187,19 @@ def add_matmul(x: Tensor, x_scales: Tensor | None, matrix: Matrix, out: Tensor, 
 
 
 def gated_columns(rows: int, width: int, card: Card) -> dict[Tile, range]:
-    """Wide tiles, but for a last wave that would leave half the card idle: that goes narrow."""
+    """Wide tiles, but for a last wave that would leave half the card idle: that goes narrow.
+
+    Up to two whole waves before it go narrow too, which costs less than a second launch.
+    """
     blocks, wide = triton.cdiv(rows, KEY_BLOCK), triton.cdiv(width, WIDE.width // 2)
-    whole = blocks * wide // card.multiprocessors * card.multiprocessors // blocks
-    if 2 * blocks * (wide - whole) > card.multiprocessors:
+    waves = blocks * wide // card.multiprocessors
+    whole = waves * card.multiprocessors // blocks
+    if 2 * blocks * (wide - whole) > card.multiprocessors or whole == wide:
         whole = wide
-    return {WIDE: range(whole), NARROW: range(2 * whole, triton.cdiv(width, NARROW.width // 2))}
+    elif waves <= 2:
+        whole = 0
+    narrow = range(2 * whole, triton.cdiv(width, NARROW.width // 2))
+    return {GATED_WIDE: range(whole), NARROW: narrow}
 
 
 def gated_matmul(
@@ -194,8 +210,12 @@ def gated_matmul(
     activation: str,
     card: Card,
     columns: dict[Tile, range] | None = None,
-) -> None:
-    """act(gate) * up, from a matrix that holds the gate's rows and then up's."""
+) -> Tensor | Quantized:
+    """act(gate) * up, from a matrix that holds the gate's rows and then up's. `out` may be FP8."""
+    scales = piece_scales(out) if out.dtype == FP8 else None
     for tile, some in (columns or gated_columns(len(out), out.shape[1], card)).items():
         if some:
-            _launch(x, x_scales, matrix, out, tile, card, some, activation=activation)
+            _launch(
+                x, x_scales, matrix, out, tile, card, some, activation=activation, out_scales=scales
+            )
+    return out if scales is None else Quantized(out, align(out, scales))

@@ -1,5 +1,7 @@
 """The trunk's ops on a GPU: Triton kernels, with cuBLAS for the matmuls where it is faster."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,6 +16,13 @@ from flux2_te.model.forward import Quantized, Residual, Unscaled
 from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows
 from flux2_te.model.weights import Layer, Matrix
+
+
+class Bounded(NamedTuple):
+    """Q, K and V, with what attention needs to write FP8."""
+
+    qkv: Tensor
+    peaks: Tensor
 
 
 class TritonOps:
@@ -38,7 +47,7 @@ class TritonOps:
         )
         return Unscaled(product, scales, matrix)
 
-    def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
+    def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor | Bounded:
         matrix, card = layer.qkv, self.card
         h, scales = self.operand(x, layer.attention_gain, matrix)
         if matmul.suits(matrix, card) and (
@@ -48,19 +57,23 @@ class TritonOps:
             matmul.qkv_matmul(h, scales, matrix, qkv, self.config.q_width, rows, card)
         else:
             qkv = scaled(self.cublas(h, scales, matrix))
-        rotate_keys(qkv, layer.k_gain, rotary, rows, self.config)
-        return qkv
+        peaks = rotate_keys(qkv, layer.k_gain, rotary, rows, self.config, scales is not None)
+        return qkv if peaks is None else Bounded(qkv, peaks)
 
-    def attend(self, qkv: Tensor, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
-        return attention(qkv, layer.q_gain, rotary, rows, self.config, self.card)
+    def attend(
+        self, qkv: Tensor | Bounded, layer: Layer, rotary: Rotary, rows: Rows
+    ) -> Tensor | Quantized:
+        qkv, peaks = qkv if isinstance(qkv, Bounded) else (qkv, None)
+        return attention(
+            qkv, layer.q_gain, rotary, rows, self.config, self.card, None, layer.prefix, peaks
+        )
 
     def gate(self, x: Residual, layer: Layer) -> Tensor | Quantized:
         h, scales = self.operand(x, layer.mlp_gain, layer.gate_up)
         if not matmul.suits(layer.gate_up, self.card):
             return gated_activation(self.cublas(h, scales, layer.gate_up), self.config.activation)
-        out = x.total.new_empty(len(h), self.config.mlp_width)
-        matmul.gated_matmul(h, scales, layer.gate_up, out, self.config.activation, self.card)
-        return out
+        out = h.new_empty(len(h), self.config.mlp_width)
+        return matmul.gated_matmul(h, scales, layer.gate_up, out, self.config.activation, self.card)
 
     def add_product(self, x: Residual, h: Tensor | Quantized, matrix: Matrix) -> None:
         total, card = norm.settle(x), self.card

@@ -7,6 +7,7 @@ Arithmetic is fp32, with one rounding. The kernel here rotates keys; attention r
 queries with the same function, which saves them a trip through memory.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -84,6 +85,7 @@ def load_rotated(
 @triton.jit(do_not_specialize=["tiles"])
 def rotate_keys_kernel(
     qkv,
+    peaks,
     spans,
     gain,
     cos,
@@ -109,7 +111,14 @@ def rotate_keys_kernel(
         a, b = load_rotated(
             heads, shared + rows, valid, gain, cos, sin, eps, HALF, BLOCK_HALF, INTERLEAVED
         )
+        if peaks is not None:
+            values = heads[:, None] + KV_HEADS * 2 * HALF
+            va, vb = load_pairs(values, 1, 0, valid[:, None], HALF, BLOCK_HALF, False)
+            peak = tl.max(tl.maximum(tl.abs(va.to(tl.float32)), tl.abs(vb.to(tl.float32))))
+            tl.store(peaks + tl.program_id(0), peak)
         store_pairs(heads[:, None], a, b, 0, valid[:, None], HALF, INTERLEAVED)
+    elif peaks is not None:
+        tl.store(peaks + tl.program_id(0), 0.0)
 
 
 def head_constants(config: Config) -> dict[str, int]:
@@ -124,13 +133,23 @@ def head_constants(config: Config) -> dict[str, int]:
 
 
 def rotate_keys(
-    qkv: Tensor, gain: Tensor | None, rotary: Rotary, rows: Rows, config: Config
-) -> None:
-    """Norm and rotate, in place, the K columns of the rows that are keys."""
+    qkv: Tensor,
+    gain: Tensor | None,
+    rotary: Rotary,
+    rows: Rows,
+    config: Config,
+    with_peaks: bool = False,
+) -> Tensor | None:
+    """Norm and rotate, in place, the K columns of the rows that are keys.
+
+    The peaks are [spans, any]: the largest magnitudes in pieces of each span's V.
+    """
     slots = 32
     tiles = triton.cdiv(rows.longest * config.kv_heads, slots)
+    peaks = qkv.new_empty(len(rows.spans), tiles, dtype=torch.float32) if with_peaks else None
     rotate_keys_kernel[(tiles * len(rows.spans),)](
         qkv,
+        peaks,
         rows.device_spans,
         gain,
         rotary.cos,
@@ -140,3 +159,4 @@ def rotate_keys(
         SLOTS=slots,
         **head_constants(config),
     )
+    return peaks

@@ -39,10 +39,11 @@ def every_launch(ops: TritonOps, rotary: Rotary, layer: Layer) -> list[Callable[
     h = row(config.hidden, layer.qkv.weight)
     calls: list[Callable[[], object]] = [
         partial(ops.read, Residual(x), gain),
-        partial(rotate_keys, qkv, layer.k_gain, rotary, rows, config),
+        partial(rotate_keys, qkv, layer.k_gain, rotary, rows, config, fp8),
     ]
     for tile in set(tiles_for(config.head_size * qkv.element_size())):
-        calls.append(partial(attention, qkv, layer.q_gain, rotary, rows, config, card, tile))
+        attend = partial(attention, qkv, layer.q_gain, rotary, rows, config, card, tile)
+        calls.append(partial(attend, peaks=None if scales is None else scales[None]))
     for matrix, gated in ((layer.qkv, False), (layer.gate_up, True)):
         if not matmul.suits(matrix, card):
             values = row(len(matrix.weight))
@@ -50,9 +51,11 @@ def every_launch(ops: TritonOps, rotary: Rotary, layer: Layer) -> list[Callable[
             gate = partial(gated_activation, product, config.activation)
             calls.append(gate if gated else partial(scaled, product))
         elif gated:
-            out = row(config.mlp_width)
+            out = row(config.mlp_width, h)
             fused = partial(matmul.gated_matmul, h, scales, matrix, out, config.activation, card)
-            calls += [partial(fused, {tile: range(1)}) for tile in (matmul.WIDE, matmul.NARROW)]
+            calls += [
+                partial(fused, {tile: range(1)}) for tile in (matmul.GATED_WIDE, matmul.NARROW)
+            ]
         else:
             q_width = config.q_width
             calls.append(partial(matmul.qkv_matmul, h, scales, matrix, qkv, q_width, rows, card))
@@ -64,7 +67,6 @@ def every_launch(ops: TritonOps, rotary: Rotary, layer: Layer) -> list[Callable[
         if scales is not None:
             pending = Unscaled(row(config.hidden), scales, matrix)
             calls += [
-                partial(ops.operand, Residual(row(width)), None, matrix),
                 partial(ops.operand, Residual(x), gain, matrix),
                 partial(ops.operand, Residual(x, pending), gain, matrix),
                 partial(ops.read, Residual(x, pending), gain),

@@ -34,20 +34,22 @@ class Residual:
     pending: Unscaled | None = None
 
 
-Gated = TypeVar("Gated")  # what a backend's `gate` hands to its own `add_product`
+# What one op of a backend hands to its next.
+Projected = TypeVar("Projected")
+Operand = TypeVar("Operand")
 
 
-class Ops(Protocol[Gated]):
-    def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
+class Ops(Protocol[Projected, Operand]):
+    def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Projected:
         """Norm, then Q, K and V side by side. Only keys need K and V; K has its norm and rotary."""
 
-    def attend(self, qkv: Tensor, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
+    def attend(self, qkv: Projected, layer: Layer, rotary: Rotary, rows: Rows) -> Operand:
         """Q's norm and rotary, then attention."""
 
-    def gate(self, x: Residual, layer: Layer) -> Gated:
+    def gate(self, x: Residual, layer: Layer) -> Operand:
         """Norm, then act(gate) * up."""
 
-    def add_product(self, x: Residual, h: Tensor | Gated, matrix: Matrix) -> None:
+    def add_product(self, x: Residual, h: Operand, matrix: Matrix) -> None:
         """x += h @ weight.T + bias."""
 
     def read(self, x: Residual, gain: Tensor | None) -> Tensor:

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from flux2_te.config.layouts import BLIND, Layout
 
 KEY_BLOCK = 128  # rows; K and V are computed only for the blocks that hold a key
-ZERO_ROW, BLIND_ROW, FIRST_COMPUTED = range(3)  # what `landing` counts from
+ZERO_ROW, BLIND_ROW, FIRST_KNOWN = range(3)  # `landing` counts these, the prefix, then the batch
 
 
 class Span(NamedTuple):
@@ -22,39 +23,39 @@ class Span(NamedTuple):
     start: int
     rows: int
     keys: int
-    shared: int = 0  # its earlier tokens, which are the first rows of the whole batch
+    shared: int = 0  # its earlier tokens, which are the layer's prefix
     rewind: int = 0  # pad rows' positions are this much lower than their places
     unseen: int = 0  # pad rows do not see this many of the last keys
 
 
-def lay_out(layouts: Sequence[Layout], shared: Iterable[int]) -> list[Span]:
+def lay_out(layouts: Sequence[Layout], shared: Iterable[int], stride: int = 0) -> list[Span]:
+    """With a stride, each prompt starts that many rows after the one before."""
     spans, start = [], 0
     for (tokens, _, pads, position, seen), common in zip(layouts, shared, strict=True):
         keys, unseen = tokens - common, tokens - seen if pads else 0
         spans.append(Span(start, keys + pads, keys, common, tokens - position, unseen))
-        start += keys + pads
+        start += stride or keys + pads
     return spans
 
 
-def landing(spans: Sequence[Span], layouts: Sequence[Layout]) -> list[int]:
-    """The source of each row of the result, in which zeros follow a prompt that ends early.
-
-    It is empty if the computed rows are the result as they stand.
-    """
-    length = max(len(layout.lands) for layout in layouts)
-    pairs = list(enumerate(zip(spans, layouts, strict=True)))
-    if all(s[:2] == (n * length, length) and to.lands == range(length) for n, (s, to) in pairs):
-        return []
-    sources = np.full((len(spans), length), ZERO_ROW)
-    for number, (span, layout) in pairs:
-        rows = np.array(layout.lands, int)
-        places = np.where(rows < span.shared, rows, rows - span.shared + span.start)
-        sources[number, : len(rows)] = np.where(rows == BLIND, BLIND_ROW, FIRST_COMPUTED + places)
-    return sources.ravel().tolist()
+def rounded_rows(rows: int) -> int:
+    """So that a few CUDA graphs serve every count."""
+    step = 32 if rows <= 256 else 64 if rows <= 512 else 128
+    return -(-rows // step) * step
 
 
-def describe(spans: Sequence[Span]) -> "array[int]":
-    """The int32 table that kernels read. Its size does not depend on the key counts.
+def landing(spans: Sequence[Span], layouts: Sequence[Layout], prefix: int) -> NDArray[np.int32]:
+    """[prompts, rows]: each result row's source. Zeros follow a prompt that ends early."""
+    sources = np.full((len(spans), max(len(each.lands) for each in layouts)), ZERO_ROW, np.int32)
+    for number, (span, (_, lands, *_)) in enumerate(zip(spans, layouts, strict=True)):
+        rows = np.arange(lands.start, lands.stop) if isinstance(lands, range) else np.array(lands)
+        places = np.where(rows < span.shared, rows, rows + (prefix + span.start - span.shared))
+        sources[number, : len(rows)] = np.where(rows == BLIND, BLIND_ROW, FIRST_KNOWN + places)
+    return sources
+
+
+def describe(spans: Sequence[Span], rows: int) -> "array[int]":
+    """The int32 table that kernels read. Its size depends only on the counts of spans and rows.
 
     It holds how many row blocks have a key, then those blocks, then the spans.
     """
@@ -63,7 +64,7 @@ def describe(spans: Sequence[Span]) -> "array[int]":
         first = max(span.start // KEY_BLOCK, blocks[-1] + 1 if blocks else 0)
         blocks += range(first, (span.start + span.keys - 1) // KEY_BLOCK + 1)
     # Spans start at a multiple of 16 bytes: Triton compiles anew for another alignment.
-    room = ((spans[-1].start + spans[-1].rows) // KEY_BLOCK + 5) // 4 * 4
+    room = (rows // KEY_BLOCK + 5) // 4 * 4
     table = array("i", [len(blocks), *blocks, *[0] * (room - 1 - len(blocks))])
     for span in spans:
         table.extend(span)
@@ -75,15 +76,14 @@ class Rows:
     """Kernels take key counts from `table` alone, so one CUDA graph serves every prompt length."""
 
     spans: Sequence[Span]
-    table: Tensor  # `describe(spans)`, on the device
+    table: Tensor  # from `describe`, on the device
+    longest: int  # no span has more rows
 
     @classmethod
     def on(cls, device: torch.device | str, spans: Sequence[Span]) -> "Rows":
-        return cls(spans, torch.frombuffer(describe(spans), dtype=torch.int32).to(device))
-
-    @property
-    def longest(self) -> int:
-        return max(span.rows for span in self.spans)
+        table = describe(spans, spans[-1].start + spans[-1].rows)
+        longest = max(span.rows for span in spans)
+        return cls(spans, torch.frombuffer(table, dtype=torch.int32).to(device), longest)
 
     @property
     def device_spans(self) -> Tensor:

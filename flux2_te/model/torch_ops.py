@@ -16,7 +16,7 @@ from flux2_te.model.forward import Residual
 from flux2_te.model.fp8 import quantize_rows
 from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows
-from flux2_te.model.weights import Layer, Matrix
+from flux2_te.model.weights import Layer, Matrix, Stacked
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -49,7 +49,16 @@ def rotate(
 
 def gated_activation(gate_up: Tensor, activation: str) -> Tensor:
     gates, ups = gate_up.chunk(2, -1)
-    return ACTIVATIONS[activation](gates.float()).mul_(ups).to(gate_up.dtype)
+    return _gated(gates, ups, activation)
+
+
+def _gated(gates: Tensor, ups: Tensor, activation: str) -> Tensor:
+    if gates.device.type != "cpu" or gates.dtype == torch.float32:
+        return ACTIVATIONS[activation](gates.float()).mul_(ups).to(ups.dtype)
+    out, step = torch.empty_like(ups), max(2**20 // ups.shape[-1], 1)  # fp32 copies stay in cache
+    for gate, up, part in zip(*(each.split(step) for each in (gates, ups, out)), strict=True):
+        part.copy_(ACTIVATIONS[activation](gate.float()).mul_(up.float()))
+    return out
 
 
 def feed_forward(
@@ -59,6 +68,8 @@ def feed_forward(
 
 
 def project(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    if isinstance(matrix, Stacked):
+        return torch.cat([F.linear(x.to(dtype), piece) for piece in matrix.pieces()], -1)
     if matrix.scales is None:
         return F.linear(x.to(dtype), matrix.weight, matrix.bias)
     codes, scales = quantize_rows(x)
@@ -93,12 +104,15 @@ class TorchOps:
 
     def attend(self, qkv: Tensor, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
         config, group = self.config, self.config.heads // self.config.kv_heads
-        out = qkv.new_empty(len(qkv), config.kv_heads, group, config.head_size)
+        out = qkv.new_zeros(len(qkv), config.kv_heads, group, config.head_size)
         for span, (positions, last_keys) in zip(rows.spans, rows.sights, strict=True):
             start, count, keys, shared, *_ = span
             own = qkv[start : start + count]
             q = rotate(self._split(own)[0], layer.q_gain, rotary, positions, config)
-            _, k, v = self._split(torch.cat([qkv[:shared], own[:keys]]) if shared else own[:keys])
+            kept = own[:keys, config.q_width :]
+            if layer.prefix:
+                kept = torch.cat([layer.prefix.keys_and_values[:shared], kept])
+            k, v = kept.unflatten(1, (2, config.kv_heads, config.head_size)).unbind(1)
             # The query heads of one KV head go in as more rows, so K and V are not copied.
             q = q.transpose(0, 1).reshape(1, config.kv_heads, group * count, config.head_size)
             k, v = k[None].transpose(1, 2), v[None].transpose(1, 2)
@@ -111,6 +125,9 @@ class TorchOps:
 
     def gate(self, x: Residual, layer: Layer) -> Tensor:
         h = rms_norm(x.total, layer.mlp_gain, self.config.eps)
+        if isinstance(layer.gate_up, Stacked):
+            gates, ups = map(partial(F.linear, h.to(x.total.dtype)), layer.gate_up.pieces())
+            return _gated(gates, ups, self.config.activation)
         return gated_activation(project(h, layer.gate_up, x.total.dtype), self.config.activation)
 
     def add_product(self, x: Residual, h: Tensor, matrix: Matrix) -> None:

@@ -1,6 +1,8 @@
 """The trunk's weights as the forward sees them: frozen records, with projections merged."""
 
 from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +21,38 @@ class Matrix:
         bias, scales = (None if t is None else t[start:end] for t in (self.bias, self.scales))
         return Matrix(self.weight[start:end], bias, scales)
 
+    def pieces(self) -> tuple[Tensor, ...]:
+        """The weight's rows, in order."""
+        return (self.weight,)
+
+
+@dataclass(frozen=True)
+class Stacked(Matrix):
+    """Projections that are not merged, since they lie in a file. They have no bias or scales."""
+
+    others: tuple[Tensor, ...] = ()  # the rows after `weight`'s
+
+    @classmethod
+    def of(cls, pieces: list[Tensor]) -> Matrix:
+        return cls(pieces[0], others=tuple(pieces[1:])) if pieces[1:] else Matrix(pieces[0])
+
+    def part(self, start: int, end: int) -> Matrix:
+        """Of whole pieces."""
+        starts = accumulate(map(len, self.pieces()), initial=0)
+        return self.of(
+            [p for p, at in zip(self.pieces(), starts, strict=False) if start <= at < end]
+        )
+
+    def pieces(self) -> tuple[Tensor, ...]:
+        return self.weight, *self.others
+
+
+class Prefix(NamedTuple):
+    """What one layer needs of the template's leading tokens."""
+
+    keys_and_values: Tensor  # [tokens, 2 * KV width]; K has its norm and rotary
+    peak: Tensor  # the largest magnitude among the values
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -31,3 +65,4 @@ class Layer:
     gate_up: Matrix
     down: Matrix
     storage: Tensor  # the bytes of all the above
+    prefix: Prefix | None = None

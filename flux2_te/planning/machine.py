@@ -33,7 +33,8 @@ def probe(device: str, idle: bool = False) -> Machine:
         free = card.total_memory if idle else _free_bytes(index, card.total_memory)
         gpu = Gpu(card.name, 10 * card.major + card.minor, free)
     mps, old = torch.backends.mps.is_available(), bool(gpu and old_triton())
-    return Machine(gpu, index, count, mps, problem, interpreter, _host_bytes(), old)
+    amx = torch.cpu._is_amx_tile_supported()
+    return Machine(gpu, index, count, mps, problem, interpreter, _host_bytes(), old, amx)
 
 
 def _free_bytes(index: int, total: int) -> int:

@@ -1,5 +1,6 @@
 """The part of the plan that fits weights and batches into a card's memory. No torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from flux2_te.config.options import DTYPE_BYTES, LEAST_MEMORY, Options
@@ -20,6 +21,8 @@ class Placement:
     pinned: bool
     batch_size: int
     why: str
+    packed: bool = False
+    whole_table: bool = False
 
 
 def layer_bytes(config: Config, precision: str) -> int:
@@ -39,42 +42,67 @@ def prompt_bytes(options: Options, config: Config, taps: int, backend: str, hopp
     return int(1.15 * options.max_length * (scratch + results))  # freed blocks do not all fit again
 
 
-def fit(
-    options: Options, config: Config, count: int, each: int, total: int | None, free: int, host: int
-) -> Placement:
-    """Keeps all `count` layers on the card if a batch fits beside them, and otherwise streams.
+def spread_evenly(some: int, count: int) -> list[int]:
+    """Which of `count` layers to stream: resident layers between them hide more of each copy."""
+    return [(n + 1) * count // some - 1 for n in range(some)]
 
-    A prompt takes `each` bytes, and the job has `total` prompts, if that is known.
-    """
+
+@dataclass(frozen=True)
+class Needs:
+    layers: int
+    packed: Sequence[int]  # each layer's bytes as it is stored, where kernels can decode it
+    prompt_bytes: int
+    prompts: int | None  # of the job, if that is known
+
+
+def fit(options: Options, config: Config, needs: Needs, free: int, host: int) -> Placement:
+    """The first way that leaves room for a batch: decoded on the card, packed, or streamed."""
     budget, asked = min(free, options.max_memory or free), options.batch_size
-    layer = layer_bytes(config, options.precision)
-    loading = 0
-    if options.precision == "fp8":
-        loading = QUANTIZERS * (2 * config.mlp_width * config.hidden + 2**26)
+    count, each, total = needs.layers, needs.prompt_bytes, needs.prompts
+    layer, matrix = layer_bytes(config, options.precision), config.mlp_width * config.hidden
+    quantizing = QUANTIZERS * (2 * matrix + 2**26) * (options.precision == "fp8")
+    # Each form: its layers' sizes, what it needs beside them, and what loading needs for a while.
+    plain = (False, [layer] * count, 0, quantizing + QUANTIZERS * matrix * bool(needs.packed))
+    forms: list[tuple[bool, Sequence[int], int, int]] = [plain]
+    if 0 < sum(needs.packed) < 0.9 * count * layer:
+        forms.append((True, needs.packed, layer + quantizing, 0))
 
     def useful(batch_size: int) -> int:
         return max(min(batch_size, total or batch_size), 1)
 
-    vector = config.hidden * max(_WEIGHT_BYTES[options.precision], 2)
-    room = budget - _LIBRARY_BYTES - count * layer - min(KEPT_VECTORS, config.vocabulary) * vector
-    sizes = f"{count} layers take {size_text(count * layer)}, and {size_text(budget)} may be used"
-    least = options.max_memory == LEAST_MEMORY
-    if not least and room >= max(each * useful(asked or 1), loading):
-        batch_size = useful(asked or min(room // (2 * each), GPU_BATCH))  # twice, for its graph
-        return Placement(0, False, batch_size, f"every layer stays on the card: {sizes}")
+    def about(packed: bool, sizes: Sequence[int]) -> str:
+        taken = f"{count} layers take {size_text(sum(sizes))}" + " packed" * packed
+        return f"{taken}, and {size_text(budget)} may be used"
 
-    room = budget - _LIBRARY_BYTES - 2 * layer - loading
-    batch_size = useful(asked or min(room // each, STREAMED_BATCH))
-    room -= batch_size * each
-    if room < 0:
-        raise NoRoom(
-            f"streaming this model in batches of {batch_size} needs {size_text(budget - room)} of "
-            f"GPU memory, and {size_text(budget)} is free or allowed. "
-            "Raise --max-memory, lower --batch-size, or use --device cpu"
-        )
-    streamed = count if least else max(count - room // layer, min(count, 1))
-    many_passes = total is None or total > batch_size
-    pinned = many_passes and 2 * streamed * layer <= host
-    source = "main memory" if pinned else "their files"
-    why = f"{streamed} layers are streamed from {source}, in batches of {batch_size}: {sizes}"
-    return Placement(streamed, pinned, batch_size, why)
+    vector = config.hidden * max(_WEIGHT_BYTES[options.precision], 2)
+    fixed = _LIBRARY_BYTES + min(KEPT_VECTORS, config.vocabulary) * vector
+    least = options.max_memory == LEAST_MEMORY
+    for packed, sizes, beside, loading in [] if least else forms:
+        room = budget - fixed - sum(sizes) - beside
+        if room >= max(each * useful(asked or 1), loading):
+            batch_size = useful(asked or min(room // (2 * each), GPU_BATCH))  # twice, for its graph
+            # The table saves a warm prompt a few hundredths of its time, so only spare room goes.
+            spare = room - 2 * each * batch_size >= 8 * config.vocabulary * vector
+            table = spare and total is None and not (packed or options.max_memory)
+            why = f"every layer stays on the card: {about(packed, sizes)}"
+            return Placement(0, False, batch_size, why, packed, table)
+
+    for packed, sizes, beside, loading in reversed(forms):
+        room = budget - _LIBRARY_BYTES - 2 * max(sizes, default=layer) - beside - loading
+        batch_size = useful(asked or min(room // each, STREAMED_BATCH))
+        room -= batch_size * each
+        if room < 0:
+            continue
+        for streamed in range(count if least else min(count, 1), count + 1):
+            moved = sum(sizes[index] for index in spread_evenly(streamed, count))
+            if sum(sizes) - moved <= room:
+                break
+        pinned = (total is None or total > batch_size) and 2 * moved <= host
+        how = f"{'main memory' if pinned else 'their files'}, in batches of {batch_size}"
+        why = f"{streamed} layers are streamed from {how}: {about(packed, sizes)}"
+        return Placement(streamed, pinned, batch_size, why, packed)
+    raise NoRoom(
+        f"streaming this model in batches of {batch_size} needs {size_text(budget - room)} of "
+        f"GPU memory, and {size_text(budget)} is free or allowed. "
+        "Raise --max-memory, lower --batch-size, or use --device cpu"
+    )

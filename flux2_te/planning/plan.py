@@ -4,15 +4,17 @@
 """
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError
-from flux2_te.planning.memory import KEPT_VECTORS, Placement, fit, layer_bytes, prompt_bytes
+from flux2_te.planning.memory import KEPT_VECTORS, Needs, Placement, fit, layer_bytes, prompt_bytes
 
 HOST_BATCH = 4  # enough to hide widening a layer, in a few hundred MB
+_AMX = "this CPU has AMX, on which --precision bf16 is over twice as fast as fp32"
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Machine:
     interpreter: bool = False  # TRITON_INTERPRET is on
     host_bytes: int = 0  # free main memory
     old_triton: bool = False  # too old for Hopper's matmuls
+    amx: bool = False  # the CPU has matrix units for bf16
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,13 @@ class Plan:
     dtype: str
     streamed_layers: int  # are read in each pass; the others stay on the device
     pinned: bool  # the host keeps streamed layers ready, so that their files are read once
-    kept_vectors: int  # of the embedding table, on the device
+    packed: bool  # layers stay as their file has them, and are decoded in each pass
+    whole_table: bool  # the embedding table is on the device
+    kept_vectors: int  # of that table, where it is not
     graphs: bool
     batch_size: int
     fallback: str | None  # why `auto` did not choose Triton
+    advice: str | None  # what would be much faster here
     reasons: dict[str, str]
 
     @property
@@ -60,8 +66,14 @@ class Plan:
 
 
 def make_plan(
-    options: Options, machine: Machine, config: Config, recipe: Recipe, prompts: int | None = None
+    options: Options,
+    machine: Machine,
+    config: Config,
+    recipe: Recipe,
+    prompts: int | None = None,
+    packed: Callable[[int], Sequence[int]] = lambda _: (),
 ) -> Plan:
+    """`packed` gives each layer's stored bytes, from the size of a value that has to be decoded."""
     device, taps = _device(options.device, machine), recipe.taps
     gpu = machine.gpu if device.startswith("cuda") else None
     precision = _precision(options.precision, device, gpu, config)
@@ -74,7 +86,9 @@ def make_plan(
     if gpu:
         hopper = gpu.capability == 90 and not machine.old_triton
         prompt = prompt_bytes(settled, config, len(taps), backend, hopper)
-        place = fit(settled, config, max(taps), prompt, prompts, gpu.free_bytes, machine.host_bytes)
+        stored = packed(4 if precision == "fp32" else 2) if backend == "triton" else ()
+        needs = Needs(max(taps), stored, prompt, prompts)
+        place = fit(settled, config, needs, gpu.free_bytes, machine.host_bytes)
     else:
         place = _place_on_host(settled, device, config, max(taps))
     no_graphs = None
@@ -82,8 +96,6 @@ def make_plan(
         no_graphs = "they need the Triton kernels on a GPU"
     elif place.streamed_layers:
         no_graphs = "layers are streamed"
-    elif not recipe.has_fixed_rows(options.max_length):
-        no_graphs = "the number of rows changes from batch to batch"
     reasons = {
         "device": gpu.name if gpu else "no CUDA GPU was found",
         "backend": obstacle or "the card runs Triton",
@@ -93,7 +105,7 @@ def make_plan(
     reasons |= {
         name: "as asked" for name in reasons if getattr(options, name) not in ("auto", None)
     }
-    reasons |= {"weights": place.why, "graphs": no_graphs or "from a batch size's second use"}
+    reasons |= {"weights": place.why, "graphs": no_graphs or "from a batch shape's second use"}
     return Plan(
         device=device,
         backend=backend,
@@ -101,10 +113,13 @@ def make_plan(
         dtype=dtype,
         streamed_layers=place.streamed_layers,
         pinned=place.pinned,
+        packed=place.packed,
+        whole_table=place.whole_table and backend == "triton",
         kept_vectors=0 if place.streamed_layers else KEPT_VECTORS,
         graphs=no_graphs is None,
         batch_size=place.batch_size,
         fallback=obstacle if options.backend == "auto" else None,
+        advice=_AMX if machine.amx and (device, options.precision) == ("cpu", "auto") else None,
         reasons=reasons,
     )
 

@@ -2,63 +2,51 @@
 
 import gc
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
 from flux2_te.errors import log
 from flux2_te.model.forward import Ops
+from flux2_te.model.known_rows import step
 from flux2_te.model.rotary import layer_tables
 from flux2_te.model.torch_ops import TorchOps
 from flux2_te.planning.machine import old_triton, probe
 from flux2_te.planning.plan import Plan
 from flux2_te.runtime.engine import Engine
+from flux2_te.runtime.fallback import TritonFailed, trying_triton
 from flux2_te.runtime.loop import explaining_gpu_errors
-from flux2_te.runtime.placement import loading_weights
+from flux2_te.runtime.placement import Kept, loading_weights
 from flux2_te.runtime.self_check import kernels_disagree
-from flux2_te.runtime.streaming import Pinned
 from flux2_te.spec import Spec
 
 _checked: set[object] = set()
 
 
-class _TritonFailed(Exception):
-    """Holds the cause."""
-
-
-@contextmanager
-def _trying_triton() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # whatever a broken Triton, compiler or cache folder raises
-        cause = str(error).strip().rpartition("\n")[2][:200] or type(error).__name__
-        raise _TritonFailed(cause) from None
-
-
-def _follow(spec: Spec, plan: Plan, pinned: Pinned) -> Engine:
+def _follow(spec: Spec, plan: Plan, kept: Kept) -> Engine:
     with (
         torch.inference_mode(False),  # the reader threads could not write to inference tensors
         explaining_gpu_errors("lower --max-memory, or use --device cpu"),
-        loading_weights(spec.config, spec.tensors, max(spec.taps), plan, pinned) as weights,
+        loading_weights(spec.config, spec.tensors, max(spec.taps), plan, kept) as weights,
     ):
         rotaries = layer_tables(spec.config, spec.tokenize.limit, plan.device)
         ops: Ops = TorchOps(spec.config)
         if plan.backend == "triton":
-            with _trying_triton():
+            with trying_triton():
                 from flux2_te.kernels.warmup import ready_ops
 
                 ops = ready_ops(spec.config, rotaries[0], weights.example)
+        if plan.device.startswith("cuda") and not kept.known:
+            # CUDA loads each of torch's kernels at its first use, which can pass meanwhile.
+            x = rotaries[0].cos.new_zeros(1 + len(spec.tokenize.prefix), spec.config.hidden)
+            step(x, weights.example, rotaries[0], spec.config)
         return Engine(spec, plan, weights, ops, rotaries)
 
 
 def _checked_engine(engine: Engine) -> Engine:
     case = (engine.spec.config, engine.device, engine.plan.precision)
     if engine.plan.backend == "triton" and (version := old_triton()) and case not in _checked:
-        with explaining_gpu_errors("lower --max-memory, or use --device cpu"), _trying_triton():
+        with explaining_gpu_errors("lower --max-memory, or use --device cpu"), trying_triton():
             if kernels_disagree(engine):
                 raise ValueError(f"the kernels give wrong values on Triton {version}")
         _checked.add(case)
@@ -66,21 +54,23 @@ def _checked_engine(engine: Engine) -> Engine:
     return engine
 
 
-def build_engine(spec: Spec, prompt_count: int | None, pinned: Pinned) -> Engine:
-    machine, engine, again = probe(spec.options.device), None, bool(pinned)
+def build_engine(spec: Spec, prompt_count: int | None, kept: Kept) -> Engine:
+    machine, engine, again = probe(spec.options.device), None, bool(kept.known)
     try:
-        engine = _checked_engine(_follow(spec, spec.plan(machine, prompt_count), pinned))
-    except _TritonFailed as cause:
+        engine = _checked_engine(_follow(spec, spec.plan(machine, prompt_count), kept))
+    except TritonFailed as cause:
         machine = replace(machine, triton_problem=f"Triton failed to start ({cause})")
     if engine is None:  # torch's ops take more memory, so the weights too are placed anew
         gc.collect()
         torch.cuda.empty_cache()
-        engine = _follow(spec, spec.plan(machine, prompt_count), pinned)
-    if again:  # around layers that an earlier engine pinned, which has said all this
+        engine = _follow(spec, spec.plan(machine, prompt_count), kept)
+    if again:  # an earlier engine has said all this
         return engine
     plan = engine.plan
     unexpected = plan.fallback and plan.device.startswith("cuda")
     log.log(logging.WARNING if unexpected else logging.INFO, "%s", plan.describe())
-    if plan.streamed_layers and plan.device != "cpu":
+    if plan.advice:
+        log.info("%s", plan.advice)
+    if (plan.streamed_layers or plan.packed) and plan.device != "cpu":
         log.info("%s", plan.reasons["weights"])
     return engine

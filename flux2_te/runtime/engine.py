@@ -4,19 +4,20 @@ import gc
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from flux2_te.config.layouts import BLIND
-from flux2_te.model.blind_row import BlindRow
 from flux2_te.model.forward import Ops, forward
+from flux2_te.model.known_rows import Known, computing
 from flux2_te.model.rotary import Rotary, layer_tables
-from flux2_te.model.rows import BLIND_ROW, FIRST_COMPUTED
+from flux2_te.model.rows import FIRST_KNOWN, landing
 from flux2_te.model.weights import DTYPES
 from flux2_te.planning.plan import Plan
-from flux2_te.runtime.graphs import Graphs
-from flux2_te.runtime.inputs import Batch, Embedder
+from flux2_te.runtime.capture import Cut
+from flux2_te.runtime.graphs import Graphs, with_head
+from flux2_te.runtime.inputs import INLINE_BYTES, Batch, Embedder
 from flux2_te.runtime.isolation import isolated
 from flux2_te.runtime.placement import Weights
 from flux2_te.spec import Spec
@@ -29,15 +30,26 @@ class Engine:
         self.spec, self.plan = spec.using(precision=plan.precision, dtype=plan.dtype), plan
         self.weights, self.ops, self.rotaries = weights, ops, rotaries
         self.device = torch.device(plan.device)
-        self.graphs = Graphs(self.device) if plan.graphs else None
+        rows = plan.batch_size * spec.tokenize.limit
+        self.graphs = Graphs(self.device, rows) if plan.graphs else None
         self._embedder = Embedder(weights.embedding, spec, plan)
-        shape = FIRST_COMPUTED, len(spec.taps), spec.config.hidden
-        self._constants = torch.zeros(shape, dtype=DTYPES[plan.dtype], device=self.device)
-        self._lacks_blind_row = BLIND in spec.layout(1).lands
+        self._prefix = tuple(spec.tokenize.prefix)
+        kept = weights.kept.known.get(self._prefix)
+        self._known, self._knows = kept.to(self.device) if kept else self._unknown(), bool(kept)
         self._lock = threading.Lock()
         self._cuda, self._card = self.device.type == "cuda", self.device.index
-        self._stream = -1  # the last caller's, by its address
+        # The last caller's, by its address.
+        self._stream = torch.cuda.current_stream(self.device).cuda_stream if self._cuda else -1
         self._downloads = torch.cuda.Stream(self.device) if self._cuda else None
+
+    def _unknown(self) -> Known:
+        config, taps, count = self.spec.config, self.spec.taps, len(self._prefix)
+        zeros = partial(torch.zeros, device=self.device)
+        return Known(
+            zeros(max(taps), count, 2 * config.kv_width, dtype=DTYPES[self.plan.arithmetic]),
+            zeros(max(taps), dtype=torch.float32),
+            zeros(FIRST_KNOWN + count, len(taps), config.hidden, dtype=DTYPES[self.plan.dtype]),
+        )
 
     def variant(self, spec: Spec) -> "Engine":
         """For another length or template, on the same weights. The two must not run at once."""
@@ -57,39 +69,42 @@ class Engine:
                 self._move_to(torch.cuda.current_stream(self.device))
             batch = self._embedder.pack(prompts)
             if self.graphs is not None:
-                return self.graphs.run(self._compute, batch)
-            return self._compute(batch, self.send(batch.packed))
+                rows = self.graphs.run(self._compute, batch, may_capture=self._knows)
+            else:
+                rows = self._compute(batch, self.send(batch.packed))
+            sources = torch.from_numpy(landing(batch.spans, batch.layouts, len(self._prefix)))
+            out = rows.index_select(0, self.send(sources).flatten()).view(*sources.shape, -1)
+        return out, torch.linalg.vector_norm(out.flatten(1), torch.inf, 1)
 
     def _move_to(self, stream: torch.cuda.Stream) -> None:
         """Calls write to the same buffers, so they must not overlap, nor outlast those buffers."""
         torch.cuda.synchronize(self.device)
         graphs = self.graphs.inputs() if self.graphs else []
-        for buffer in (self._embedder.vectors, self._constants, *graphs):
+        for buffer in (self._embedder.vectors, *self._known, *graphs):
             buffer.record_stream(stream)
         self._stream = stream.cuda_stream
 
-    def _compute(self, batch: Batch, packed: Tensor) -> tuple[Tensor, ...]:
-        taps, layers, final_gain = self.spec.taps, self.weights.layers, self.weights.final_gain
-        x, rows, sources = self._embedder.unpack(batch, packed)
-        lead = FIRST_COMPUTED if len(sources) else 0
-        out = self._constants.new_empty(lead + len(x), len(taps), x.shape[1])
-        blind = None
-        if self._lacks_blind_row:
-            blind = BlindRow(self._embedder.pad_vector(), self.spec.config)
-            layers = blind.beside(layers)
-        with isolated(self.device, self.plan.arithmetic):
-            forward(self.ops, x, layers, self.rotaries, final_gain, rows, taps, out[lead:])
-        if blind:
-            self._constants[BLIND_ROW] = blind.tapped(taps, final_gain)
-            self._lacks_blind_row = False
-        if lead:
-            out[:lead] = self._constants
-            out = out.index_select(0, sources)
-        out = out.view(batch.prompts, -1, self.spec.width)
-        return out, torch.linalg.vector_norm(out.flatten(1), torch.inf, 1)
+    def _compute(self, batch: Batch, packed: Tensor, cut: Cut = int) -> Tensor:
+        """The known rows' results, and then the batch's."""
+        taps, layers, gain = self.spec.taps, self.weights.layers, self.weights.final_gain
+        known, rotaries, lead = self._known, self.rotaries, len(self._known.results)
+        x, rows = self._embedder.unpack(batch, packed)
+        out = known.results.new_empty(lead + len(x), len(taps), x.shape[1])
+        if not self._knows:
+            vectors = self._embedder.known_vectors()
+            layers = computing(known, vectors, layers, rotaries, gain, taps, self.spec.config)
+        layers = with_head(known.beside(layers), cut)
+        with isolated(self.device, self.plan.arithmetic if self._knows else "fp32"):
+            forward(self.ops, x, layers, rotaries, gain, rows, taps, out[lead:])
+        if not self._knows:
+            self.weights.kept.known[self._prefix], self._knows = known.to("cpu"), True
+        out[:lead] = known.results
+        return out
 
     def send(self, tensor: Tensor) -> Tensor:
         """To the device, without waiting for a card's earlier work."""
+        if self._cuda and tensor.nbytes > INLINE_BYTES:
+            tensor = tensor.pin_memory()
         return tensor.to(self.device, non_blocking=self._cuda)
 
     def download(self, results: Sequence[Tensor]) -> tuple[list[Tensor], Callable[[], None]]:

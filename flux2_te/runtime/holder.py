@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from flux2_te.runtime.engine import Engine
+    from flux2_te.runtime.placement import Kept
 
 
 class Holder:
@@ -26,7 +27,8 @@ class Holder:
         self.spec = spec
         self._engine: Engine | None = None
         self._variant: Engine | None = None  # the last one with another length or template
-        self._pinned: dict[int, list[Tensor]] = {}
+        self._kept: Kept | None = None  # between engines, with LEAST_MEMORY
+        self._digests: dict[str, str] = {}  # so that untouched files are hashed once
         self._lock, self._process = threading.RLock(), os.getpid()
         if engine:
             self._keep(engine)
@@ -41,7 +43,10 @@ class Holder:
         import torch
 
         asked = torch.device("cpu" if (name := self.spec.options.device) == "auto" else name)
-        return torch.empty(0, device=asked).device if name in ("cuda", "mps") else asked
+        try:
+            return torch.empty(0, device=asked).device
+        except (AssertionError, RuntimeError):
+            raise Flux2TEError(f"--device {name}: torch cannot use it here") from None
 
     def _turn(self) -> threading.RLock:
         """A forked child has none of its parent's threads, and may have inherited held locks."""
@@ -60,7 +65,7 @@ class Holder:
 
     def engine(self) -> Engine:
         with self._turn():
-            return self._engine or self._keep(start(self.spec, pinned=self._pinned))
+            return self._engine or self._keep(start(self.spec))
 
     def encode(
         self, texts: Sequence[str], spec: Spec | None = None
@@ -88,12 +93,13 @@ class Holder:
         def run(engine: Engine) -> tuple[list[int], list[Tensor]]:
             if engine.plan.fallback:  # so that a broken Triton is tried and reported once
                 self.spec = self.spec.using(backend="torch")
+            self._kept = engine.weights.kept
             counts, tensors = on_device(engine, texts)
             return counts, [tensor.cpu() for tensor in tensors]
 
         with leaving_nothing():
             try:
-                return run(start(spec.using(backend=self.spec.options.backend), None, self._pinned))
+                return run(start(spec.using(backend=self.spec.options.backend), None, self._kept))
             except NoRoom as error:
                 log.warning("%s. This prompt is encoded on the CPU, which is slow", str(error))
         return on_device(start(spec.using(device="cpu", precision="auto", backend="torch")), texts)
@@ -109,8 +115,8 @@ class Holder:
 
     def unload(self) -> None:
         with self._turn():
-            loaded = bool(self._engine or self._pinned)
-            self._engine, self._variant, self._pinned = None, None, {}
+            loaded = bool(self._engine or self._kept)
+            self._engine = self._variant = self._kept = None
             if loaded:
                 from flux2_te.runtime.release import release_memory
 
@@ -118,11 +124,12 @@ class Holder:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy carries no weights. It opens the same files, and loads them when it is used."""
-        return _reopen, (self.spec.portable_options(), self.spec.identity())
+        identity = self.spec.identity(self._digests)
+        return _reopen, (self.spec.portable_options(), identity, dict(self._digests))
 
 
-def _reopen(options: Options, identity: tuple[str, ...]) -> Holder:
+def _reopen(options: Options, identity: tuple[str, ...], digests: dict[str, str]) -> Holder:
     spec = resolve(options)
-    if spec.identity() != identity:
+    if spec.identity(digests) != identity:
         raise Flux2TEError(f"{options.model} has changed since this encoder was pickled")
     return Holder(spec)

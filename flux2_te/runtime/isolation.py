@@ -23,7 +23,12 @@ class _BiasApart(torch.overrides.TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], _: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function is F.linear and len(args) == 3 and args[2] is not None:
+        if (
+            function is F.linear
+            and len(args) == 3
+            and args[2] is not None
+            and args[0].dtype == torch.float32
+        ):
             return F.linear(*args[:2]).add_(args[2])
         return function(*args, **kwargs or {})
 

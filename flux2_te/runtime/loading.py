@@ -2,13 +2,12 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Protocol
 
 import torch
 
-from flux2_te.checkpoint.tensors import Stored
 from flux2_te.config.shapes import Config
 from flux2_te.model.fp8 import FP8, quantize_rows
 from flux2_te.model.weights import DTYPES, Layer, Matrix
@@ -16,6 +15,28 @@ from flux2_te.planning.memory import QUANTIZERS
 
 READERS = 8
 _QUANTIZING = threading.Semaphore(QUANTIZERS)  # each holds a matrix in bf16
+GAINS = {
+    "attention_gain": "input_layernorm",
+    "q_gain": "self_attn.q_norm",
+    "k_gain": "self_attn.k_norm",
+    "mlp_gain": "post_attention_layernorm",
+}
+MATRICES = {
+    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "attention_out": ("self_attn.o_proj",),
+    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
+    "down": ("mlp.down_proj",),
+}
+
+
+class Source(Protocol):
+    """What loading needs of a `Stored`."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def read_into(self) -> Callable[[torch.Tensor], object]: ...
 
 
 def blank_layer(config: Config, precision: str, device: torch.device) -> Layer:
@@ -58,24 +79,15 @@ def _lay_out(config: Config, precision: str, storage: torch.Tensor | None) -> tu
 
 
 def layer_reads(
-    layer: Layer, tensors: Mapping[str, Stored], index: int
-) -> list[Callable[[], None]]:
+    layer: Layer, tensors: Mapping[str, Source], index: int
+) -> list[Callable[[], object]]:
     """Calls that between them fill `layer`, in any order and from any threads."""
-    reads: list[Callable[[], None]] = []
-    for gain, name in (
-        (layer.attention_gain, "input_layernorm"),
-        (layer.q_gain, "self_attn.q_norm"),
-        (layer.k_gain, "self_attn.k_norm"),
-        (layer.mlp_gain, "post_attention_layernorm"),
-    ):
-        if gain is not None:
+    reads: list[Callable[[], object]] = []
+    for field, name in GAINS.items():
+        if (gain := getattr(layer, field)) is not None:
             reads.append(partial(tensors[f"layers.{index}.{name}.weight"].read_into, gain))
-    for matrix, names in (
-        (layer.qkv, ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")),
-        (layer.attention_out, ("self_attn.o_proj",)),
-        (layer.gate_up, ("mlp.gate_proj", "mlp.up_proj")),
-        (layer.down, ("mlp.down_proj",)),
-    ):
+    for field, names in MATRICES.items():
+        matrix = getattr(layer, field)
         start = 0
         for name in names:
             weight = tensors[f"layers.{index}.{name}.weight"]
@@ -87,13 +99,13 @@ def layer_reads(
     return reads
 
 
-def fill_layer(layer: Layer, tensors: Mapping[str, Stored], index: int) -> Layer:
+def fill_layer(layer: Layer, tensors: Mapping[str, Source], index: int) -> Layer:
     for read in layer_reads(layer, tensors, index):
         read()
     return layer
 
 
-def _fill_weight(matrix: Matrix, stored: Stored) -> None:
+def _fill_weight(matrix: Matrix, stored: Source) -> None:
     if matrix.scales is None:
         stored.read_into(matrix.weight)
         return
@@ -106,13 +118,20 @@ def _fill_weight(matrix: Matrix, stored: Stored) -> None:
         del wide
 
 
-@dataclass(frozen=True)
-class MappedLayers:
-    """Layers that stay in their files. Each pass widens them, one at a time, into one buffer."""
+class Plain:
+    """A form of layer: one block that holds it as the ops take it."""
 
-    buffer: Layer
-    tensors: Mapping[str, Stored]
-    count: int
+    def __init__(self, config: Config, precision: str, tensors: Mapping[str, Source]) -> None:
+        self._lay_out, self._tensors = partial(_lay_out, config, precision), tensors
+        self._size, self._views = self._lay_out(None)[1], dict[int, Layer]()
 
-    def __iter__(self) -> Iterator[Layer]:
-        return (fill_layer(self.buffer, self.tensors, index) for index in range(self.count))
+    def size(self, index: int) -> int:
+        return self._size
+
+    def reads(self, block: torch.Tensor, index: int) -> list[Callable[[], object]]:
+        return layer_reads(self.layer(block, index), self._tensors, index)
+
+    def layer(self, block: torch.Tensor, index: int) -> Layer:
+        if (address := block.data_ptr()) not in self._views:
+            self._views[address] = self._lay_out(block)[0]
+        return self._views[address]

@@ -1,11 +1,10 @@
 """Puts the weights where the plan says: on the device, streamed to it, or left in their files."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,49 +12,98 @@ from torch import Tensor
 from flux2_te.checkpoint.layout import EMBEDDING, FINAL_NORM
 from flux2_te.checkpoint.tensors import Stored, Table
 from flux2_te.config.shapes import Config
+from flux2_te.model.known_rows import Known
 from flux2_te.model.weights import DTYPES, Layer
+from flux2_te.planning.memory import spread_evenly
 from flux2_te.planning.plan import Plan
-from flux2_te.runtime.loading import READERS, MappedLayers, blank_layer, fill_layer
-from flux2_te.runtime.streaming import Pinned, StreamedLayers, spread_evenly
+from flux2_te.runtime.fallback import trying_triton
+from flux2_te.runtime.loading import READERS, Plain, Source, blank_layer, fill_layer
+from flux2_te.runtime.mapped import CopiedLayers, MappedLayers
+from flux2_te.runtime.packed import Packed, decoded_by_kernels
+from flux2_te.runtime.streaming import Form, Pinned, StreamedLayers
+
+Reads = list[Callable[[], object]]
+
+
+@dataclass
+class Kept:
+    """What the host can keep for a later engine of the same weights, precision and type."""
+
+    pinned: dict[bool, Pinned] = field(default_factory=dict)  # by whether layers are packed
+    known: dict[tuple[int, ...], Known] = field(default_factory=dict)  # by the prefix's ids
 
 
 @dataclass(frozen=True)
 class Weights:
-    embedding: Table  # on the host
+    embedding: Table | Tensor  # on the host, or whole on the device
     layers: Iterable[Layer]
     final_gain: Tensor | None
     example: Layer  # for its shapes and types; its values can be anything
+    kept: Kept
+
+
+def _layers(
+    config: Config,
+    tensors: Mapping[str, Stored],
+    sources: Mapping[str, Source],
+    count: int,
+    plan: Plan,
+    kept: Kept,
+) -> tuple[Iterable[Layer], Layer, Reads]:
+    """The layers, an example, and the calls that load them."""
+    device = torch.device(plan.device)
+    blank = partial(blank_layer, config, plan.precision, device)
+    if not (plan.streamed_layers or plan.packed):
+        layers = [blank() for _ in range(count)]
+        reads: Reads = [partial(fill_layer, layer, sources, n) for n, layer in enumerate(layers)]
+        return layers, layers[0] if layers else blank(), reads
+    example = blank()
+    if device.type != "cuda":
+        direct = plan.backend == "torch" and device.type == "cpu"
+        mapped = MappedLayers.of(example, tensors, count) if direct else None
+        return mapped or CopiedLayers(example, sources, count), example, []
+
+    form: Form = Packed(tensors, example) if plan.packed else Plain(config, plan.precision, sources)
+    block, streamed = example.storage.new_empty, spread_evenly(plan.streamed_layers, count)
+    blocks = [None if n in streamed else block(form.size(n)) for n in range(count)]
+    buffers = [] if plan.packed else [example.storage]
+    while streamed and len(buffers) < 2:
+        buffers.append(block(max(map(form.size, streamed))))
+    reads = [r for n, one in enumerate(blocks) if one is not None for r in form.reads(one, n)]
+    if plan.packed not in kept.pinned:
+        kept.pinned = {plan.packed: {}}
+    moving = StreamedLayers(blocks, buffers, form, device, kept.pinned[plan.packed])
+    return moving, example, reads + [moving.pin] * plan.pinned
 
 
 @contextmanager
 def loading_weights(
-    config: Config, tensors: Mapping[str, Stored], count: int, plan: Plan, pinned: Pinned
+    config: Config, tensors: Mapping[str, Stored], count: int, plan: Plan, kept: Kept
 ) -> Iterator[Weights]:
     """Reads `count` layers in other threads while the block runs. They are whole once it ends."""
-    device, final_gain = torch.device(plan.device), None
-    cuda, blank = device.type == "cuda", partial(blank_layer, config, plan.precision, device)
+    device, dtype, final_gain = torch.device(plan.device), DTYPES[plan.arithmetic], None
+    cuda = device.type == "cuda"
     if FINAL_NORM in tensors:
-        final_gain = tensors[FINAL_NORM].read().to(device, DTYPES[plan.arithmetic], copy=True)
-    streamed = spread_evenly(plan.streamed_layers, count)
-    slots = [None if index in streamed else blank() for index in range(count)]
-    resident = {index: layer for index, layer in enumerate(slots) if layer is not None}
-    example = next(iter(resident.values())) if resident and not streamed else blank()
-    layers: Iterable[Layer] = list(resident.values())
-    if streamed and cuda:
-        layers = StreamedLayers(slots, [example, blank()], tensors, device, pinned)
-    elif streamed:
-        layers = MappedLayers(example, tensors, count)
+        final_gain = tensors[FINAL_NORM].read().to(device, dtype, copy=True)
+    sources: Mapping[str, Source] = tensors
+    if cuda and plan.backend == "triton":
+        with trying_triton(), torch.cuda.device(device):
+            sources = decoded_by_kernels(tensors, device, dtype)
+    layers, example, reads = _layers(config, tensors, sources, count, plan, kept)
+    embedding: Table | Tensor
+    if plan.whole_table:
+        embedding = torch.empty(tensors[EMBEDDING].shape, dtype=dtype, device=device)
+        reads.insert(0, partial(sources[EMBEDDING].read_into, embedding))
+    else:
+        embedding = tensors[EMBEDDING].table()
     if cuda:
         torch.cuda.current_stream(device).synchronize()  # readers write on other streams
-    pool = ThreadPoolExecutor(READERS if cuda else 1)
+    on_card = partial(torch.cuda.set_device, device) if cuda else None
+    pool = ThreadPoolExecutor(READERS if cuda else 1, initializer=on_card)
     try:
-        reads: list[Future[Any]] = [
-            pool.submit(fill_layer, layer, tensors, i) for i, layer in resident.items()
-        ]
-        if isinstance(layers, StreamedLayers) and plan.pinned:
-            reads.append(pool.submit(layers.pin))
-        yield Weights(tensors[EMBEDDING].table(), layers, final_gain, example)
-        for read in reads:
+        running = list(map(pool.submit, reads))
+        yield Weights(embedding, layers, final_gain, example, kept)
+        for read in running:
             read.result()
     finally:
         pool.shutdown(cancel_futures=True)

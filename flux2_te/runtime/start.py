@@ -13,7 +13,7 @@ from flux2_te.spec import Spec
 
 if TYPE_CHECKING:
     from flux2_te.runtime.engine import Engine
-    from flux2_te.runtime.streaming import Pinned
+    from flux2_te.runtime.placement import Kept
 
 
 def _before_torch(options: Options) -> None:
@@ -32,12 +32,13 @@ def settle_precision(spec: Spec) -> str:
     return spec.plan(probe(spec.options.device, idle=True)).precision
 
 
-def start(spec: Spec, prompt_count: int | None = None, pinned: Pinned | None = None) -> Engine:
+def start(spec: Spec, prompt_count: int | None = None, kept: Kept | None = None) -> Engine:
     """`prompt_count` is given where it is known, so that a short job prepares less."""
     _before_torch(spec.options)
     from flux2_te.runtime.build import build_engine
+    from flux2_te.runtime.placement import Kept
 
-    return build_engine(spec, prompt_count, {} if pinned is None else pinned)
+    return build_engine(spec, prompt_count, kept or Kept())
 
 
 def start_job(spec: Spec, prompt_count: int | None = None) -> Engine:

@@ -4,19 +4,17 @@ import asyncio
 import hmac
 import json
 from collections.abc import AsyncIterator
-from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.requests import ClientDisconnect
 
 from flux2_te.client.protocol import MAX_BODY_BYTES, MAX_COUNTED, MAX_PROMPTS, SAFETENSORS
-from flux2_te.config.options import DTYPE_BYTES
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.formats import FORMATS
 from flux2_te.serve.batcher import Batcher, Busy
-from flux2_te.serve.identity import Identity
+from flux2_te.serve.identity import Identity, offered_dtypes
 from flux2_te.serve.replies import CHUNK_BYTES, Pieces, converted, torch_bytes
 from flux2_te.spec import Spec
 from flux2_te.tokenizer.tokens import check_prompt
@@ -33,11 +31,9 @@ async def _read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-async def _read_prompts(request: Request, most: int) -> tuple[list[str], Any]:
-    """With the body's dtype, if it has one."""
+async def _read_prompts(request: Request, most: int) -> list[str]:
     try:
-        body = json.loads(await asyncio.wait_for(_read_body(request), _BODY_SECONDS))
-        given = body["prompt"]
+        given = json.loads(await asyncio.wait_for(_read_body(request), _BODY_SECONDS))["prompt"]
     except (asyncio.TimeoutError, ClientDisconnect):
         raise HTTPException(408, "the body did not arrive") from None
     except (ValueError, KeyError, TypeError, RecursionError):
@@ -52,22 +48,13 @@ async def _read_prompts(request: Request, most: int) -> tuple[list[str], Any]:
             check_prompt(prompt, f"prompt {number}")
     except Flux2TEError as error:
         raise HTTPException(422, str(error)) from None
-    return prompts, body.get("dtype")
+    return prompts
 
 
 async def _in_chunks(parts: Pieces) -> AsyncIterator[bytes | memoryview]:
     for part in parts:
         for first in range(0, len(part), CHUNK_BYTES):
             yield part[first : first + CHUNK_BYTES]
-
-
-def _choose_dtype(asked: Any, spec: Spec) -> str:
-    """Any that the engine's results hold every bit of."""
-    kept, precision = spec.options.dtype, spec.options.precision
-    whole = kept == "fp32" or (kept == "bf16" and precision != "fp32")
-    if asked not in (offered := tuple(DTYPE_BYTES) if whole else (kept,)):
-        raise HTTPException(422, f"dtype must be {' or '.join(map(str, offered))} on this service")
-    return str(asked)
 
 
 def make_app(spec: Spec, batcher: Batcher, api_key: str | None) -> FastAPI:
@@ -120,16 +107,18 @@ def make_app(spec: Spec, batcher: Batcher, api_key: str | None) -> FastAPI:
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         check_key(request)
-        prompts, _ = await _read_prompts(request, MAX_COUNTED)
+        prompts = await _read_prompts(request, MAX_COUNTED)
         ready = await served(request)
         return JSONResponse({"counts": await asyncio.to_thread(ready.tokenize.count, prompts)})
 
     @app.post("/predict")
     async def predict(request: Request) -> Response:
         check_key(request)
-        prompts, asked = await _read_prompts(request, MAX_PROMPTS)
+        prompts = await _read_prompts(request, MAX_PROMPTS)
         ready = await served(request)
-        dtype = _choose_dtype(asked or spec.options.dtype or "bf16", ready)
+        dtype = request.headers.get("x-dtype") or spec.options.dtype or "bf16"
+        if dtype not in (offered := offered_dtypes(ready)):
+            raise HTTPException(422, f"dtype must be {' or '.join(offered)} on this service")
         tokens = await asyncio.to_thread(spec.tokenize, prompts)
         results = await asyncio.gather(*map(asyncio.wrap_future, batcher.submit(tokens)))
         if dtype != (kept := str(ready.options.dtype)):

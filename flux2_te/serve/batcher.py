@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from flux2_te.runtime.engine import Engine
 
 MAX_WAITING = 256  # prompts
+# Every size up to this gets a graph, so that launches need not compete with replies for Python. It
+# also leaves the card work to do while the last batch's clients read their replies and ask again.
+_GRAPHED_BATCH = int(__import__("os").environ.get("GB", 6))
 
 
 class Busy(Exception):
@@ -93,8 +96,10 @@ class Batcher:
         """Loads the model, captures the usual batches' graphs, and gives the batch size."""
         engine = self._load(self._asked)
         size = engine.plan.batch_size
-        for warm in (1, 2, 3, size) * 2 if engine.plan.graphs else ():
-            _encode(engine, [_Item(Tokens("", [0], 1), Future()) for _ in range(min(warm, size))])
+        warm = engine.plan.graphs and engine.spec.recipe.has_fixed_rows(engine.spec.tokenize.limit)
+        size = min(size, _GRAPHED_BATCH) if warm else size
+        for count in [*range(1, size + 1)] * 2 if warm else [1]:
+            _encode(engine, [_Item(Tokens("", [0], 1), Future()) for _ in range(count)])
         _ = engine.spec.fingerprint  # read once here, and not for every reply
         self.engine, self.spec = engine, engine.spec.using(device=engine.plan.device)
         log.info("ready")
@@ -107,6 +112,10 @@ class Batcher:
         except NoRoom:
             for item in batch:
                 item.result.set_exception(Busy("the GPU has no room to load the model again"))
+        except Flux2TEError as error:  # its files have changed
+            for item in batch:
+                item.result.set_exception(Flux2TEError(f"{error}; the service is stopping"))
+            raise
         else:
             _encode(self.engine, batch)
 

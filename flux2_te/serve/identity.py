@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from flux2_te.client import protocol
+from flux2_te.config.options import DTYPE_BYTES
 from flux2_te.spec import Spec
 
 
@@ -20,6 +21,14 @@ class Identity:
         with self._lock:
             self._known = self._known or _describe(spec)
         return self._known
+
+
+def offered_dtypes(spec: Spec) -> list[str]:
+    """All of them, if the engine's results hold every bit that was computed."""
+    kept, precision = str(spec.options.dtype), spec.options.precision
+    return (
+        list(DTYPE_BYTES) if kept == "fp32" or (kept == "bf16" and precision != "fp32") else [kept]
+    )
 
 
 def _describe(spec: Spec) -> dict[str, Any]:
@@ -37,5 +46,6 @@ def _describe(spec: Spec) -> dict[str, Any]:
     return about | {
         "tag": f'"{hashlib.sha256(json.dumps(about).encode()).hexdigest()}"',
         "model": spec.checkpoint.name.encode(errors="replace").decode(),
+        "dtypes": offered_dtypes(spec),
         "warning": spec.checkpoint.notice,
     }

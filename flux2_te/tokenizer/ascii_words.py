@@ -7,6 +7,9 @@ cut the words, and the tokenizer's own model encodes each. Any other text or tok
 
 import json
 import re
+from collections.abc import Callable
+from functools import reduce
+from operator import iadd
 from typing import Any
 
 from tokenizers import Tokenizer, models
@@ -18,9 +21,9 @@ QWEN_SPLIT = (
 _ASCII_SPLIT = QWEN_SPLIT.replace(r"\p{L}\p{N}", "A-Za-z0-9").replace(r"\p{N}", "[0-9]")
 # The commonest case goes first, which is quicker and matches the same.
 _WORD = re.compile(rf" ?\p{{L}}+|{_ASCII_SPLIT}".replace(r"\p{L}", "[A-Za-z]"), re.ASCII)
-_PLAIN = re.compile(r"[ -~\n]*")
+_PLAIN = bytes([10, *range(32, 127)])
 _BYTE_LEVEL = str.maketrans(" \n", "ĠĊ")  # other printable ASCII stands for itself
-_KEPT_WORDS, _LONGEST_KEPT = 2**16, 16  # under 60 MB together, whatever the text is
+_KEPT_WORDS, _LONGEST_KEPT = 2**15, 16  # under 90 MB in all, whatever the text is
 
 
 def _settings(stage: Any) -> dict[str, Any]:
@@ -43,31 +46,47 @@ def _is_qwens(tokenizer: Tokenizer) -> bool:
     return False
 
 
+class _Kept(dict[str, list[int]]):
+    """Texts' ids. A lookup that hits runs no Python."""
+
+    def __init__(self, find: Callable[[str], list[int]]) -> None:
+        self._find = find
+
+    def __missing__(self, text: str) -> list[int]:
+        ids = self._find(text)
+        if len(self) >= _KEPT_WORDS:
+            self.clear()
+        if len(text) <= _LONGEST_KEPT:
+            self[text] = ids
+        return ids
+
+
 class AsciiWords:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._model, self._words = tokenizer.model, dict[str, list[int]]()
         self._added = {t.content: i for i, t in tokenizer.get_added_tokens_decoder().items()}
         longest_first = sorted(self._added, key=len, reverse=True)
         self._marker = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
         self._applies = bool(self._added) and _is_qwens(tokenizer)
+        tokenize = tokenizer.model.tokenize
+        self._words = words = _Kept(lambda w: [t.id for t in tokenize(w.translate(_BYTE_LEVEL))])
+
+        def split(text: str) -> list[int]:
+            return reduce(iadd, map(words.__getitem__, _WORD.findall(text)), [])
+
+        self._starts, self._after_space = _Kept(split), _Kept(lambda text: split(f" {text}"))
 
     def encode(self, text: str) -> list[int] | None:
         """The ids, or None where this way does not apply."""
-        if not (self._applies and _PLAIN.fullmatch(text)):
+        if not (self._applies and text.isascii()) or text.encode().translate(None, _PLAIN):
             return None
-        ids, kept = [], self._words.get
-        for number, part in enumerate(self._marker.split(text)):
-            if number % 2:
-                ids.append(self._added[part])
-                continue
-            for word in _WORD.findall(part):
-                ids += kept(word) or self._new_word(word)
-        return ids
-
-    def _new_word(self, word: str) -> list[int]:
-        ids = [token.id for token in self._model.tokenize(word.translate(_BYTE_LEVEL))]
-        if len(self._words) >= _KEPT_WORDS:
-            self._words.clear()
-        if len(word) <= _LONGEST_KEPT:
-            self._words[word] = ids
+        # No word reaches back over a lone space, and cutting there is far quicker than the pattern.
+        lone_spaces = not ("  " in text or " \n" in text or "\n " in text)
+        ids, parts = [], iter(self._marker.split(text))
+        for part in parts:
+            if part:
+                start, *rest = part.split(" ") if lone_spaces else (part,)
+                ids += self._starts[start]
+                reduce(iadd, map(self._after_space.__getitem__, rest), ids)
+            if marker := next(parts, None):
+                ids.append(self._added[marker])
         return ids

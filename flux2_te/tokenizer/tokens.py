@@ -62,11 +62,11 @@ class PromptTokenizer:
         self._check_fit()
         self._words = AsciiWords(self._tokenizer)
         (self.pad_id,) = self._ids(recipe.pad_token)
-        self.prefix = self._ids(recipe.before)[:limit] if recipe.shares_prefix else []
+        self.prefix = self._ids(recipe.before)[:limit]
 
     def variant(self, limit: int, recipe: Recipe) -> "PromptTokenizer":
         other = copy(self)
-        other.limit, other._recipe, other.prefix = limit, recipe, self.prefix[:limit]
+        other.limit, other._recipe, other.prefix = limit, recipe, self._ids(recipe.before)[:limit]
         return other
 
     def _ids(self, text: str) -> list[int]:
@@ -102,13 +102,14 @@ class PromptTokenizer:
 
     def __call__(self, prompts: Sequence[str]) -> list[Tokens]:
         texts = [self._recipe.render(prompt) for prompt in prompts]
-        found = {text: self._words.encode(text) for text in texts}
-        if others := [text for text, ids in found.items() if ids is None]:
-            encodings = self._tokenizer.encode_batch_fast(others, add_special_tokens=False)
-            found.update(zip(others, (encoding.ids for encoding in encodings), strict=True))
+        found = list(map(self._words.encode, texts))
+        if None in found:
+            others = [text for text, ids in zip(texts, found, strict=True) if ids is None]
+            slow = iter(self._tokenizer.encode_batch_fast(others, add_special_tokens=False))
+            found = [ids or next(slow).ids for ids in found]
         tokens = []
-        for prompt, text in zip(prompts, texts, strict=True):
-            ids = found[text] or []
+        for prompt, ids in zip(prompts, found, strict=True):
+            assert ids
             self._check_id(max(ids))  # a vocabulary with gaps passes the check of its size
             tokens.append(Tokens(prompt, ids[: self.limit], len(ids)))
         return tokens

@@ -28,7 +28,7 @@ def test_without_a_gpu_it_times_the_torch_backend_and_says_so(cli):
     for name in ("rotary_embedding interleaved", "rotary_tables", "feed_forward gelu_tanh"):
         assert name in result.out
     whole = {row["name"]: row for row in report["whole_prompts"]}
-    assert whole.keys() == {"bare matmuls", "flux2-te fp32", "diffusers"}
+    assert whole.keys() == {"bare matmuls", "weight read", "flux2-te fp32", "diffusers"}
     assert whole["diffusers"]["difference"] < 1e-4  # the peer does the same job
     assert Path("b.png").read_bytes().startswith(b"\x89PNG")
 
@@ -48,3 +48,10 @@ def test_a_wrong_kernel_gets_no_time(factor):
 def test_the_interpreter_is_never_timed(refused, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     assert "no timings" in refused("bench", "--backend", "triton", "--device", "cpu")
+
+
+def test_no_encoder_is_timed_on_a_prompt_twice(cli, computed):
+    Path("p.txt").write_text("a\n1. a\na")
+    flags = ("--max-length", 40, "--max-memory", "1GiB", "--file", "p.txt")
+    assert cli("bench", "--device", "cpu", *flags).code == 0
+    assert len(set(map(tuple, computed))) == len(computed) > 20

@@ -11,7 +11,7 @@ from flux2_te.checkpoint.gguf_file import GgufFile
 from flux2_te.checkpoint.synthetic import byte_tokenizer
 from flux2_te.checkpoint.vocabulary import from_tekken
 from flux2_te.config.recipes import DEV, KLEIN
-from tests import mistral
+from tests import mistral, quantized
 from tests import references as ref
 
 gguf = pytest.importorskip("gguf")
@@ -26,12 +26,9 @@ SIZES |= {"head_dim": 64, "tie_word_embeddings": True}
 
 
 def quantize(values, kind):
-    if kind != Type.Q6_K:
-        return gguf.quantize(values, kind)
-    # The package only reads K-quants. Any bytes are a block, given a sane fp16 scale at its end.
-    blocks = np.random.RandomState(0).randint(0, 256, (values.size // 256, 210), np.uint8)
-    blocks[:, -2:] = np.array([3e-5], np.float16).view(np.uint8)
-    return blocks.reshape(len(values), -1)
+    if kind.name.endswith("_K"):
+        return quantized.gguf_blocks(kind.name, *values.shape)
+    return gguf.quantize(values, kind)
 
 
 def write(path, model, arch, definition, kinds=(Type.Q8_0,), extra=lambda writer: None):

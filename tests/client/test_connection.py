@@ -3,6 +3,8 @@
 import json
 import pickle
 import threading
+import time
+from concurrent.futures import Future
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -94,3 +96,18 @@ def test_any_other_reply_is_an_error(server, folder, status, kind, body, message
 def test_a_secret_in_the_url_is_refused_and_not_shown(server, refused):
     message = refused("encode", "a", "--model", server.url.replace("//", "//me:hunter2@"))
     assert "FLUX2_TE_API_KEY" in message and "hunter2" not in message and not server.paths
+
+
+def test_an_interrupt_does_not_wait_for_requests_that_have_stalled(server, monkeypatch):
+    service, ended = Service(server.url), threading.Event()
+    server.finish_request = lambda *_: ended.wait(30) or server.paths.append("waited in vain")
+
+    def interrupted(future):
+        time.sleep(0.2)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Future, "result", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        service.encode("bf16", ["a"], print)
+    ended.set()
+    assert server.paths == ["/model"]

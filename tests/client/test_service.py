@@ -104,3 +104,13 @@ def test_a_changed_model_behind_the_url_is_never_stale(cli, qwen, tmp_path):
         with pytest.raises(Flux2TEError, match="its model has changed"):
             encoder.encode("a fox")
         assert "1 encoded, 0 already there" in cli(*job).err
+
+
+def test_a_service_with_one_type_and_a_key_with_a_space(monkeypatch):
+    monkeypatch.setenv("FLUX2_TE_API_KEY", "k é ")
+    with service("--model", "tiny", *FLAGS, "--dtype", "bf16", key="k é ") as process:
+        assert Encoder.load(process.url, **SAME).encode("a").prompt_embeds.dtype == torch.bfloat16
+        with pytest.raises(Flux2TEError, match="--dtype bf16, not fp32"):
+            Encoder.load(process.url, dtype="fp32", **SAME)
+        with pytest.raises(Flux2TEError, match="--device cuda:99"):
+            Encoder.load(process.url, device="cuda:99", **SAME).encode("a")

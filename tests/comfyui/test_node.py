@@ -1,5 +1,6 @@
 """The node, called as ComfyUI's own nodes call a CLIP, against diffusers."""
 
+import copy
 import json
 import shutil
 from importlib.resources import files
@@ -127,6 +128,9 @@ def test_a_lora_passes_unless_it_would_change_the_embedding(klein, load_clip):
         (lambda clip: clip.get_key_patches(), "get_key_patches"),
         (lambda clip: clip.patcher.add_hook_patches(), "add_hook_patches"),
         (lambda clip: clip.tokenize("a")["t5xxl"], "t5xxl"),
+        (lambda clip: clip.tokenize("a").keys(), "keys"),
+        (lambda clip: len(copy.copy(clip).tokenize("a")), "tokens cannot be read"),
+        (lambda clip: getattr(clip.cond_stage_model, "qwen3_4b", None), "LoRA patches"),
         (lambda clip: clip.tokenize("a", llama_template="{}"), "llama_template"),
         (lambda clip: clip.tokenize("a embedding:style"), "embedding:"),
         (lambda clip: clip.encode_from_tokens({"l": []}), "own tokens"),
@@ -148,12 +152,13 @@ def test_recent_prompts_are_remembered_and_cannot_be_spoilt(klein, load_clip, co
     assert torch.equal(plain, expected[0]) and pooled is None
 
 
-def test_a_replaced_file_is_a_change(klein, weights):
-    before = Node.IS_CHANGED(clip_name="klein.safetensors", precision="auto")
-    assert Node.IS_CHANGED(clip_name="klein.safetensors") == before
+@pytest.mark.parametrize("name", ["klein.safetensors", None])  # None comes from another node
+def test_a_replaced_file_is_a_change(klein, weights, name):
+    before = Node.IS_CHANGED(clip_name=name, precision="auto")
+    assert Node.IS_CHANGED(clip_name=name) == before
     shutil.copyfile(weights / "klein.safetensors", weights / "new")
     (weights / "new").replace(weights / "klein.safetensors")
-    assert Node.IS_CHANGED(clip_name="klein.safetensors") != before
+    assert Node.IS_CHANGED(clip_name=name) != before
 
 
 @pytest.mark.parametrize(

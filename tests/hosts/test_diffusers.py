@@ -1,6 +1,8 @@
 """`attach`, against the same pipeline with its own text encoder."""
 
+import copy
 import gc
+import pickle
 import weakref
 
 import diffusers
@@ -139,3 +141,9 @@ def test_a_dropped_pipeline_is_freed_without_the_collector(encoder):
         assert watch() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda p: pickle.loads(pickle.dumps(p))])
+def test_a_copied_pipeline_follows_its_own_dtype(encoder, duplicate):
+    pipe = encoder.attach(pipeline())
+    assert images(duplicate(pipe).to(torch.bfloat16), prompt="a").dtype == torch.bfloat16

@@ -18,6 +18,7 @@ from flux2_te.kernels.card import Card
 from flux2_te.kernels.mlp import mlp
 from flux2_te.kernels.ops import TritonOps
 from flux2_te.kernels.strided_rotary import strided_rotary
+from flux2_te.kernels.unpack import unpack
 from flux2_te.kernels.warmup import every_launch
 from flux2_te.model.rotary import layer_tables
 from flux2_te.runtime.loading import blank_layer
@@ -64,4 +65,6 @@ for interleaved in (True, False):
 weights = x.new_zeros(3072, 768), x.new_zeros(3072), x.new_zeros(1, 3072), None
 for activation in ("gelu", "gelu_tanh", "relu"):
     mlp(x.new_zeros(5, 768), *weights, activation, card)
+codes, scale = x.new_zeros(99, dtype=torch.uint8), torch.zeros(1)
+unpack("nvfp4", [codes, codes, scale], x.new_zeros(4, 256))  # it has FP8 scales, on any card
 print(json.dumps(shared))

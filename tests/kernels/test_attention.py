@@ -12,7 +12,8 @@ from flux2_te.kernels.attention import attention, tiles_for
 from flux2_te.kernels.rotary import rotate_keys
 from flux2_te.model.rotary import layer_tables
 from flux2_te.model.rows import Rows, Span
-from tests.kernels.devices import CARD, DEVICE, HALF, assert_rows_close, has_loops, randn
+from flux2_te.model.weights import Prefix
+from tests.kernels.devices import CARD, DEVICE, HALF, assert_rows_close, has_fp8, has_loops, randn
 
 
 def expected_for(qkv, keys, gains, config):
@@ -64,3 +65,24 @@ def test_ragged_prompts(dtype, heads, kv_heads, head_size, normed):
         assert_rows_close(qkv[start : start + keys, config.q_width :][:, : config.kv_width], k)
         for out in outs:
             assert_rows_close(out[start : start + count], mixed)
+
+
+@pytest.mark.gpu
+@has_fp8
+def test_fp8_results_are_scaled_by_their_own_prompts_values():
+    torch.manual_seed(0)
+    config = replace(SHAPES["tiny"], heads=8, kv_heads=8, head_size=64)
+    spans = [Span(0, 600, 590, 2), Span(600, 50, 3, 1)]
+    qkv, rows = randn(650, 3 * 512, dtype=HALF), Rows.on(DEVICE, spans)
+    qkv[589, -1] = 5000
+    kept = randn(2, 2 * 512, dtype=HALF) * 9
+    prefix, rotary = (
+        Prefix(kept, kept[:, 512:].abs().max().float()),
+        layer_tables(config, 602, DEVICE)[0],
+    )
+    peaks = rotate_keys(qkv, None, rotary, rows, config, with_peaks=True)
+    plain = attention(qkv, None, rotary, rows, config, CARD, None, prefix).float()
+    codes, scales = attention(qkv, None, rotary, rows, config, CARD, None, prefix, peaks)
+    expected = torch.cat([qkv[589, -1].float().repeat(600), prefix.peak.repeat(50)]) / 448
+    torch.testing.assert_close(scales, expected)
+    assert ((codes.float() * scales[:, None] - plain).norm(dim=1) <= plain.norm(dim=1) / 16).all()

@@ -91,3 +91,18 @@ def test_wide_and_narrow_tiles_cover_each_column_once():
             for start in range(some.start * tile.width // 2, some.stop * tile.width // 2, 64)
         ]
         assert [start for start in covered if start < width] == list(range(0, width, 64))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("m", "n", "k"), [(77, 16, 16), (100, 464, 144), (600, 9728, 64)])
+def test_gated_into_fp8_with_pieces_of_very_different_sizes(m, n, k):
+    x, scales, matrix, _ = operands(m, 2 * n, k, True)
+    matrix.scales[n + n // 2 : n + n // 2 + 3] *= 300
+    scales *= torch.logspace(-3, 3, m, device=DEVICE)
+    product = x.double() @ matrix.weight.double().T * scales[:, None] * matrix.scales + matrix.bias
+    truth = F.silu(product[:, :n]) * product[:, n:]
+    codes, row_scales = matmul.gated_matmul(
+        x, scales, matrix, x.new_empty(m, n), "silu", SMALL_HOPPER
+    )
+    errors = (codes.double() * row_scales[:, None] - truth).abs()
+    assert (errors <= truth.abs() / 15 + truth.abs().amax(1, keepdim=True) / 2**9).all()

@@ -86,9 +86,38 @@ def test_what_does_not_fit_is_streamed_in_batches_that_hide_the_copy(name, taps,
     assert made(128, prompt_count=1).streamed_layers < taps
 
 
-def test_graphs_need_rows_that_do_not_vary():
-    assert not make_plan(Options(), H100, SHAPES["dev"], DEV).graphs
-    assert make_plan(Options(), H100, SHAPES["dev"], replace(DEV, layout=KLEIN.layout)).graphs
+@pytest.mark.parametrize(
+    ("gib", "bits", "packed", "resident"),
+    [
+        (79, 8, False, True),
+        (23, 8, True, True),
+        (15, 4.9, True, True),
+        (15, 8, True, False),
+        (15, 15, False, False),
+        (2.9, 14, False, False),
+    ],  # too little is saved; no room to decode
+)
+def test_a_quantised_dev_is_decoded_once_or_stays_packed_or_streams(gib, bits, packed, resident):
+    card, config = Machine(Gpu("card", 89, int(gib * 2**30)), gpu_count=1), SHAPES["dev"]
+    sizes = [int(config.layer_parameters * bits / 8)] * 30
+
+    def made(**options):
+        return make_plan(Options(batch_size=1, **options), card, config, DEV, None, lambda _: sizes)
+
+    assert (made().packed, not made().streamed_layers, made().graphs) == (packed, *[resident] * 2)
+    assert gib < 5 or not made(backend="torch").packed
+
+
+def test_the_whole_table_goes_only_where_room_is_spare_and_prompts_keep_coming():
+    assert plan(H100).whole_table and not plan(H100, max_memory=2**36).whole_table
+    assert not plan(Machine(Gpu("RTX 4070", 89, 11 * 2**30), gpu_count=1)).whole_table
+    assert not make_plan(Options(), H100, SHAPES["klein-4b"], KLEIN, 1).whole_table
+
+
+def test_a_cpu_with_amx_is_told_of_bf16_and_stays_in_fp32():
+    made = plan(Machine(amx=True))
+    assert made.precision == "fp32" and "--precision bf16" in made.advice
+    assert plan(Machine()).advice is plan(Machine(amx=True), precision="fp32").advice is None
 
 
 def test_too_little_memory_is_an_error():

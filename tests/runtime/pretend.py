@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import torch
 
 from flux2_te.planning.plan import Gpu, Machine
+from flux2_te.runtime.capture import Captured
 from flux2_te.spec import Spec
 
 
@@ -51,14 +52,10 @@ capturing = []  # not empty while the input holds nothing yet
 def capture(work, stream, pool):
     """As with a real graph, nothing is computed until a replay, and always into one place."""
     capturing.append(work)
-    results = tuple(torch.full_like(result, torch.nan) for result in work())
+    result = torch.full_like(work(int), torch.nan)
     capturing.clear()
-
-    def replay():
-        for result, new in zip(results, work(), strict=True):
-            result.copy_(new)
-
-    return SimpleNamespace(replay=replay, pool=lambda: pool), results
+    graph = SimpleNamespace(replay=lambda: result.copy_(work(int)), pool=lambda: pool)
+    return Captured([graph], result)
 
 
 def card(monkeypatch, free_bytes):

@@ -74,7 +74,7 @@ def test_real_shapes_agree_with_diffusers(data, tmp_path, name):
             peak = (torch.cuda.max_memory_allocated() - before) / 2**30
             print(f"{name} {precision} by {batch_size}: {held[precision]:.2f} GiB, peak {peak:.2f}")
             if name == "klein-4b":
-                assert peak <= 5.7
+                assert peak <= (6.0 if encoder._engine.plan.whole_table else 5.7)
             ref.assert_as_close_as(encoder.encode(prompts), peer, truth)
             del encoder
     shutil.rmtree(tmp_path / "model")
@@ -104,7 +104,7 @@ def test_no_length_or_batch_compiles_anew_and_graphs_wait_for_a_repeat(
         other = encoder.encode([*hounds, batch[-1]]).prompt_embeds
         assert torch.equal(other[-1], expected[-1])
         assert torch.equal(encoder.encode(batch).prompt_embeds, expected)
-    assert 0 < len(engine.graphs) <= 4
+    assert len(engine.graphs) == 6
     assert compiled == []
 
 

@@ -80,7 +80,8 @@ def test_a_copy_carries_no_weights_and_gives_the_same(qwen, duplicate, monkeypat
 def test_changed_weights_stop_a_copy_and_a_second_load(own_qwen):
     with Encoder.load(own_qwen, **SHORT) as encoder:
         pickled = pickle.dumps(encoder)
-    ref.edit_tensor(own_qwen, "model.layers.1.mlp.up_proj.weight", torch.neg)
+    unsampled = torch.tensor(777), torch.tensor(3).bfloat16()
+    ref.edit_tensor(own_qwen, "model.layers.1.mlp.up_proj.weight", lambda w: w.put(*unsampled))
     with pytest.raises(Flux2TEError, match="changed since this encoder was pickled"):
         pickle.loads(pickled)
     with pytest.raises(Flux2TEError, match="changed while it was in use"):
@@ -124,4 +125,4 @@ def test_no_gpu_memory_is_held_after_unload_or_between_a_nodes_prompts(precision
     run = ref.run_python("-c", HELD, precision, PYTORCH_CUDA_ALLOC_CONF=f"backend:{allocator}")
     assert run.returncode == 0, run.stderr
     loaded, unloaded, between, peak = map(int, run.stdout.split())
-    assert loaded > 2**28 and unloaded == between == 0 and peak <= 0.75 * 2**30
+    assert 2**28 < loaded < 2**30 and unloaded == between == 0 and peak <= 0.75 * 2**30

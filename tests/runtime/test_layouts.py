@@ -87,18 +87,18 @@ def qwen_image(model, tokenizer):
     return [rows[text.bool()] for rows, text in zip(embeds, mask, strict=True)], mask
 
 
-@pytest.fixture(params=["torch", "torch, shared", "triton", "triton, shared"])
+@pytest.fixture(params=["torch", "triton"])
 def encode(request, monkeypatch):
-    backend, _, shared = request.param.partition(",")
+    backend = request.param
     if backend == "triton":
         pytest.importorskip("triton", minversion=None if torch.cuda.is_available() else "3.7")
 
     def run(recipe, folder, prompts, taps):
-        recipe = replace(recipe, name="other", taps=taps, shares_prefix=bool(shared))
+        recipe = replace(recipe, name="other", taps=taps)
         monkeypatch.setitem(RECIPES, "other", recipe)
         flags = {"max_length": LENGTH, "precision": "fp32", "batch_size": 3, "backend": backend}
         encoder = Encoder.load(folder, recipe="other", **flags)
-        assert bool(encoder._engine.spec.tokenize.prefix) == bool(shared)
+        assert encoder._engine.spec.tokenize.prefix
         return encoder, encoder.encode(prompts)
 
     return run

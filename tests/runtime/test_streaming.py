@@ -11,9 +11,10 @@ from flux2_te import Encoder
 from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options
 from flux2_te.planning.machine import probe
-from flux2_te.runtime.loading import blank_layer, fill_layer
+from flux2_te.planning.memory import spread_evenly
+from flux2_te.runtime.loading import Plain, blank_layer, fill_layer
 from flux2_te.runtime.start import start
-from flux2_te.runtime.streaming import StreamedLayers, spread_evenly
+from flux2_te.runtime.streaming import StreamedLayers
 from flux2_te.spec import resolve
 from tests import references as ref
 from tests.runtime import pretend
@@ -33,13 +34,13 @@ def test_a_buffer_is_refilled_only_once_its_layer_has_been_computed(monkeypatch,
     spec, cpu = resolve(Options("tiny", layers=(7,))), torch.device("cpu")
     blank = partial(blank_layer, spec.config, "fp8", cpu)
     whole = [fill_layer(blank(), spec.tensors, index) for index in range(7)]
-    slots = [None if n in spread_evenly(streamed, 7) else layer for n, layer in enumerate(whole)]
-    buffers = [blank(), blank()]
-    layers = StreamedLayers(slots, buffers, spec.tensors, cpu, {})
-    assert recorded == [(buffer.storage.data_ptr(), layers._stream) for buffer in buffers]
+    blocks = [None if n in spread_evenly(streamed, 7) else w.storage for n, w in enumerate(whole)]
+    buffers, form = [blank().storage for _ in range(2)], Plain(spec.config, "fp8", spec.tensors)
+    layers = StreamedLayers(blocks, buffers, form, cpu, {})
+    assert recorded == [(buffer.data_ptr(), layers._stream) for buffer in buffers]
     if pinned:
         layers.pin()
-        monkeypatch.setattr("flux2_te.runtime.streaming.layer_reads", None)
+        monkeypatch.setattr(form, "reads", None)
     next(iter(layers))  # a pass that is abandoned, as on an error
     compute.awaited.clear()
     seen = []

@@ -1,0 +1,86 @@
+"""Writes one quantised file of random weights: quantized_model.py SHAPE KIND TOKENIZER FILE.
+
+KIND is fp8, nvfp4 or a GGUF type such as Q4_K. Only the layers that the recipe needs are written.
+"""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from flux2_te.checkpoint.layout import needed_shapes
+from flux2_te.checkpoint.synthetic import SHAPES, RandomTensor
+from flux2_te.checkpoint.vocabulary import read_tokenizer
+from flux2_te.config.recipes import choose_recipe
+from tests.quantized import gguf_blocks
+
+shape, kind, tokenizer, file = sys.argv[1:]
+depth = max(choose_recipe(SHAPES[shape].family, "").taps)
+config = replace(SHAPES[shape], depth=depth)
+shapes = needed_shapes(config, depth, False)
+
+
+def comfy_tensors(name: str, rows: int, width: int) -> dict[str, torch.Tensor]:
+    fp8 = kind == "fp8"
+    marker = json.dumps({"format": "float8_e4m3fn" if fp8 else kind}).encode()
+    tensors = {name.replace("weight", "comfy_quant"): torch.tensor(list(marker), dtype=torch.uint8)}
+    if fp8:
+        codes = torch.randn(251, width).to(torch.float8_e4m3fn).view(torch.uint8)
+        codes = codes[torch.arange(rows) % 251].view(torch.float8_e4m3fn)
+        return tensors | {name: codes, f"{name}_scale": torch.tensor(width**-0.5)}
+    codes = torch.randint(0, 256, (251, width // 2), dtype=torch.uint8)[torch.arange(rows) % 251]
+    scales = torch.randint(48, 64, (rows, width // 16), dtype=torch.uint8)
+    more = {f"{name}_scale": scales, f"{name}_scale_2": torch.tensor(width**-0.5 / 3)}
+    return tensors | {name: codes} | more
+
+
+def write_gguf() -> None:
+    writer = gguf.GGUFWriter(file, "qwen3" if config.qk_norm else "llama")
+    writer.add_block_count(depth)
+    writer.add_embedding_length(config.hidden)
+    writer.add_feed_forward_length(config.mlp_width)
+    writer.add_head_count(config.heads)
+    writer.add_head_count_kv(config.kv_heads)
+    writer.add_key_length(config.head_size)
+    writer.add_layer_norm_rms_eps(config.eps)
+    writer.add_rope_freq_base(config.theta)
+    parsed = json.loads(read_tokenizer(Path(tokenizer))[0])
+    added = {token["id"]: token["content"] for token in parsed["added_tokens"]}
+    words = {id: word for word, id in parsed["model"]["vocab"].items()} | added
+    writer.add_tokenizer_model("gpt2")
+    writer.add_token_list([words.get(id, f"[PAD{id}]") for id in range(config.vocabulary)])
+    writer.add_token_types([3 if id in added else 1 for id in range(config.vocabulary)])
+    writer.add_token_merges([" ".join(merge) for merge in parsed["model"]["merges"]])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, depth)
+    matrices = {
+        sides: gguf_blocks(kind, 251, sides[1])[np.arange(sides[0]) % 251]
+        for sides in set(shapes.values())
+        if len(sides) == 2
+    }
+    for name, sides in shapes.items():
+        stored = names.get_name(f"model.{name}", (".weight",))
+        if sides in matrices:
+            writer.add_tensor(stored, matrices[sides], raw_dtype=gguf.GGMLQuantizationType[kind])
+        else:
+            writer.add_tensor(stored, RandomTensor(name, sides).read().float().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+if kind in ("fp8", "nvfp4"):
+    tensors = {}
+    for name, sides in shapes.items():
+        if name.endswith("proj.weight"):
+            tensors |= comfy_tensors(f"model.{name}", *sides)
+        else:
+            tensors[f"model.{name}"] = RandomTensor(name, sides).read()
+    save_file(tensors, file)
+else:
+    write_gguf()

@@ -1,0 +1,83 @@
+"""The rows that are the same for every prompt, computed once and always in fp32.
+
+They are the template's leading tokens, and a pad row that sees no key, as in left padding. sdpa
+gives such a row zeros, so it is the pad embedding through the MLPs alone. Every row attends to the
+first token, so that one's rounding would reach them all, and no count of prompts averages it out.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flux2_te.config.shapes import Config
+from flux2_te.model.rotary import Rotary
+from flux2_te.model.torch_ops import gated_activation, rms_norm, rotate
+from flux2_te.model.weights import Layer, Matrix, Prefix
+
+
+class Known(NamedTuple):
+    keys_and_values: Tensor  # [layers, prefix, 2 * KV width]
+    peaks: Tensor  # fp32 [layers]: the largest magnitude among the values
+    results: Tensor  # [2 + prefix, taps, hidden]: zeros, the blind row, and the prefix's rows
+
+    def to(self, device: torch.device | str) -> "Known":
+        return Known(*(tensor.to(device) for tensor in self))
+
+    def beside(self, layers: Iterable[Layer]) -> Iterator[Layer]:
+        for layer, kept, peak in zip(layers, self.keys_and_values, self.peaks, strict=True):
+            yield replace(layer, prefix=Prefix(kept, peak))
+
+
+def _project(x: Tensor, matrix: Matrix) -> Tensor:
+    step = max(2**22 // x.shape[1], 1)  # bounds the fp32 copies
+    parts = (part for whole in matrix.pieces() for part in whole.split(step))
+    product = torch.cat([F.linear(x, part.float()) for part in parts], 1)
+    if matrix.scales is not None:
+        product *= matrix.scales
+    return product if matrix.bias is None else product + matrix.bias
+
+
+def step(x: Tensor, layer: Layer, rotary: Rotary, config: Config) -> tuple[Tensor, Tensor]:
+    """`x` after the layer, and the prefix's K and V. Its first row is the blind one."""
+    count, group = len(x) - 1, config.heads // config.kv_heads
+    qkv = _project(rms_norm(x[1:], layer.attention_gain, config.eps), layer.qkv)
+    heads = qkv.unflatten(1, (-1, config.head_size))
+    q, k, v = heads.split_with_sizes([config.heads, config.kv_heads, config.kv_heads], 1)
+    q = rotate(q, layer.q_gain, rotary, slice(count), config)
+    k = rotate(k, layer.k_gain, rotary, slice(count), config)
+    scores = torch.einsum("ihgd,jhd->hgij", q.unflatten(1, (-1, group)), k) / config.head_size**0.5
+    later = x.new_full((count, count), -torch.inf).triu(1)
+    mixed = torch.einsum("hgij,jhd->ihgd", (scores + later).softmax(-1), v)
+    x = x + _project(F.pad(mixed.flatten(1), (0, 0, 1, 0)), layer.attention_out)
+    gate_up = _project(rms_norm(x, layer.mlp_gain, config.eps), layer.gate_up)
+    x = x + _project(gated_activation(gate_up, config.activation), layer.down)
+    return x, torch.cat([k, v], 1).flatten(1)
+
+
+def computing(
+    known: Known,
+    vectors: Tensor,
+    layers: Iterable[Layer],
+    rotaries: Sequence[Rotary],
+    final_gain: Tensor | None,
+    taps: Sequence[int],
+    config: Config,
+) -> Iterator[Layer]:
+    """Passes the layers on, since they may come only once, and fills `known` ahead of each.
+
+    `vectors` are the pad token's embedding and the prefix's.
+    """
+    states = [vectors.float()]
+    for index, layer in enumerate(layers):
+        x, kept = step(states[-1], layer, rotaries[index], config)
+        known.keys_and_values[index] = kept
+        known.peaks[index] = F.pad(kept[:, config.kv_width :].flatten(), (0, 1)).abs().max()
+        states.append(x)
+        yield layer
+    if final_gain is not None:
+        states[-1] = rms_norm(states[-1], final_gain, config.eps)
+    known.results[1:] = torch.stack([states[tap] for tap in taps], 1)

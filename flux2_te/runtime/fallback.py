@@ -1,0 +1,23 @@
+"""How a Triton that cannot run is told from other faults, so that the start can do without it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from flux2_te.errors import Flux2TEError
+
+
+class TritonFailed(Exception):
+    """Holds the cause."""
+
+
+@contextmanager
+def trying_triton() -> Iterator[None]:
+    try:
+        yield
+    except (torch.OutOfMemoryError, Flux2TEError):
+        raise
+    except Exception as error:  # whatever a broken Triton, compiler or cache folder raises
+        cause = str(error).strip().rpartition("\n")[2][:200] or type(error).__name__
+        raise TritonFailed(cause) from None

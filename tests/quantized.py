@@ -1,0 +1,50 @@
+"""Quantised tensors of random bytes, which reach every code, and files of them."""
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+GGUF_SCALES = {"Q8_0": [0], "Q4_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
+GGUF_LARGEST = {"Q8_0": 127, "Q4_0": 8, "Q4_K": 945, "Q5_K": 1953, "Q6_K": 4096}
+KINDS = ["float8_e4m3fn", "float8_e5m2", "block fp8", "nvfp4", *GGUF_SCALES]
+
+
+def gguf_blocks(kind, rows, width, seed=0):
+    """Any bytes are a block, given sane fp16 scales. The `gguf` package cannot make K-quants."""
+    import gguf
+
+    values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    rng = np.random.default_rng(seed)
+    blocks = rng.integers(0, 256, (rows * width // values, size), np.uint8)
+    for at in GGUF_SCALES[kind]:
+        scales = rng.uniform(-0.15, 0.15, (len(blocks), 1)) / GGUF_LARGEST[kind]
+        blocks[:, at : at + 2] = scales.astype(np.float16).view(np.uint8)
+    return blocks.reshape(rows, -1)
+
+
+def stored(kind, rows, width, path, head=0):
+    """One matrix as a checkpoint gives it."""
+    from flux2_te.checkpoint.decoded import BlockScaledFp8, Nvfp4, TensorScaledFp8
+    from flux2_te.checkpoint.gguf_file import GgufTensor
+    from flux2_te.checkpoint.shard import read_shard_and_metadata
+
+    def parts(*tensors):
+        save_file({str(n): tensor for n, tensor in enumerate(tensors)}, path)
+        found = read_shard_and_metadata(path)[0]
+        return tuple(found[str(n)] for n in range(len(tensors)))
+
+    def noise(*shape):
+        return torch.randint(0, 256, shape, dtype=torch.uint8)
+
+    torch.manual_seed(rows)
+    shape, scale = (rows, width), torch.tensor(0.0123)
+    if kind in GGUF_SCALES:
+        blocks = torch.from_numpy(gguf_blocks(kind, rows, width))
+        return GgufTensor(f"gguf {kind}" + " interleaved" * bool(head), shape, parts(blocks), head)
+    if kind == "nvfp4":
+        tiles = noise(-(-rows // 128) * 128, -(-width // 64) * 4).view(torch.float8_e4m3fn)
+        return Nvfp4(kind, shape, parts(noise(rows, -(-width // 16) * 8), tiles, scale))
+    if kind == "block fp8":
+        scales = torch.rand(-(-rows // 128), -(-width // 128)).bfloat16()
+        return BlockScaledFp8(kind, shape, parts(noise(*shape).view(torch.float8_e4m3fn), scales))
+    return TensorScaledFp8(kind, shape, parts(noise(*shape).view(getattr(torch, kind)), scale))

@@ -1,0 +1,73 @@
+"""Layers that stay as their file has them."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from flux2_te import Encoder
+from flux2_te.checkpoint.decoded import packed_sizes
+from flux2_te.checkpoint.synthetic import byte_tokenizer
+from flux2_te.config.options import Options
+from flux2_te.runtime import packed
+from flux2_te.runtime.loading import blank_layer, fill_layer
+from flux2_te.runtime.streaming import StreamedLayers
+from flux2_te.spec import Spec, resolve
+from tests import references as ref
+from tests.checkpoint import test_gguf_file as files
+from tests.kernels.devices import DEVICE
+from tests.runtime import pretend
+
+KINDS = [files.Type[name] for name in ("Q8_0", "Q4_K", "Q5_1", "Q6_K", "F16", "Q4_0", "Q5_K")]
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """Its layers differ in size, and some tensors have no kernel."""
+    model = ref.random_model(**files.SIZES | {"num_hidden_layers": 5})
+    path = tmp_path_factory.mktemp("mixed") / "m.gguf"
+    return files.write(path, model, "qwen3", byte_tokenizer(), KINDS)
+
+
+def test_packed_layers_decode_to_the_loaded_ones(mixed, monkeypatch):
+    if DEVICE.type == "cpu":
+        pretend.streams(monkeypatch)
+    spec = resolve(Options(str(mixed), layers=(3,)))
+    form = packed.Packed(spec.tensors, blank_layer(spec.config, "fp32", DEVICE))
+    sizes = [form.size(index) for index in range(3)]
+    assert sizes == packed_sizes(spec.tensors, 4) and len(set(sizes)) > 1
+    kept, *buffers = torch.empty(3, max(sizes), dtype=torch.uint8, device=DEVICE)
+    for read in form.reads(kept, 1):
+        read()
+    layers = StreamedLayers([None, kept, None], buffers, form, DEVICE, {})
+    layers.pin()
+    for index, layer in enumerate(layers):
+        whole = fill_layer(blank_layer(spec.config, "fp32", DEVICE), spec.tensors, index)
+        for name in ("qkv", "attention_out", "gate_up", "down"):
+            assert torch.equal(getattr(layer, name).weight, getattr(whole, name).weight)
+        assert torch.equal(layer.k_gain, whole.k_gain)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("streamed", [0, 2, 5])
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_staying_packed_changes_no_bit(mixed, monkeypatch, precision, streamed):
+    if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("FP8 needs sm_89")
+    flags = {"layers": (2, 5), "precision": precision, "batch_size": 2, "max_length": 128}
+    prompts, plan = [f"fox {n}" for n in range(6)], Spec.plan
+    with monkeypatch.context() as patch:
+        patch.setattr("flux2_te.runtime.placement.decoded_by_kernels", lambda tensors, *_: tensors)
+        expected = Encoder.load(mixed, **flags).encode(prompts).prompt_embeds
+    assert torch.equal(Encoder.load(mixed, **flags).encode(prompts).prompt_embeds, expected)
+    how = {"packed": True, "streamed_layers": streamed, "pinned": streamed == 5}
+    monkeypatch.setattr(Spec, "plan", lambda *a: replace(plan(*a), graphs=not streamed, **how))
+    assert torch.equal(Encoder.load(mixed, **flags).encode(prompts).prompt_embeds, expected)
+
+
+@pytest.mark.gpu
+def test_a_decoding_kernel_that_is_wrong_gives_way_to_torch(mixed, monkeypatch, caplog):
+    monkeypatch.setattr(packed, "_checked", set())
+    monkeypatch.setattr(packed, "_unpack", lambda stored, parts, target: target.fill_(1))
+    assert Encoder.load(mixed, layers=(1,))._engine.plan.backend == "torch"
+    assert "gives wrong values" in caplog.text
