@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from flux2_te.planning.machine import old_triton
+
 
 class Launch:
     def __init__(self, kernel: Any, grid: tuple[int, int], *rest: Any, **options: int) -> None:
@@ -23,5 +25,7 @@ class Launch:
         )
         if variant := self._variants.get(key):
             variant(*tensors, *self._rest)
-        elif compiled := self._kernel[self._grid](*tensors, *self._rest, **self._options):
-            self._variants[key] = compiled[self._grid]  # the interpreter compiles nothing
+            return
+        compiled = self._kernel[self._grid](*tensors, *self._rest, **self._options)
+        if compiled and not old_triton():  # an old Triton's takes other arguments
+            self._variants[key] = compiled[self._grid]

@@ -5,10 +5,13 @@ order, with one rounding to the target's type. FP8 is widened by its bits, so an
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from flux2_te.kernels.launch import Launch
 
 
 @triton.jit
@@ -114,16 +117,12 @@ def unpack_kernel(
     tl.store(places, values.to(out.dtype.element_ty), inside & (column < width))
 
 
+@lru_cache(64)
+def _launch(kind: str, rows: int, width: int, head: int) -> Launch:
+    grid = triton.cdiv(rows * triton.cdiv(width, 16), 128), 1
+    return Launch(unpack_kernel, grid, rows, width, head, kind, 128, enable_fp_fusion=False)
+
+
 def unpack(kind: str, parts: Sequence[Tensor], out: Tensor, interleaved_head: int = 0) -> None:
     """Fill the contiguous matrix `out`. Codes and FP8 scales are given as bytes."""
-    (rows, width), at_once = out.shape, 128
-    unpack_kernel[(triton.cdiv(rows * triton.cdiv(width, 16), at_once),)](
-        *(*parts, None, None)[:3],
-        out,
-        rows,
-        width,
-        interleaved_head or 2,
-        kind,
-        at_once,
-        enable_fp_fusion=False,
-    )
+    _launch(kind, *out.shape, interleaved_head or 2)(*(*parts, None, None)[:3], out)

@@ -1,7 +1,7 @@
 """Layers for a card that cannot hold them all: each is copied while the one before it computes."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import Protocol
 
@@ -54,23 +54,23 @@ class StreamedLayers:
     def pin(self) -> None:
         """Keep the streamed layers on the host as the card takes them."""
         for index in (index for index in self._streamed if index not in self._pinned):
-            self._fetch(self._buffers[0], index, self._stream.record_event())
+            self._read(self._buffers[0], index, self._stream.record_event())
             with torch.cuda.stream(self._stream):
                 pieces = self._pieces(self._buffers[0], index)
                 self._pinned[index] = [p.to("cpu", non_blocking=True, copy=True) for p in pieces]
 
-    def _fetch(self, buffer: Tensor, index: int, free: torch.cuda.Event) -> torch.cuda.Event:
+    def _copy(self, buffer: Tensor, index: int, free: torch.cuda.Event) -> torch.cuda.Event:
+        self._stream.wait_event(free)
+        with torch.cuda.stream(self._stream):
+            for piece, copy in zip(self._pieces(buffer, index), self._pinned[index], strict=True):
+                piece.copy_(copy, non_blocking=True)
+        return self._stream.record_event()
+
+    def _read(self, buffer: Tensor, index: int, free: torch.cuda.Event) -> torch.cuda.Event:
         free.synchronize()  # on the host, so that reads cannot run ahead and fill its memory
-        if index in self._pinned:
-            with torch.cuda.stream(self._stream):
-                pieces = zip(self._pieces(buffer, index), self._pinned[index], strict=True)
-                for piece, copy in pieces:
-                    piece.copy_(copy, non_blocking=True)
-        else:
-            reads = self._form.reads(buffer, index)
-            running = [self._readers.submit(self._on_stream, read) for read in reads]
-            for read in wait(running).done:
-                read.result()
+        reads = self._form.reads(buffer, index)
+        for read in wait([self._readers.submit(self._on_stream, read) for read in reads]).done:
+            read.result()
         return self._stream.record_event()
 
     def _on_stream(self, read: Callable[[], object]) -> None:
@@ -80,12 +80,18 @@ class StreamedLayers:
     def __iter__(self) -> Iterator[Layer]:
         compute = torch.cuda.current_stream(self._stream.device)
         waiting = iter(self._streamed)
-        coming: dict[int, tuple[Tensor, Future[torch.cuda.Event]]] = {}
+        coming: dict[int, tuple[Tensor, Callable[[], torch.cuda.Event]]] = {}
+        pinned = all(index in self._pinned for index in self._streamed)
 
         def fetch_next(buffer: Tensor) -> None:
-            if (index := next(waiting, None)) is not None:
-                fetch = self._fetcher.submit(self._fetch, buffer, index, compute.record_event())
-                coming[index] = buffer, fetch
+            if (index := next(waiting, None)) is None:
+                return
+            if pinned:  # a hop to another thread would take longer than a packed layer's copy
+                copied = self._copy(buffer, index, compute.record_event())
+                coming[index] = buffer, lambda: copied
+            else:
+                fetch = self._fetcher.submit(self._read, buffer, index, compute.record_event())
+                coming[index] = buffer, fetch.result
 
         # The fetcher and its stream work in order, so what an abandoned pass began ends first.
         for buffer in self._buffers:
@@ -93,7 +99,7 @@ class StreamedLayers:
         for index, kept in enumerate(self._blocks):
             block, fetch = coming.pop(index) if kept is None else (kept, None)
             if fetch:
-                compute.wait_event(fetch.result())
+                compute.wait_event(fetch())
             layer = self._form.layer(block, index)
             # A pending addition reads these in the next layer, when their place is being refilled.
             bias, scales = (

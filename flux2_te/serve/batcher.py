@@ -17,11 +17,15 @@ from flux2_te.tokenizer.tokens import Tokens
 
 if TYPE_CHECKING:
     from flux2_te.runtime.engine import Engine
+    from flux2_te.runtime.loop import Fetch
+
+    _Launched = list[tuple[Future[memoryview], Fetch | Exception]]
 
 MAX_WAITING = 256  # prompts
 # Every size up to this gets a graph, so that launches need not compete with replies for Python. It
 # also leaves the card work to do while the last batch's clients read their replies and ask again.
-_GRAPHED_BATCH = int(__import__("os").environ.get("GB", 6))
+_GRAPHED_BATCH = int(__import__("os").environ.get("GB", 4))
+_AHEAD = 2  # batches on the card
 
 
 class Busy(Exception):
@@ -86,10 +90,10 @@ class Batcher:
         items = [self._next()]
         while len(items) < most and not self._waiting.empty():
             items.append(self._waiting.get())
-        if items == [None]:
-            return None
         if items[-1] is None:
             self._waiting.put(None)
+        if items == [None]:
+            return None
         return [item for item in items if item and item.result.set_running_or_notify_cancel()]
 
     def _begin(self) -> int:
@@ -99,32 +103,58 @@ class Batcher:
         warm = engine.plan.graphs and engine.spec.recipe.has_fixed_rows(engine.spec.tokenize.limit)
         size = min(size, _GRAPHED_BATCH) if warm else size
         for count in [*range(1, size + 1)] * 2 if warm else [1]:
-            _encode(engine, [_Item(Tokens("", [0], 1), Future()) for _ in range(count)])
+            blanks = [_Item(Tokens("", [0], 1), Future()) for _ in range(count)]
+            _await(_launch(engine, blanks))
         _ = engine.spec.fingerprint  # read once here, and not for every reply
         self.engine, self.spec = engine, engine.spec.using(device=engine.plan.device)
         log.info("ready")
         return size
 
-    def _serve(self, batch: list[_Item]) -> None:
+    def _start(self, batch: list[_Item]) -> _Launched:
         assert self.spec
         try:
             self.engine = self.engine or self._load(self.spec)
         except NoRoom:
-            for item in batch:
-                item.result.set_exception(Busy("the GPU has no room to load the model again"))
+            refusal = Busy("the GPU has no room to load the model again")
+            return [(item.result, refusal) for item in batch]
         except Flux2TEError as error:  # its files have changed
             for item in batch:
                 item.result.set_exception(Flux2TEError(f"{error}; the service is stopping"))
             raise
-        else:
-            _encode(self.engine, batch)
+        return _launch(self.engine, batch)
+
+    def _serve(self, size: int, taken: list[_Item]) -> None:
+        """Sending replies starves this thread of Python, so the card first gets its next work."""
+        flying: deque[_Launched] = deque()
+
+        def launch() -> bool:
+            if (batch := self._take(size)) is not None:
+                taken.extend(batch)
+                flying.append(self._start(batch))
+            return batch is not None
+
+        def run_ahead() -> None:
+            while self.engine and self.engine.plan.graphs and len(flying) < _AHEAD:
+                if self._waiting.empty() or not launch():
+                    return
+
+        while flying or launch():
+            run_ahead()
+            outcomes = _await(flying.popleft())
+            run_ahead()
+            for result, outcome in outcomes:
+                if isinstance(outcome, Exception):
+                    result.set_exception(outcome)
+                else:
+                    result.set_result(outcome)
+            outcomes.clear()
+            taken[:] = [item for item in taken if not item.result.done()]
 
     def _work(self) -> None:
         batch: list[_Item] | None = []
         try:
-            size = self._begin()
-            while (batch := self._take(size)) is not None:
-                self._serve(batch)
+            assert batch is not None
+            self._serve(self._begin(), batch)
         except BaseException as error:  # the card's state is unknown, so the service ends
             with self._admitting:
                 self.spec, self.engine, self.failure = None, None, error
@@ -137,17 +167,21 @@ class Batcher:
                 batch = self._take(MAX_WAITING)
 
 
-def _encode(engine: Engine, batch: list[_Item]) -> None:
+def _launch(engine: Engine, batch: list[_Item]) -> _Launched:
     from flux2_te.runtime.loop import on_host
 
-    results = deque(item.result for item in batch)
-    try:
-        for fetch in chain.from_iterable(on_host(engine, [item.prompt for item in batch])):
-            try:
-                results[0].set_result(fetch())
-            except Flux2TEError as error:
-                results[0].set_exception(error)
-            results.popleft()
-    except OutOfMemory:
-        for result in results:
-            result.set_exception(Busy("the GPU is out of memory"))
+    fetches: list[Fetch | Exception] = []
+    with suppress(OutOfMemory):
+        fetches.extend(chain.from_iterable(on_host(engine, [item.prompt for item in batch])))
+    fetches += [Busy("the GPU is out of memory")] * (len(batch) - len(fetches))
+    return list(zip((item.result for item in batch), fetches, strict=True))
+
+
+def _await(launched: _Launched) -> list[tuple[Future[memoryview], memoryview | Exception]]:
+    def outcome(fetch: Fetch | Exception) -> memoryview | Exception:
+        try:
+            return fetch if isinstance(fetch, Exception) else fetch()
+        except Flux2TEError as error:
+            return error
+
+    return [(result, outcome(fetch)) for result, fetch in launched]

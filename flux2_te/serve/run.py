@@ -54,6 +54,7 @@ def run_service(
             ws="none",
         )
         settings.load()
+        sys.setswitchinterval(float(__import__("os").environ.get("SW", 5e-4)))
         servers = [uvicorn.Server(settings) for _ in range(_LOOPS)]
         signal.signal(signal.SIGTERM, stop)
         name, port = listener.getsockname()[:2]

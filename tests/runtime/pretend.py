@@ -32,6 +32,7 @@ class LateStream:
 
     def wait_event(self, event):
         self.awaited.append(event.stream)
+        event.synchronize()  # copies take place at once here, so what they wait for must too
 
 
 def streams(monkeypatch):

@@ -1,5 +1,7 @@
 """Our embeddings against diffusers', text rows and pad rows apart, on the CPU."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,8 @@ from safetensors.torch import load_file
 
 from flux2_te import Encoder
 from flux2_te.checkpoint.config_json import ACTIVATION_NAMES
-from flux2_te.verify.accuracy import group_errors
+from flux2_te.config.recipes import KLEIN, RECIPES
+from flux2_te.verify.accuracy import group_errors, row_errors
 from tests import references as ref
 
 CAPTIONS = [
@@ -93,24 +96,56 @@ def test_trained_weights_in_fp32(smollm2, trained):
     )
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp8"])
-def test_trained_weights_in_low_precision(smollm2, trained, precision, monkeypatch):
+@pytest.fixture
+def quick_bf16(monkeypatch):
     linear = torch.nn.functional.linear
 
     def summed_in_fp32(x, weight, bias=None):
         """What a bf16 matmul does, ten times sooner than on a CPU without bf16 instructions."""
         return linear(x.float(), weight.float(), bias if bias is None else bias.float()).to(x.dtype)
 
-    monkeypatch.setattr(torch.nn.functional, "linear", summed_in_fp32)
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(torch.nn.functional, "linear", summed_in_fp32)
+
+
+def peer_model(folder, precision, device="cpu"):
+    if precision == "bf16":
+        return ref.load_model(folder, torch.bfloat16, device)
+    return ref.emulate_qwen_fp8(ref.load_model(folder, device=device))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_trained_weights_in_low_precision(smollm2, trained, precision, quick_bf16):
     tokenizer, prompts, truth = trained
     count = 5 if precision == "bf16" else 4  # both are slow on a CPU
-    if precision == "bf16":
-        model = ref.load_model(smollm2, torch.bfloat16)
-    else:
-        model = ref.emulate_qwen_fp8(ref.load_model(smollm2))
-    peer = ref.diffusers_embeds(model, tokenizer, prompts[:count])
+    peer = ref.diffusers_embeds(peer_model(smollm2, precision), tokenizer, prompts[:count])
     out = Encoder.load(smollm2, recipe="klein", precision=precision).encode(prompts[:count])
     ref.assert_as_close_as(out, peer, truth[:count])
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_trained_weights_with_other_first_tokens(smollm2, precision, quick_bf16, monkeypatch):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model, peer = ref.load_model(smollm2, device=device), peer_model(smollm2, precision, device)
+    tokenizer, depth = ref.load_tokenizer(smollm2), model.config.num_hidden_layers
+    taps = [min(tap, depth - 1) for tap in (9, 18, 27)]
+    for first in ("<|im_end|>", "The", "A", "\n", "7"):
+        monkeypatch.setitem(RECIPES, "klein", replace(KLEIN, before=first + KLEIN.before))
+        tokenizer.chat_template = f"{{{{ {first!r} }}}}{ref.CHAT_TEMPLATE}"
+        flags = {"layers": taps, "max_length": 112, "precision": precision}
+        out = Encoder.load(smollm2, recipe="klein", **flags).encode(CAPTIONS)
+        embeds = (ref.diffusers_embeds(m, tokenizer, CAPTIONS, taps, 112) for m in (peer, model))
+        ref.assert_as_close_as(out, *embeds)
+
+
+def test_the_templates_rows_are_fp32s_in_any_arithmetic(qwen):
+    flags = {"max_length": 40, "dtype": "fp32"}
+    exact, rounded = (
+        Encoder.load(qwen, precision=precision, **flags).encode("a fox").prompt_embeds[0]
+        for precision in ("fp32", "bf16")
+    )
+    errors = row_errors(rounded, exact)
+    assert errors[:6].max() < 1e-5 and errors[6:].min() > 1e-3  # "<|im_start|>user\\n" is six
 
 
 def test_the_measure_sees_zeroed_pad_rows_behind_a_huge_text_row():
