@@ -121,7 +121,7 @@ def tiles_for(head_bytes: int) -> tuple[AttentionTile, AttentionTile]:
     Few programs wait on latency, which longer steps cut. Many gain more from sharing an SM.
     """
     if head_bytes <= 256:
-        return AttentionTile(slots=64, keys=64, stages=2), AttentionTile(64, keys=32, stages=3)
+        return AttentionTile(slots=64, keys=64, stages=2), AttentionTile(64, keys=32, stages=2)
     return (AttentionTile(slots=32, keys=16, stages=1),) * 2
 
 

@@ -42,11 +42,11 @@ def _e4m3(code):
 
 @triton.jit
 def _nvfp4(codes, tiles, scale, row, width, group, j, inside):
-    pair = _bytes(codes + (row * tl.cdiv(width, 16) + group) * 8 + j // 2, inside)
+    pair = _bytes(codes + row * tl.cdiv(width, 16) * 8 + (group * 8 + j // 2), inside)
     code = pair >> 4 - j % 2 * 4
     value = _fp16((code & 7) << 9 | (code & 8) << 12) * 16384.0
-    tile = row // 128 * tl.cdiv(width, 64) + group // 4
-    place = tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + group % 4
+    tiles += row // 128 * tl.cdiv(width, 64) * 512 + row % 32 * 16 + row % 128 // 32 * 4
+    place = group // 4 * 512 + group % 4
     return value * (_e4m3(_bytes(tiles + place, inside)) * tl.load(scale).to(tl.float32))
 
 
@@ -76,17 +76,16 @@ def _q6_k(block, group, j, inside):
     return step * ((low & 15 | (high & 3) << 4) - 32).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["rows", "head"])
+@triton.jit
 def unpack_kernel(
-    codes, scales, scale, out, rows, width, head, KIND: tl.constexpr, GROUPS: tl.constexpr
+    codes, scales, scale, out, width, HEAD: tl.constexpr, KIND: tl.constexpr, GROUPS: tl.constexpr
 ):
-    groups = tl.cdiv(width, 16)
-    number = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)[:, None]
-    target, group, j = number // groups, number % groups, tl.arange(0, 16)[None, :]
-    inside, column = target < rows, group * 16 + j
+    target, groups = tl.program_id(0), tl.cdiv(width, 16)
+    group, j = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[:, None], tl.arange(0, 16)[None, :]
+    inside, column = group < groups, group * 16 + j
     # Rows that are stored for interleaved rotary go back to halves. A head of 2 moves nothing.
-    place = target % head
-    row = (target - place + place % (head // 2) * 2 + place // (head // 2)).to(tl.int64)
+    place = target % HEAD
+    row = (target - place + place % (HEAD // 2) * 2 + place // (HEAD // 2)).to(tl.int64)
     if KIND == "float8_e4m3fn":
         code = _bytes(codes + row * width + column, inside & (column < width))
         values = _e4m3(code) * tl.load(scales).to(tl.float32)
@@ -100,27 +99,33 @@ def unpack_kernel(
     elif KIND == "nvfp4":
         values = _nvfp4(codes, scales, scale, row, width, group, j, inside)
     elif KIND == "gguf Q8_0":
-        block = codes + (row * groups + group) // 2 * 34
+        block = codes + row * (groups // 2 * 34) + group // 2 * 34
         values = _signed_bytes(block + 2 + group % 2 * 16 + j, inside) * _fp16_at(block, inside)
     elif KIND == "gguf Q4_0":
-        block = codes + (row * groups + group) // 2 * 18
+        block = codes + row * (groups // 2 * 18) + group // 2 * 18
         code = _bytes(block + 2 + j, inside) >> group % 2 * 4 & 15
         values = _fp16_at(block, inside) * (code - 8).to(tl.float32)
     elif KIND == "gguf Q4_K":
-        values = _q4_or_q5_k(codes + (row * groups + group) // 16 * 144, group % 16, j, inside, 0)
+        values = _q4_or_q5_k(
+            codes + row * (groups // 16 * 144) + group // 16 * 144, group % 16, j, inside, 0
+        )
     elif KIND == "gguf Q5_K":
-        values = _q4_or_q5_k(codes + (row * groups + group) // 16 * 176, group % 16, j, inside, 1)
+        values = _q4_or_q5_k(
+            codes + row * (groups // 16 * 176) + group // 16 * 176, group % 16, j, inside, 1
+        )
     else:
         tl.static_assert(KIND == "gguf Q6_K")
-        values = _q6_k(codes + (row * groups + group) // 16 * 210, group % 16, j, inside)
+        values = _q6_k(
+            codes + row * (groups // 16 * 210) + group // 16 * 210, group % 16, j, inside
+        )
     places = out + target.to(tl.int64) * width + column
     tl.store(places, values.to(out.dtype.element_ty), inside & (column < width))
 
 
 @lru_cache(64)
 def _launch(kind: str, rows: int, width: int, head: int) -> Launch:
-    grid = triton.cdiv(rows * triton.cdiv(width, 16), 128), 1
-    return Launch(unpack_kernel, grid, rows, width, head, kind, 128, enable_fp_fusion=False)
+    grid = rows, triton.cdiv(width, 512)
+    return Launch(unpack_kernel, grid, width, head, kind, 32, num_warps=1, enable_fp_fusion=False)
 
 
 def unpack(kind: str, parts: Sequence[Tensor], out: Tensor, interleaved_head: int = 0) -> None:

@@ -80,11 +80,12 @@ def project(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
 @dataclass(frozen=True)
 class TorchOps:
     config: Config
+    wide_stream: bool = False  # the residual stream is fp32, which halves bf16's error
 
     def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
-        config, dtype, q_width = self.config, x.total.dtype, self.config.q_width
+        config, dtype, q_width = self.config, layer.mlp_gain.dtype, self.config.q_width
         h = rms_norm(x.total, layer.attention_gain, config.eps)
-        qkv = x.total.new_empty(len(h), q_width + 2 * config.kv_width)
+        qkv = layer.mlp_gain.new_empty(len(h), q_width + 2 * config.kv_width)
         qkv[:, :q_width] = project(h, layer.qkv.part(0, q_width), dtype)
         for start, _, keys, *_ in rows.spans:
             kv = project(h[start : start + keys], layer.qkv.part(q_width, qkv.shape[1]), dtype)
@@ -124,14 +125,16 @@ class TorchOps:
         return out.flatten(1)
 
     def gate(self, x: Residual, layer: Layer) -> Tensor:
-        h = rms_norm(x.total, layer.mlp_gain, self.config.eps)
+        h, dtype = rms_norm(x.total, layer.mlp_gain, self.config.eps), layer.mlp_gain.dtype
         if isinstance(layer.gate_up, Stacked):
-            gates, ups = map(partial(F.linear, h.to(x.total.dtype)), layer.gate_up.pieces())
+            gates, ups = map(partial(F.linear, h.to(dtype)), layer.gate_up.pieces())
             return _gated(gates, ups, self.config.activation)
-        return gated_activation(project(h, layer.gate_up, x.total.dtype), self.config.activation)
+        return gated_activation(project(h, layer.gate_up, dtype), self.config.activation)
 
     def add_product(self, x: Residual, h: Tensor, matrix: Matrix) -> None:
-        x.total += project(h, matrix, x.total.dtype)
+        if self.wide_stream:
+            x.total = x.total.float()
+        x.total += project(h, matrix, h.dtype)
 
     def read(self, x: Residual, gain: Tensor | None) -> Tensor:
         total = x.total

@@ -60,7 +60,8 @@ def fit(options: Options, config: Config, needs: Needs, free: int, host: int) ->
     budget, asked = min(free, options.max_memory or free), options.batch_size
     count, each, total = needs.layers, needs.prompt_bytes, needs.prompts
     layer, matrix = layer_bytes(config, options.precision), config.mlp_width * config.hidden
-    quantizing = QUANTIZERS * (2 * matrix + 2**26) * (options.precision == "fp8")
+    # FP8's known rows take one whole layer in bf16.
+    quantizing = max(QUANTIZERS * (2 * matrix + 2**26), 2 * layer) * (options.precision == "fp8")
     # Each form: its layers' sizes, what it needs beside them, and what loading needs for a while.
     plain = (False, [layer] * count, 0, quantizing + QUANTIZERS * matrix * bool(needs.packed))
     forms: list[tuple[bool, Sequence[int], int, int]] = [plain]

@@ -27,10 +27,16 @@ def _follow(spec: Spec, plan: Plan, kept: Kept) -> Engine:
     with (
         torch.inference_mode(False),  # the reader threads could not write to inference tensors
         explaining_gpu_errors("lower --max-memory, or use --device cpu"),
-        loading_weights(spec.config, spec.tensors, max(spec.taps), plan, kept) as weights,
     ):
+        engine = _load(spec, plan, kept)
+        engine.learn_early()
+    return engine
+
+
+def _load(spec: Spec, plan: Plan, kept: Kept) -> Engine:
+    with loading_weights(spec.config, spec.tensors, max(spec.taps), plan, kept) as weights:
         rotaries = layer_tables(spec.config, spec.tokenize.limit, plan.device)
-        ops: Ops = TorchOps(spec.config)
+        ops: Ops = TorchOps(spec.config, wide_stream=True)
         if plan.backend == "triton":
             with trying_triton():
                 from flux2_te.kernels.warmup import ready_ops

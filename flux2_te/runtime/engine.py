@@ -2,7 +2,7 @@
 
 import gc
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +13,7 @@ from flux2_te.model.forward import Ops, forward
 from flux2_te.model.known_rows import Known, computing
 from flux2_te.model.rotary import Rotary, layer_tables
 from flux2_te.model.rows import FIRST_KNOWN, landing
-from flux2_te.model.weights import DTYPES
+from flux2_te.model.weights import DTYPES, Layer
 from flux2_te.planning.plan import Plan
 from flux2_te.runtime.capture import Cut
 from flux2_te.runtime.graphs import Graphs, with_head
@@ -51,13 +51,32 @@ class Engine:
             zeros(FIRST_KNOWN + count, len(taps), config.hidden, dtype=DTYPES[self.plan.dtype]),
         )
 
+    def learn_early(self) -> None:
+        """In FP8, computes the known rows now, from weights that are not quantised again."""
+        if self._knows or self.plan.precision != "fp8":
+            return
+        layers = self.weights.unquantized()
+        self._embedder.pack([[self.spec.tokenize.pad_id]])
+        with isolated(self.device, "fp32"):
+            for _ in self._learning(layers):
+                pass
+
+    def _learning(self, layers: Iterable[Layer]) -> Iterator[Layer]:
+        vectors, gain, spec = self._embedder.known_vectors(), self.weights.final_gain, self.spec
+        yield from computing(
+            self._known, vectors, layers, self.rotaries, gain, spec.taps, spec.config
+        )
+        self.weights.kept.known[self._prefix], self._knows = self._known.to("cpu"), True
+
     def variant(self, spec: Spec) -> "Engine":
         """For another length or template, on the same weights. The two must not run at once."""
         size = max(self.plan.batch_size // -(-spec.tokenize.limit // self.spec.tokenize.limit), 1)
         plan = replace(self.plan, graphs=False, kept_vectors=0, batch_size=size)
         with torch.inference_mode(False):
             rotaries = layer_tables(spec.config, spec.tokenize.limit, self.device)
-            return Engine(spec, plan, self.weights, self.ops, rotaries)
+            engine = Engine(spec, plan, self.weights, self.ops, rotaries)
+            engine.learn_early()
+        return engine
 
     def run(self, prompts: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
         """Embeddings [prompts, rows, width], and each prompt's largest magnitude.
@@ -90,14 +109,10 @@ class Engine:
         known, rotaries, lead = self._known, self.rotaries, len(self._known.results)
         x, rows = self._embedder.unpack(batch, packed)
         out = known.results.new_empty(lead + len(x), len(taps), x.shape[1])
-        if not self._knows:
-            vectors = self._embedder.known_vectors()
-            layers = computing(known, vectors, layers, rotaries, gain, taps, self.spec.config)
+        layers = layers if self._knows else self._learning(layers)
         layers = with_head(known.beside(layers), cut)
         with isolated(self.device, self.plan.arithmetic if self._knows else "fp32"):
             forward(self.ops, x, layers, rotaries, gain, rows, taps, out[lead:])
-        if not self._knows:
-            self.weights.kept.known[self._prefix], self._knows = known.to("cpu"), True
         out[:lead] = known.results
         return out
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, islice, tee
+from typing import Any
 
 import numpy as np
 import torch
@@ -51,15 +52,15 @@ def _check(engine: Engine, prompt: Tokens, peak: float) -> None:
 def on_host(engine: Engine, prompts: Iterable[Tokens]) -> Iterator[list[Fetch]]:
     """For each batch, a call for each prompt. Any thread may make it, and one can fail alone."""
 
-    def fetch(filled: Callable[[], None], prompt: Tokens, rows: Tensor, peak: Tensor) -> memoryview:
+    def fetch(filled: Callable[[], None], prompt: Tokens, rows: Any, peak: Any) -> memoryview:
         filled()
         _check(engine, prompt, peak.item())
-        rows = rows[: len(engine.spec.layout(prompt.uncut).lands)]
-        return rows.view(-1).view(torch.uint8).numpy().data
+        return rows[: len(engine.spec.layout(prompt.uncut).lands)].reshape(-1).data
 
-    for batch, results in _batches(engine, prompts):
-        copies, filled = engine.download(results)
-        yield [partial(fetch, filled, *one) for one in zip(batch, *copies, strict=True)]
+    for batch, (embeds, peaks) in _batches(engine, prompts):
+        copies, filled = engine.download([embeds.view(torch.uint8), peaks.float()[:, None]])
+        arrays = (copy.numpy() for copy in copies)  # each call of torch would give up the GIL
+        yield [partial(fetch, filled, *one) for one in zip(batch, *arrays, strict=True)]
 
 
 def _described(spec: Spec, counts: list[int]) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -13,7 +13,7 @@ from flux2_te.checkpoint.layout import layer_of
 from flux2_te.checkpoint.tensors import FLOATS, FileTensor, Stored
 from flux2_te.model.weights import Layer
 from flux2_te.planning.memory import QUANTIZERS
-from flux2_te.runtime.loading import Source, layer_reads
+from flux2_te.runtime.loading import GAINS, Source, layer_reads
 
 _UPLOADING = threading.Semaphore(QUANTIZERS)  # each holds a packed matrix
 _checked: set[object] = set()
@@ -85,7 +85,7 @@ class Packed:
         self._tensors, self._scratch, self._dtype = tensors, scratch, scratch.mlp_gain.dtype
         self._places: dict[int, dict[str, list[slice]]] = {}
         self._sizes: dict[int, int] = {}
-        self._decodes: dict[tuple[int, int], list[Callable[[], object]]] = {}
+        self._decodes: dict[tuple[int, int], tuple[Layer, list[Callable[[], object]]]] = {}
         for name, stored in tensors.items():
             if (index := layer_of(name)) is not None:
                 places = self._places.setdefault(index, {}).setdefault(name, [])
@@ -119,10 +119,18 @@ class Packed:
 
     def layer(self, block: Tensor, index: int) -> Layer:
         if (key := (block.data_ptr(), index)) not in self._decodes:
-            self._decodes[key] = layer_reads(self._scratch, self._steps(block, index)[1], index)
-        for decode in self._decodes[key]:
+            bare: dict = dict.fromkeys(GAINS)  # gains serve where they lie, which saves launches
+            decodes = layer_reads(
+                replace(self._scratch, **bare), self._steps(block, index)[1], index
+            )
+            for field, name in GAINS.items():
+                for place in self._places[index].get(f"layers.{index}.{name}.weight", ()):
+                    bare[field] = block[place].view(self._dtype)
+            self._decodes[key] = replace(self._scratch, **bare), decodes
+        layer, decodes = self._decodes[key]
+        for decode in decodes:
             decode()
-        return self._scratch
+        return layer
 
 
 def _copy(values: Tensor, target: Tensor) -> None:

@@ -17,7 +17,7 @@ from flux2_te.model.weights import DTYPES, Layer
 from flux2_te.planning.memory import spread_evenly
 from flux2_te.planning.plan import Plan
 from flux2_te.runtime.fallback import trying_triton
-from flux2_te.runtime.loading import READERS, Plain, Source, blank_layer, fill_layer
+from flux2_te.runtime.loading import READERS, Plain, Source, blank_layer, fill_layer, layer_reads
 from flux2_te.runtime.mapped import CopiedLayers, MappedLayers
 from flux2_te.runtime.packed import Packed, decoded_by_kernels
 from flux2_te.runtime.streaming import Form, Pinned, StreamedLayers
@@ -40,6 +40,26 @@ class Weights:
     final_gain: Tensor | None
     example: Layer  # for its shapes and types; its values can be anything
     kept: Kept
+    unquantized: Callable[[], Iterator[Layer]]  # reads them again, one at a time, in bf16
+
+
+def _read_again(
+    config: Config, sources: Mapping[str, Source], count: int, device: torch.device
+) -> Iterator[Layer]:
+    layer, cuda = blank_layer(config, "bf16", device), device.type == "cuda"
+    wait = partial(torch.cuda.synchronize, device) if cuda else int
+    with _readers(device) as pool:
+        for index in range(count):
+            wait()
+            list(pool.map(lambda read: read(), layer_reads(layer, sources, index)))
+            wait()
+            yield layer
+
+
+def _readers(device: torch.device) -> ThreadPoolExecutor:
+    if device.type != "cuda":
+        return ThreadPoolExecutor(1)
+    return ThreadPoolExecutor(READERS, initializer=partial(torch.cuda.set_device, device))
 
 
 def _layers(
@@ -98,11 +118,10 @@ def loading_weights(
         embedding = tensors[EMBEDDING].table()
     if cuda:
         torch.cuda.current_stream(device).synchronize()  # readers write on other streams
-    on_card = partial(torch.cuda.set_device, device) if cuda else None
-    pool = ThreadPoolExecutor(READERS if cuda else 1, initializer=on_card)
+    pool, again = _readers(device), partial(_read_again, config, sources, count, device)
     try:
         running = list(map(pool.submit, reads))
-        yield Weights(embedding, layers, final_gain, example, kept)
+        yield Weights(embedding, layers, final_gain, example, kept, again)
         for read in running:
             read.result()
     finally:

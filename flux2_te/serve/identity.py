@@ -24,7 +24,7 @@ class Identity:
 
 
 def offered_dtypes(spec: Spec) -> list[str]:
-    """All of them, if the engine's results hold every bit that was computed."""
+    """All of them, unless the engine's results are coarser than its arithmetic."""
     kept, precision = str(spec.options.dtype), spec.options.precision
     return (
         list(DTYPE_BYTES) if kept == "fp32" or (kept == "bf16" and precision != "fp32") else [kept]
