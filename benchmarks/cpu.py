@@ -8,8 +8,11 @@ import threading
 import time
 from pathlib import Path
 
-ROUNDS = 3
-PROMPT = "A red fox crosses a snowy field at dawn, its breath hanging in the cold air. " * 4
+PROMPTS = [
+    "A red fox crosses a snowy field at dawn, its breath hanging in the cold air. " * 4,
+    "Three fishing boats lie beside an old stone pier, their nets drying under gulls. " * 4,
+    "Inside some dim workshop, one clockmaker bends over brass wheels by lamplight. " * 4,
+]
 folder = sys.argv[1]
 
 
@@ -38,9 +41,9 @@ def measure(who: str) -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     encode, times = load(who), []
-    for _ in range(ROUNDS):
+    for prompt in PROMPTS:
         began = time.perf_counter()
-        encode(PROMPT)
+        encode(prompt)
         times.append(time.perf_counter() - began)
     print(statistics.median(times), unshared[0])
 

@@ -50,8 +50,8 @@ def warm_rate() -> float:
 
     encoder = Encoder.load(model, batch_size=BATCH)
     batches = [prompts[first : first + BATCH] for first in range(0, len(prompts), BATCH)]
-    for batch in batches[:3]:
-        encoder.encode(batch)
+    for turn in range(3):
+        encoder.encode([f"{turn} {number}" for number in range(BATCH)])
     began = time.perf_counter()
     for batch in batches:
         encoder.encode(batch)

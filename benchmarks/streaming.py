@@ -18,12 +18,11 @@ from flux2_te.spec import resolve
 
 shape, size, tokenizer, file = sys.argv[1:]
 texts = [prompt.text for prompt in read_prompts(file)]
-spec = resolve(Options(tokenizer=tokenizer), RandomCheckpoint(shape, SHAPES[shape]))
 
 
 def rate() -> float:
-    engine = start(spec)
-    Pipeline(engine).encode(texts[: 3 * engine.plan.batch_size], lambda *_: None)
+    engine = start(resolve(Options(tokenizer=tokenizer), RandomCheckpoint(shape, SHAPES[shape])))
+    Pipeline(engine).encode([str(n) for n in range(3 * engine.plan.batch_size)], lambda *_: None)
     began = time.perf_counter()
     Pipeline(engine).encode(texts, lambda *_: None)
     seconds = time.perf_counter() - began

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 MAX_WAITING = 256  # prompts
 # Every size up to this gets a graph, so that launches need not compete with replies for Python. It
 # also leaves the card work to do while the last batch's clients read their replies and ask again.
-_GRAPHED_BATCH = int(__import__("os").environ.get("GB", 4))
+_GRAPHED_BATCH = 4
 _AHEAD = 2  # batches on the card
 
 

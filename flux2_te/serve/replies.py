@@ -7,9 +7,7 @@ from flux2_te.outputs.contents import Contents
 
 Pieces = list[bytes | memoryview]
 
-CHUNK_BYTES = int(
-    __import__("os").environ.get("CH", 2**20)
-)  # a reply goes out in pieces, which the event loop need not copy
+CHUNK_BYTES = 2**20  # a reply goes out in pieces, which the event loop need not copy
 
 
 def converted(data: memoryview, old: str, new: str) -> memoryview:

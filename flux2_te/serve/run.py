@@ -3,8 +3,6 @@
 import ipaddress
 import signal
 import socket
-import sys
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 import uvicorn
 
@@ -15,9 +13,7 @@ from flux2_te.serve.app import make_app
 from flux2_te.serve.batcher import Batcher
 from flux2_te.spec import resolve
 
-_MOST_CONNECTIONS = 1024  # for each loop
-# One thread cannot send replies as fast as an H100 makes them. Windows ties a socket to one loop.
-_LOOPS = 1 if sys.platform == "win32" else int(__import__("os").environ.get("LOOPS", 4))
+_MOST_CONNECTIONS = 1024
 
 
 def _listen(host: str, port: int, may_be_public: bool) -> socket.socket:
@@ -41,8 +37,7 @@ def run_service(
         spec = resolve(options, local=True)
 
         def stop(*_: object) -> None:
-            for server in servers:
-                server.should_exit = True
+            server.should_exit = True
 
         batcher = Batcher(spec, start_job, stop, idle)
         settings = uvicorn.Config(
@@ -53,23 +48,12 @@ def run_service(
             lifespan="off",
             ws="none",
         )
-        settings.load()
-        sys.setswitchinterval(float(__import__("os").environ.get("SW", 5e-4)))
-        servers = [uvicorn.Server(settings) for _ in range(_LOOPS)]
-        signal.signal(signal.SIGTERM, stop)
+        server = uvicorn.Server(settings)
+        signal.signal(signal.SIGTERM, stop)  # uvicorn raises it again once it has finished
         name, port = listener.getsockname()[:2]
         print(f"http://{f'[{name}]' if ':' in name else name}:{port}", flush=True)
-        copies = [listener.dup() for _ in servers]  # now: a later copy would make them all block
-        listener.close()  # so that the port closes when they stop listening
-        with batcher, ThreadPoolExecutor(_LOOPS) as pool:
-            runs = [pool.submit(s.run, [copy]) for s, copy in zip(servers, copies, strict=True)]
-            try:
-                while not wait(runs, 0.5, FIRST_COMPLETED).done:  # Windows' Ctrl-C ends no wait
-                    pass
-            finally:
-                stop()
-        for run in runs:
-            run.result()
+        with batcher:
+            server.run([listener])
     if batcher.failure:
         from flux2_te.runtime.loop import explaining_gpu_errors
 
