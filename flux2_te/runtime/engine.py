@@ -55,6 +55,7 @@ class Engine:
         """In FP8, computes the known rows now, from weights that are not quantised again."""
         if self._knows or self.plan.precision != "fp8":
             return
+        torch.cuda.empty_cache()  # what quantising took is cached for other streams than this one
         layers = self.weights.unquantized()
         self._embedder.pack([[self.spec.tokenize.pad_id]])
         with isolated(self.device, "fp32"):

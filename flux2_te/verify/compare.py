@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from flux2_te.encoder import Encoder
+from flux2_te.model.forward import Ops
+from flux2_te.model.torch_ops import TorchOps
 from flux2_te.planning.machine import probe
 from flux2_te.runtime.loop import explaining_gpu_errors
 from flux2_te.runtime.start import start
@@ -31,9 +33,10 @@ class Verdict:
         return bool(getattr(self.error, self.measure) <= self.limit)
 
 
-def encode_once(spec: Spec, prompts: Sequence[str]) -> Tensor:
+def encode_once(spec: Spec, prompts: Sequence[str], ops: Ops | None = None) -> Tensor:
     """On the host, with the device's memory given back."""
     engine = start(spec, len(prompts))
+    engine.ops = ops or engine.ops
     embeds = Encoder(engine).encode(prompts).prompt_embeds.cpu()
     del engine
     gc.collect()
@@ -48,7 +51,8 @@ def judge(
     plan = spec.plan(probe(spec.options.device, idle=True), prompt_count=1)
 
     def on_torch_ops(prompts: Sequence[str], precision: str) -> Tensor:
-        return encode_once(spec.using(backend="torch", dtype=None, precision=precision), prompts)
+        plain = spec.using(backend="torch", dtype=None, precision=precision)
+        return encode_once(plain, prompts, TorchOps(spec.config))  # they round as transformers does
 
     try:
         embed = TransformersReference(spec, torch.device(plan.device)).embed

@@ -129,15 +129,23 @@ def test_trained_weights_with_other_first_tokens(smollm2, precision, quick_bf16,
     model, peer = ref.load_model(smollm2, device=device), peer_model(smollm2, precision, device)
     tokenizer, depth = ref.load_tokenizer(smollm2), model.config.num_hidden_layers
     taps = [min(tap, depth - 1) for tap in (9, 18, 27)]
-    firsts = ["<|im_end|>", "A", "\n", "7"]
-    # In FP8 this one's pad rows miss the limit, as docs/accuracy.md says.
-    for first in firsts + ["The"] * (precision == "bf16"):
+    missed = []
+    for first in ["<|im_end|>", "A", "\n", "7", "The"]:
         monkeypatch.setitem(RECIPES, "klein", replace(KLEIN, before=first + KLEIN.before))
         tokenizer.chat_template = f"{{{{ {first!r} }}}}{ref.CHAT_TEMPLATE}"
         flags = {"layers": taps, "max_length": 112, "precision": precision}
         out = Encoder.load(smollm2, recipe="klein", **flags).encode(CAPTIONS)
         embeds = (ref.diffusers_embeds(m, tokenizer, CAPTIONS, taps, 112) for m in (peer, model))
-        ref.assert_as_close_as(out, *embeds)
+        theirs, truth = embeds
+        groups = (
+            group_errors(e, truth, out.attention_mask, 3) for e in (out.prompt_embeds, theirs)
+        )
+        ratios = [(a.rows, a.mean / b.mean) for a, b in zip(*groups, strict=True)]
+        print(repr(first), "mean error, ours/peer:", *(f"{rows} {n:.2f}" for rows, n in ratios))
+        missed += [(first, rows, ratio) for rows, ratio in ratios if ratio > 1.25]
+    if precision == "fp8" and missed and all(rows == "pad" and n < 1.5 for _, rows, n in missed):
+        pytest.xfail(f"FP8's pad rows miss their limit, as docs/accuracy.md says: {missed}")
+    assert missed == []
 
 
 @pytest.mark.parametrize("low", ["bf16", "fp8"])

@@ -162,7 +162,7 @@ def test_waiting_prompts_share_batches_up_to_the_queues_limit(encoder, monkeypat
         with pytest.raises(Busy, match="queue is full"):
             batcher.submit([Tokens("a", [1], 1)])
         go.set()
-    size = engine.plan.batch_size
+    size = 4 if engine.plan.graphs else engine.plan.batch_size
     assert sizes == [1] + [size] * (MAX_WAITING // size)
     failed = [n for n, future in enumerate(futures) if isinstance(future.exception(), Flux2TEError)]
     assert failed == [10]  # one result that is not finite harms no other

@@ -126,3 +126,13 @@ def test_a_wrong_mask_is_caught(cli, refused):
         }
         save_file(tensors, "b.safetensors", file.metadata())
     assert "attention_mask" in refused("verify", "b.safetensors")
+
+
+def test_the_limit_leaves_room_for_kernels_that_round_as_transformers_does(cli, monkeypatch):
+    from flux2_te.model.torch_ops import TorchOps
+
+    with monkeypatch.context() as patch:
+        patch.setattr("flux2_te.runtime.build.TorchOps", lambda config, **_: TorchOps(config))
+        flags = ("--model", "tiny", "--precision", "bf16", "--backend", "torch", "--max-length", 40)
+        cli("encode", "a", *flags)
+    assert cli("verify", "a.safetensors").code == 0
