@@ -131,14 +131,15 @@ def test_bad_options(refused, arguments, message):
 def test_a_failure_keeps_the_old_output(refused, own_qwen):
     Path("fox.npy").write_text("old")
     ref.edit_tensor(own_qwen, "model.layers.0.mlp.down_proj.weight", lambda w: w * 1e6)
-    message = refused("encode", "a", "--model", own_qwen, "-o", "fox.npy", "--dtype", "fp16")
+    flags = ("-o", "fox.npy", "--overwrite", "--dtype", "fp16")
+    message = refused("encode", "a", "--model", own_qwen, *flags)
     assert "overflows fp16; use --dtype" in message
     assert Path("fox.npy").read_text() == "old"
 
 
 def test_the_weights_are_not_an_output(refused, own_qwen):
     shard = ref.shard_of(own_qwen, "model.embed_tokens.weight")
-    assert "holds weights" in refused("encode", "a", "--model", "tiny", "-o", shard)
+    assert "is no embedding" in refused("encode", "a", "--model", "tiny", "-o", shard)
 
 
 def test_a_write_that_fails_midway_leaves_nothing(folder):

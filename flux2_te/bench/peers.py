@@ -49,7 +49,7 @@ def transformers_tokenizer(spec: Spec) -> Any:
     from transformers import PreTrainedTokenizerFast
 
     recipe = spec.recipe
-    prompt = "messages[1].content[0].text" if recipe.name == DEV.name else "messages[0].content"
+    prompt = "messages[1].content[0].text" if recipe.family == DEV.family else "messages[0].content"
     return PreTrainedTokenizerFast(
         tokenizer_object=spec.tokenize.copy(),
         pad_token=recipe.pad_token,
@@ -62,7 +62,7 @@ def diffusers_peer(spec: Spec, model: Any, tokenizer: Any) -> Encode:
     from diffusers import Flux2KleinPipeline, Flux2Pipeline
 
     embed = Flux2KleinPipeline._get_qwen3_prompt_embeds
-    if spec.recipe.name == DEV.name:
+    if spec.recipe.family == DEV.family:
         embed = Flux2Pipeline._get_mistral_3_small_prompt_embeds
 
     @torch.no_grad()

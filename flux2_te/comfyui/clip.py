@@ -66,6 +66,8 @@ class Clip(_Limited):
 
     def __init__(self, holder: Holder) -> None:
         self._recent, spec = Recent(holder), holder.spec
+        if spec.recipe.name not in _UNSUPPORTED:
+            raise Flux2TEError(f"ComfyUI needs the recipe klein or dev, not {spec.recipe.name}")
         model = "dev" if spec.recipe.name == "dev" else spec.config.published
         prefix = f"{_NAMES[model or 'klein-4b']}.transformer.model."
         weights = dict.fromkeys(

@@ -1,23 +1,22 @@
 """`flux2-te encode`."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import typer
 
 from flux2_te.commands.flags import flag, switch, with_model_flags
+from flux2_te.commands.inputs import Inputs
 from flux2_te.config.options import Options, check_choice
 from flux2_te.config.shapes import PUBLISHED
 from flux2_te.errors import Flux2TEError, need_extra, printable
 from flux2_te.exports.ai_toolkit import AI_TOOLKIT
-from flux2_te.jobs.export import TOOLS, Export, encode_export
+from flux2_te.jobs.export import TOOLS, encode_export
 from flux2_te.jobs.folder import encode_folder
 from flux2_te.jobs.stacked import encode_stacked
 from flux2_te.jobs.survey import Job, Workers
 from flux2_te.outputs.formats import FORMATS
-from flux2_te.prompts.prompt import Prompt
-from flux2_te.prompts.read import read_prompts
-from flux2_te.tokenizer.tokens import check_prompt
 
 
 def _workers(count: int | None, address: str | None, device: str) -> Workers | None:
@@ -39,10 +38,14 @@ def _workers(count: int | None, address: str | None, device: str) -> Workers | N
 def encode(
     options: Options,
     prompt: str | None = typer.Argument(None, metavar="PROMPT", help="One prompt, taken as it is."),
-    file: str | None = flag(
+    file: list[str] | None = flag(
         "PATH",
         "Prompts: a text file with one a line, - for stdin, a .csv, .tsv, .jsonl, .json "
-        "or .parquet table, or a folder of .txt captions.",
+        "or .parquet table, a .tar shard, or a folder of captions or shards. May be repeated.",
+    ),
+    trainer_config: Path | None = flag(
+        "FILE",
+        "Fill the caches that this musubi-tuner, ai-toolkit or SimpleTuner config asks for.",
     ),
     output: str | None = flag(
         "PATH",
@@ -58,9 +61,20 @@ def encode(
         "|".join(PUBLISHED), "For a trainer's names, where the model's shape does not say."
     ),
     trigger: str | None = flag("WORD", "ai-toolkit's trigger word."),
-    overwrite: bool = switch("--overwrite", "Replace cache files that the tool itself wrote."),
-    column: str | None = flag("NAME", "A table's prompts. By default prompt, caption or text."),
-    id_column: str | None = flag("NAME", "A table's ids. By default id or file_name; '' for none."),
+    overwrite: bool = switch(
+        "--overwrite", "Replace what is no embedding, the tool's own files, or another input's."
+    ),
+    check: bool = switch("--check", "Read the files in DIR/, and encode the damaged ones again."),
+    caption_ext: str | None = flag(
+        "ENDING", "Of caption files in folders and shards. By default txt."
+    ),
+    column: str | None = flag(
+        "NAME|N",
+        "A table's prompts, by number if it has no header. By default prompt, caption or text.",
+    ),
+    id_column: str | None = flag(
+        "NAME|N", "A table's ids. By default id or file_name; '' for none."
+    ),
     encoding: str = flag("NAME", "Of input files that have no BOM.", default="utf-8"),
     on_long: str = flag("warn|error", "What to do about prompts that get cut.", default="warn"),
     dry_run: bool = switch("--dry-run", "Print counts, lengths and disk use; write nothing."),
@@ -81,40 +95,44 @@ def encode(
         check_choice("--format", format, [*FORMATS, *TOOLS])
     if arch is not None:
         check_choice("--arch", arch, PUBLISHED)
-    tool, images = TOOLS.get(format or ""), bool(file and os.path.isdir(file))  # noqa: PTH112
-    if tool is AI_TOOLKIT and not images:
+    inputs = Inputs(prompt, file or [], column, id_column, encoding, caption_ext, trigger)
+    tool = TOOLS.get(format or "")
+    if tool is AI_TOOLKIT and not inputs.are_folders and not trainer_config:
         raise Flux2TEError("--format ai-toolkit needs --file with the folder of images")
-    if tool is AI_TOOLKIT and output is None:
-        output = file
     folder = output and (output.endswith(("/", os.sep)) or os.path.isdir(output))  # noqa: PTH112
+    folder = folder or (tool is AI_TOOLKIT and not output)
     for name, given, needs, met in (
         ("--prune", prune, "a folder: -o DIR/", folder),
+        ("--check", check, "a folder: -o DIR/", folder),
         ("--workers", workers is not None, "a folder: -o DIR/", folder),
         ("--ray-address", ray_address is not None, "a folder: -o DIR/", folder),
         ("--trigger", trigger is not None, "--format ai-toolkit", tool is AI_TOOLKIT),
         ("--arch", arch, "a tool's --format", tool),
-        ("--overwrite", overwrite, "a tool's --format", tool),
+        ("--overwrite", overwrite, "a tool's --format or -o FILE", tool or (output and not folder)),
     ):
-        if given and not met:
+        if given and not (met or trainer_config):
             raise Flux2TEError(f"{name} needs {needs}")
     spread = _workers(workers, ray_address, options.device)
+    job = Job([], options, format, on_long, dry_run, spread, overwrite, prune, check)
 
-    if prompt is not None and file is None:
-        check_prompt(prompt, "the prompt")
-        prompts = [Prompt("0", prompt, "the prompt")]
-    elif file is None or prompt is not None:
-        raise Flux2TEError("give either one PROMPT or --file")
-    elif tool and tool.read_folder and images:
-        prompts = tool.read_folder(file, trigger)
+    written: list[Path | None]
+    if trainer_config:
+        export = inputs.trainers_export(trainer_config, format, output, arch)
+        if export.arch and options.model is None and not os.environ.get("FLUX2_TE_MODEL"):
+            job = replace(job, options=replace(options, model=export.arch))
+        encode_export(job, export)
+        written = list(export.caches)
+    elif tool and folder:
+        encode_export(job, export := inputs.export(tool, output, arch))
+        written = list(export.caches)
+    elif output and folder:
+        encode_folder(replace(job, prompts=inputs.read(tool)), Path(output))
+        written = [Path(output)]
     else:
-        prompts = read_prompts(file, column, id_column, encoding)
-    job = Job(prompts, options, format, on_long, dry_run, spread)
-    path = None if output is None else Path(output)
-    if path and folder and tool:
-        encode_export(job, Export(tool, path, arch, overwrite, prune))
-    elif path and folder:
-        encode_folder(job, path, prune)
-    else:
-        path = encode_stacked(job, path, prompts[0].text if file is None else Path(file).stem)
-    if not dry_run:
-        print(printable(str(path)))
+        job, path = (
+            replace(job, prompts=inputs.read(tool)),
+            None if output is None else Path(output),
+        )
+        written = [encode_stacked(job, path, Path(file[0]).stem if file else str(prompt))]
+    for each in () if dry_run else written:
+        print(printable(str(each)))

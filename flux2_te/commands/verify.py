@@ -8,6 +8,7 @@ import typer
 from flux2_te.commands.flags import with_model_flags
 from flux2_te.config.options import Options, join_taps
 from flux2_te.errors import Flux2TEError, printable, warn
+from flux2_te.outputs.checksums import refuse_damaged
 from flux2_te.outputs.stored import StoredEmbeddings, open_embeddings
 from flux2_te.runtime.start import settle_precision
 from flux2_te.spec import Spec, resolve
@@ -63,6 +64,8 @@ def verify(
         raise Flux2TEError(
             f"{file} is not a .safetensors file from flux2-te, which has its prompts"
         )
+    if stored:
+        refuse_damaged(stored)
     spec = _spec_of(stored, options) if stored else resolve(options, local=True)
 
     from flux2_te.verify.compare import encode_once, judge

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -88,8 +88,11 @@ DEV = Recipe(
     layout=padded_left,
     removes="[IMG]",
 )
+DEV_SIMPLETUNER = replace(  # its system message has a space for the line break
+    DEV, name="dev-simpletuner", pipelines="(?!)", before=DEV.before.replace("\n", " ")
+)
 
-RECIPES = {recipe.name: recipe for recipe in (KLEIN, DEV)}
+RECIPES = {recipe.name: recipe for recipe in (KLEIN, DEV, DEV_SIMPLETUNER)}
 _UNASKED = {"qwen3": KLEIN, "mistral": DEV}  # for a checkpoint that names no pipeline
 
 

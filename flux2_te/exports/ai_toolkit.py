@@ -3,59 +3,89 @@
 import base64
 import hashlib
 import json
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from flux2_te.exports.captions import as_text_mode_reads, captioned_images
-from flux2_te.exports.tool import Tool
+from flux2_te.exports.tool import MISTRAL_3_1, Tool
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.formats import lone_tensor_header
 from flux2_te.prompts.prompt import Collector, Prompt
 
 _IMAGES = (".jpg", ".jpeg", ".png", ".webp")
-_ARCHITECTURES = {"klein-4b": "flux2_klein_4b", "klein-9b": "flux2_klein_9b", "dev": "flux2"}
-_DROPOUT = " (dropout)"  # ends the id of an image's second prompt
+ARCHITECTURES = {"klein-4b": "flux2_klein_4b", "klein-9b": "flux2_klein_9b", "dev": "flux2"}
 
 
-def _caption(text: str, trigger: str) -> str:
-    """Its own quirks included: nothing is stripped, and every comma gains a space."""
-    caption = text.replace(",", ", ").replace("[name]", trigger).replace("[trigger]", trigger)
-    return f"{trigger} {caption}" if trigger.strip() and trigger not in caption else caption
+@dataclass(frozen=True)
+class Rules:
+    """A dataset's settings. By default, the files that most configs ask for."""
+
+    ending: str
+    trigger: str | None
+    default: str | None = None  # for an image with no caption, or a blank one
+    regularises: bool = False
+    dropout: bool = True
+    preserved: str | None = None  # the class that takes the trigger's place in a second caption
+    follows_links: bool = True
+
+    def _with_trigger(self, text: str) -> str:
+        """Its own quirks included: nothing is stripped, and every comma gains a space."""
+        trigger = self.trigger or ""
+        caption = text.replace(",", ", ").replace("[name]", trigger).replace("[trigger]", trigger)
+        missing = trigger.strip() and trigger not in caption and not self.regularises
+        return f"{trigger} {caption}" if missing else caption
+
+    def captions(self, text: str) -> list[str]:
+        text = text if text.strip() or self.default is None else self.default
+        captions = [self._with_trigger(each) for each in [text] + [""] * self.dropout]
+        if self.preserved is not None and self.trigger is not None:
+            captions += [caption.replace(self.trigger, self.preserved) for caption in captions]
+        return list(dict.fromkeys(captions))
 
 
-def _read_folder(source: str, trigger: str | None) -> list[Prompt]:
+def read_images(root: Path, rules: Rules) -> list[Prompt]:
+    """Each prompt's id is its image's path, which several share."""
+
     def wanted(image: Path) -> bool:
-        return image.suffix.lower() in _IMAGES and (source / image).parent.name != "_controls"
-
-    found = Collector()
-    for image, text in captioned_images(Path(source), wanted, found):
-        caption, dropped = (
-            _caption(t, trigger or "") for t in (as_text_mode_reads(text or ""), "")
+        linked = not rules.follows_links and any(
+            (root / p).is_symlink() for p in image.parents[:-1]
         )
-        found.add(caption, str(source / image), image.as_posix())
-        if dropped != caption:
-            found.add(dropped, str(source / image), image.as_posix() + _DROPOUT)
-    return found.finish(source, "images")
+        controls = (root / image).parent.name == "_controls"
+        return image.suffix.lower() in _IMAGES and not (controls or linked)
+
+    found, ids = Collector(), []
+    for image, text in captioned_images(root, rules.ending, wanted, found, rules.default is None):
+        for caption in rules.captions(as_text_mode_reads(text or "")):
+            found.add(caption, str(root / image))
+            ids.append(image.as_posix())
+    prompts = found.finish(str(root), "images")
+    return [prompt._replace(id=id) for prompt, id in zip(prompts, ids, strict=True)]
+
+
+def _read_folder(root: Path, ending: str, trigger: str | None) -> list[Prompt]:
+    return read_images(root, Rules(ending, trigger))
 
 
 def _place(prompts: list[Prompt], arch: str) -> list[tuple[str, Prompt]]:
-    placed = []
+    placed: dict[str, Prompt] = {}
     for prompt in prompts:
         key = {
             "caption": prompt.text,
-            "text_embedding_space_version": _ARCHITECTURES[arch],
+            "text_embedding_space_version": ARCHITECTURES[arch],
             "text_embedding_version": 1,
         }
         digest = hashlib.md5(json.dumps(key, sort_keys=True).encode(), usedforsecurity=False)
         code = base64.urlsafe_b64encode(digest.digest()).decode().rstrip("=")
-        image = PurePosixPath(prompt.id.removesuffix(_DROPOUT))
-        placed.append(
-            (str(image.parent / "_t_e_cache" / f"{image.stem}_{code}.safetensors"), prompt)
-        )
-    return placed
+        image = PurePosixPath(prompt.id)
+        name = image.parent / "_t_e_cache" / f"{image.stem}_{code}.safetensors"
+        placed.setdefault(str(name), prompt)
+    return list(placed.items())
 
 
 def _serialize(contents: Contents, data: memoryview, arch: str) -> list[bytes | memoryview]:
     return [lone_tensor_header(contents, "text_embed", contents.shape), data]
 
 
-AI_TOOLKIT = Tool("ai-toolkit", _read_folder, _place, _serialize, needs_arch=True)
+AI_TOOLKIT = Tool(
+    "ai-toolkit", _read_folder, _place, _serialize, needs_arch=True, dev_weights=MISTRAL_3_1
+)

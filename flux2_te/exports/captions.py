@@ -1,43 +1,58 @@
-"""Images and their sidecars, read as trainers read them: as UTF-8, with nothing forgiven."""
+"""Images and their caption files, read as trainers read them: as UTF-8, with nothing forgiven."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
-from flux2_te.errors import Flux2TEError, warn
+from flux2_te.errors import Flux2TEError
 from flux2_te.prompts.prompt import Collector
-from flux2_te.prompts.sidecars import check_caption_file, folders, warn_of_bare_images
+from flux2_te.prompts.sidecars import (
+    check_caption_size,
+    files_in,
+    no_captions,
+    note_ending,
+    other_endings,
+    warn_of_bare_images,
+)
+
+Captioned = list[tuple[Path, str | None]]
 
 
 def captioned_images(
-    root: Path, wanted: Callable[[Path], bool], found: Collector
-) -> Iterator[tuple[Path, str | None]]:
-    """Each wanted image, relative to `root`, with its sidecar's text or None if it has none."""
-    bare, marked = [], []
-    for image in (path for files in folders(root, found) for path in files):
-        if not wanted(relative := image.relative_to(root)):
-            continue
-        sidecar = image.with_suffix(".txt")
-        if not sidecar.exists():
-            bare.append(image)
-            yield relative, None
-            continue
-        try:
-            check_caption_file(sidecar)
-            text = sidecar.read_bytes().decode()
-        except UnicodeDecodeError as error:
-            line = error.object.count(b"\n", 0, error.start) + 1
-            found.problem(f"{sidecar}, line {line}: the trainer reads only UTF-8; save it as that")
-        except (OSError, Flux2TEError) as error:
-            found.problem(str(error))
-        else:
-            marked += [sidecar] * text.startswith("\ufeff")
-            yield relative, text
+    root: Path, ending: str, wanted: Callable[[Path], bool], found: Collector, needed: bool = True
+) -> Captioned:
+    """Each wanted image, relative to `root`, with its caption file's text or None if it has none.
+
+    Where caption files are not `needed`, a folder with none of any ending is no error.
+    """
+    files, images = files_in(root, found), Captioned()
+    for image in (path for path in files if wanted(path.relative_to(root))):
+        sidecar = image.with_name(image.stem + ending)
+        text = _read(sidecar, found) if sidecar.exists() else None
+        images.append((image.relative_to(root), text))
+    bare, others = (
+        [root / image for image, text in images if text is None],
+        other_endings(files, ending),
+    )
+    if images and len(bare) == len(images) and (needed or others):
+        raise no_captions(root, ending, (path.suffix for path in files))
+    note_ending(ending, others, found)
     warn_of_bare_images(bare)
-    if marked:
-        warn(
-            f"captions that begin with a BOM ({len(marked):,}), such as {marked[0]}: "
-            "the trainer takes it for part of the text, so it is encoded too"
-        )
+    return images
+
+
+def _read(sidecar: Path, found: Collector) -> str:
+    text = ""
+    try:
+        check_caption_size(sidecar, sidecar.stat().st_size, sidecar.is_file())
+        text = sidecar.read_bytes().decode()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        found.problem(f"{sidecar}, line {line}: the trainer reads only UTF-8; save it as that")
+    except (OSError, Flux2TEError) as error:
+        found.problem(str(error))
+    if text.startswith("\ufeff"):
+        found.doubt(str(sidecar), "the trainer takes its BOM for text, so that is encoded too")
+    return text
 
 
 def as_text_mode_reads(text: str) -> str:

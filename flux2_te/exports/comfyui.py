@@ -22,4 +22,4 @@ def _serialize(contents: Contents, data: memoryview, arch: str) -> list[bytes | 
     return [*CONDITIONING.preamble(contents), data]
 
 
-COMFYUI = Tool("comfyui", None, _place, _serialize)
+COMFYUI = Tool("comfyui", None, _place, _serialize, names_by_id=True)

@@ -7,6 +7,7 @@ from flux2_te.exports.captions import as_text_mode_reads, captioned_images
 from flux2_te.exports.tool import Tool
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.formats import lone_tensor_header
+from flux2_te.prompts.kinds import IMAGES
 from flux2_te.prompts.prompt import Collector, Prompt
 
 _IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl")
@@ -17,22 +18,22 @@ _ARCHITECTURES = {
 }
 
 
-def _read_folder(source: str, trigger: str | None) -> list[Prompt]:
+def read_images(root: Path, ending: str, trigger: str | None = None) -> list[Prompt]:
     def wanted(image: Path) -> bool:
         return len(image.parts) == 1 and image.suffix.lower() in _IMAGES
 
     found = Collector()
-    for image, text in captioned_images(Path(source), wanted, found):
+    for image, text in captioned_images(root, ending, wanted, found):
         if text is not None:
-            found.add(as_text_mode_reads(text).strip(), str(source / image), image.name)
-    return found.finish(source, "captioned images at its top level")
+            found.add(as_text_mode_reads(text).strip(), str(root / image), image.name)
+    return found.finish(str(root), "captioned images at its top level")
 
 
 def _place(prompts: list[Prompt], arch: str) -> list[tuple[str, Prompt]]:
     placed = []
     for prompt in prompts:
         image = PureWindowsPath(prompt.id)  # it splits at either kind of slash
-        if image.suffix.lower() not in _IMAGES:
+        if image.suffix.lower() not in IMAGES:
             raise Flux2TEError(
                 f"{prompt.where}: musubi names its files after images, and the id {prompt.id!r} is "
                 "none. Pass a folder of images, or a table with --id-column image_path"
@@ -50,4 +51,13 @@ def _serialize(contents: Contents, data: memoryview, arch: str) -> list[bytes | 
     return [lone_tensor_header(contents, "ctx_vec_bfloat16", contents.shape[1:], theirs), data]
 
 
-MUSUBI = Tool("musubi", _read_folder, _place, _serialize, dtypes=("bf16",), needs_arch=True)
+MUSUBI = Tool(
+    "musubi",
+    read_images,
+    _place,
+    _serialize,
+    ("bf16",),
+    needs_arch=True,
+    names_by_id=True,
+    keeps_using_files=True,
+)

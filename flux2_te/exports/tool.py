@@ -2,19 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from flux2_te.outputs.contents import Contents
 from flux2_te.prompts.prompt import Prompt
+
+MISTRAL_3_1 = "mistralai/Mistral-Small-3.1-24B-Instruct-2503"
 
 
 @dataclass(frozen=True)
 class Tool:
     name: str
-    # The captions of a folder of images, given the trigger word. Ids are the images' paths.
-    read_folder: Callable[[str, str | None], list[Prompt]] | None
+    # The captions of a folder of images, given their ending and the trigger word.
+    read_folder: Callable[[Path, str, str | None], list[Prompt]] | None
     # The prompts that get a file, each with that file's path under the output, given the model.
     place: Callable[[list[Prompt], str], list[tuple[str, Prompt]]]
     # One prompt's file, given its embedding's bytes and the model.
     serialize: Callable[[Contents, memoryview, str], list[bytes | memoryview]]
     dtypes: tuple[str, ...] = ("bf16", "fp16", "fp32")
     needs_arch: bool = False
+    names_by_id: bool = False  # so that two inputs can claim one name
+    keeps_using_files: bool = False  # whose captions have gone
+    dev_weights: str = ""  # what it loads for dev, if that is not dev's own encoder
+    dev_recipe: str = "dev"

@@ -1,27 +1,26 @@
-"""Prompts to another program's cache, encoding only what is missing or stale."""
+"""Prompts to another program's caches, encoding only what is missing or stale."""
 
-import os
-import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from flux2_te.config.options import check_choice
-from flux2_te.errors import Flux2TEError, log
+from flux2_te.config.recipes import RECIPES
+from flux2_te.errors import Flux2TEError, log, warn
 from flux2_te.exports.ai_toolkit import AI_TOOLKIT
 from flux2_te.exports.comfyui import COMFYUI
 from flux2_te.exports.musubi import MUSUBI
 from flux2_te.exports.simpletuner import SIMPLETUNER
 from flux2_te.exports.tool import Tool
+from flux2_te.jobs.cache import Cache, by_name
 from flux2_te.jobs.run import FILE_OVERHEAD, running
 from flux2_te.jobs.survey import Job, Survey
 from flux2_te.jobs.writer import Destination, Task, settings_of
-from flux2_te.outputs.atomic import naming_errors, remove_partials
+from flux2_te.outputs.checksums import Findings
 from flux2_te.outputs.contents import Contents
-from flux2_te.outputs.directory import file_names
-from flux2_te.outputs.journal import Journal, write_noted
-from flux2_te.prompts.prompt import Collector, Prompt
+from flux2_te.outputs.journal import write_noted
+from flux2_te.prompts.prompt import Prompt
 from flux2_te.spec import Spec, resolve
 
 TOOLS = {tool.name: tool for tool in (MUSUBI, AI_TOOLKIT, SIMPLETUNER, COMFYUI)}
@@ -31,104 +30,128 @@ _COPIES = 16  # files from one encoding of a text; more would keep one writer th
 @dataclass(frozen=True)
 class Export:
     tool: Tool
-    root: Path
+    caches: Mapping[Path, Sequence[Prompt]]
     arch: str | None
-    overwrite: bool
-    prune: bool
+    arch_from: str = "--arch"
 
 
 def _architecture(spec: Spec, export: Export) -> str:
     published, name = spec.config.published, spec.checkpoint.name
     if published and export.arch not in (None, published):
-        raise Flux2TEError(f"--arch {export.arch}: {name} has the shape of {published}")
+        raise Flux2TEError(f"{export.arch_from} {export.arch}: {name} has the shape of {published}")
     if export.tool.needs_arch and not (published or export.arch):
         raise Flux2TEError(f"{name} has the shape of no FLUX.2 encoder; name one with --arch")
     return published or export.arch or ""
 
 
-def _by_name(placed: Sequence[tuple[str, Prompt]]) -> dict[str, Prompt]:
-    found, first = Collector(), dict[str, Prompt]()
-    for name, prompt in placed:
-        other = first.setdefault(name if sys.platform == "linux" else name.casefold(), prompt)
-        if other is not prompt:
-            found.problem(f"{other.where} and {prompt.where} would both be stored as {name}")
-        elif len(os.fsencode(name.rpartition("/")[2])) > 255 or "\0" in name:
-            found.problem(f"{prompt.where}: {name[:40]!r} is too long or cannot be a file's name")
-    found.raise_problems("the input")
-    return dict(placed)
+def _with_tools_dev(spec: Spec, tool: Tool, caches: list[Cache], digests: dict[str, str]) -> Spec:
+    """Its own template, unless another was asked for or the cache was made with dev's."""
+    if spec.recipe.preset != "dev":
+        return spec
+    if tool.dev_weights and tool.dev_weights.partition("/")[2] not in spec.checkpoint.name:
+        warn(
+            f"for dev, {tool.name} itself loads {tool.dev_weights}, whose weights are not those "
+            "of FLUX.2 [dev]'s own encoder. To match what it encodes itself, pass that as --model"
+        )
+    if spec.options.recipe or spec.recipe.name == tool.dev_recipe:
+        return spec
+    if any(cache.holds_any(settings_of(spec, digests)) for cache in caches):
+        warn(
+            f"this cache keeps diffusers' system message, which is not quite {tool.name}'s; "
+            f"--recipe {tool.dev_recipe} encodes it again with that one"
+        )
+        return spec
+    if spec.service:
+        raise Flux2TEError(f"{tool.name} needs a service with --recipe {tool.dev_recipe}")
+    return spec.variant(spec.tokenize.limit, replace(RECIPES[tool.dev_recipe], taps=spec.taps))
 
 
 def _store(
-    tool: Tool, arch: str, root: Path, task: Task, contents: Contents, data: memoryview
+    tool: Tool,
+    arch: str,
+    roots: list[str],
+    _: Path,
+    task: Task,
+    contents: Contents,
+    data: memoryview,
 ) -> None:
+    """Each name is a whole path, and belongs to the first of `roots` that it begins with."""
     parts = tool.serialize(contents, data, arch)
-    for name in task.names:
-        write_noted(root, tool.name, name, task.key, parts)
+    for path, source in zip(task.names, task.sources, strict=True):
+        root = next(root for root in roots if path.startswith(root))
+        write_noted(Path(root), tool.name, path.removeprefix(root), task.key, source, parts)
+
+
+def _prefix(cache: Cache) -> str:
+    return cache.root.absolute().as_posix() + "/"
+
+
+def _tasks(caches: list[Cache], tokens: Mapping[str, int]) -> list[Task]:
+    sharing: dict[tuple[str, str], list[tuple[str, str]]] = {}
+    for cache in caches:
+        prefix = _prefix(cache)
+        for name in cache.todo:
+            files = sharing.setdefault((cache.prompts[name].text, cache.keys[name]), [])
+            files.append((prefix + name, cache.source(name)))
+    return [
+        Task(text, tokens[text], [name for name, _ in some], key, [source for _, source in some])
+        for (text, key), files in sharing.items()
+        for some in (files[first : first + _COPIES] for first in range(0, len(files), _COPIES))
+    ]
 
 
 def encode_export(job: Job, export: Export) -> None:
-    tool, root, dtype = export.tool, export.root, job.options.dtype or "bf16"
+    tool, dtype = export.tool, job.options.dtype or "bf16"
     check_choice(f"--dtype for {tool.name}", dtype, tool.dtypes)
+    if job.workers and job.workers.address and len(export.caches) > 1:
+        raise Flux2TEError(
+            "--ray-address takes one cache folder at a time, and this job has several"
+        )
     spec = resolve(replace(job.options, dtype=dtype))
     arch = _architecture(spec, export)
-    prompts = _by_name(tool.place(list(job.prompts), arch))
-    with running(job, spec, root) as (spec, executor):
-        journal = Journal(root, tool.name)
-        settings = settings_of(spec, journal.weights)
-        texts = [prompt.text for prompt in prompts.values()]
-        keys = dict(zip(prompts, file_names(settings, texts, ""), strict=True))
-        todo = [name for name in prompts if journal.ours.get(name) != keys[name]]
-        theirs = [
-            name for name in todo if name not in journal.ours and os.path.lexists(root / name)
-        ]
-        if theirs and not export.overwrite:
-            raise Flux2TEError(
-                f"files that flux2-te did not write are in the way ({len(theirs):,}), such as "
-                f"{root / theirs[0]}; --overwrite replaces them"
-            )
+    placed = {root: by_name(tool.place(list(some), arch)) for root, some in export.caches.items()}
+    with running(job, spec, *placed) as (spec, executor):
+        caches = [Cache(tool, root, prompts) for root, prompts in placed.items()]
+        digests = {k: v for cache in caches for k, v in cache.journal.weights.items()}
+        spec = _with_tools_dev(spec, tool, caches, digests)
+        settings, findings = settings_of(spec, digests), Findings() if job.check else None
+        for cache in caches:
+            cache.journal.weights = digests
+            cache.settle(settings, job.overwrite, findings)
+        if findings:
+            findings.report()
 
-        distinct = list(dict.fromkeys(texts))
+        prompts = [prompt for cache in caches for prompt in cache.prompts.values()]
+        distinct = list(dict.fromkeys(prompt.text for prompt in prompts))
         tokens = dict(zip(distinct, spec.tokenize.count(distinct), strict=True))
-        stale = journal.ours.keys() & todo
-        one = Contents(spec)
-        needed = len(todo) * (one.prompt_bytes + FILE_OVERHEAD + 8 * one.shape[1])
-        needed -= sum((root / name).stat().st_size for name in stale)
-        listed = replace(job, prompts=list(prompts.values()))
-        if not Survey(
-            listed, [tokens[t] for t in texts], len(todo), max(needed, 0), root
-        ).approve():
+        one, count = Contents(spec), sum(len(cache.todo) for cache in caches)
+        each = one.prompt_bytes + FILE_OVERHEAD + 8 * one.shape[1]
+        needs = {c.root: max(len(c.todo) * each - c.size(c.stale), 0) for c in caches}
+        unlisted = [cache.root / name for cache in caches for name in cache.unlisted]
+        counts = [tokens[prompt.text] for prompt in prompts]
+        survey = Survey(replace(job, prompts=prompts), counts, count, needs, unlisted)
+        if not survey.approve():
             return
 
-        sharing: dict[str, list[str]] = {}
-        for name in todo:
-            sharing.setdefault(prompts[name].text, []).append(name)
-        tasks = [
-            Task(text, tokens[text], names[first : first + _COPIES], keys[names[0]])
-            for text, names in sharing.items()
-            for first in range(0, len(names), _COPIES)
-        ]
-        unlisted = journal.ours.keys() - prompts.keys()
-        folders = {(root / name).parent for name in todo} - {root}  # that one is ready
-
         def begin() -> None:
-            # Stale files go first, so that the tool cannot find one after an interrupted job.
-            for name in stale | (unlisted if export.prune else set()):
-                journal.delete(name)
-            journal.save()
-            for folder in folders:
-                with naming_errors(folder):
-                    folder.mkdir(parents=True, exist_ok=True)
-                    remove_partials(folder)
+            for cache in caches:
+                cache.begin(job.prune)
 
-        if tasks:
-            to = Destination(root, partial(_store, tool, arch), settings, journal.weights)
-            executor.encode(spec, to, tasks, begin)
-            journal.gather()
+        if tasks := _tasks(caches, tokens):
+            store = partial(_store, tool, arch, sorted(map(_prefix, caches), key=len, reverse=True))
+            executor.encode(
+                spec, Destination(caches[0].root, store, settings, digests), tasks, begin
+            )
+            for cache in caches:
+                cache.journal.gather()
         else:
             begin()
-    log.info(
-        f"{len(prompts):,} files: {len(todo):,} written, {len(prompts) - len(todo):,} already there"
-    )
-    if unlisted:
-        what = f"{len(unlisted):,} files of earlier jobs"
-        log.info(f"deleted {what}" if export.prune else f"{what} are unused; --prune deletes them")
+    log.info(f"{len(prompts):,} files: {count:,} written, {len(prompts) - count:,} already there")
+    if unlisted and job.prune:
+        log.info(f"deleted {len(unlisted):,} files of earlier jobs")
+    elif unlisted:
+        harm = f" {tool.name} goes on training with them;" * tool.keeps_using_files
+        warn(
+            f"files of earlier jobs have no caption in this one ({len(unlisted):,}), such as "
+            f"{unlisted[0]}.{harm} --prune deletes them"
+        )

@@ -10,19 +10,22 @@ from flux2_te.jobs.run import FILE_OVERHEAD, running
 from flux2_te.jobs.survey import Job, Survey
 from flux2_te.jobs.writer import Destination, Task, settings_of
 from flux2_te.outputs.atomic import PendingFile, naming_errors
+from flux2_te.outputs.checksums import Findings, checksum
 from flux2_te.outputs.contents import Contents
-from flux2_te.outputs.directory import Directory, file_names
+from flux2_te.outputs.directory import Directory, checksums_in, file_names
 from flux2_te.outputs.formats import FORMATS, Format
 from flux2_te.spec import resolve
 
 
 def _store(kind: Format, root: Path, task: Task, contents: Contents, data: memoryview) -> None:
     path = root / task.names[0]
+    parts: list[bytes | memoryview] = [*kind.preamble(contents), data]
     with naming_errors(path), PendingFile(path) as pending:
-        pending.file.writelines([*kind.preamble(contents), data])
+        pending.file.writelines(parts)
+        checksums_in(root).add([path.name, checksum(parts)])
 
 
-def encode_folder(job: Job, root: Path, prune: bool) -> None:
+def encode_folder(job: Job, root: Path) -> None:
     kind = FORMATS[job.format or "safetensors"]
     options = replace(job.options, dtype=kind.choose_dtype(job.options.dtype))
     with running(job, resolve(options), root) as (spec, executor):
@@ -37,24 +40,35 @@ def encode_folder(job: Job, root: Path, prune: bool) -> None:
         intact = folder.intact(set(tokens), stored)
         new = [name for name in texts if name not in tokens]
         tokens.update(zip(new, spec.tokenize.count([texts[name] for name in new]), strict=True))
-        unsure = (name for name in texts if name not in intact)
-        todo = _unfinished(folder, unsure, stored, kind, data_bytes)
+        damaged = _damaged(folder, stored.intersection(texts)) if job.check else set()
+        unsure = (name for name in texts if name not in intact and name not in damaged)
+        wrong = damaged.union(_unfinished(folder, unsure, stored, kind, data_bytes))
+        todo = [name for name in texts if name in wrong]
+        unlisted = [root / name for name in sorted(folder.claimed(stored.difference(texts)))]
+        unlisted = [p for p in unlisted if FORMATS[p.suffix[1:]].data_size(str(p)) is not None]
 
         needed = len(todo) * (data_bytes + FILE_OVERHEAD)
         needed += sum(len(texts[name].encode()) for name in todo)
         needed += sum(len(prompt.text.encode()) + 200 for prompt in job.prompts)  # the manifest
-        if not Survey(job, [tokens[name] for name in names], len(todo), needed, root).approve():
+        survey = Survey(job, [tokens[name] for name in names], len(todo), {root: needed}, unlisted)
+        if not survey.approve():
             return
+        (disk,) = survey.disks
 
         def begin() -> None:
             record.complete = False
             folder.save_record()
+            if disk.needed > disk.free:  # otherwise they stay until the job has succeeded
+                _delete(unlisted)
             folder.claim(todo)
+            kept = stored - wrong
+            checksums_in(root).save(row for row in checksums_in(root).read()[1] if row[0] in kept)
 
         if todo:
             tasks = [Task(texts[name], tokens[name], (name,)) for name in todo]
             destination = Destination(root, partial(_store, kind), record.settings, record.weights)
             executor.encode(spec, destination, tasks, begin)
+            checksums_in(root).gather()
         folder.finish(
             {
                 "id": prompt.id,
@@ -69,7 +83,22 @@ def encode_folder(job: Job, root: Path, prune: bool) -> None:
             f"{len(names):,} prompts: {len(todo):,} encoded, {len(texts) - len(todo):,} "
             f"already there, {len(names) - len(texts):,} duplicates"
         )
-        _tidy([root / name for name in folder.claimed(stored.difference(texts))], prune)
+        what = f"{len(unlisted):,} files of earlier jobs ({size_text(disk.prunable)})"
+        if unlisted and job.prune:
+            _delete(unlisted)
+            log.info(f"deleted {what}")
+        elif unlisted:
+            log.info(f"{what} are not in the manifest; --prune deletes them")
+
+
+def _damaged(folder: Directory, names: set[str]) -> set[str]:
+    sums = {name: set[str]() for name in sorted(folder.claimed(names))}
+    for name, *known in checksums_in(folder.root).read()[1]:
+        sums.get(name, set()).update(known)
+    findings = Findings()
+    bad = findings.check({folder.root / name: known for name, known in sums.items()})
+    findings.report()
+    return {path.name for path in bad}
 
 
 def _unfinished(
@@ -84,18 +113,13 @@ def _unfinished(
             raise Flux2TEError(
                 f"{folder.root / name} is not a file that flux2-te wrote. "
                 "It will not be overwritten: move it away"
+                + ", or pass --check if it is one of ours that was damaged"
+                * (name in ours)
             )
     return todo
 
 
-def _tidy(unlisted: list[Path], prune: bool) -> None:
-    ours = [path for path in unlisted if FORMATS[path.suffix[1:]].data_size(str(path)) is not None]
-    if not ours:
-        return
-    what = f"{len(ours):,} files of earlier jobs ({size_text(sum(p.stat().st_size for p in ours))})"
-    for path in ours if prune else ():
+def _delete(paths: list[Path]) -> None:
+    for path in paths:
         with naming_errors(path):
-            path.unlink()
-    log.info(
-        f"deleted {what}" if prune else f"{what} are not in the manifest; --prune deletes them"
-    )
+            path.unlink(missing_ok=True)

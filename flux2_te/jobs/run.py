@@ -36,8 +36,8 @@ class Executor:
 
 
 @contextmanager
-def running(job: Job, spec: Spec, root: Path) -> Iterator[tuple[Spec, Executor]]:
-    """Settles the precision and holds the folder. Workers have stopped before it is let go."""
+def running(job: Job, spec: Spec, *roots: Path) -> Iterator[tuple[Spec, Executor]]:
+    """Settles the precision and holds the folders. Workers have stopped before they are let go."""
     executor = Executor()
     with ExitStack() as folder, ExitStack() as workers:
         if job.workers and spec.service:
@@ -47,6 +47,6 @@ def running(job: Job, spec: Spec, root: Path) -> Iterator[tuple[Spec, Executor]]
 
             executor = Driver(job.workers, workers)
         spec = spec.using(precision=executor.precision(spec))
-        if not job.dry_run:
+        for root in () if job.dry_run else roots:
             folder.enter_context(locked(root))
         yield spec, executor

@@ -5,14 +5,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from flux2_te.checkpoint.shard import read_shard
 from flux2_te.errors import Flux2TEError
 from flux2_te.jobs.progress import progress
 from flux2_te.jobs.survey import Job, Survey
 from flux2_te.outputs.atomic import naming_errors, open_output, open_unused_name
+from flux2_te.outputs.checksums import checksum, of_embeddings
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.formats import CONDITIONING, FORMATS, Format
-from flux2_te.outputs.stored import EMBEDDING_NAMES
+from flux2_te.outputs.replacing import refuse_replacing_others
 from flux2_te.runtime.start import start_pipeline
 from flux2_te.spec import resolve
 
@@ -32,33 +32,26 @@ def _format_of(output: Path | None, job: Job) -> Format:
     return FORMATS[name]
 
 
-def _refuse_replacing_weights(output: Path) -> None:
-    try:
-        names = read_shard(output) if output.is_file() else {}
-    except (OSError, Flux2TEError):
-        return  # no tensors would be lost
-    if names and not names.keys() & EMBEDDING_NAMES:
-        raise Flux2TEError(f"-o {output} holds weights or other tensors, and is not replaced")
-
-
 def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | None:
     """Write `output`, or a new file named after `name_after`, and return its path."""
     kind = _format_of(output, job)
     dtype = kind.choose_dtype(job.options.dtype)
     options, texts = replace(job.options, dtype=dtype), [prompt.text for prompt in job.prompts]
-    if output:
-        _refuse_replacing_weights(output)
     with ExitStack() as stack:
         if not job.dry_run:  # first, so that a path that cannot be written costs no download
             opened = open_output(output) if output else open_unused_name(name_after, kind.suffix)
-            path, file = stack.enter_context(opened).path, opened.file
+            pending = stack.enter_context(opened)
+            path, file = pending.path, pending.file
         elif output and (output.is_dir() or not output.parent.is_dir()):
             raise Flux2TEError(f"cannot write {output}: it is no file in an existing folder")
         spec = resolve(options)
-        contents = Contents(spec, texts, spec.tokenize.count(texts))
+        if output and not job.overwrite:
+            refuse_replacing_others(output, spec)
+        sums = [""] * len(texts)
+        contents = Contents(spec, texts, spec.tokenize.count(texts), of_embeddings(sums))
         needed = len(next(kind.preamble(contents))) + kind.data_bytes(contents)
         folder = output.parent if output else Path()
-        if not Survey(job, contents.token_counts, len(texts), needed, folder).approve():
+        if not Survey(job, contents.token_counts, len(texts), {folder: needed}).approve():
             return None
 
         spec, encode = start_pipeline(spec, len(texts))
@@ -67,10 +60,16 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
         begin, turn = file.tell(), threading.Lock()
 
         def write(number: int, data: memoryview) -> None:
+            sums[number] = checksum([data])
             with turn, naming_errors(path):
                 file.seek(begin + number * len(data))
                 file.write(data)
 
         with progress(len(texts)) as advance:
             encode(texts, write, advance)
+        with naming_errors(path):  # the header is as long as before
+            file.seek(0)
+            file.write(
+                next(kind.preamble(replace(contents, spec=spec, checksum=of_embeddings(sums))))
+            )
     return path

@@ -3,16 +3,19 @@
 import os
 import shutil
 import statistics
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from flux2_te.config.options import Options
-from flux2_te.errors import Flux2TEError, printable, size_text, warn
-from flux2_te.prompts.prompt import Prompt
+from flux2_te.errors import Flux2TEError, log, printable, size_text, warn
+from flux2_te.prompts.prompt import ARGUMENT, Prompt
 from flux2_te.tokenizer.tokens import describe_cut
 
 _CUTS_SHOWN = 20
+_CHARACTERS_QUOTED = 200
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,30 @@ class Job:
     on_long: str = "warn"
     dry_run: bool = False
     workers: Workers | None = None
+    overwrite: bool = False
+    prune: bool = False
+    check: bool = False
+
+
+@dataclass(frozen=True)
+class Disk:
+    folder: Path
+    needed: int
+    free: int
+    prunable: int
+
+
+def _quote(prompt: Prompt) -> str:
+    more = "..." * (len(prompt.text) > _CHARACTERS_QUOTED)
+    return f"{prompt.text[:_CHARACTERS_QUOTED]!r}{more} ({prompt.where})"
+
+
+def _nearest(folder: Path) -> Path:
+    whole = folder.absolute()
+    nearest = next(path for path in (whole, *whole.parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise Flux2TEError(f"cannot write to {folder}: {nearest} is no writable folder")
+    return nearest
 
 
 @dataclass(frozen=True)
@@ -36,8 +63,8 @@ class Survey:
     job: Job
     token_counts: Sequence[int]
     to_encode: int
-    needed_bytes: int
-    folder: Path
+    needs: Mapping[Path, int]  # bytes, for each folder
+    unlisted: Sequence[Path] = ()  # ours, from earlier jobs
 
     def _cuts(self) -> list[str]:
         length = self.job.options.max_length
@@ -46,29 +73,42 @@ class Survey:
             describe_cut(p.text, p.where, count, length) for p, count in pairs if count > length
         ]
 
-    def _free_bytes(self) -> int:
-        folder = self.folder.absolute()
-        nearest = next(path for path in (folder, *folder.parents) if path.exists())
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise Flux2TEError(f"cannot write to {self.folder}: {nearest} is no writable folder")
-        return shutil.disk_usage(nearest).free
+    @cached_property
+    def disks(self) -> list[Disk]:
+        folders, needed, prunable = dict[int, Path](), Counter[int](), Counter[int]()
+        for folder, size in self.needs.items():
+            folders.setdefault(device := _nearest(folder).stat().st_dev, folder)
+            needed[device] += size
+        for status in map(Path.lstat, self.unlisted):
+            prunable[status.st_dev] += status.st_size * (status.st_nlink == 1)
+        return [
+            Disk(folder, needed[device], shutil.disk_usage(_nearest(folder)).free, prunable[device])
+            for device, folder in folders.items()
+        ]
 
     def describe(self) -> list[str]:
         prompts, counts, cuts = self.job.prompts, self.token_counts, self._cuts()
+        pruned = self.unlisted if self.job.prune else ()
+        unlisted = f"{'to delete' if pruned else '--prune would delete'}: {len(self.unlisted):,}"
         return [
             f"prompts: {len(prompts):,}",
+            *(f"  {_quote(prompt)}" for prompt in prompts[:3]),
             f"duplicates: {len(prompts) - len({prompt.text for prompt in prompts}):,}",
             f"to encode: {self.to_encode:,}",
             f"tokens: {min(counts)} to {max(counts)}, median {statistics.median(counts):g}",
             f"cut: {len(cuts):,}",
             *(f"  {cut}" for cut in cuts),
-            f"disk: {size_text(self.needed_bytes)} needed, {size_text(self._free_bytes())} free",
+            *[unlisted] * bool(self.unlisted),
+            *(f"  {path}" for path in pruned),
+            *(f"disk: {size_text(d.needed)} needed, {size_text(d.free)} free" for d in self.disks),
         ]
 
     def approve(self) -> bool:
         """Whether to go on. A dry run prints the survey, and fails where the real run would."""
         if self.job.dry_run:
             print("\n".join(map(printable, self.describe())))
+        elif self.job.prompts[0].where != ARGUMENT:
+            log.info("the first prompt: %s", _quote(self.job.prompts[0]))
         cuts = self._cuts()
         if more := cuts[_CUTS_SHOWN:]:
             cuts[_CUTS_SHOWN:] = [f"{len(more):,} more prompts are cut; --dry-run lists them all"]
@@ -76,9 +116,11 @@ class Survey:
             raise Flux2TEError("\n  ".join(["--on-long error: some prompts are too long:", *cuts]))
         for cut in [] if self.job.dry_run else cuts:
             warn(cut)
-        if self.needed_bytes > (free := self._free_bytes()):
-            raise Flux2TEError(
-                f"the output needs {size_text(self.needed_bytes)}, "
-                f"and the disk of {self.folder} has {size_text(free)} free"
-            )
+        for disk in self.disks:
+            if disk.needed > disk.free + disk.prunable * self.job.prune:
+                freed = f"; --prune frees {size_text(disk.prunable)}" * bool(disk.prunable)
+                raise Flux2TEError(
+                    f"the output needs {size_text(disk.needed)}, "
+                    f"and the disk of {disk.folder} has {size_text(disk.free)} free{freed}"
+                )
         return not self.job.dry_run

@@ -5,14 +5,16 @@ import itertools
 import os
 import re
 import secrets
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from flux2_te.errors import Flux2TEError
 
 _IN_LOCKED_FOLDER = ".flux2-te-job-"
+_UNNAMED = ".flux2-te-new-"
 
 
 def partial_path(folder: Path, stem: str = _IN_LOCKED_FOLDER) -> Path:
@@ -77,20 +79,43 @@ def slug(text: str) -> str:
     return "-".join(re.findall(r"[^\W_]+", text.lower()))[:48].rstrip("-") or "prompt"
 
 
-def open_unused_name(text: str, suffix: str) -> PendingFile:
+def _hold(descriptor: int) -> None:
+    """Until it is closed. Windows needs no lock, since it deletes no file that is open."""
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    for path in folder.glob(f"{_UNNAMED}*.partial"):
+        with suppress(OSError):  # a run holds it, or it has just got its name
+            with path.open("r+b") as file:
+                _hold(file.fileno())
+            path.unlink()
+
+
+@contextmanager
+def open_unused_name(text: str, suffix: str) -> Iterator[PendingFile]:
     """A new file in the working folder, named after `text`.
 
     The hidden file's name follows from the final one, so two runs at once cannot pick the same.
     """
     stem = slug(text)
+    _remove_abandoned(Path())
     for number in itertools.count(1):
         path = Path(f"{stem}{suffix}" if number == 1 else f"{stem}-{number}{suffix}")
         with naming_errors(path):
             try:
-                pending = PendingFile(path, path.with_name(f".{path.name}.partial"))
+                pending = PendingFile(path, Path(f"{_UNNAMED}{path}.partial"))
             except FileExistsError:
                 continue
         if not os.path.lexists(path):
             break
         pending.discard()
-    return pending
+    with ExitStack() as stack:
+        if sys.platform != "win32":  # the lock must outlast the rename
+            stack.callback(os.close, held := os.dup(pending.file.fileno()))
+            with suppress(OSError):  # where there are no locks, no run clears another's file
+                _hold(held)
+        yield stack.enter_context(pending)

@@ -19,6 +19,7 @@ class Contents:
     spec: Spec  # with its precision and dtype settled
     prompts: Sequence[str] = ("",)
     token_counts: Sequence[int] = (0,)  # with the template, before any cut
+    checksum: str = ""  # for a file that no folder keeps one for
 
     @property
     def dtype(self) -> str:
@@ -47,5 +48,6 @@ class Contents:
             "layers": join_taps(spec.taps),
             "max_length": str(spec.options.max_length),
             "precision": spec.options.precision,
+            **({"checksum": self.checksum} if self.checksum else {}),
             **({"warning": notice} if notice else {}),
         }

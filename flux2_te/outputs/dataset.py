@@ -1,5 +1,6 @@
 """Reads the folders that `flux2-te encode -o DIR/` writes."""
 
+import hashlib
 import json
 import os
 from collections.abc import Sequence
@@ -63,6 +64,15 @@ def load(folder: str | os.PathLike[str]) -> EmbeddingFolder:
     try:
         recipe = RECIPES[record.settings["recipe"][0]]
         with (root / MANIFEST).open("rb") as file:
+            digest = hashlib.sha256()
+            for line in file:
+                digest.update(line)
+            if digest.hexdigest() not in record.manifest_sha256:
+                raise Flux2TEError(
+                    f"{root / MANIFEST} is not the one that its job wrote: it is cut short or "
+                    "edited. Delete it, and run the job again"
+                )
+            file.seek(0)
             rows = [(r["id"], r["prompt"], r["file"], r["tokens"]) for r in map(json.loads, file)]
         if stray := [name for _, _, name, _ in rows if not FILE_NAME.fullmatch(name)]:
             raise ValueError(f"{stray[0]} is not a name that flux2-te gives")

@@ -16,6 +16,7 @@ from typing import Any
 
 from flux2_te.errors import Flux2TEError
 from flux2_te.outputs.atomic import PendingFile, naming_errors, remove_partials
+from flux2_te.outputs.paged import Paged
 
 MANIFEST = "manifest.jsonl"
 RECORD = "flux2-te.json"
@@ -45,6 +46,11 @@ def read_record(root: Path) -> Record | None:
         return None
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Flux2TEError(f"{path} is not a record that flux2-te wrote ({error!r})") from None
+
+
+def checksums_in(root: Path) -> Paged:
+    """Rows of a file's name and its checksum, added before the file gets that name."""
+    return Paged(root / ".flux2-te-sums.jsonl", version=1)
 
 
 def file_names(settings: dict[str, Any], texts: Iterable[str], suffix: str) -> list[str]:

@@ -2,29 +2,36 @@
 
 Its names do not cover the weights, and sometimes not the caption. So each file is noted, before it
 gets its name, with its size, its modification time and a hash of all that decided its values.
-
-Appends from two machines can overwrite each other on a network disk. So each process notes its
-files on a page of its own, and the pages join the journal when the job ends or the next one begins.
 """
 
-import json
 import os
-import secrets
-import threading
 from pathlib import Path
+from typing import NamedTuple
 
-from flux2_te.errors import Flux2TEError
 from flux2_te.outputs.atomic import PendingFile, naming_errors
+from flux2_te.outputs.checksums import checksum, checksum_of
+from flux2_te.outputs.paged import Paged
 
-JOURNAL_VERSION = 1
+JOURNAL_VERSION = 2
 
 
-_PAGE = secrets.token_hex(8)  # this process's
-_page_lock = threading.Lock()
+class Note(NamedTuple):
+    """Version 1 has the first four."""
+
+    name: str
+    key: str
+    size: int
+    modified: int
+    checksum: str = ""
+    source: str = ""  # the input that its caption came from
+
+
+def _paged(root: Path, tool: str) -> Paged:
+    return Paged(root / f".flux2-te-{tool}.jsonl", JOURNAL_VERSION)
 
 
 def write_noted(
-    root: Path, tool: str, name: str, key: str, parts: list[bytes | memoryview]
+    root: Path, tool: str, name: str, key: str, source: str, parts: list[bytes | memoryview]
 ) -> None:
     path = root / name
     with naming_errors(path), PendingFile(path) as pending:
@@ -32,63 +39,45 @@ def write_noted(
         pending.file.flush()
         os.fsync(pending.file.fileno())  # a network disk settles the time only now
         status = os.fstat(pending.file.fileno())
-        line = json.dumps([name, key, status.st_size, status.st_mtime_ns])
-        with _page_lock, (root / f".flux2-te-{tool}.{_PAGE}.jsonl").open("ab") as page:
-            page.write(b"\n" + line.encode())
+        note = Note(name, key, status.st_size, status.st_mtime_ns, checksum(parts), source)
+        _paged(root, tool).add(note)
 
 
 class Journal:
     def __init__(self, root: Path, tool: str) -> None:
-        self._root, self._path = root, root / f".flux2-te-{tool}.jsonl"
-        self.weights: dict[str, str] = {}  # the files' stamp -> their digest
-        self.ours: dict[str, str] = {}  # name -> key, of the files that are still as we left them
-        self._lines: dict[str, bytes] = {}
-        if self._path.exists():
-            self._read()
+        self._root, self._paged = root, _paged(root, tool)
+        header, rows = self._paged.read()
+        self.weights: dict[str, str] = dict(header.get("weights", {}))  # stamp -> digest
+        self.ours: dict[str, Note] = {}  # of the files that are still as we left them
+        self.changed: dict[str, Note] = {}  # by damage, or by the tool itself
+        for row in rows:
+            self._take(row)
+        self.changed = {name: n for name, n in self.changed.items() if name not in self.ours}
 
-    def _pages(self) -> list[Path]:
-        return list(self._root.glob(f"{self._path.stem}.{'[0-9a-f]' * len(_PAGE)}.jsonl"))
-
-    def _read(self) -> None:
-        with naming_errors(self._path):
-            whole = b"".join(path.read_bytes() for path in (self._path, *self._pages()))
-        first, *lines = whole.split(b"\n")
+    def _take(self, row: list) -> None:
         try:
-            header = json.loads(first)
-            if header["format_version"] > JOURNAL_VERSION:
-                raise Flux2TEError(f"{self._path} is from a later flux2-te; upgrade to read it")
-            self.weights = dict(header["weights"])
-        except (ValueError, KeyError, TypeError):
-            raise Flux2TEError(f"{self._path} is not a journal that flux2-te wrote") from None
-        for line in lines:
-            try:
-                name, key, size, modified = json.loads(line)
-                status = (self._root / name).stat()
-            except (ValueError, TypeError, OSError):
-                continue  # a line cut by a kill, or a file that is gone
-            inside = not Path(name).is_absolute() and ".." not in Path(name).parts
-            if inside and (status.st_size, status.st_mtime_ns) == (size, modified):
-                self.ours[name], self._lines[name] = key, line
+            note = Note(*row)
+            status = (path := self._root / note.name).stat()
+        except (ValueError, TypeError, OSError):
+            return  # a file that is gone
+        if Path(note.name).is_absolute() or ".." in Path(note.name).parts:
+            return
+        if status.st_size == note.size and (
+            status.st_mtime_ns == note.modified
+            or (note.checksum and note.checksum == checksum_of(path))  # it was copied
+        ):
+            self.ours[note.name] = note._replace(modified=status.st_mtime_ns)
+        else:
+            self.changed[note.name] = note
 
     def save(self) -> None:
-        """Writes it anew, without the files that are no longer ours."""
-        header = json.dumps({"format_version": JOURNAL_VERSION, "weights": self.weights}).encode()
-        with naming_errors(self._path), PendingFile(self._path) as pending:
-            pending.file.write(b"\n".join([header, *self._lines.values()]))
-        with naming_errors(self._path):
-            for page in self._pages():
-                page.unlink()
+        self._paged.save([*self.changed.values(), *self.ours.values()], weights=self.weights)
 
     def gather(self) -> None:
-        """Takes in the pages as they are. A network disk may be slow to show their files."""
-        with naming_errors(self._path), self._path.open("ab") as journal:
-            for page in self._pages():
-                journal.write(page.read_bytes())
-                journal.flush()
-                os.fsync(journal.fileno())
-                page.unlink()
+        self._paged.gather()
 
     def delete(self, name: str) -> None:
         with naming_errors(self._root / name):
             (self._root / name).unlink()
-        del self.ours[name], self._lines[name]
+        self.ours.pop(name, None)
+        self.changed.pop(name, None)

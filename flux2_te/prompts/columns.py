@@ -1,18 +1,32 @@
 """Which column of a table holds the prompts, and which the ids."""
 
+import re
+import reprlib
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from flux2_te.errors import Flux2TEError
 from flux2_te.prompts.prompt import Collector
 
-_PROMPT_NAMES = ("prompt", "caption", "text")
-_ID_NAMES = ("id", "file_name")
+PROMPT_NAMES = ("prompt", "caption", "text")
+ID_NAMES = ("id", "file_name")
+_LIKE_IDS = re.compile(r"(file|image|img)([ _-]?(name|path|id|file))?|key|path", re.IGNORECASE)
 
 
-def _matches(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
+def matches(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
     folded = [name.strip().casefold() for name in wanted]
     return [i for i, name in enumerate(names) if name.strip().casefold() in folded]
+
+
+def column_number(given: str | None) -> int | None:
+    """From "2" or "#2". The second form is for a first row that holds a 2."""
+    found = re.fullmatch(r"#?([0-9]{1,6})", given or "")
+    return int(found[1]) if found else None
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:30]) + ", ..." * (len(names) > 30) or "none"
 
 
 @dataclass(frozen=True)
@@ -21,36 +35,39 @@ class Columns:
     id: str | None = None  # "" numbers the rows even where there is an id column
 
     def prompt_candidates(self, names: Sequence[str]) -> list[int]:
-        return self._candidates(names, self.prompt, _PROMPT_NAMES)
+        return self._candidates(names, self.prompt, PROMPT_NAMES)
 
     @staticmethod
     def _candidates(names: Sequence[str], given: str | None, usual: Sequence[str]) -> list[int]:
         exact = [i for i, name in enumerate(names) if name == given]
-        return exact or _matches(names, usual if given is None else [given])
+        return exact or matches(names, usual if given is None else [given])
 
-    def choose(self, names: Sequence[str], file: str) -> tuple[int, int | None]:
-        listed = ", ".join(repr(name[:40]) for name in names[:30]) or "none"
-
-        def one(found: list[int], what: str, flag: str) -> int:
-            if len(found) != 1:
+    def choose(self, names: Sequence[str], file: str, found: Collector) -> tuple[int, int | None]:
+        def one(places: list[int], what: str, flag: str) -> int:
+            if len(places) != 1:
                 raise Flux2TEError(
-                    f"{file}: {'several columns could be' if found else 'no column is'} {what}. "
-                    f"The columns found are {listed}; name one with {flag}"
+                    f"{file}: {'several columns could be' if places else 'no column is'} {what}. "
+                    f"The columns found are {listed(names)}; name one with {flag}"
                 )
-            return found[0]
+            return places[0]
 
         wanted = "the prompt" if self.prompt is None else repr(self.prompt)
-        prompt = one(self.prompt_candidates(names), wanted, "--column")
+        prompt, id = one(self.prompt_candidates(names), wanted, "--column"), None
         if self.id:
-            return prompt, one(self._candidates(names, self.id, ()), repr(self.id), "--id-column")
-        for name in _ID_NAMES if self.id is None else ():
-            if found := _matches(names, [name]):
-                return prompt, one(found, "the id", "--id-column")
-        return prompt, None
+            id = one(self._candidates(names, self.id, ()), repr(self.id), "--id-column")
+        elif self.id is None:
+            places = next(filter(None, (matches(names, [name]) for name in ID_NAMES)), None)
+            id = one(places, "the id", "--id-column") if places else None
+        ids = "" if id is None else f", with ids from {names[id]!r}"
+        if id is None and self.id is None:
+            for name in filter(_LIKE_IDS.fullmatch, reversed(names)):
+                ids = f" (--id-column {shlex.quote(name)} would take the ids from there)"
+        found.chose(f"the column {names[prompt]!r}{ids}")
+        return prompt, id
 
 
 def add_with_id(found: Collector, text: object, id: object, where: str) -> None:
     if type(id) is int or (isinstance(id, str) and id):
         found.add(text, where, str(id))
     else:
-        found.problem(f"{where}: an id must be text or a whole number, not {str(id)[:30]!r}")
+        found.problem(f"{where}: an id must be text or a whole number, not {reprlib.repr(id)}")

@@ -1,64 +1,72 @@
-"""CSV and TSV. The header is the first line that names the prompt column."""
+"""Lines of text: a prompt on each, or the rows of a CSV or TSV table."""
 
 import csv
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from flux2_te.errors import warn
-from flux2_te.prompts.columns import Columns, add_with_id
+from flux2_te.errors import Flux2TEError
+from flux2_te.prompts.columns import Columns, add_with_id, column_number
+from flux2_te.prompts.header import TOP_LINES, Table, find_table, numbered_table
 from flux2_te.prompts.prompt import Collector
 from flux2_te.prompts.text import MAX_LINE_CHARACTERS
 
-_LINES_ABOVE_HEADER = 20
 _NO_DELIMITER = "\udfff"  # decoded text cannot hold it
-_SPREADSHEET_QUOTED = re.compile(r'"(?:[^"]*"")+[^"]*"')
+_SPREADSHEET_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
+_EITHER_WAY = (
+    "To read a table, number its columns, as in --column 2 --id-column 1. "
+    "To take whole lines, pass --column 0"
+)
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+def _read_whole_lines(lines: Iterable[str], name: str, asked: bool, found: Collector) -> None:
+    found.chose("a prompt on each line")
+    tabs, count = [], 0
+    for number, line in enumerate(lines, 1):
+        if text := line.strip():
+            found.add(text, f"{name}, line {number}")
+            count += 1
+            tabs += [number] * ("\t" in text and not asked)
+    if 2 * len(tabs) > count:
+        raise Flux2TEError(f"{name} has tabs in {len(tabs):,} of its lines. {_EITHER_WAY}")
+    for number in tabs:
+        found.doubt(f"{name}, line {number}", "a tab is read as part of the prompt")
 
 
-def _find_header(top: list[str], delimiters: str, columns: Columns) -> tuple[int, str]:
-    """The header's place and delimiter; failing that, those of the line that is most like one."""
-    splits = [(i, d, _cells(line, d)) for i, line in enumerate(top) for d in delimiters]
-    named = [split for split in splits if columns.prompt_candidates(split[2])]
-    if not named:
-        return max(splits, key=lambda split: len(split[2]) > 1)[:2]
-    first, _, cells = named[0]
-    # A lone word such as "Caption" is a title if a header and its table follow it.
-    for place, delimiter, header in named if sum(map(bool, cells)) == 1 else ():
-        widths = {len(row) for row in csv.reader(top[place:], delimiter=delimiter) if any(row)}
-        if place > first and len(header) > 1 and widths == {len(header)} and top[place + 1 :]:
-            return place, delimiter
-    return named[0][:2]
-
-
-def read_delimited(
-    lines: Iterator[str], name: str, tsv: bool, columns: Columns, found: Collector
+def read_text(
+    lines: Iterator[str], name: str, ending: str, columns: Columns, found: Collector
 ) -> None:
+    delimiters, number = (
+        {".csv": ",;\t|", ".tsv": "\t,;|"}.get(ending),
+        column_number(columns.prompt),
+    )
+    if not delimiters and (columns == Columns() or (number == 0 and not columns.id)):
+        return _read_whole_lines(lines, name, number == 0, found)
+    if not delimiters and number is None:
+        raise Flux2TEError(
+            f"--column and --id-column need a table, and {name} is plain text. {_EITHER_WAY}"
+        )
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    top = list(itertools.islice(lines, _LINES_ABOVE_HEADER + 1))
-    if not top:
-        return
-    place, delimiter = _find_header(top, "\t,;|" if tsv else ",;\t|", columns)
-    header = _cells(top[place], delimiter)
-    prompt_at, id_at = columns.choose(header, name)
-    if any(re.search(r"\w", line) for line in top[:place]):
-        warn(f"{name}: the header is on line {place + 1}, and the text above it is skipped")
-    # In a TSV file quotes are part of the text, unless its writer quoted the header too.
-    literal = tsv and delimiter == "\t" and '"' not in top[place]
+    if top := list(itertools.islice(lines, TOP_LINES)):
+        find = find_table if delimiters else numbered_table
+        table = find(top, name, delimiters or "\t", columns, found)
+        # In a TSV file quotes are part of the text, unless its writer quoted the header too.
+        literal = ending != ".csv" and table.delimiter == "\t" and '"' not in table.style
+        _read_rows(itertools.chain(top[table.first_row :], lines), name, table, literal, found)
+
+
+def _read_rows(
+    lines: Iterable[str], name: str, table: Table, literal: bool, found: Collector
+) -> None:
     reader = csv.reader(
-        itertools.chain(top[place + 1 :], lines),
-        delimiter=delimiter if len(header) > 1 else _NO_DELIMITER,
+        lines,
+        delimiter=table.delimiter if table.width > 1 else _NO_DELIMITER,
         quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
-        skipinitialspace=f"{delimiter} " in top[place],
+        skipinitialspace=f"{table.delimiter} " in table.style,
         strict=True,
     )
-    empty: list[str] = []
-    quoted: list[str] = []
     while True:
-        where = f"{name}, line {place + 2 + reader.line_num}"
+        where = f"{name}, line {table.first_row + 1 + reader.line_num}"
         try:
             row = next(reader)
         except StopIteration:
@@ -68,29 +76,35 @@ def read_delimited(
                 f"{where}: a quoted cell does not end where it should. "
                 "Quote the whole cell, and double the quotes inside it"
             )
-            continue
-        if not "".join(row).strip():
-            continue
-        if any(cell.strip() for cell in row[len(header) :]) or len(row) <= max(
-            prompt_at, id_at or 0
-        ):
-            found.problem(f"{where}: {len(row)} cells, where the header has {len(header)}")
-            continue
-        text = row[prompt_at]
-        if literal and len(row) < len(header) and text.startswith('"') and text.count('"') % 2:
-            found.problem(f"{where}: a TSV cell cannot go on over a line's end; save it as CSV")
-        elif not text:
-            empty.append(where)
-        elif literal and _SPREADSHEET_QUOTED.fullmatch(text):
-            quoted.append(where)
-        if id_at is None:
-            found.add(text, where)
-        else:
-            add_with_id(found, text, row[id_at].strip(), where)
-    _warn_of(empty, "an empty cell is read as the empty prompt")
-    _warn_of(quoted, "quotes in a TSV file are kept; if a spreadsheet added them, save it as CSV")
+        else:  # a lone "" is how writers tell an empty cell from an empty line
+            if "".join(row).strip() or (row == [""] and table.width == 1):
+                _add_row(row, where, table, literal, found)
 
 
-def _warn_of(places: list[str], what: str) -> None:
-    if places:
-        warn(f"{places[0]}{f' and {len(places) - 1:,} more' if places[1:] else ''}: {what}")
+def _add_row(row: list[str], where: str, table: Table, literal: bool, found: Collector) -> None:
+    if "".join(row[table.width :]).strip() or len(row) <= max(table.prompt_at, table.id_at or 0):
+        first = "header" if table.first_row else "first row"
+        return found.problem(f"{where}: {len(row)} cells, where the {first} has {table.width}")
+    for place in (n for n in table.nameless if n < len(row) and row[n].strip()):
+        return found.problem(
+            f"{where}: {row[place].strip()[:40]!r} is under column {place + 1}, which has no name. "
+            "Quote a prompt that holds the delimiter, or name that column"
+        )
+    text = row[table.prompt_at]
+    if literal and len(row) < table.width and text.startswith('"') and text.count('"') % 2:
+        found.problem(f"{where}: a TSV cell cannot go on over a line's end; save it as CSV")
+    elif literal and (_SPREADSHEET_QUOTED.fullmatch(text) or any(map(_opens_a_quote, row))):
+        found.doubt(
+            where, "quotes in a TSV file are kept; if a spreadsheet added them, save it as CSV"
+        )
+    elif not text:
+        found.doubt(where, "an empty cell is read as the empty prompt")
+    if table.id_at is None:
+        found.add(text, where)
+    else:
+        add_with_id(found, text, row[table.id_at].strip(), where)
+
+
+def _opens_a_quote(text: str) -> bool:
+    """As the first part of a quoted cell that holds a tab or a line's end."""
+    return text.startswith('"') and bool(_SPREADSHEET_QUOTED.fullmatch(text + '"'))

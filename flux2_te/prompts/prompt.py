@@ -1,11 +1,13 @@
-"""Prompts, and the problems that are met while reading them."""
+"""Prompts, and what is met while reading them: problems, doubts and choices."""
 
+import reprlib
 from typing import NamedTuple
 
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, log, warn
 from flux2_te.tokenizer.tokens import check_prompt
 
 MAX_PROMPT_BYTES = 2**20
+ARGUMENT = "the prompt"  # where one from the command line is
 _PROBLEMS_SHOWN = 50
 
 
@@ -13,25 +15,41 @@ class Prompt(NamedTuple):
     id: str
     text: str
     where: str  # for messages: "captions.txt, line 3"
+    source: str = ""  # the whole input that it is from
+
+
+def from_source(prompts: list[Prompt], source: str) -> list[Prompt]:
+    return [Prompt(prompt.id, prompt.text, prompt.where, source) for prompt in prompts]
 
 
 class Collector:
     """Gathers prompts and problems, so that one run shows all that is wrong with an input."""
 
     def __init__(self) -> None:
+        self.id_prefix = ""  # for the ids that an input gives
         self._prompts: dict[str, Prompt] = {}
         self._shown: list[str] = []
         self._problems = 0
+        self._doubts: dict[str, tuple[str, int]] = {}
+        self._choices: dict[str, None] = {}
 
     def problem(self, message: str) -> None:
         self._problems += 1
         if self._problems <= _PROBLEMS_SHOWN:
             self._shown.append(message)
 
+    def doubt(self, where: str, what: str) -> None:
+        """Each kind is warned of once, with its first place and a count."""
+        first, count = self._doubts.get(what, (where, 0))
+        self._doubts[what] = first, count + 1
+
+    def chose(self, what: str) -> None:
+        self._choices[what] = None
+
     def add(self, text: object, where: str, id: str | None = None) -> None:
         """Without an id, a prompt gets its position."""
         if not isinstance(text, str):
-            found = "null" if text is None else f"{type(text).__name__} ({str(text)[:30]})"
+            found = "null" if text is None else f"{type(text).__name__} ({reprlib.repr(text)})"
             return self.problem(f"{where}: the prompt is {found}, not text")
         try:
             check_prompt(text, where)
@@ -39,7 +57,7 @@ class Collector:
             return self.problem(str(error))
         if len(text.encode()) > MAX_PROMPT_BYTES:
             return self.problem(f"{where}: a prompt may have at most {MAX_PROMPT_BYTES:,} bytes")
-        id = str(len(self._prompts)) if id is None else id
+        id = str(len(self._prompts)) if id is None else self.id_prefix + id
         if id in self._prompts:
             return self.problem(
                 f"{where}: the id {id!r} is also at {self._prompts[id].where}. "
@@ -56,7 +74,11 @@ class Collector:
             raise Flux2TEError("\n  ".join(lines + [f"and {more:,} more"] * bool(more)))
 
     def finish(self, name: str, wanted: str = "prompts") -> list[Prompt]:
+        for what, (where, count) in self._doubts.items():
+            warn(f"{where}{f' and {count - 1:,} more' * (count > 1)}: {what}")
         self.raise_problems(name)
         if not self._prompts:
             raise Flux2TEError(f"{name} holds no {wanted}")
+        if self._choices:
+            log.info("%s: read %s", name, "; ".join(self._choices))
         return list(self._prompts.values())

@@ -1,8 +1,6 @@
-"""JSON Lines, JSON and Parquet: records with named fields, or plain strings."""
+"""Records with named fields, or plain strings: JSON Lines and Parquet."""
 
-import itertools
 import json
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,11 +9,7 @@ from flux2_te.errors import Flux2TEError, need_extra
 from flux2_te.prompts.columns import Columns, add_with_id
 from flux2_te.prompts.prompt import Collector
 
-MAX_NESTING = 100
-MAX_JSON_CHARACTERS = 2**31
-
-_STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[][{}]')
-_DEPTH = {"[": 1, "{": 1, "]": -1, "}": -1}
+_PARQUET_ROWS = 1024  # at a time: a small file can repeat a huge value without end
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -30,15 +24,14 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
 
 
-def _parse(text: str) -> Any:
-    if text.count("[") + text.count("{") > MAX_NESTING:
-        steps = (_DEPTH.get(match[0], 0) for match in _STRING_OR_BRACKET.finditer(text))
-        if any(depth > MAX_NESTING for depth in itertools.accumulate(steps)):
-            raise ValueError(f"nested more than {MAX_NESTING} deep")
-    return _DECODER.decode(text)
+def parse_json(text: str) -> Any:
+    try:
+        return _DECODER.decode(text)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
-def _add_records(
+def add_records(
     records: Iterable[tuple[str, Any, str | None]], name: str, columns: Columns, found: Collector
 ) -> None:
     """Each is (where, record, its key if it has one). The first object settles the fields."""
@@ -48,7 +41,7 @@ def _add_records(
         if isinstance(record, dict):
             if fields is None:
                 names = list(record)
-                prompt_at, id_at = columns.choose(names, name)
+                prompt_at, id_at = columns.choose(names, name, found)
                 fields = names[prompt_at], None if id_at is None else names[id_at]
             if missing := [field for field in fields if field is not None and field not in record]:
                 found.problem(f"{where}: there is no {missing[0]!r}")
@@ -60,60 +53,20 @@ def _add_records(
         elif columns.prompt or columns.id:
             found.problem(f"{where}: --column and --id-column need an object here")
             continue
+        else:
+            found.chose("each string")
         found.add(text, where, id)
 
 
-def read_json_lines(lines: Iterable[str], name: str, columns: Columns, found: Collector) -> None:
-    def records() -> Iterator[tuple[str, Any, None]]:
-        for number, line in enumerate(lines, 1):
-            if line.strip() and "\0" not in line:  # undecodable lines are reported already
-                try:
-                    yield f"{name}, line {number}", _parse(line), None
-                except ValueError as error:
-                    found.problem(
-                        f"{name}, line {number}: bad JSON ({getattr(error, 'msg', error)})"
-                    )
-
-    _add_records(records(), name, columns, found)
-
-
-def _unwrap(document: dict[str, Any], name: str, columns: Columns) -> Any:
-    """The list in an object around one, a lone record as a list, and otherwise the object."""
-    keys = list(document)
-    named = [keys[i] for i in columns.prompt_candidates(keys)]
-    texts = [key for key in keys if isinstance(document[key], str)]
-    lists = [key for key in keys if isinstance(document[key], list)]
-    if set(named) & set(texts):
-        if len(texts) > 1 and columns.prompt is None and columns.choose(keys, name)[1] is None:
-            raise Flux2TEError(
-                f"{name} could be one record, or ids with their prompts. Put records in a list"
-            )
-        return [document]
-    if len(lists) == 1 and (
-        not texts or all(isinstance(item, dict) for item in document[lists[0]])
-    ):
-        return document[lists[0]]
-    return document
-
-
-def read_json(lines: Iterable[str], name: str, columns: Columns, found: Collector) -> None:
-    """A list, an object around one list, one record, or an object from ids to records."""
-    text = "".join(lines)
-    try:
-        document = _parse(text) if text.strip() else []
-    except ValueError as error:
-        hint = "; name JSON Lines files .jsonl" if "Extra data" in str(error) else ""
-        raise Flux2TEError(f"{name}: bad JSON ({error}){hint}") from None
-    if isinstance(document, dict):
-        document = _unwrap(document, name, columns)
-    records: Iterable[tuple[str, Any, str | None]]
-    if isinstance(document, dict):
-        records = ((f"{name}, key {key!r}", value, key) for key, value in document.items())
-    elif isinstance(document, list):
-        records = ((f"{name}, item {n}", value, None) for n, value in enumerate(document, 1))
-    else:
-        raise Flux2TEError(f"{name} must hold a JSON list or object")
-    _add_records(records, name, columns, found)
+def json_lines(
+    lines: Iterable[str], name: str, found: Collector
+) -> Iterator[tuple[str, Any, None]]:
+    for number, line in enumerate(lines, 1):
+        if line.strip() and "\0" not in line:  # undecodable lines are reported already
+            try:
+                yield f"{name}, line {number}", parse_json(line), None
+            except ValueError as error:
+                found.problem(f"{name}, line {number}: bad JSON ({getattr(error, 'msg', error)})")
 
 
 def read_parquet(path: Path, columns: Columns, found: Collector) -> None:
@@ -125,11 +78,12 @@ def read_parquet(path: Path, columns: Columns, found: Collector) -> None:
         with path.open("rb") as file:
             table = pyarrow.parquet.ParquetFile(file)
             names = table.schema_arrow.names
-            wanted = {names[i] for i in columns.choose(names, str(path)) if i is not None}
-            rows = (
-                row for part in table.iter_batches(columns=list(wanted)) for row in part.to_pylist()
-            )
-            records = ((f"{path}, row {n}", row, None) for n, row in enumerate(rows, 1))
-            _add_records(records, str(path), columns, found)
+            wanted = [names[i] for i in columns.choose(names, str(path), found) if i is not None]
+            parts = table.iter_batches(_PARQUET_ROWS, columns=list(dict.fromkeys(wanted)))
+            for number, row in enumerate((row for part in parts for row in part.to_pylist()), 1):
+                if wanted[1:]:
+                    add_with_id(found, row[wanted[0]], row[wanted[1]], f"{path}, row {number}")
+                else:
+                    found.add(row[wanted[0]], f"{path}, row {number}")
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise Flux2TEError(f"{path} cannot be read as Parquet: {error}") from None

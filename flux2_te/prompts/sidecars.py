@@ -1,64 +1,117 @@
-"""A folder of images with their captions beside them: `a.png` and `a.txt`."""
+"""Caption files beside their images: `a.png` and `a.txt`."""
 
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-
-import webencodings
+from typing import Any, BinaryIO
 
 from flux2_te.errors import Flux2TEError, warn
+from flux2_te.prompts.kinds import IMAGES, holds_no_captions
 from flux2_te.prompts.prompt import MAX_PROMPT_BYTES, Collector
-from flux2_te.prompts.text import read_lines
-
-IMAGES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
-IMAGES |= {".avif", ".jxl", ".heic"}
+from flux2_te.prompts.records import add_records, parse_json
+from flux2_te.prompts.text import Reading, read_lines
 
 
-def folders(root: Path, found: Collector) -> Iterator[list[Path]]:
-    """Each folder's files, sorted, less hidden names. Links are followed, but not in a circle."""
+def files_in(root: Path, found: Collector) -> list[Path]:
+    """Sorted by folder, less hidden names. Links are followed, but not in a circle."""
 
     def unreadable(error: OSError) -> None:
         found.problem(f"cannot read {error.filename}: {error.strerror}")
 
+    files = []
     for folder, inner, names in os.walk(root, onerror=unreadable, followlinks=True):
         here = Path(folder)
         above = {path.resolve() for path in (here, *here.parents)}
         inner[:] = sorted(n for n in inner if n[0] != "." and (here / n).resolve() not in above)
-        yield [here / name for name in sorted(names) if name[0] != "."]
+        for path in (here / name for name in sorted(names) if name[0] != "."):
+            if path.exists():
+                files.append(path)
+            else:  # it may have been a whole folder, on a drive that is missing
+                found.problem(f"cannot read {path}: it is a link that leads nowhere")
+    return files
 
 
-def check_caption_file(path: Path) -> None:
-    if path.stat().st_size > 4 * MAX_PROMPT_BYTES or not path.is_file():
+def check_caption_size(name: object, size: int, regular: bool) -> None:
+    if size > 4 * MAX_PROMPT_BYTES or not regular:
         raise Flux2TEError(
-            f"{path}: a caption must be a file of at most {MAX_PROMPT_BYTES:,} bytes"
+            f"{name}: a caption must be a file of at most {MAX_PROMPT_BYTES:,} bytes"
         )
 
 
-def _read_caption(path: Path, encoding: webencodings.Encoding, found: Collector) -> str:
-    check_caption_file(path)
-    with path.open("rb") as file:
-        return "".join(read_lines(file, str(path), encoding, found)).strip()
+def counted(endings: Iterable[str]) -> str:
+    common = Counter(endings).most_common(12)
+    return ", ".join(f"{ending or 'no ending'} ({count:,})" for ending, count in common) or "none"
 
 
-def read_sidecars(root: Path, encoding: webencodings.Encoding, found: Collector) -> None:
-    bare = []
-    for files in folders(root, found):
-        captions = [path for path in files if path.suffix.lower() == ".txt"]
-        stems = {path.stem for path in captions}
-        bare += [p for p in files if p.suffix.lower() in IMAGES and not {p.stem, p.name} & stems]
-        for path in captions:
+def no_captions(source: object, ending: str, seen: Iterable[str]) -> Flux2TEError:
+    return Flux2TEError(
+        f"{source} has no caption file that ends in {ending}. The endings there are "
+        f"{counted(seen)}; name the captions' with --caption-ext, or in the trainer's config"
+    )
+
+
+def other_endings(files: Sequence[Path], ending: str) -> list[str]:
+    """Of each file beside an image that could be its caption too."""
+    images = {(path.parent, path.stem) for path in files if path.suffix.lower() in IMAGES}
+    endings = (path.suffix for path in files if (path.parent, path.stem) in images)
+    return [e for e in endings if e.lower() != ending.lower() and not holds_no_captions(e.lower())]
+
+
+def note_ending(ending: str, others: Sequence[str], found: Collector) -> None:
+    also = f" (--caption-ext would read those in {counted(others)})" if others else ""
+    found.chose(f"the files that end in {ending}{also}")
+
+
+def read_caption(file: BinaryIO, name: str, reading: Reading, found: Collector) -> Any:
+    """Its text, stripped, or the record in a .json file."""
+    text = "".join(read_lines(file, name, reading.encoding, found)).strip()
+    try:
+        return parse_json(text) if reading.has_records else text
+    except ValueError as error:
+        raise Flux2TEError(f"{name}: bad JSON ({error})") from None
+
+
+def add_captions(
+    captions: Iterable[tuple[str, Any, str]], name: str, reading: Reading, found: Collector
+) -> None:
+    """Each is (where, what `read_caption` gave, its id)."""
+    numbered = reading.columns.id == ""
+    records = ((where, caption, None if numbered else id) for where, caption, id in captions)
+    if reading.has_records:
+        return add_records(records, name, reading.record_columns, found)
+    if reading.columns.prompt is not None or reading.columns.id:
+        raise Flux2TEError(f"--column and --id-column need a table, and {name} has caption files")
+    for where, text, id in records:
+        found.add(text, where, id)
+
+
+def read_sidecars(root: Path, files: Sequence[Path], reading: Reading, found: Collector) -> None:
+    ending = reading.ending
+    paths = [path for path in files if path.name.lower().endswith(ending.lower())]
+    if not paths:
+        raise no_captions(root, ending, (path.suffix for path in files))
+
+    def captions() -> Iterator[tuple[str, Any, str]]:
+        for path in paths:
             try:
-                text = _read_caption(path, encoding, found)
+                check_caption_size(path, path.stat().st_size, path.is_file())
+                with path.open("rb") as file:
+                    caption = read_caption(file, str(path), reading, found)
+                yield str(path), caption, path.relative_to(root).as_posix()
             except OSError as error:
                 found.problem(f"cannot read {path}: {error.strerror}")
             except Flux2TEError as error:
                 found.problem(str(error))
-            else:
-                found.add(text, str(path), path.relative_to(root).as_posix())
-    warn_of_bare_images(bare)
+
+    note_ending(ending, other_endings(files, ending), found)
+    add_captions(captions(), str(root), reading, found)
+    stems = {str(path)[: -len(ending)] for path in paths}
+    images = (path for path in files if path.suffix.lower() in IMAGES)
+    warn_of_bare_images([p for p in images if not {str(p), str(p.with_suffix(""))} & stems])
 
 
-def warn_of_bare_images(bare: list[Path]) -> None:
+def warn_of_bare_images(bare: Sequence[object]) -> None:
     if bare:
         names = ", ".join(map(str, bare[:20])) + ", ..." * (len(bare) > 20)
         warn(f"images with no caption ({len(bare):,}): {names}")

@@ -1,19 +1,71 @@
 """Bytes to lines of text. A BOM wins over the given encoding, and nothing is guessed."""
 
 import codecs
+import gzip
 import io
+import re
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import BinaryIO
 
 import webencodings
 
 from flux2_te.errors import Flux2TEError
+from flux2_te.prompts.columns import Columns
+from flux2_te.prompts.kinds import refuse_by_start
 from flux2_te.prompts.prompt import Collector
 
 MAX_LINE_CHARACTERS = 2**24
+MOST_EXPANSION, _ANY_EXPANSION_BYTES = 200, 2**26
 
 # Undecodable bytes become NUL, which no caption holds, so that every bad line can be named.
 codecs.register_error("flux2-te-nul", lambda error: ("\0", error.end))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The flags that say how an input is read."""
+
+    columns: Columns
+    encoding: webencodings.Encoding
+    caption_ending: str | None
+
+    @property
+    def ending(self) -> str:
+        return self.caption_ending or ".txt"
+
+    @property
+    def has_records(self) -> bool:
+        return self.ending.lower().endswith(".json")
+
+    @property
+    def record_columns(self) -> Columns:
+        """A caption file's name is its id, unless a field is asked for."""
+        return replace(self.columns, id=self.columns.id or "")
+
+
+def caption_ending(given: str | None) -> str | None:
+    if given is not None and not re.fullmatch(r"\.?[^./\\*\s][^/\\*\s]*", given):
+        raise Flux2TEError(
+            f"--caption-ext must be an ending such as txt or .caption, not {given!r}"
+        )
+    return given and "." + given.removeprefix(".")
+
+
+class Gunzipped:
+    """Captions shrink some tenfold, so a file that unfolds far more is refused at once."""
+
+    def __init__(self, raw: BinaryIO, name: str) -> None:
+        self._raw, self._file, self._name = raw, gzip.GzipFile(fileobj=raw), name
+
+    def read(self, size: int) -> bytes:
+        data = self._file.read(size)
+        if self._file.tell() > max(_ANY_EXPANSION_BYTES, MOST_EXPANSION * self._raw.tell()):
+            raise Flux2TEError(
+                f"{self._name} unpacks to over {MOST_EXPANSION} times its size; "
+                "if that is right, unpack it first"
+            )
+        return data
 
 
 def find_encoding(name: str) -> webencodings.Encoding:
@@ -25,7 +77,7 @@ def find_encoding(name: str) -> webencodings.Encoding:
 
 
 def read_lines(
-    file: BinaryIO,
+    file: BinaryIO | Gunzipped,
     name: str,
     encoding: webencodings.Encoding,
     found: Collector,
@@ -37,6 +89,8 @@ def read_lines(
     number, rest, ended = 0, "", False
     while not ended:
         chunk = file.read(max(2**16, len(rest)))
+        if not (number or rest):
+            refuse_by_start(name, chunk, encoding.codec_info.name)
         ended = not chunk
         *lines, rest = (rest + newlines.decode(decoder.decode(chunk, ended), ended)).split("\n")
         if len(rest) > longest or (ended and rest):

@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 import flux2_te
 from flux2_te import BatchEncoder, Encoder, Flux2TEError, Flux2TEWarning
 from flux2_te.client.protocol import MAX_BODY_BYTES, MAX_PROMPTS
+from flux2_te.hosts.recent import Recent
 from flux2_te.verify.accuracy import row_errors
 from tests import references as ref
 from tests.serve.running import KEY, service
@@ -98,11 +100,15 @@ def test_a_changed_model_behind_the_url_is_never_stale(cli, qwen, tmp_path):
         job = ("encode", "a fox", "--model", first.url, *FLAGS, "-o", "out/")
         encoder = Encoder.load(first.url, **SAME)
         assert "1 encoded" in cli(*job).err
+        remembered = partial(Recent(encoder._holder).encode, ["a fox"], SAME["max_length"])
+        remembered(recipe := encoder._holder.spec.recipe)
     with pytest.raises(Flux2TEError, match="is `flux2-te serve` running"):
         encoder.encode("a fox")
     with service("--model", other, *FLAGS, "--port", first.port):
         with pytest.raises(Flux2TEError, match="its model has changed"):
             encoder.encode("a fox")
+        with pytest.raises(Flux2TEError, match="its model has changed"):
+            remembered(recipe)
         assert "1 encoded, 0 already there" in cli(*job).err
 
 

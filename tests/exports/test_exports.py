@@ -86,7 +86,7 @@ def test_musubi_from_its_own_json_lines(export):
             "V0Uc3zgLj9qWYibSneHLqA",
             "4mzcQAdxAVEc-lG2S4z_og",
         ),
-        (None, None, "", "4mzcQAdxAVEc-lG2S4z_og", "4mzcQAdxAVEc-lG2S4z_og"),
+        ("", None, "", "4mzcQAdxAVEc-lG2S4z_og", "4mzcQAdxAVEc-lG2S4z_og"),
         ("a cat", "ohwx", "ohwx a cat", "0LATeQNAS_eSwC2bMAbxkg", "ENR_hD2NI4-erckkZi5Qmw"),
         (
             "[trigger] a cat",
@@ -103,7 +103,7 @@ def test_ai_toolkit(export, expected, sidecar, trigger, caption, code, dropout):
     dataset(
         sub__a_dot_PNG="",
         _controls__c_dot_png="",
-        **{} if sidecar is None else {"sub__a_dot_txt": sidecar},
+        sub__a_dot_txt=sidecar,
     )
     flags = ("--trigger", trigger) if trigger else ()
     assert export("ai-toolkit", "--file", "data", "--arch", "klein-4b", *flags).out == "data\n"
@@ -116,7 +116,7 @@ def test_ai_toolkit(export, expected, sidecar, trigger, caption, code, dropout):
 
 
 def test_every_image_gets_its_own_dropout_file(export, expected):
-    dataset(**{f"{n}_dot_png": "" for n in range(40)})
+    dataset(**{f"{n}_dot_png": "" for n in range(40)}, **{"0_dot_txt": ""})
     assert written(export("ai-toolkit", "--file", "data", "--arch", "dev")) == 40
     for path in Path("data/_t_e_cache").iterdir():
         assert path.stat().st_nlink == 1 and torch.equal(
@@ -207,6 +207,12 @@ def test_the_trainers_own_file_needs_overwrite(export):
     [
         ({"a_dot_jpg": ""}, MUSUBI, "would both be stored as a_f2k9b_te"),
         ({"a_dot_txt": b"ok\n\x93"}, MUSUBI, "a.txt, line 2: the trainer reads only UTF-8"),
+        (
+            {},
+            (*MUSUBI, "--caption-ext", "tags"),
+            "ends in .tags. The endings there are .png (1), .txt",
+        ),
+        ({}, ("ai-toolkit", "--file", "data", "--caption-ext", "tags"), "no caption file"),
         ({}, MUSUBI[:5], "name one with --arch"),
         ({}, MUSUBI[:3], "-o DIR/"),
         ({}, (*MUSUBI, "--dtype", "fp32"), "--dtype for musubi"),

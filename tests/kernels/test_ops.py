@@ -1,9 +1,10 @@
-"""The whole trunk on the kernels, against diffusers."""
+"""The whole trunk on the kernels, against transformers and diffusers."""
 
 import pytest
 import torch
 
 from flux2_te import Encoder
+from flux2_te.config.recipes import KLEIN
 from flux2_te.kernels.card import Card
 from tests import references as ref
 from tests.kernels.devices import CARD, DEVICE, SMALL_HOPPER, has_loops
@@ -23,7 +24,12 @@ def test_fp32(tmp_path, settings):
     options = {"recipe": "klein", "layers": (2, 0, 1), "max_length": 77, "precision": "fp32"}
     out = Encoder.load(tmp_path, backend="triton", **options).encode(PROMPTS)
     model, tokenizer = ref.load_model(tmp_path), ref.load_tokenizer(tmp_path)
-    ref.assert_fp32_agrees(out, ref.diffusers_embeds(model, tokenizer, PROMPTS, (2, 0, 1), 77))
+    texts = list(map(KLEIN.render, PROMPTS))  # diffusers is not among the oldest releases
+    batch = tokenizer(
+        texts, padding="max_length", truncation=True, max_length=77, return_tensors="pt"
+    )
+    states = model(batch.input_ids, batch.attention_mask, output_hidden_states=True).hidden_states
+    ref.assert_fp32_agrees(out, torch.cat([states[tap] for tap in (2, 0, 1)], -1))
 
 
 @pytest.mark.gpu

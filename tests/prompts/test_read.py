@@ -12,15 +12,6 @@ from flux2_te.prompts.read import read_prompts
 TEXTS = ['"a" café, red; blue', "one\u2028line", "狐"]
 
 
-@pytest.fixture
-def read(folder):
-    def run(name, content, **options):
-        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return [(prompt.id, prompt.text) for prompt in read_prompts(name, **options)]
-
-    return run
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r", " \n\t\n"])
 def test_text_as_people_save_it(read, encoding, end):
@@ -140,7 +131,7 @@ def test_doubtful_tables_draw_a_warning(read, name, content, message):
         ("p.json", '"a"', "list or object"),
         ("p.parquet", "PAR1 but no more", "as Parquet"),
         ("p.txt", "\n \n", "no prompts"),
-        pytest.param("p.json", "[" * 10**6, "nested more than 100", id="deep"),
+        pytest.param("p.json", "[" * 10**6, "nested too deeply", id="deep"),
         pytest.param("p.txt", "a" * (2**20 + 1), "at most 1,048,576 bytes", id="long prompt"),
         pytest.param("p.csv", "a" * (2**24 + 1), "line 1: over 16,777,216", id="long line"),
         pytest.param("p.jsonl", "null\n" * 99, "and 49 more", id="many"),
@@ -187,5 +178,5 @@ def test_sidecars(folder):
 
     (folder / "in/a.txt").write_bytes(b"\x93")
     (folder / "in/z.txt").symlink_to("gone")
-    with pytest.raises(Flux2TEError, match=r"(?s)a.txt, line 1.*--encoding.*cannot read in.z.txt"):
+    with pytest.raises(Flux2TEError, match=r"(?s)cannot read in.z.txt.*a.txt, line 1.*--encoding"):
         read_prompts("in")

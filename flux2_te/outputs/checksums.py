@@ -1,0 +1,94 @@
+"""Tells a stored file from a damaged one. XXH3 is many times faster than any disk."""
+
+import zipfile
+from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import xxhash
+
+from flux2_te.checkpoint.shard import read_shard
+from flux2_te.errors import Flux2TEError, log, warn
+from flux2_te.outputs.stored import StoredEmbeddings, open_embeddings
+
+_TAIL_BYTES = 4096
+
+
+def checksum(parts: Iterable[bytes | memoryview]) -> str:
+    digest = xxhash.xxh3_64()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def checksum_of(path: Path) -> str | None:
+    """None if it cannot be read."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            return checksum(iter(partial(file.read, 2**20), b""))
+    except OSError:
+        return None
+
+
+def of_embeddings(each: Iterable[str]) -> str:
+    """For a file that is written in any order, from each prompt's own."""
+    return checksum(one.encode() for one in each)
+
+
+def refuse_damaged(stored: StoredEmbeddings) -> None:
+    if stored.tensor is None or "checksum" not in stored.metadata:
+        return
+    with stored.path.open("rb") as file:
+        file.seek(stored.tensor.start)
+        each = [
+            checksum([file.read(stored.tensor.size // stored.shape[0])]) for _ in stored.prompts
+        ]
+    if of_embeddings(each) != stored.metadata["checksum"]:
+        raise Flux2TEError(f"{stored.path} does not match its checksum: it is damaged or edited")
+
+
+def looks_whole(path: Path) -> bool:
+    """What can be told with no checksum: it opens, is not cut, and does not end in zeros."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(file.seek(0, 2) - _TAIL_BYTES, 0))
+            if not any(file.read()):
+                return False
+        if path.suffix == ".pt":
+            return zipfile.is_zipfile(path)
+        return bool(open_embeddings(path) if path.suffix == ".npy" else read_shard(path))
+    except (OSError, Flux2TEError):
+        return False
+
+
+@dataclass
+class Findings:
+    read: int = 0
+    damaged: list[Path] = field(default_factory=list)
+    unknown: int = 0
+
+    def check(self, sums: Mapping[Path, Collection[str]]) -> set[Path]:
+        """Reads each file, given the checksums that were stored with it, and gives the damaged."""
+
+        def sound(path: Path) -> bool:
+            return checksum_of(path) in sums[path] if sums[path] else looks_whole(path)
+
+        with ThreadPoolExecutor(8) as pool:
+            bad = {path for path, ok in zip(sums, pool.map(sound, sums), strict=True) if not ok}
+        self.read += len(sums)
+        self.damaged += sorted(bad)
+        self.unknown += sum(not known and path not in bad for path, known in sums.items())
+        return bad
+
+    def report(self) -> None:
+        log.info(f"checked {self.read:,} files: {len(self.damaged):,} damaged")
+        if self.damaged:
+            shown = ", ".join(map(str, self.damaged[:20])) + ", ..." * bool(self.damaged[20:])
+            warn(f"damaged, and to be encoded again: {shown}")
+        if self.unknown:
+            warn(
+                f"{self.unknown:,} files were stored with no checksum. They open and are not cut, "
+                "but a wrong value in them cannot be seen; delete them to have them encoded again"
+            )

@@ -1,0 +1,61 @@
+"""WebDataset's tar shards, read in place. A sample's files share their name up to its first dot."""
+
+import tarfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+from flux2_te.errors import Flux2TEError
+from flux2_te.prompts.kinds import IMAGES
+from flux2_te.prompts.prompt import Collector
+from flux2_te.prompts.sidecars import add_captions, check_caption_size, no_captions, read_caption
+from flux2_te.prompts.text import Reading
+
+
+def _members(file: BinaryIO) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
+    with tarfile.open(fileobj=file, mode="r:") as shard:
+        while member := shard.next():
+            shard.members.clear()  # type: ignore[attr-defined]
+            yield shard, member
+        file.seek(shard.offset)  # tarfile takes a cut or damaged header for the end
+        if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise tarfile.ReadError("it is cut short or damaged")
+
+
+def read_shard(path: Path, reading: Reading, found: Collector) -> None:
+    endings, bare = Counter[str](), dict[str, bool]()
+
+    def captions(file: BinaryIO) -> Iterator[tuple[str, Any, str]]:
+        for shard, member in _members(file):
+            folder, slash, name = member.name.removeprefix("./").rpartition("/")
+            if member.isdir() or name.startswith("."):
+                continue
+            stem, dot, rest = name.partition(".")
+            key, ending, where = folder + slash + stem, dot + rest.lower(), f"{path}, {member.name}"
+            endings[ending] += 1
+            if ending in IMAGES:
+                bare.setdefault(key, True)
+            elif ending == reading.ending.lower():
+                bare[key] = False
+                try:
+                    check_caption_size(where, member.size, member.isfile())
+                    inside = cast(BinaryIO, shard.extractfile(member))
+                    yield where, read_caption(inside, where, reading, found), key
+                except Flux2TEError as error:
+                    found.problem(str(error))
+            elif ending.endswith(reading.ending.lower()):
+                found.doubt(
+                    where, f"an ending begins at the first dot, so this is no {reading.ending}"
+                )
+
+    found.chose(f"the samples' files that end in {reading.ending}")
+    try:
+        with path.open("rb") as file:
+            add_captions(captions(file), str(path), reading, found)
+    except tarfile.TarError as error:
+        raise Flux2TEError(f"{path} cannot be read as a tar file: {error}") from None
+    if not endings[reading.ending.lower()]:
+        raise no_captions(path, reading.ending, endings.elements())
+    for key in (key for key, lacking in bare.items() if lacking):
+        found.doubt(f"{path}, {key}", "an image has no caption")
