@@ -16,7 +16,7 @@ from flux2_te.commands.inspect import inspect
 from flux2_te.commands.install_comfyui import install_comfyui
 from flux2_te.commands.serve import serve
 from flux2_te.commands.verify import verify
-from flux2_te.errors import Flux2TEError, Flux2TEWarning, log, printable
+from flux2_te.errors import HOST_ADVICE, Flux2TEError, Flux2TEWarning, OutOfMemory, log, printable
 from flux2_te.version import VERSION
 
 app = typer.Typer(
@@ -63,6 +63,9 @@ def main(arguments: list[str] | None = None) -> None:
             app(arguments, prog_name="flux2-te")
     except (Flux2TEError, OSError) as error:
         log.error("%s", error)
+        sys.exit(1)
+    except MemoryError:
+        log.error("%s", OutOfMemory(HOST_ADVICE, "the machine"))
         sys.exit(1)
     finally:
         signal.signal(signal.SIGTERM, before)

@@ -57,6 +57,7 @@ class Encoder:
         precision: str = "auto",
         dtype: str | None = None,
         max_memory: str | int | None = None,
+        pad_side: str | None = None,
     ) -> Encoder:
         """Load a model, or reach a service. The arguments are the flags of `flux2-te encode`.
 
@@ -74,6 +75,7 @@ class Encoder:
             precision=precision,
             dtype=dtype,
             max_memory=max_memory,
+            pad_side=pad_side,
         )
         spec = resolve(options)
         return cls(Holder(spec) if spec.service else start(spec))

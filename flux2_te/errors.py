@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 
 log = logging.getLogger("flux2_te")
+HOST_ADVICE = "Lower --max-length or --batch-size, or close other programs"
 
 
 class Flux2TEError(Exception):
@@ -14,12 +15,16 @@ class Flux2TEError(Exception):
 
 
 class NoRoom(Flux2TEError):
-    """The GPU has too little free memory, which may change."""
+    """The device has too little free memory, which may change."""
 
 
 class OutOfMemory(NoRoom):
+    def __init__(self, advice: str, holder: str = "the GPU") -> None:
+        super().__init__(advice, holder)
+        self.advice, self.holder = advice, holder
+
     def __str__(self) -> str:
-        return f"the GPU ran out of memory; {self.args[0]}"
+        return f"{self.holder} ran out of memory; {self.advice}"
 
 
 class Flux2TEWarning(UserWarning):

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from flux2_te.checkpoint.base import Checkpoint, ServedCheckpoint
 from flux2_te.checkpoint.decoded import packed_sizes
+from flux2_te.checkpoint.dev_doubts import warn_of_pad_side, warn_of_stand_in
 from flux2_te.checkpoint.files import FileCheckpoint
 from flux2_te.checkpoint.gguf_file import GgufFile
 from flux2_te.checkpoint.identity import WeightFiles
@@ -27,7 +28,7 @@ from flux2_te.checkpoint.vocabulary import read_tokenizer
 from flux2_te.client.service import ServedTokenizer, Service
 from flux2_te.config.layouts import Layout
 from flux2_te.config.options import Options, is_url, join_taps, user_path
-from flux2_te.config.recipes import RECIPES, Recipe, choose_recipe
+from flux2_te.config.recipes import RECIPES, Recipe, choose_recipe, padded_on
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, naming_read_errors, warn
 from flux2_te.planning.plan import Machine, Plan, make_plan
@@ -144,6 +145,10 @@ def _local(options: Options, checkpoint: Checkpoint) -> Spec:
     else:
         found = read_tokenizer(user_path(options.tokenizer))
     tokenize = PromptTokenizer(*found, recipe, checkpoint.config, options.max_length)
+    if recipe.family == "mistral":
+        warn_of_stand_in(tokenize.origin)
+    if recipe.pad_side == "left" and options.pad_side is None:
+        warn_of_pad_side(checkpoint, tokenize.origin)
     return Spec(options, checkpoint, recipe, tokenize, checkpoint.tensors(max(recipe.taps)))
 
 
@@ -166,7 +171,7 @@ def resolve(options: Options, checkpoint: Checkpoint | None = None, local: bool 
 def settle_recipe(options: Options, checkpoint: Checkpoint) -> Recipe:
     config, length, name = checkpoint.config, options.max_length, options.recipe
     recipe = RECIPES[name] if name else choose_recipe(config.family, checkpoint.pipeline())
-    taps = options.layers or recipe.taps
+    recipe, taps = padded_on(options.pad_side, recipe), options.layers or recipe.taps
     for tap in taps:
         if not 0 <= tap <= config.depth:
             raise Flux2TEError(

@@ -5,9 +5,8 @@ import random
 import statistics
 import string
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from importlib import metadata
 from itertools import cycle, islice
 
 import torch
@@ -21,10 +20,10 @@ from flux2_te.config.options import Options
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.model.weights import DTYPES
 from flux2_te.planning.machine import probe
+from flux2_te.planning.versions import versions
 from flux2_te.runtime.loop import explaining_gpu_errors
 from flux2_te.runtime.start import start
 from flux2_te.spec import Spec, resolve
-from flux2_te.version import VERSION
 
 
 @dataclass(frozen=True)
@@ -52,14 +51,6 @@ def _made_up_prompts(spec: Spec) -> list[str]:
             text += rng.choice(string.ascii_lowercase + "     ")
         texts.append(text)
     return texts
-
-
-def _versions() -> dict[str, str]:
-    versions = {"flux2-te": VERSION, "python": platform.python_version()}
-    for name in ("torch", "triton", "transformers", "diffusers"):
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
 
 
 def run_benchmark(
@@ -117,7 +108,7 @@ def run_benchmark(
         backend=engines[0].plan.backend,
         prompts=f"{len(texts):,} {source}",
         median_tokens=statistics.median(lengths),
-        versions=_versions(),
+        versions=versions(),
         ceilings=ceilings,
         kernels=kernels,
         whole_prompts=whole,

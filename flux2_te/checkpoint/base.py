@@ -1,5 +1,6 @@
 """What every kind of checkpoint offers."""
 
+from pathlib import Path
 from typing import Protocol
 
 from flux2_te.checkpoint.tensors import Stored
@@ -18,6 +19,11 @@ class Checkpoint(Protocol):
 
     def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
         """The model's own tokenizer.json, and a name for it."""
+
+    def beside_tokenizer(self, origin: str, name: str, download: bool = False) -> Path | None:
+        """A file that belongs with the tokenizer of that name."""
+        path = Path(origin).parent / name
+        return path if Path(origin).is_file() and path.is_file() else None
 
     def tensors(self, last_tap: int) -> dict[str, Stored]: ...
 

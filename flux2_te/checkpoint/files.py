@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from flux2_te.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, with_adapter
 from flux2_te.checkpoint.assemble import TensorSet
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.config_json import parse_config
@@ -33,6 +34,10 @@ class FileCheckpoint(Checkpoint):
     def __init__(self, source: Source) -> None:
         self.name, self.source = source.name, source
         path = source.find("text_encoder/config.json", "config.json")
+        if path is None and source.find_rare(ADAPTER_CONFIG):
+            raise Flux2TEError(
+                f"{self.name} is an adapter alone; put its files in the model's folder"
+            )
         if path is None:
             raise Flux2TEError(f"{self.name} has neither text_encoder/config.json nor config.json")
         nested = path.parent.name == "text_encoder" and str(path.parent) != source.name
@@ -56,6 +61,12 @@ class FileCheckpoint(Checkpoint):
             raise Flux2TEError(f"{self.name} has no tokenizer.json; pass one with --tokenizer")
         return read_tokenizer(path)
 
+    def beside_tokenizer(self, origin: str, name: str, download: bool = False) -> Path | None:
+        root, path = self.folder.parent if self._folder else self.folder, Path(origin).parent / name
+        if path.is_relative_to(root):
+            return self.source.find_rare(path.relative_to(root).as_posix(), download)
+        return super().beside_tokenizer(origin, name)
+
     def tensors(self, last_tap: int) -> dict[str, Stored]:
         """The checked tensors up to `last_tap`. No other shard is fetched or opened."""
         listing, files, open_tensor = list_tensors(self.source, self._folder)
@@ -64,7 +75,15 @@ class FileCheckpoint(Checkpoint):
         found = TensorSet(str(listing), files, open_tensor, metadata)
         # Mistral is passed around pruned. Elsewhere a final norm that is missing is a fault.
         has_norm = found.has(FINAL_NORM) or self.config.family != "mistral"
-        return found.weights(needed_shapes(self.config, last_tap, has_norm))
+        weights = found.weights(needed_shapes(self.config, last_tap, has_norm))
+        return adapted(weights, self.source, self._folder)
+
+
+def adapted(weights: dict[str, Stored], source: Source, folder: str = "") -> dict[str, Stored]:
+    """With the folder's adapter, which transformers would apply."""
+    if (path := source.find_rare(folder + ADAPTER_CONFIG)) is None:
+        return weights
+    return with_adapter(weights, path, read_json(path), source.find(folder + ADAPTER_WEIGHTS))
 
 
 def list_tensors(

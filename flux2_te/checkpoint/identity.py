@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
+from flux2_te.checkpoint.adapter import Merged
 from flux2_te.checkpoint.tensors import Stored, stamp_of
 from flux2_te.errors import Flux2TEError
 
@@ -27,7 +28,10 @@ class WeightFiles:
         It includes each file's change time, which a copy that keeps the other times cannot set.
         """
         files = [(str(p), stamp, p.stat().st_ctime_ns) for p, stamp in sorted(self._stamps.items())]
-        return hashlib.sha256(ascii((files, list(self._tensors))).encode()).hexdigest()
+        # An adapter's scales are in its config, which is none of those files.
+        scales = [tensor.scale for tensor in self._tensors.values() if isinstance(tensor, Merged)]
+        named = ascii((files, [*self._tensors, *scales]))
+        return hashlib.sha256(named.encode()).hexdigest()
 
     def _digest(self) -> str:
         """The same wherever the files lie, and however they are sharded."""

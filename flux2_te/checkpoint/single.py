@@ -6,9 +6,10 @@ from pathlib import Path
 from flux2_te.checkpoint.assemble import TensorSet
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.config_json import parse_config, text_section
-from flux2_te.checkpoint.files import read_json
+from flux2_te.checkpoint.files import adapted, read_json
 from flux2_te.checkpoint.layout import EMBEDDING, FINAL_NORM, needed_shapes
 from flux2_te.checkpoint.shard import read_shard_and_metadata
+from flux2_te.checkpoint.sources import Folder
 from flux2_te.checkpoint.tensors import FileTensor, Stored
 from flux2_te.checkpoint.vocabulary import from_tekken, lone_files_tokenizer
 from flux2_te.config.recipes import Recipe
@@ -35,7 +36,9 @@ class SingleFile(Checkpoint):
             self._all |= tensors
             metadata |= more
         self._set = TensorSet(self.name, self._all, self._all.__getitem__, metadata)
-        self.config = self._config_beside() or self._infer_config()
+        beside = self._config_beside()
+        self.config = beside or self._infer_config()
+        self.folder = path.parent if beside else None  # where that is the model's own
 
     def _length(self, name: str) -> int:
         """A tensor's first side, which no quantisation packs."""
@@ -95,4 +98,5 @@ class SingleFile(Checkpoint):
         return lone_files_tokenizer(self._path, recipe, inside)
 
     def tensors(self, last_tap: int) -> dict[str, Stored]:
-        return self._set.weights(needed_shapes(self.config, last_tap, self._set.has(FINAL_NORM)))
+        weights = self._set.weights(needed_shapes(self.config, last_tap, self._set.has(FINAL_NORM)))
+        return adapted(weights, Folder(self.folder)) if self.folder else weights

@@ -1,6 +1,7 @@
 """Where a model's files are: in a folder, or in a hub repository and its cache."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -21,8 +22,12 @@ class Source(Protocol):
     def find(self, *names: str) -> Path | None:
         """The first of these files that the model has, as a local path."""
 
+    def find_rare(self, name: str, download: bool = False) -> Path | None:
+        """One that most models lack."""
+        return self.find(name)
 
-class Folder:
+
+class Folder(Source):
     def __init__(self, root: Path) -> None:
         self.name = str(root)
         self._root = root
@@ -31,12 +36,25 @@ class Folder:
         return next((self._root / name for name in names if (self._root / name).is_file()), None)
 
 
-class Hub:
+class Hub(Source):
     """Asks the network only for files that are not cached, and keeps to one commit."""
 
     def __init__(self, repository: str, other_ways: str = _OTHER_WAYS) -> None:
         self.name, self._other_ways = repository, other_ways
         self._commit: str | None = None
+        self._online = False  # it has had to download something
+
+    def find_rare(self, name: str, download: bool = False) -> Path | None:
+        """It is asked for along with other downloads, so that a cached model needs no network."""
+        from huggingface_hub import try_to_load_from_cache
+
+        found = try_to_load_from_cache(self.name, name, revision=self._commit)
+        if found is None and self._online:
+            return self.find(name)
+        if found is None and download:
+            with suppress(Flux2TEError):
+                return self.find(name)
+        return Path(found) if isinstance(found, str) else None
 
     def find(self, *names: str) -> Path | None:
         from huggingface_hub import try_to_load_from_cache
@@ -53,7 +71,9 @@ class Hub:
         from huggingface_hub import errors, hf_hub_download
 
         try:
-            return hf_hub_download(repository, name, revision=revision)
+            path = hf_hub_download(repository, name, revision=revision)
+            self._online = True
+            return path
         except errors.GatedRepoError:
             problem = (
                 f"{repository} is gated. Accept its licence at https://huggingface.co/{repository} "

@@ -199,7 +199,13 @@ class FileTensor:
                 f"{self.path}: the tensor {name} {how}, as in a broken download; fetch it again"
             )
 
-    def check(self, name: str, shape: tuple[int, ...], dtypes: Collection[str] = FLOATS) -> None:
+    def check(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtypes: Collection[str] = FLOATS,
+        may_be_zeros: bool = False,
+    ) -> None:
         """Refuse this tensor unless it has that shape and one of those types."""
         what = f"{self.path}: the tensor {name}"
         if self.dtype not in dtypes:
@@ -213,7 +219,7 @@ class FileTensor:
             )
         if self.size != math.prod(shape) * _TYPES[self.dtype][1]:
             raise Flux2TEError(f"{what} has {self.size} bytes, which do not match its shape")
-        if len(shape) == 2:
+        if len(shape) == 2 and not may_be_zeros:
             self.refuse_zeros(name)
 
     def _changed(self) -> Flux2TEError:

@@ -10,7 +10,7 @@ from typing import Any
 from flux2_te.client import protocol
 from flux2_te.client.connection import Connection, read_json
 from flux2_te.config.options import DTYPE_BYTES, Options, join_taps
-from flux2_te.config.recipes import RECIPES
+from flux2_te.config.recipes import RECIPES, padded_on
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError
 from flux2_te.tokenizer.tokens import PromptTokenizer, places_of
@@ -57,7 +57,12 @@ class Service:
     def refuse_others(self, options: Options) -> None:
         """The service's flags decide the values. Those about memory mean nothing here."""
         for flag, asked, served in (
-            ("--recipe", options.recipe, self.recipe),
+            ("--pad-side", options.pad_side, RECIPES[self.recipe].pad_side),
+            (
+                "--recipe",
+                options.recipe and padded_on(options.pad_side, RECIPES[options.recipe]).name,
+                self.recipe,
+            ),
             ("--layers", options.layers and join_taps(options.layers), join_taps(self.taps)),
             ("--max-length", options.max_length, self.length),
             ("--precision", options.precision, self.precision),

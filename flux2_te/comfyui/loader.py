@@ -33,7 +33,8 @@ class _ComfyMistral(Checkpoint):
 
     def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
         definition, origin = self._file.tokenizer(recipe)
-        return with_split(definition, QWEN_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|")), origin
+        split = QWEN_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+        return with_split(definition, split), f"that ComfyUI makes of the one {origin}"
 
     def tensors(self, last_tap: int) -> dict[str, Stored]:
         return self._file.tensors(last_tap)
@@ -64,7 +65,7 @@ def _local(clip_name: str, precision: str, gpu_memory: str) -> Spec:
         checkpoint = open_checkpoint(path)
     if checkpoint.config.family == "qwen3":
         return resolve(replace(options, tokenizer=host.qwen_tokenizer()), checkpoint)
-    return resolve(options, _ComfyMistral(checkpoint))
+    return resolve(replace(options, pad_side="left"), _ComfyMistral(checkpoint))
 
 
 class Flux2TELoader:

@@ -1,14 +1,16 @@
 """`flux2-te verify`."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
 import typer
 
-from flux2_te.commands.flags import with_model_flags
+from flux2_te.commands.flags import flag, with_model_flags
 from flux2_te.config.options import Options, join_taps
-from flux2_te.errors import Flux2TEError, printable, warn
-from flux2_te.outputs.checksums import refuse_damaged
+from flux2_te.errors import Flux2TEError, need_extra, printable, warn
+from flux2_te.outputs.atomic import open_output
+from flux2_te.outputs.checksums import is_damaged
 from flux2_te.outputs.stored import StoredEmbeddings, open_embeddings
 from flux2_te.runtime.start import settle_precision
 from flux2_te.spec import Spec, resolve
@@ -57,18 +59,19 @@ def verify(
     file: Path | None = typer.Argument(
         None, metavar="FILE", help="A stored .safetensors embedding to check."
     ),
+    json_path: Path | None = flag("PATH", "Save a report, with the card and versions.", "--json"),
 ) -> None:
-    """Compare a few prompts, or a stored file, with a reference in fp32."""
+    """Compare a few prompts, or a stored file, with transformers in fp32."""
     stored = open_embeddings(file) if file else None
     if file and not (stored and stored.prompts):
         raise Flux2TEError(
             f"{file} is not a .safetensors file from flux2-te, which has its prompts"
         )
-    if stored:
-        refuse_damaged(stored)
     spec = _spec_of(stored, options) if stored else resolve(options, local=True)
 
+    need_extra("verify", "verify", "transformers")
     from flux2_te.verify.compare import encode_once, judge
+    from flux2_te.verify.report import Report
 
     if stored:
         count = len(stored.prompts)
@@ -82,14 +85,11 @@ def verify(
     else:
         prompts, made_in = list(_PROMPTS), settle_precision(spec)
         embeds, what = encode_once(spec, prompts), f"{len(prompts)} prompts"
-    reference, verdicts = judge(spec, prompts, embeds, made_in)
-    print(printable(f"checked: {what}, in {made_in}\nreference: {reference}"))
-    print(f"{'tap':>4} {'rows':<5}{'mean':>9}{'worst':>9}  limit")
-    for verdict in verdicts:
-        error = verdict.error
-        print(
-            f"{verdict.tap:>4} {error.rows:<5}{error.mean:>9.1e}{error.worst:>9.1e}  "
-            f"{verdict.measure} {verdict.limit:.1e}  {'ok' if verdict.passed else 'FAILED'}"
-        )
-    if failed := sum(not verdict.passed for verdict in verdicts):
-        raise Flux2TEError(f"{failed} of {len(verdicts)} groups of rows are past their limit")
+    damaged = bool(stored and is_damaged(stored))
+    report = Report(spec, made_in, judge(spec, prompts, embeds, made_in), damaged)
+    print(printable("\n".join([f"checked: {what}, in {made_in}", *report.lines()])))
+    if json_path:
+        with open_output(json_path) as saved:
+            saved.file.write(json.dumps(report.record(), indent=1).encode() + b"\n")
+    if report.failure:
+        raise Flux2TEError(report.failure)

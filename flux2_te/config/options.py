@@ -8,7 +8,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from flux2_te.config.recipes import MAX_LENGTH, RECIPES
+from flux2_te.config.recipes import CHOICES, MAX_LENGTH, RECIPES
 from flux2_te.errors import Flux2TEError
 
 DEFAULT_MODEL = "klein-4b"
@@ -38,7 +38,7 @@ class Options:
         "PATH", "A tokenizer.json or its folder, in place of the model's own."
     )
     recipe: str | None = _flag(
-        "|".join(RECIPES), "Template, layers and padding. Qwen3 gets klein, Mistral dev."
+        "|".join(CHOICES), "Template, layers and padding. Qwen3 gets klein, Mistral dev."
     )
     layers: tuple[int, ...] | None = _flag(
         "N,N,...", "Hidden layers to join, in order. klein: 9,18,27. dev: 10,20,30."
@@ -58,6 +58,7 @@ class Options:
     max_memory: int | None = _flag(
         "SIZE", "GPU memory to use at most, as in 6GiB. What does not fit is streamed."
     )
+    pad_side: str | None = _flag("left|right", "Where dev's pad rows go. By default left.")
 
     @classmethod
     def parse(cls, layers: Any = None, max_memory: Any = None, **others: Any) -> "Options":
@@ -71,6 +72,8 @@ class Options:
             check_choice("--dtype", self.dtype, DTYPE_BYTES)
         if self.recipe is not None:
             check_choice("--recipe", self.recipe, RECIPES)
+        if self.pad_side is not None:
+            check_choice("--pad-side", self.pad_side, ("left", "right"))
         if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+)?", self.device):
             raise Flux2TEError(
                 f"--device must be auto, cpu, mps, cuda or cuda:N, not {self.device!r}"

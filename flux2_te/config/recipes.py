@@ -92,8 +92,22 @@ DEV_SIMPLETUNER = replace(  # its system message has a space for the line break
     DEV, name="dev-simpletuner", pipelines="(?!)", before=DEV.before.replace("\n", " ")
 )
 
-RECIPES = {recipe.name: recipe for recipe in (KLEIN, DEV, DEV_SIMPLETUNER)}
+CHOICES = {recipe.name: recipe for recipe in (KLEIN, DEV, DEV_SIMPLETUNER)}
+# Files and services know a recipe by its name alone, so the other padding has names of its own.
+RECIPES = CHOICES | {
+    f"{name}-right": replace(recipe, name=f"{name}-right", pipelines="(?!)", layout=padded_right)
+    for name, recipe in CHOICES.items()
+    if recipe.pad_side == "left"
+}
 _UNASKED = {"qwen3": KLEIN, "mistral": DEV}  # for a checkpoint that names no pipeline
+
+
+def padded_on(side: str | None, recipe: Recipe) -> Recipe:
+    if side in (None, recipe.pad_side):
+        return recipe
+    if (other := f"{recipe.name}-{side}") not in RECIPES:
+        raise Flux2TEError(f"--pad-side {side}: {recipe.name} is padded on the {recipe.pad_side}")
+    return RECIPES[other]
 
 
 def choose_recipe(family: str, pipeline: str) -> Recipe:

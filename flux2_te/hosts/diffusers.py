@@ -87,7 +87,7 @@ def attach(holder: Holder, pipe: Any) -> None:
     places = [(part, name) for part in parts for name in _METHODS if hasattr(type(part), name)]
     if not places or not any("flux2" in each.__module__ for each in type(places[0][0]).__mro__):
         raise Flux2TEError(f"attach needs a FLUX.2 pipeline that encodes text, not a {kind}")
-    if (wanted := _METHODS[places[0][1]]) != recipe.name:
+    if (wanted := _METHODS[places[0][1]]) != recipe.name.removesuffix("-right"):
         raise Flux2TEError(f"a {kind} needs an encoder for {wanted}, and this is for {recipe.name}")
     _check_width(pipe, holder)
     embed = _Embed(holder, pipe)

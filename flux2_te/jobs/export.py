@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from flux2_te.config.options import check_choice
-from flux2_te.config.recipes import RECIPES
+from flux2_te.config.recipes import RECIPES, padded_on
 from flux2_te.errors import Flux2TEError, log, warn
 from flux2_te.exports.ai_toolkit import AI_TOOLKIT
 from flux2_te.exports.comfyui import COMFYUI
@@ -53,7 +53,8 @@ def _with_tools_dev(spec: Spec, tool: Tool, caches: list[Cache], digests: dict[s
             f"for dev, {tool.name} itself loads {tool.dev_weights}, whose weights are not those "
             "of FLUX.2 [dev]'s own encoder. To match what it encodes itself, pass that as --model"
         )
-    if spec.options.recipe or spec.recipe.name == tool.dev_recipe:
+    theirs = padded_on(spec.recipe.pad_side, RECIPES[tool.dev_recipe])
+    if spec.options.recipe or spec.recipe.name == theirs.name:
         return spec
     if any(cache.holds_any(settings_of(spec, digests)) for cache in caches):
         warn(
@@ -63,7 +64,7 @@ def _with_tools_dev(spec: Spec, tool: Tool, caches: list[Cache], digests: dict[s
         return spec
     if spec.service:
         raise Flux2TEError(f"{tool.name} needs a service with --recipe {tool.dev_recipe}")
-    return spec.variant(spec.tokenize.limit, replace(RECIPES[tool.dev_recipe], taps=spec.taps))
+    return spec.variant(spec.tokenize.limit, replace(theirs, taps=spec.taps))
 
 
 def _store(

@@ -18,6 +18,7 @@ from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows
 from flux2_te.model.weights import Layer, Matrix, Stacked
 
+_MOST_SCORES = 2**23  # of one head at a time, so that memory is linear in the length
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
@@ -117,10 +118,13 @@ class TorchOps:
             # The query heads of one KV head go in as more rows, so K and V are not copied.
             q = q.transpose(0, 1).reshape(1, config.kv_heads, group * count, config.head_size)
             k, v = k[None].transpose(1, 2), v[None].transpose(1, 2)
-            sees = (
-                torch.arange(shared + keys, device=qkv.device) <= last_keys.repeat(group)[:, None]
+            places, step = (
+                torch.arange(shared + keys, device=qkv.device),
+                _MOST_SCORES // k.shape[2],
             )
-            mixed = F.scaled_dot_product_attention(q, k, v, sees)[0]
+            parts = zip(q.split(step, 2), last_keys.repeat(group)[:, None].split(step), strict=True)
+            pieces = [F.scaled_dot_product_attention(q, k, v, places <= last) for q, last in parts]
+            mixed = (torch.cat(pieces, 2) if pieces[1:] else pieces[0])[0]
             out[start : start + count] = mixed.unflatten(1, (group, count)).permute(2, 0, 1, 3)
         return out.flatten(1)
 

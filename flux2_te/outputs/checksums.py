@@ -37,16 +37,15 @@ def of_embeddings(each: Iterable[str]) -> str:
     return checksum(one.encode() for one in each)
 
 
-def refuse_damaged(stored: StoredEmbeddings) -> None:
+def is_damaged(stored: StoredEmbeddings) -> bool:
     if stored.tensor is None or "checksum" not in stored.metadata:
-        return
+        return False
     with stored.path.open("rb") as file:
         file.seek(stored.tensor.start)
         each = [
             checksum([file.read(stored.tensor.size // stored.shape[0])]) for _ in stored.prompts
         ]
-    if of_embeddings(each) != stored.metadata["checksum"]:
-        raise Flux2TEError(f"{stored.path} does not match its checksum: it is damaged or edited")
+    return of_embeddings(each) != stored.metadata["checksum"]
 
 
 def looks_whole(path: Path) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import Config
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, NoRoom, size_text
 from flux2_te.planning.memory import KEPT_VECTORS, Needs, Placement, fit, layer_bytes, prompt_bytes
 
 HOST_BATCH = 4  # enough to hide widening a layer, in a few hundred MB
@@ -90,7 +90,7 @@ def make_plan(
         needs = Needs(max(taps), stored, prompt, prompts)
         place = fit(settled, config, needs, gpu.free_bytes, machine.host_bytes)
     else:
-        place = _place_on_host(settled, device, config, max(taps))
+        place = _place_on_host(settled, device, config, taps, machine.host_bytes)
     no_graphs = None
     if backend != "triton" or gpu is None:
         no_graphs = "they need the Triton kernels on a GPU"
@@ -124,8 +124,19 @@ def make_plan(
     )
 
 
-def _place_on_host(options: Options, device: str, config: Config, count: int) -> Placement:
-    batch_size = options.batch_size or HOST_BATCH
+def _place_on_host(
+    options: Options, device: str, config: Config, taps: Sequence[int], free: int
+) -> Placement:
+    """`free` is 0 where it is not known. Linux would kill the process, and not refuse it memory."""
+    count, each = max(taps), prompt_bytes(options, config, len(taps), "torch", False)
+    batch_size = options.batch_size or (
+        min(max(free // each, 1), HOST_BATCH) if free else HOST_BATCH
+    )
+    if 0 < free < each:
+        raise NoRoom(
+            f"a prompt of {options.max_length:,} rows needs about {size_text(each)} of main "
+            f"memory, and {size_text(free)} is free. Lower --max-length, or close other programs"
+        )
     weights = count * layer_bytes(config, options.precision)
     cap = math.inf if options.max_memory is None else options.max_memory
     if options.precision == "fp8" or (device == "mps" and weights < cap):

@@ -56,7 +56,7 @@ def _find_header(top: list[str], delimiters: str, columns: Columns) -> tuple[int
     for place, other in named if _width(top[first], delimiter) == 1 else ():
         header = _cells(top[place], other)
         widths = {len(row) for row in csv.reader(top[place:], delimiter=other) if any(row)}
-        table = len(header) > 1 and widths == {len(header)} and top[place + 1 :]
+        table = _width(top[place], other) > 1 and widths == {len(header)} and top[place + 1 :]
         if place > first and table and (f"{other} " not in top[place] or matches(header, ID_NAMES)):
             return place, other
     return first, delimiter
@@ -70,8 +70,10 @@ def _widest(top: list[str], delimiters: str) -> tuple[int, str]:
 
 def _first_rows(top: list[str], delimiter: str) -> list[list[str]]:
     """Those that end within `top`."""
-    quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
-    rows = [row for row in csv.reader(top, delimiter=delimiter, quoting=quoting) if any(row)]
+    reader = csv.reader(
+        top, delimiter=delimiter, quoting=csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
+    )
+    rows = [row for row in reader if any(row)]
     return rows[:-1] if len(top) == TOP_LINES and rows[1:] else rows or [[""]]
 
 

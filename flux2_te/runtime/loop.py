@@ -1,7 +1,7 @@
 """The one batch loop. It splits, halves what does not fit, and gives out only checked results."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain, islice, tee
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flux2_te.errors import Flux2TEError, OutOfMemory, log
+from flux2_te.errors import HOST_ADVICE, Flux2TEError, OutOfMemory, log
 from flux2_te.model.weights import DTYPES
 from flux2_te.runtime.engine import Engine
 from flux2_te.spec import Spec
@@ -19,23 +19,32 @@ from flux2_te.tokenizer.tokens import Tokens, places_of, quote
 Fetch = Callable[[], memoryview]  # waits for one prompt's embedding, checks it, and gives its bytes
 
 
+def _shortage(error: Exception, advice: str) -> OutOfMemory | None:
+    """`advice` is for a GPU. torch gives a CPU's shortage no class of its own."""
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+        return OutOfMemory(HOST_ADVICE, "the machine")
+    return OutOfMemory(advice) if isinstance(error, torch.OutOfMemoryError) else None
+
+
 def _batches(
     engine: Engine, prompts: Iterable[Tokens]
 ) -> Iterator[tuple[list[Tokens], tuple[Tensor, ...]]]:
     """Launches each batch when it is asked for. A size that has shrunk holds for this call."""
     waiting, size = iter(prompts), engine.plan.batch_size
     while batch := list(islice(waiting, size)):
-        results = None
-        with suppress(torch.OutOfMemoryError):
+        try:
             results = engine.run([prompt.ids for prompt in batch])
-        if results is not None:
+        except (RuntimeError, MemoryError) as error:
+            if (short := _shortage(error, "Free the card, or use --device cpu")) is None:
+                raise
+        else:
             yield batch, results
             continue
         engine.release_scratch()
         if len(batch) == 1:
-            raise OutOfMemory("not even one prompt fits. Free the card, or use --device cpu")
+            raise OutOfMemory(f"not even one prompt fits. {short.advice}", short.holder)
         waiting, size = chain(batch, waiting), len(batch) // 2
-        log.warning("the GPU ran out of memory; going on in batches of %d", size)
+        log.warning("%s ran out of memory; going on in batches of %d", short.holder, size)
 
 
 def _check(engine: Engine, prompt: Tokens, peak: float) -> None:
@@ -93,8 +102,11 @@ def on_device(engine: Engine, texts: Sequence[str]) -> tuple[list[int], list[Ten
                 for number in places[prompt.text]:
                     embeds[number, : len(rows)] = rows
             peaks = torch.cat([peaks, more])
-    except torch.OutOfMemoryError:
-        raise OutOfMemory("the results do not fit: encode fewer prompts in one call") from None
+    except (RuntimeError, MemoryError) as error:
+        if short := _shortage(error, ""):
+            advice = "the results do not fit: encode fewer prompts in one call"
+            raise OutOfMemory(advice, short.holder) from None
+        raise
     for prompt, peak in zip(prompts.values(), peaks.tolist(), strict=True):  # the one wait
         _check(engine, prompt, peak)
     return counts, [embeds, *described]
@@ -117,9 +129,9 @@ def from_service(
 def explaining_gpu_errors(advice: str) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise OutOfMemory(advice) from None
-    except RuntimeError as error:
+    except (RuntimeError, MemoryError) as error:
+        if short := _shortage(error, advice):
+            raise short from None
         if "CUDA" not in str(error):  # torch, cuBLAS and Triton share no class, only this word
             raise
         raise Flux2TEError(f"the GPU failed: {str(error).splitlines()[0]}") from None

@@ -4,16 +4,19 @@ import asyncio
 import hmac
 import json
 from collections.abc import AsyncIterator
+from contextlib import ExitStack
 
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
 from flux2_te.client.protocol import MAX_BODY_BYTES, MAX_COUNTED, MAX_PROMPTS, SAFETENSORS
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.formats import FORMATS
 from flux2_te.serve.batcher import Batcher, Busy
+from flux2_te.serve.connections import Connections
 from flux2_te.serve.identity import Identity, offered_dtypes
 from flux2_te.serve.replies import CHUNK_BYTES, Pieces, converted, torch_bytes
 from flux2_te.spec import Spec
@@ -52,12 +55,27 @@ async def _read_prompts(request: Request, most: int) -> list[str]:
 
 
 async def _in_chunks(parts: Pieces) -> AsyncIterator[bytes | memoryview]:
-    for part in parts:
-        for first in range(0, len(part), CHUNK_BYTES):
-            yield part[first : first + CHUNK_BYTES]
+    for number in range(len(parts)):
+        for first in range(0, len(parts[number]), CHUNK_BYTES):
+            yield parts[number][first : first + CHUNK_BYTES]
 
 
-def make_app(spec: Spec, batcher: Batcher, api_key: str | None) -> FastAPI:
+class _Reply(StreamingResponse):
+    """Its memory is let go when it ends, and not when garbage is next collected."""
+
+    def __init__(self, parts: Pieces, held: ExitStack, headers: dict[str, str], kind: str) -> None:
+        super().__init__(_in_chunks(parts), headers=headers, media_type=kind)
+        self._held = held
+        held.callback(parts.clear)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._held:
+            await super().__call__(scope, receive, send)
+
+
+def make_app(
+    spec: Spec, batcher: Batcher, connections: Connections, api_key: str | None
+) -> FastAPI:
     app, identity = FastAPI(openapi_url=None), Identity()
 
     @app.exception_handler(Busy)
@@ -121,23 +139,24 @@ def make_app(spec: Spec, batcher: Batcher, api_key: str | None) -> FastAPI:
             raise HTTPException(422, f"dtype must be {' or '.join(offered)} on this service")
         tokens = await asyncio.to_thread(spec.tokenize, prompts)
         results = await asyncio.gather(*map(asyncio.wrap_future, batcher.submit(tokens)))
-        if dtype != (kept := str(ready.options.dtype)):
-            results = [await asyncio.to_thread(converted, data, kept, dtype) for data in results]
-
         counts = [each.uncut for each in tokens]
         if (most := max(counts)) > spec.tokenize.limit:
             log.warning("a prompt of %d tokens was cut to %d", most, spec.tokenize.limit)
         contents = Contents(ready.using(dtype=dtype), prompts, counts)
-        parts: Pieces
-        if SAFETENSORS in request.headers.get("accept", "").lower():
-            kind, parts = SAFETENSORS, [*FORMATS["safetensors"].preamble(contents), *results]
-        else:
-            kind = "application/octet-stream"
-            parts = await asyncio.to_thread(torch_bytes, contents, results)
-        headers = {
-            "Content-Length": str(sum(map(len, parts))),
-            "X-Token-Counts": ",".join(map(str, counts)),
-        }
-        return StreamingResponse(_in_chunks(parts), headers=headers, media_type=kind)
+        with ExitStack() as held:
+            held.enter_context(connections.holding(results))
+            if dtype != (kept := str(ready.options.dtype)):
+                results = [await asyncio.to_thread(converted, one, kept, dtype) for one in results]
+            parts: Pieces
+            if SAFETENSORS in request.headers.get("accept", "").lower():
+                kind, parts = SAFETENSORS, [*FORMATS["safetensors"].preamble(contents), *results]
+            else:
+                kind = "application/octet-stream"
+                parts = await asyncio.to_thread(torch_bytes, contents, results)
+            headers = {
+                "Content-Length": str(sum(map(len, parts))),
+                "X-Token-Counts": ",".join(map(str, counts)),
+            }
+            return _Reply(parts, held.pop_all(), headers, kind)
 
     return app

@@ -44,7 +44,9 @@ class Batcher:
         load: Callable[[Spec], Engine],
         on_failure: Callable[[], None],
         idle_seconds: float | None = None,
+        wait_for_room: Callable[[], object] = int,
     ) -> None:
+        self._wait_for_room = wait_for_room  # for more results, beside those not yet sent
         self.spec: Spec | None = None  # the engine's, from when it is first ready
         self.engine: Engine | None = None  # while it is loaded
         self.failure: BaseException | None = None
@@ -88,6 +90,7 @@ class Batcher:
     def _take(self, most: int) -> list[_Item] | None:
         """None once it is time to stop. What a client has cancelled is dropped."""
         items = [self._next()]
+        self._wait_for_room()
         while len(items) < most and not self._waiting.empty():
             items.append(self._waiting.get())
         if items[-1] is None:
@@ -173,7 +176,7 @@ def _launch(engine: Engine, batch: list[_Item]) -> _Launched:
     fetches: list[Fetch | Exception] = []
     with suppress(OutOfMemory):
         fetches.extend(chain.from_iterable(on_host(engine, [item.prompt for item in batch])))
-    fetches += [Busy("the GPU is out of memory")] * (len(batch) - len(fetches))
+    fetches += [Busy("the device is out of memory")] * (len(batch) - len(fetches))
     return list(zip((item.result for item in batch), fetches, strict=True))
 
 

@@ -47,4 +47,4 @@ def torch_bytes(contents: Contents, results: list[memoryview]) -> Pieces:
         torch.serialization.set_crc32_options(False)  # torch.load does not check it
     embeds = torch.frombuffer(data, dtype=DTYPES[contents.dtype]).view(contents.shape)
     torch.save(embeds, cast(BinaryIO, pieces))
-    return pieces
+    return list(pieces)

@@ -1,19 +1,30 @@
 """Opens the port, loads the model behind it, and serves until it is told to stop."""
 
 import ipaddress
+import os
 import signal
 import socket
+import threading
+from types import FrameType
 
 import uvicorn
 
 from flux2_te.config.options import Options
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, log
 from flux2_te.runtime.start import start_job
 from flux2_te.serve.app import make_app
 from flux2_te.serve.batcher import Batcher
+from flux2_te.serve.connections import Connections
 from flux2_te.spec import resolve
 
 _MOST_CONNECTIONS = 1024
+_ENDING_SECONDS = 25
+
+
+def _give_up(batcher: Batcher) -> None:
+    """No thread can be stopped in a batch or a load, and the service has nothing to save."""
+    log.warning("what was unfinished %d s after the signal to stop is dropped", _ENDING_SECONDS)
+    os._exit(int(batcher.failure is not None))
 
 
 def _listen(host: str, port: int, may_be_public: bool) -> socket.socket:
@@ -36,19 +47,32 @@ def run_service(
     with _listen(host, port, bool(api_key) or no_key) as listener:
         spec = resolve(options, local=True)
 
-        def stop(*_: object) -> None:
-            server.should_exit = True
+        connections = Connections()
 
-        batcher = Batcher(spec, start_job, stop, idle)
+        def stop(*_: object) -> None:
+            if not connections.ending:
+                deadline = threading.Timer(_ENDING_SECONDS, _give_up, [batcher])
+                deadline.daemon = True
+                deadline.start()
+            server.should_exit = connections.ending = True
+
+        class Server(uvicorn.Server):
+            def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+                super().handle_exit(sig, frame)
+                stop()
+
+        batcher = Batcher(spec, start_job, stop, idle, connections.wait_for_room)
         settings = uvicorn.Config(
-            make_app(spec, batcher, api_key),
+            connections.around(make_app(spec, batcher, connections, api_key)),
+            http=connections.protocol(),
             access_log=False,
             log_level="warning",
             limit_concurrency=_MOST_CONNECTIONS,
             lifespan="off",
+            proxy_headers=False,
             ws="none",
         )
-        server = uvicorn.Server(settings)
+        server = Server(settings)
         signal.signal(signal.SIGTERM, stop)  # uvicorn raises it again once it has finished
         name, port = listener.getsockname()[:2]
         print(f"http://{f'[{name}]' if ':' in name else name}:{port}", flush=True)

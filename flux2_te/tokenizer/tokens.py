@@ -57,7 +57,7 @@ class PromptTokenizer:
             raise Flux2TEError(f"{origin} is not a tokenizer.json: {error}") from None
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
-        self._origin, self._recipe, self._config = origin, recipe, config
+        self.origin, self._recipe, self._config = origin, recipe, config
         self.limit, self.sha256 = limit, hashlib.sha256(definition).hexdigest()
         self._check_fit()
         self._words = AsciiWords(self._tokenizer)
@@ -78,7 +78,7 @@ class PromptTokenizer:
 
     def _misfit(self, why: str) -> Flux2TEError:
         return Flux2TEError(
-            f"the tokenizer {self._origin} does not fit the model: {why}. "
+            f"the tokenizer {self.origin} does not fit the model: {why}. "
             "Pass the model's own with --tokenizer"
         )
 

@@ -1,21 +1,19 @@
 """Judges embeddings by the limits in docs/accuracy.md."""
 
-import gc
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from flux2_te.encoder import Encoder
-from flux2_te.model.forward import Ops
-from flux2_te.model.torch_ops import TorchOps
 from flux2_te.planning.machine import probe
 from flux2_te.runtime.loop import explaining_gpu_errors
 from flux2_te.runtime.start import start
 from flux2_te.spec import Spec
 from flux2_te.verify.accuracy import GroupError, group_errors
-from flux2_te.verify.transformers_reference import TransformersReference, Unavailable
+from flux2_te.verify.transformers_reference import TransformersReference
 
 FP32_WORST = 1e-3
 TIMES_THE_PEER = 1.25
@@ -33,47 +31,43 @@ class Verdict:
         return bool(getattr(self.error, self.measure) <= self.limit)
 
 
-def encode_once(spec: Spec, prompts: Sequence[str], ops: Ops | None = None) -> Tensor:
+@dataclass(frozen=True)
+class Judgement:
+    sources: dict[str, str]  # of the reference
+    verdicts: list[Verdict]
+    mask_fault: str | None
+
+
+def encode_once(spec: Spec, prompts: Sequence[str]) -> Tensor:
     """On the host, with the device's memory given back."""
-    engine = start(spec, len(prompts))
-    engine.ops = ops or engine.ops
-    embeds = Encoder(engine).encode(prompts).prompt_embeds.cpu()
-    del engine
-    gc.collect()
-    torch.cuda.empty_cache()
-    return embeds
+    with Encoder(start(spec, len(prompts))) as encoder:
+        return encoder.encode(prompts).prompt_embeds.cpu()
 
 
-def judge(
-    spec: Spec, prompts: Sequence[str], embeds: Tensor, precision: str
-) -> tuple[str, list[Verdict]]:
-    """Names the reference, and gives a verdict on each group of rows made in `precision`."""
-    plan = spec.plan(probe(spec.options.device, idle=True), prompt_count=1)
-
-    def on_torch_ops(prompts: Sequence[str], precision: str) -> Tensor:
-        plain = spec.using(backend="torch", dtype=None, precision=precision)
-        return encode_once(plain, prompts, TorchOps(spec.config))  # they round as transformers does
-
-    try:
-        embed = TransformersReference(spec, torch.device(plan.device)).embed
-        reference = "transformers in fp32"
-    except Unavailable as error:
-        embed, reference = on_torch_ops, f"flux2-te's torch ops in fp32 ({error})"
-    mask, taps = torch.from_numpy(spec.mask(spec.tokenize.count(prompts))), len(spec.taps)
+def judge(spec: Spec, prompts: Sequence[str], embeds: Tensor, precision: str) -> Judgement:
+    """A verdict on each group of rows that were made in `precision`."""
+    device, taps = torch.device(spec.plan(probe(spec.options.device, idle=True)).device), spec.taps
     rounding = torch.finfo(embeds.dtype).eps / 2  # of what is stored
-    with explaining_gpu_errors("the reference does not fit; use --device cpu"):
-        truth = embed(prompts, "fp32")
-        ours = group_errors(embeds, truth, mask, taps)
+    with (
+        ExitStack() as stack,
+        explaining_gpu_errors("the reference does not fit; use --device cpu"),
+    ):
+        reference = TransformersReference(spec, prompts, stack)
+        truth, mask = reference.embed(device, "fp32"), reference.mask
+        ours = group_errors(embeds, truth, mask, len(taps))
         if precision == "fp32":
             measure, limits = "worst", [FP32_WORST + rounding] * len(ours)
         else:
-            peer = embed(prompts, precision).to(torch.bfloat16).to(embeds.dtype)
-            measure = "mean"
-            limits = [
-                TIMES_THE_PEER * group.mean for group in group_errors(peer, truth, mask, taps)
-            ]
+            peer = reference.embed(device, precision).to(torch.bfloat16).to(embeds.dtype)
+            theirs = group_errors(peer, truth, mask, len(taps))
+            measure, limits = "mean", [TIMES_THE_PEER * group.mean for group in theirs]
     verdicts = [
-        Verdict(spec.taps[group.slot], group, measure, limit)
+        Verdict(taps[group.slot], group, measure, limit)
         for group, limit in zip(ours, limits, strict=True)
     ]
-    return reference, verdicts
+    fault = None
+    if not torch.equal(torch.from_numpy(spec.mask(spec.tokenize.count(prompts))), mask):
+        side = reference.sources["padding"]
+        hint = f"; the checkpoint pads on the {side}, so see --pad-side"
+        fault = f"the attention_mask is not the reference's{hint * (side != spec.recipe.pad_side)}"
+    return Judgement(reference.sources, verdicts, fault)

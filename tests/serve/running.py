@@ -24,8 +24,17 @@ def call(port, body=None, path="/predict", **headers):
 
 
 @contextmanager
-def service(*flags, key=KEY, wait=True):
-    command = ("-m", "flux2_te", "serve", "--port", 0, "--precision", "fp32")
+def service(*flags, key=KEY, wait=True, before=""):
+    """`before` is code for its process to run first."""
+    command = (
+        "-c",
+        f"{before}\nfrom flux2_te.cli import run\nrun()",
+        "serve",
+        "--port",
+        0,
+        "--precision",
+        "fp32",
+    )
     process = subprocess.Popen(
         [sys.executable, *map(str, (*command, *flags))],
         env=ref.python_environment(FLUX2_TE_API_KEY=key),

@@ -23,23 +23,6 @@ def test_a_right_path_passes(cli, tmp_path, precision):
     assert len(re.findall(r"(?m)^ *(9|18|27) (text|pad) .* ok$", result.out)) == 6
 
 
-def test_it_says_when_the_reference_is_our_own(cli, qwen):
-    """Our own reference shares the model's faults, so it is held against diffusers' rows."""
-    flags = ("--model", next(qwen.glob("model-00001*")), "--precision", "fp32", "--max-length", 64)
-    cli("encode", "a fox", "-o", "fox.safetensors", "--dtype", "fp32", *flags)
-    truth = ref.diffusers_embeds(
-        ref.load_model(qwen), ref.load_tokenizer(qwen), ["a fox"], length=64
-    )
-    with safe_open("fox.safetensors", "pt") as file:
-        for name, embeds in (("theirs", truth), ("wrong", truth.roll(1, 1))):
-            save_file(
-                {"prompt_embeds": embeds.contiguous()}, f"{name}.safetensors", file.metadata()
-            )
-    result = cli("verify", "theirs.safetensors")
-    assert result.code == 0 and "reference: flux2-te's torch ops in fp32 (transf" in result.out
-    assert len(failures(cli("verify", "wrong.safetensors"))) == 6
-
-
 def test_a_wrong_path_fails(cli, qwen, monkeypatch):
     from flux2_te.model.rotary import Rotary
 

@@ -1,0 +1,77 @@
+"""What `verify` found, as a table and as a record that is fit to post."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flux2_te.planning.machine import probe
+from flux2_te.planning.versions import versions
+from flux2_te.spec import Spec
+from flux2_te.verify.compare import Judgement
+
+_REPORT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Report:
+    spec: Spec
+    precision: str
+    judgement: Judgement
+    damaged: bool  # the stored file, by its checksum
+
+    @property
+    def failure(self) -> str | None:
+        verdicts = self.judgement.verdicts
+        failed = sum(not verdict.passed for verdict in verdicts)
+        faults = (
+            f"{failed} of {len(verdicts)} groups of rows are past their limit" * bool(failed),
+            self.judgement.mask_fault,
+            "the file does not match its checksum: it is damaged or edited" * self.damaged,
+        )
+        return "; ".join(filter(None, faults)) or None
+
+    def lines(self) -> list[str]:
+        judgement = self.judgement
+        return [
+            "reference: transformers in fp32",
+            *(f"{name}: {value}" for name, value in judgement.sources.items()),
+            f"{'tap':>4} {'rows':<5}{'mean':>9}{'worst':>9}  limit",
+            *(
+                f"{v.tap:>4} {v.error.rows:<5}{v.error.mean:>9.1e}{v.error.worst:>9.1e}  "
+                f"{v.measure} {v.limit:.1e}  {'ok' if v.passed else 'FAILED'}"
+                for v in judgement.verdicts
+            ),
+        ]
+
+    def record(self) -> dict[str, Any]:
+        """It holds no prompt, and no path but the model's last name."""
+        spec, machine = self.spec, probe(self.spec.options.device, idle=True)
+        plan, name = spec.plan(machine), spec.checkpoint.name
+
+        def number(value: float) -> float | None:
+            return value if math.isfinite(value) else None
+
+        return {
+            "format_version": _REPORT_VERSION,
+            "passed": self.failure is None,
+            "failure": self.failure,
+            "model": Path(name).name if Path(name).is_absolute() else name,
+            "model_fingerprint": spec.fingerprint,
+            "matrices": sorted({t.kind for t in spec.tensors.values() if len(t.shape) == 2}),
+            "recipe": spec.recipe.name,
+            "layers": spec.taps,
+            "max_length": spec.tokenize.limit,
+            "precision": self.precision,
+            "device": plan.device,
+            "backend": plan.backend,
+            "card": machine.gpu and f"{machine.gpu.name} (sm_{machine.gpu.capability})",
+            "versions": versions(),
+            "reference": self.judgement.sources,
+            "groups": [
+                {"tap": v.tap, "rows": v.error.rows, "passed": v.passed, "limit_on": v.measure}
+                | {"mean": number(v.error.mean), "worst": number(v.error.worst)}
+                | {"limit": number(v.limit)}
+                for v in self.judgement.verdicts
+            ],
+        }

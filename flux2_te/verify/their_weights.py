@@ -1,0 +1,208 @@
+"""A trunk that transformers builds, with weights that each format's own library reads."""
+
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flux2_te.checkpoint.adapter import ADAPTER_CONFIG, Merged
+from flux2_te.checkpoint.config_json import has_nested_rope
+from flux2_te.checkpoint.files import FileCheckpoint, read_json
+from flux2_te.checkpoint.gguf_file import GgufFile
+from flux2_te.checkpoint.single import SingleFile, with_siblings
+from flux2_te.checkpoint.tensors import FileTensor
+from flux2_te.errors import Flux2TEError, need_extra
+from flux2_te.spec import Spec
+
+Read = Callable[[str], Tensor]  # by a parameter's name in the trunk
+_EMBEDDING = "embed_tokens.weight"
+
+
+class NoReference(Flux2TEError):
+    def __str__(self) -> str:
+        return f"nothing was verified, since there is no independent reference: {self.args[0]}"
+
+
+def _their_config(folder: Path, last_tap: int) -> Any:
+    from transformers import AutoConfig
+
+    if has_nested_rope(read_json(folder / "config.json")):
+        raise NoReference("transformers has only one rope theta for this kind of model")
+    config = AutoConfig.from_pretrained(folder)
+    text = config.get_text_config()
+    text.num_hidden_layers = min(text.num_hidden_layers, last_tap or 1)
+    if getattr(text, "layer_types", None):
+        text.layer_types = text.layer_types[: text.num_hidden_layers]
+    return config
+
+
+def _from_pretrained(spec: Spec, folder: Path) -> tuple[Any, Read]:
+    from transformers import AutoModel, AutoModelForCausalLM
+
+    config, kind = _their_config(folder, max(spec.taps)), AutoModel
+    if (folder / ADAPTER_CONFIG).exists():
+        need_extra("verifying an adapter", "verify", "peft")
+        from safetensors import safe_open
+
+        with safe_open(folder / "adapter_model.safetensors", "pt") as file:  # of which model?
+            causal = any(".model.model.layers." in name for name in file.keys())  # noqa: SIM118
+        kind = AutoModelForCausalLM if causal else kind
+    model, report = kind.from_pretrained(
+        folder,
+        config=config,
+        dtype=spec.tensors[_EMBEDDING].kind,
+        attn_implementation="sdpa",
+        use_safetensors=True,
+        output_loading_info=True,
+    )
+    trunk = getattr(model.base_model, "language_model", model.base_model)
+    missing = (re.sub(r"^(model\.)?(language_model\.)?", "", n) for n in report["missing_keys"])
+    for name in (name for name in missing if name in spec.tensors):
+        raise NoReference(f"transformers does not find {name}")
+    weights = trunk.state_dict()
+    if any(isinstance(stored, Merged) for stored in spec.tensors.values()):
+        weights |= _factors_as_stored(folder, weights)
+    return trunk, weights.__getitem__
+
+
+def _factors_as_stored(folder: Path, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """transformers rounds them to the type in which it holds the model."""
+    from safetensors.torch import load_file
+
+    stored = load_file(folder / "adapter_model.safetensors")
+    found = {
+        n[n.find("layers.") :].replace(".weight", ".default.weight"): t
+        for n, t in stored.items()
+        if "vision" not in n
+    }
+    return {name: tensor for name, tensor in found.items() if name in weights}
+
+
+def _safetensors_reader(paths: list[Path], stack: ExitStack) -> Read:
+    from safetensors import safe_open
+
+    files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
+    homes = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+    prefix = min((n for n in homes if n.endswith(_EMBEDDING)), key=len).removesuffix(_EMBEDDING)
+
+    def get(name: str) -> Tensor | None:
+        return homes[prefix + name].get_tensor(prefix + name) if prefix + name in homes else None
+
+    def read(name: str) -> Tensor:
+        if (codes := get(name)) is None:
+            raise KeyError(name)
+        if (scales := get(f"{name}_scale_inv")) is not None:
+            from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+            return Fp8Dequantize(None)._dequantize_one(codes, scales.float())
+        scale = get(f"{name}_scale")
+        scale = get(name.replace(".weight", ".scale_weight")) if scale is None else scale
+        if scale is None or codes.ndim == 1:
+            return codes
+        need_extra("verifying ComfyUI's formats", "verify", "comfy_kitchen")
+        from comfy_kitchen.backends.eager import quantization as kitchen
+
+        if (overall := get(f"{name}_scale_2")) is None:
+            return kitchen.dequantize_per_tensor_fp8(codes, scale, torch.float32)
+        blocks = scale.view(torch.float8_e4m3fn)
+        return kitchen.dequantize_nvfp4(codes, overall, blocks, torch.float32)
+
+    return read
+
+
+def _config_from_shapes(read: Read, depth: int) -> Any:
+    """A lone file says nothing else of itself, so the rest is as the family publishes it."""
+    from transformers import MistralConfig, Qwen3Config
+
+    try:
+        kind, head, eps, theta = (
+            Qwen3Config,
+            len(read("layers.0.self_attn.q_norm.weight")),
+            1e-6,
+            1e6,
+        )
+    except KeyError:
+        kind, head, eps, theta = MistralConfig, 128, 1e-5, 1e9
+    try:
+        biased = read("layers.0.self_attn.o_proj.bias") is not None
+    except KeyError:
+        biased = False
+    return kind(
+        hidden_size=len(read("layers.0.input_layernorm.weight")),
+        intermediate_size=len(read("layers.0.mlp.up_proj.weight")),
+        num_hidden_layers=depth,
+        num_attention_heads=len(read("layers.0.self_attn.q_proj.weight")) // head,
+        num_key_value_heads=len(read("layers.0.self_attn.v_proj.weight")) // head,
+        head_dim=head,
+        rms_norm_eps=eps,
+        rope_parameters={"rope_type": "default", "rope_theta": theta},
+        attention_bias=biased,
+        sliding_window=None,
+    )
+
+
+def _from_gguf(path: Path, depth: int) -> tuple[Any, Read, dict[str, Any]]:
+    import gguf
+    from transformers import MistralConfig, Qwen3Config
+    from transformers.modeling_gguf_pytorch_utils import LlamaTensorProcessor
+
+    readers = [gguf.GGUFReader(shard) for shard in with_siblings(path)]
+    fields = {name: field.contents() for name, field in readers[0].fields.items()}
+    arch, tensors = fields["general.architecture"], {t.name: t for r in readers for t in r.tensors}
+    hidden, heads = fields[f"{arch}.embedding_length"], fields[f"{arch}.attention.head_count"]
+    config = (Qwen3Config if arch == "qwen3" else MistralConfig)(
+        hidden_size=hidden,
+        intermediate_size=fields[f"{arch}.feed_forward_length"],
+        num_hidden_layers=depth,
+        num_attention_heads=heads,
+        num_key_value_heads=fields.get(f"{arch}.attention.head_count_kv", heads),
+        head_dim=fields.get(f"{arch}.attention.key_length", hidden // heads),
+        rms_norm_eps=fields[f"{arch}.attention.layer_norm_rms_epsilon"],
+        rope_parameters={"rope_type": "default", "rope_theta": fields[f"{arch}.rope.freq_base"]},
+        sliding_window=None,
+    )
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, depth)
+    llama = LlamaTensorProcessor(config.to_dict())
+
+    def read(name: str) -> Tensor:
+        stored = tensors[names.get_name(f"model.{name}", (".weight",)) or name]
+        values = gguf.dequantize(stored.data, stored.tensor_type)
+        if arch != "qwen3":  # it puts Q's and K's rows back in order
+            values = llama.process(values, stored.name).weights
+        return torch.from_numpy(values.copy())
+
+    return config, read, fields
+
+
+def their_trunk(spec: Spec, stack: ExitStack) -> tuple[Any, Read, str, dict[str, Any]]:
+    """With its parameters' reader, that reader's name, and a GGUF file's fields."""
+    from transformers import AutoModel
+
+    checkpoint, depth, fields = spec.checkpoint, max(spec.taps) or 1, dict[str, Any]()
+    bases = [s.base if isinstance(s, Merged) else s for s in spec.tensors.values()]
+    if isinstance(checkpoint, FileCheckpoint) and all(isinstance(s, FileTensor) for s in bases):
+        return *_from_pretrained(spec, checkpoint.folder), "transformers", fields
+    if any(isinstance(stored, Merged) for stored in spec.tensors.values()):
+        raise NoReference("transformers applies an adapter only to a folder of plain weights")
+    if isinstance(checkpoint, GgufFile):
+        (config, read, fields), reader = _from_gguf(Path(checkpoint.name), depth), "gguf"
+    elif isinstance(checkpoint, FileCheckpoint | SingleFile):
+        paths = sorted({path for stored in bases for path in stored.files()})
+        read, reader = _safetensors_reader(paths, stack), "safetensors and the format's own library"
+        if checkpoint.folder:
+            config = _their_config(checkpoint.folder, depth).get_text_config()
+            vars(config).pop("quantization_config", None)
+        else:
+            config = _config_from_shapes(read, depth)
+    else:  # built in, so there is no file to read
+        every = checkpoint.tensors(depth)
+        read, reader = lambda name: every[name].read(), "flux2-te"
+        config = _config_from_shapes(read, depth)
+    with torch.device("meta"):
+        trunk = AutoModel.from_config(config, attn_implementation="sdpa")
+    trunk.rotary_emb = type(trunk.rotary_emb)(config)
+    return trunk, read, reader, fields
