@@ -9,7 +9,7 @@ from flux2_te.prompts.prompt import Collector
 from flux2_te.prompts.sidecars import files_in, read_sidecars
 from flux2_te.prompts.text import Reading
 
-_METADATA = re.compile(r"metadata\.(jsonl|csv|parquet)(\.gz)?")
+_METADATA = re.compile(r"metadata\.(jsonl|csv|parquet)(\.gz)?", re.IGNORECASE)
 _ABOUT = re.compile(r"(readme|licen[cs]e|copying|notice|requirements)\b", re.IGNORECASE)
 
 

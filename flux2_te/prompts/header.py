@@ -41,6 +41,10 @@ def _only_titles_above(top: list[str], place: int, delimiter: str) -> bool:
     return (
         max(above, default=0) < _width(header, delimiter)
         or sum(above) == 1
+        or all(
+            line.startswith(("#", "\n")) and width < 2
+            for line, width in zip(top, above, strict=False)
+        )
         or (not above[-1] and all(below))
         or bool(matches(_cells(header, delimiter), ID_NAMES))
     )

@@ -24,10 +24,20 @@ def test_every_recipe_runs(cli, monkeypatch):
     Path("images").mkdir()
     Path("images/a.png").touch()
     Path("images/a.txt").write_text("a cat")
+    dataset = {"image_directory": "images", "caption_extension": ".txt", "cache_directory": "mine"}
+    Path("dataset.toml").write_text(
+        "[[datasets]]\n" + "".join(f"{k}={v!r}\n" for k, v in dataset.items())
+    )
     for line in "".join(re.findall(r"(?s)```sh\n(.*?)```", PAGE)).splitlines():
-        assert cli(*shlex.split(line)[1:]).code == 0, line
-    folders = ("ComfyUI/models/embeddings", "images/cache", "images/_t_e_cache", "cache/text")
-    assert [len(list(Path(folder).glob("[!.]*"))) for folder in folders] == [1, 1, 2, 2]
+        assert cli(*shlex.split(line, comments=True)[1:]).code == 0, line
+    folders = (
+        "ComfyUI/models/embeddings",
+        "images/cache",
+        "images/_t_e_cache",
+        "cache/text",
+        "mine",
+    )
+    assert [len(list(Path(folder).glob("[!.]*"))) for folder in folders] == [1, 1, 2, 2, 1]
 
     parts = ref.image_model_parts(3 * SHAPES["tiny"].hidden, halvings=5)
     pipe = Flux2KleinPipeline(text_encoder=None, tokenizer=None, **parts)

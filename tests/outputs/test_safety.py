@@ -135,11 +135,11 @@ def test_check_says_what_it_cannot_know_of_a_released_folder(cli):
     assert "1 files were stored with no checksum" in error and "1 encoded" in error
 
 
-def test_verify_finds_one_wrong_bit_in_a_stacked_file(cli, refused):
+def test_verify_finds_one_wrong_bit_in_a_stacked_file(cli):
     Path("p.txt").write_text("a\nb\nc")
     cli("encode", "--file", "p.txt", "-o", "all.safetensors", *SHORT)
     flip(Path("all.safetensors"))
-    assert "does not match its checksum" in refused("verify", "all.safetensors", "--layers", 1)
+    assert "does not match its checksum" in cli("verify", "all.safetensors", "--layers", 1).err
 
 
 def test_load_refuses_a_cut_manifest(cli):

@@ -38,6 +38,7 @@ def numbered(*texts):
         ("p.csv", "caption,,\na,,\n", {}, numbered("a")),
         ("p.csv", "My captions, 2026\nname,text\nx,a\n", {}, numbered("a")),
         ("p.csv", "Made,2026\n\nname,text\nx,a\n", {}, numbered("a")),
+        ("p.csv", "# Made: 2026\n# By: us\nprompt\na\n", {}, numbered("a")),
         ("p.csv", "Title\nprompt\na, b\n", {}, numbered("a, b")),
         ("p.csv", "prompt\nlogo, text\nfox, red\n", {}, numbered("logo, text", "fox, red")),
         (
