@@ -87,5 +87,11 @@ def _serialize(contents: Contents, data: memoryview, arch: str) -> list[bytes | 
 
 
 AI_TOOLKIT = Tool(
-    "ai-toolkit", _read_folder, _place, _serialize, needs_arch=True, dev_weights=MISTRAL_3_1
+    "ai-toolkit",
+    _read_folder,
+    _place,
+    _serialize,
+    needs_arch=True,
+    beside_images=True,
+    dev_weights=MISTRAL_3_1,
 )

@@ -21,6 +21,7 @@ class Tool:
     serialize: Callable[[Contents, memoryview, str], list[bytes | memoryview]]
     dtypes: tuple[str, ...] = ("bf16", "fp16", "fp32")
     needs_arch: bool = False
+    beside_images: bool = False  # so that one cache can lie within another
     names_by_id: bool = False  # so that two inputs can claim one name
     keeps_using_files: bool = False  # whose captions have gone
     dev_weights: str = ""  # what it loads for dev, if that is not dev's own encoder

@@ -9,7 +9,7 @@ from typing import Any
 from flux2_te.errors import Flux2TEError
 from flux2_te.exports.tool import Tool
 from flux2_te.outputs.atomic import naming_errors, remove_partials
-from flux2_te.outputs.checksums import Findings, looks_whole
+from flux2_te.outputs.checksums import Findings, opens
 from flux2_te.outputs.directory import file_names
 from flux2_te.outputs.journal import Journal
 from flux2_te.prompts.prompt import Collector, Prompt
@@ -31,11 +31,23 @@ class Cache:
     def __init__(self, tool: Tool, root: Path, prompts: dict[str, Prompt]) -> None:
         self.root, self.prompts, self._tool = root, prompts, tool
         self.journal = Journal(root, tool.name)
+        if tool.beside_images:
+            self._take_from_other_journals()
         self.unlisted = sorted(self.journal.ours.keys() - prompts.keys())
         self.keys: dict[str, str] = {}
         self.todo: list[str] = []
         self.stale: set[str] = set()
         self._sources: dict[str, str] = {}
+
+    def _take_from_other_journals(self) -> None:
+        """A job on a folder inside this one, or around it, may have written the same files."""
+        root, ours = self.root.resolve(), self.journal.ours
+        wanted = {root / name: name for name in self.prompts if name not in ours}
+        folders = {above for folder in {path.parent for path in wanted} for above in folder.parents}
+        for folder in folders - {root}:
+            for note in Journal(folder, self._tool.name).ours.values():
+                if name := wanted.get(folder / note.name):
+                    ours[name] = note._replace(name=name)
 
     def holds_any(self, settings: dict[str, Any]) -> bool:
         keys = file_names(settings, (prompt.text for prompt in self.prompts.values()), "")
@@ -61,19 +73,21 @@ class Cache:
         damaged = self._damaged(done, findings) if findings else set()
         self.todo = [name for name in self.prompts if name not in done or name in damaged]
         self.stale = damaged | (ours.keys() & self.todo)
-        if not overwrite:
-            self._refuse_others([name for name in self.todo if name not in damaged])
         sources = {note.source for note in ours.values()}
         gone = {source for source in sources if not os.path.lexists(self._place_of(source))}
-        for name in (name for name in done if ours[name].source in gone):  # moved, or not noted
-            ours[name] = ours[name]._replace(source=self.source(name))
+        moved = {ours[name].source: self.source(name) for name in done if ours[name].source in gone}
+        for name in self.prompts.keys() & ours.keys():  # an input that was renamed, or not noted
+            if moved.get(ours[name].source) == self.source(name):
+                ours[name] = ours[name]._replace(source=self.source(name))
+        if not overwrite:
+            self._refuse_others([name for name in self.todo if name not in damaged])
 
     def _damaged(self, done: set[str], findings: Findings) -> set[str]:
         """A changed file that is whole and of another size is the tool's own."""
         notes = [self.journal.ours[name] for name in sorted(done)]
         for note in (n for n in self.journal.changed.values() if n.name in self.prompts):
             same_size = (self.root / note.name).stat().st_size == note.size
-            if (same_size and note.checksum) or not looks_whole(self.root / note.name):
+            if (same_size and note.checksum) or not opens(self.root / note.name):
                 notes.append(note)
         bad = findings.check({self.root / n.name: [n.checksum] * bool(n.checksum) for n in notes})
         return {note.name for note in notes if self.root / note.name in bad}

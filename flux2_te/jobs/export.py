@@ -153,6 +153,6 @@ def encode_export(job: Job, export: Export) -> None:
     elif unlisted:
         harm = f" {tool.name} goes on training with them;" * tool.keeps_using_files
         warn(
-            f"files of earlier jobs have no caption in this one ({len(unlisted):,}), such as "
+            f"files of earlier jobs are not listed by this one ({len(unlisted):,}), such as "
             f"{unlisted[0]}.{harm} --prune deletes them"
         )

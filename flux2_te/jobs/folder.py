@@ -60,6 +60,7 @@ def encode_folder(job: Job, root: Path) -> None:
             folder.save_record()
             if disk.needed > disk.free:  # otherwise they stay until the job has succeeded
                 _delete(unlisted)
+            _delete([root / name for name in damaged])  # before their checksums go
             folder.claim(todo)
             kept = stored - wrong
             checksums_in(root).save(row for row in checksums_in(root).read()[1] if row[0] in kept)

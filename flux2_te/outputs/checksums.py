@@ -48,18 +48,22 @@ def is_damaged(stored: StoredEmbeddings) -> bool:
     return of_embeddings(each) != stored.metadata["checksum"]
 
 
-def looks_whole(path: Path) -> bool:
-    """What can be told with no checksum: it opens, is not cut, and does not end in zeros."""
+def opens(path: Path) -> bool:
     try:
-        with path.open("rb") as file:
-            file.seek(max(file.seek(0, 2) - _TAIL_BYTES, 0))
-            if not any(file.read()):
-                return False
         if path.suffix == ".pt":
             return zipfile.is_zipfile(path)
         return bool(open_embeddings(path) if path.suffix == ".npy" else read_shard(path))
     except (OSError, Flux2TEError):
         return False
+
+
+def _looks_whole(path: Path) -> bool:
+    """What can be told with no checksum: it opens, is not cut, and does not end in zeros."""
+    if not opens(path):
+        return False
+    with path.open("rb") as file:
+        file.seek(max(file.seek(0, 2) - _TAIL_BYTES, 0))
+        return any(file.read())
 
 
 @dataclass
@@ -72,7 +76,7 @@ class Findings:
         """Reads each file, given the checksums that were stored with it, and gives the damaged."""
 
         def sound(path: Path) -> bool:
-            return checksum_of(path) in sums[path] if sums[path] else looks_whole(path)
+            return checksum_of(path) in sums[path] if sums[path] else _looks_whole(path)
 
         with ThreadPoolExecutor(8) as pool:
             bad = {path for path, ok in zip(sums, pool.map(sound, sums), strict=True) if not ok}

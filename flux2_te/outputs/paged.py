@@ -44,7 +44,7 @@ class Paged:
             if (header := json.loads(first))["format_version"] > self.version:
                 raise Flux2TEError(f"{self.path} is from a later flux2-te; upgrade to read it")
         except (ValueError, KeyError, TypeError):
-            raise Flux2TEError(f"{self.path} is not a journal that flux2-te wrote") from None
+            raise Flux2TEError(f"{self.path} is damaged, or not flux2-te's; move it away") from None
         for line in lines:
             with suppress(ValueError):
                 rows.append(json.loads(line))

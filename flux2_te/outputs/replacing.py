@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from flux2_te.checkpoint.shard import read_shard
+from flux2_te.config.recipes import MAX_LENGTH
 from flux2_te.config.shapes import PUBLISHED
 from flux2_te.errors import Flux2TEError
 from flux2_te.outputs.formats import FORMATS
@@ -21,7 +22,8 @@ def _is_embedding(path: Path, spec: Spec) -> bool:
     _, rows, width = stored.shape  # all that a .npy says of itself
     return (
         stored.tensor is not None
-        or width in (spec.width, *(3 * config.hidden for config in PUBLISHED.values()))
+        or (rows, width) in [(MAX_LENGTH, 3 * config.hidden) for config in PUBLISHED.values()]
+        or (width == spec.width and rows >= spec.tokenize.count([""])[0])  # the template's
         or (rows == spec.options.max_length and width % spec.config.hidden == 0)
     )
 

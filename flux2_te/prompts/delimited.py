@@ -7,7 +7,13 @@ from collections.abc import Iterable, Iterator
 
 from flux2_te.errors import Flux2TEError
 from flux2_te.prompts.columns import Columns, add_with_id, column_number
-from flux2_te.prompts.header import TOP_LINES, Table, find_table, numbered_table
+from flux2_te.prompts.header import (
+    TOP_LINES,
+    Table,
+    find_table,
+    names_prompts_surely,
+    numbered_table,
+)
 from flux2_te.prompts.prompt import Collector
 from flux2_te.prompts.text import MAX_LINE_CHARACTERS
 
@@ -19,11 +25,23 @@ _EITHER_WAY = (
 )
 
 
+def _refuse_a_header(line: str, name: str) -> None:
+    cells = re.split("[,;|\t]", line)
+    if cells[1:] and " " not in line and names_prompts_surely(cells):
+        column = cells[Columns().prompt_candidates(cells)[0]]
+        raise Flux2TEError(
+            f"{name} begins with a table's header, {line[:60]!r}. To read the table, pass "
+            f"--column {column}. To take whole lines, pass --column 0"
+        )
+
+
 def _read_whole_lines(lines: Iterable[str], name: str, asked: bool, found: Collector) -> None:
     found.chose("a prompt on each line")
     tabs, count = [], 0
     for number, line in enumerate(lines, 1):
         if text := line.strip():
+            if not (count or asked):
+                _refuse_a_header(text, name)
             found.add(text, f"{name}, line {number}")
             count += 1
             tabs += [number] * ("\t" in text and not asked)
@@ -42,14 +60,14 @@ def read_text(
     )
     if not delimiters and (columns == Columns() or (number == 0 and not columns.id)):
         return _read_whole_lines(lines, name, number == 0, found)
-    if not delimiters and number is None:
-        raise Flux2TEError(
-            f"--column and --id-column need a table, and {name} is plain text. {_EITHER_WAY}"
-        )
+    if not delimiters and columns.prompt is None:
+        raise Flux2TEError(f"--id-column needs a table, and {name} is plain text. {_EITHER_WAY}")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     if top := list(itertools.islice(lines, TOP_LINES)):
-        find = find_table if delimiters else numbered_table
-        table = find(top, name, delimiters or "\t", columns, found)
+        if delimiters or number is None:
+            table = find_table(top, name, delimiters or ",\t;|", columns, found)
+        else:
+            table = numbered_table(top, name, "\t", columns, found)
         # In a TSV file quotes are part of the text, unless its writer quoted the header too.
         literal = ending != ".csv" and table.delimiter == "\t" and '"' not in table.style
         _read_rows(itertools.chain(top[table.first_row :], lines), name, table, literal, found)

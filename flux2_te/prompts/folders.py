@@ -26,15 +26,15 @@ def _kinds(files: Sequence[Path], reading: Reading) -> dict[str, list[Path]]:
         "tar": ending_in(".tar"),
         "Parquet": [path for path in ending_in(".parquet") if not _METADATA.fullmatch(path.name)],
     }
-    images = {path.with_suffix("") for path in files if path.suffix.lower() in IMAGES}
-    beside = any(path.with_suffix("") in images for path in kinds["caption"])
+    images = {n for path in files if path.suffix.lower() in IMAGES for n in (path.stem, path.name)}
+    beside = any(path.stem in images for path in kinds["caption"])
     if reading.caption_ending:
         # img2dataset puts a .json of its figures beside each shard.
         first = ["caption", "tar"] if beside or not reading.has_records else ["tar", "caption"]
     elif reading.columns.prompt is not None or reading.columns.id:
         first = ["metadata", "Parquet"]
     else:
-        first = [] if beside else ["metadata"]
+        first = ["metadata"] if images and not beside else []
     return {kind: kinds[kind] for kind in (*first, *kinds) if kinds[kind]}
 
 

@@ -32,21 +32,27 @@ def _width(line: str, delimiter: str) -> int:
     return max((n for n, cell in enumerate(_cells(line, delimiter), 1) if cell.strip()), default=0)
 
 
+def names_prompts_surely(cells: Sequence[str]) -> bool:
+    """`text` alone is as likely a tag or a class."""
+    sure = matches(cells, ("prompt", "caption"))
+    return bool(sure or (matches(cells, ["text"]) and matches(cells, (*ID_NAMES, "image"))))
+
+
 def _only_titles_above(top: list[str], place: int, delimiter: str) -> bool:
-    """Whether the lines above are unlike rows: narrower than this one, or set off from it."""
+    """Whether the lines above are unlike a table's first rows."""
     header, spaced = top[place], f"{delimiter} "
-    prose = (line if spaced in header else line.replace(spaced, " ") for line in top[:place])
+    prose = [line if spaced in header else line.replace(spaced, " ") for line in top[:place]]
     above = [_width(line, delimiter) for line in prose]
     below = [_width(line, delimiter) for line in top[place + 1 : place + 2]]
+    remarks = all(w < 2 and line[0] in "#\n" for line, w in zip(prose, above, strict=True))
+    unlike_names = max(above, default=0) < 2 or bool(re.search(r"\d{4}", top[0]))
     return (
         max(above, default=0) < _width(header, delimiter)
         or sum(above) == 1
-        or all(
-            line.startswith(("#", "\n")) and width < 2
-            for line, width in zip(top, above, strict=False)
-        )
+        or remarks
         or (not above[-1] and all(below))
         or bool(matches(_cells(header, delimiter), ID_NAMES))
+        or (unlike_names and names_prompts_surely(_cells(header, delimiter)))
     )
 
 
@@ -61,7 +67,7 @@ def _find_header(top: list[str], delimiters: str, columns: Columns) -> tuple[int
         header = _cells(top[place], other)
         widths = {len(row) for row in csv.reader(top[place:], delimiter=other) if any(row)}
         table = _width(top[place], other) > 1 and widths == {len(header)} and top[place + 1 :]
-        if place > first and table and (f"{other} " not in top[place] or matches(header, ID_NAMES)):
+        if place > first and table and (columns.prompt or names_prompts_surely(header)):
             return place, other
     return first, delimiter
 

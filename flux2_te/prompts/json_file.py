@@ -61,6 +61,12 @@ def _unwrap(
     texts = [key for key in keys if isinstance(document[key], str)]
     named = [texts[place] for place in columns.prompt_candidates(texts)]
     key = _choose_list(document, name, columns)
+    if (
+        key
+        and named
+        and (matches(keys, ID_NAMES) or not _holds_prompts(document[key], Columns(named[0])))
+    ):
+        key = None  # it is one record's list of parts, and not a list of records like this one
     if key is None and not named:
         return document, columns
     others = [other for other in keys if other != key]

@@ -1,5 +1,6 @@
 """Any input to a checked list of prompts. The kind follows from the name's ending."""
 
+import os
 import sys
 import zlib
 from collections.abc import Callable, Sequence
@@ -52,7 +53,7 @@ def read_prompts(
 
 def read_several(sources: Sequence[str], read: Callable[[str], list[Prompt]]) -> list[Prompt]:
     """With more than one, each id begins with its input's path, so that none comes twice."""
-    if len({Path(source).resolve() for source in sources}) < len(sources):
+    if len(set(map(os.path.realpath, sources))) < len(sources):
         raise Flux2TEError("--file names one input twice")
     if len(sources) == 1:
         return read(sources[0])

@@ -30,7 +30,7 @@ class Section:
         if kind is float:  # YAML reads 5e-2 as text, and the trainers as a number
             try:
                 return float(value)
-            except (TypeError, ValueError):
+            except (TypeError, ValueError, OverflowError):
                 pass
         if isinstance(value, kind) or (kind is bool and value in (0, 1)):
             return value

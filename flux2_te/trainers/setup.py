@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from os.path import realpath
 from pathlib import Path
 
 from flux2_te.errors import Flux2TEError
@@ -24,7 +25,7 @@ class Setup:
     triggers: set[str] = field(default_factory=set)
 
     def add(self, cache: Path, prompts: Sequence[Prompt]) -> None:
-        same = (known for known in self.caches if known.resolve() == cache.resolve())
+        same = (known for known in self.caches if realpath(known) == realpath(cache))
         self.caches.setdefault(next(same, cache), []).extend(prompts)
 
     def check_flags(
@@ -37,7 +38,7 @@ class Setup:
         trigger: str | None,
     ) -> None:
         def places(paths: Collection[str | Path]) -> set[object]:
-            return {str(Path(path).resolve()) for path in paths}
+            return set(map(realpath, paths))
 
         flags: list[tuple[str, set[object], Collection[object]]] = [
             ("--format", {format}, {self.tool.name}),

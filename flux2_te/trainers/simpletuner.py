@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from flux2_te.errors import warn
 from flux2_te.exports.simpletuner import DROPOUT, SIMPLETUNER, place_captions, read_images
 from flux2_te.prompts.kinds import IMAGES
 from flux2_te.prompts.prompt import Collector, Prompt
@@ -93,6 +94,12 @@ def _has_captions(backend: Section) -> bool:
     kind = backend.get("dataset_type", str, "image")
     if kind == "conditioning":
         masks = backend.get("conditioning_type", str) == "mask"
+        if not masks and "caption_strategy" not in backend.values:
+            warn(
+                str(
+                    backend.error("with no caption_strategy here, the trainer encodes its captions")
+                )
+            )
         return not masks and bool(backend.get("caption_strategy", str))
     if kind not in ("image", "eval", *_WITHOUT_CAPTIONS):
         raise backend.error(f"dataset_type {kind!r} is not supported")

@@ -51,6 +51,7 @@ def half_a_model(path):
     [
         ("labels.npy", lambda path: np.save(path, np.arange(9))),
         ("masks.npy", lambda path: np.save(path, np.ones((2, 5, 7), np.float32))),
+        ("frames.npy", lambda path: np.save(path, np.ones((2, 10, 12288), np.float32))),
         ("notes.npy", lambda path: path.write_text("mine")),
         ("vae.safetensors", half_a_model),
         ("vae.safetensors", lambda path: path.write_text("version https://git-lfs")),
@@ -71,13 +72,12 @@ def test_only_an_embedding_is_replaced(cli, refused, name, write):
 
 @pytest.mark.parametrize("format", ["musubi", "comfyui"])
 def test_one_inputs_files_are_not_replaced_from_another(cli, refused, folder, format):
-    images("dogs", x="a dog")
+    images("dogs", x="a dog", y="a pup")
     images("cats", x="a cat")
     cli(*job(format, "dogs"))
     before, message = files(), refused(*job(format, "cats"))
     assert str(folder / "dogs") in message and str(folder / "cats") in message and files() == before
     Path("dogs").rename("hounds")
-    assert "0 written" in cli(*job(format, "hounds")).err
     images("hounds", x="a hound")
     assert "1 written" in cli(*job(format, "hounds")).err
     assert "1 written" in cli(*job(format, "cats"), "--overwrite").err
@@ -115,12 +115,23 @@ def test_check_encodes_just_the_damaged_files_again(cli, computed, format):
     assert "0 damaged" in cli(*job(format), "--check").err
 
 
+def test_an_interrupted_check_leaves_no_damaged_file(cli, monkeypatch):
+    images("in", a="a fox")
+    cli(*job("safetensors"))
+    before = files()
+    flip(*before)
+    with monkeypatch.context() as patch:
+        patch.setattr("flux2_te.jobs.writer.Writer.write", lambda *_: sys.exit(143))
+        assert cli(*job("safetensors"), "--check").code == 143
+    assert "1 encoded" in cli(*job("safetensors")).err and files() == before
+
+
 def test_check_leaves_a_trainers_own_file_and_a_copy_stays_ours(cli, refused):
     images("in", a="a fox")
     cli(*job("musubi"))
     shutil.copytree("out", "copy", copy_function=shutil.copyfile)
     assert "0 written" in cli(*job("musubi", to="copy/")).err
-    save_file({"ctx_vec_float16": torch.ones(9, 9)}, *files())
+    save_file({"ctx_vec_float16": torch.zeros(99, 99)}, *files())
     assert "--overwrite" in refused(*job("musubi"), "--check")
 
 

@@ -87,11 +87,12 @@ def test_what_a_folder_holds(read, files, options, expected):
     [
         ({**BOTH, "metadata.csv": "text\nm"}, {}, "tags", "metadata.csv"),
         ({**BOTH, "metadata.csv": "text\nm"}, {"column": "text"}, "m", "a.txt"),
-        ({"classes.txt": "c", "metadata.csv": "text\nm"}, {}, "m", "classes.txt"),
+        ({"a.png": "", "classes.txt": "c", "metadata.csv": "text\nm"}, {}, "m", "classes.txt"),
+        ({"i/a.png": "", "c/a.png.txt": "c", "metadata.csv": "n\n1"}, {}, "c", "metadata.csv"),
         ({"p.txt": "p", "old.tar": SHARD}, {}, "p", "old.tar"),
         ({"0.tar": SHARD, "0.parquet": parquet(text=["q"])}, {}, "a", "0.parquet"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_of_two_kinds_the_one_that_is_not_read_is_named(read, files, options, expected, unread):
     with pytest.warns(Flux2TEWarning, match=f"{unread}: not read"):

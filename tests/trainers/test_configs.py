@@ -149,6 +149,13 @@ def test_ai_toolkit(cli):
     assert "15 files: 0 written" in cli("encode", "--trainer-config", "a.yaml", *SHORT).err
 
 
+@pytest.mark.parametrize("folders", [("dogs", "dogs/sub"), ("dogs/sub", "dogs")])
+def test_a_folders_files_stay_ours_from_within_or_around_it(cli, folders):
+    flags = ("--format", "ai-toolkit", "--caption-ext", "caption", "--arch", "dev", *SHORT)
+    results = [cli("encode", "--file", folder, *flags) for folder in folders]
+    assert "written, 2 already there" in results[1].err
+
+
 def pickle_name(text):
     return f"{hashlib.md5(text.encode()).hexdigest()}-flux2.pt"
 
