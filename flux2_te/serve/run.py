@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import threading
+from contextlib import ExitStack
 from types import FrameType
 
 import uvicorn
@@ -51,8 +52,6 @@ def run_service(
 
         def stop(*_: object) -> None:
             if not connections.ending:
-                deadline = threading.Timer(_ENDING_SECONDS, _give_up, [batcher])
-                deadline.daemon = True
                 deadline.start()
             server.should_exit = connections.ending = True
 
@@ -62,6 +61,8 @@ def run_service(
                 stop()
 
         batcher = Batcher(spec, start_job, stop, idle, connections.wait_for_room)
+        deadline = threading.Timer(_ENDING_SECONDS, _give_up, [batcher])
+        deadline.daemon = True
         settings = uvicorn.Config(
             connections.around(make_app(spec, batcher, connections, api_key)),
             http=connections.protocol(),
@@ -76,7 +77,9 @@ def run_service(
         signal.signal(signal.SIGTERM, stop)  # uvicorn raises it again once it has finished
         name, port = listener.getsockname()[:2]
         print(f"http://{f'[{name}]' if ':' in name else name}:{port}", flush=True)
-        with batcher:
+        with ExitStack() as stack:
+            stack.callback(deadline.cancel)
+            stack.enter_context(batcher)
             server.run([listener])
     if batcher.failure:
         from flux2_te.runtime.loop import explaining_gpu_errors

@@ -6,7 +6,7 @@ import pytest
 from flux2_te import Encoder
 from flux2_te.config.options import Options
 
-GIVEN = Options("m", "t", "dev", (3, 1), 77, 5, "cuda:1", "torch", "fp8", "fp16", 2**30)
+GIVEN = Options("m", "t", "dev", (3, 1), 77, 5, "cuda:1", "torch", "fp8", "fp16", 2**30, "right")
 
 
 @pytest.fixture

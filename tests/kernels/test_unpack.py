@@ -7,8 +7,8 @@ from flux2_te.runtime.packed import decoded_by_kernels
 from tests import quantized
 from tests.kernels.devices import DEVICE, HALF
 
-CASES = [(kind, 160, 512, 0) for kind in quantized.KINDS]
-CASES += [(kind, 133, 203, 0) for kind in quantized.KINDS[:4]] + [("Q4_K", 48, 256, 16)]
+CASES = [(kind, 9, 768, 0) for kind in quantized.KINDS]
+CASES += [(kind, 133, 203, 0) for kind in quantized.KINDS[:4]] + [("Q4_K", 32, 256, 16)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])

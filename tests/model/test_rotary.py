@@ -112,9 +112,9 @@ def test_another_theta_or_activation_is_never_taken_for_done(cli, tmp_path):
     files = list(Path("out").glob("*.safetensors"))
     assert len({safe_open(file, "pt").metadata()["model_fingerprint"] for file in files}) == 5
     checked = cli("verify", *flags, "--precision", "bf16")
-    assert checked.code == 0 and "has only one rope theta" in checked.out
+    assert checked.code == 1 and "has only one rope theta" in checked.err
 
     both = {"rope_type": "default", "rope_theta": 1e4, FULL: {"rope_theta": 1e6}}
     ref.edit_json(model / "config.json", rope_parameters=both, layer_types=[FULL] * 3)
     checked = cli("verify", *flags, "--precision", "bf16")
-    assert checked.code == 0 and "would give every layer the outer one, 10000" in checked.err
+    assert checked.code == 1 and "would give every layer the outer one, 10000" in checked.err

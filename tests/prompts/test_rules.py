@@ -9,6 +9,7 @@ import random
 import re
 import warnings
 import zipfile
+from functools import partial
 
 import pytest
 
@@ -21,6 +22,7 @@ COCO = {
     "images": [{"id": 7, "file_name": "7.jpg"}],
     "annotations": [{"image_id": 7, "id": n, "caption": f"fox {n}"} for n in (71, 72)],
 }
+compress = partial(gzip.compress, mtime=0)  # so that every process gives a test the same name
 TOKENS = 'k.jpg#0\tA fox, red .\nk.jpg#1\t"An" owl .\n'
 
 
@@ -76,9 +78,9 @@ def numbered(*texts):
             {},
             [("job", "a baker"), ("pet", "a cat")],
         ),
-        ("p.CSV.GZ", gzip.compress("id,text\r\nx,é".encode("utf-16")), {}, [("x", "é")]),
-        ("p.json.gz", gzip.compress(b'["a"]'), {}, numbered("a")),
-        ("p.gz", gzip.compress(b"a\n") + gzip.compress(b"b"), {}, numbered("a", "b")),
+        ("p.CSV.GZ", compress("id,text\r\nx,é".encode("utf-16")), {}, [("x", "é")]),
+        ("p.json.gz", compress(b'["a"]'), {}, numbered("a")),
+        ("p.gz", compress(b"a\n") + compress(b"b"), {}, numbered("a", "b")),
     ],
 )
 def test_what_is_read(read, name, content, options, expected):
@@ -121,9 +123,9 @@ def test_what_is_left_out_or_doubtful_is_named(read, name, content, options, mes
         ("p.txt", "a", {"caption_ext": "txt"}, "needs a folder or a .tar"),
         ("p.json", json.dumps({"a": [FOX], "b": [OWL]}), {}, "prompts in 'a', 'b'.*--column"),
         ("p.gz", b"plain", {}, "cannot read p.gz"),
-        ("p.gz", gzip.compress(b"a\n" * 999)[:-9], {}, "cannot read p.gz"),
-        pytest.param("p.json.gz", gzip.compress(b" " * 2**20) * 9000, {}, "200 times", id="bomb"),
-        pytest.param("p.gz", gzip.compress(b"a" * 2**20) * 9000, {}, "line 1: over", id="line"),
+        ("p.gz", compress(b"a\n" * 999)[:-9], {}, "cannot read p.gz"),
+        pytest.param("p.json.gz", compress(b" " * 2**20) * 9000, {}, "200 times", id="bomb"),
+        pytest.param("p.gz", compress(b"a" * 2**20) * 9000, {}, "line 1: over", id="line"),
     ],
 )
 def test_what_is_refused(read, name, content, options, message):
@@ -150,7 +152,7 @@ def workbook():
         ("a.png", b"x", "an image"),
         ("a", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0", "an image"),
         ("p.txt", b"{\\rtf1\\ansi a fox}", "a document"),
-        ("p.csv", gzip.compress(b"text\na", mtime=0), "gzip"),
+        ("p.csv", compress(b"text\na"), "gzip"),
         ("s.tar.gz", b"x", "an archive"),
         ("p.dat", random.Random(0).randbytes(999), "binary"),
         ("p.jsonl", bytes(999), "binary"),

@@ -32,6 +32,12 @@ def mixed(tmp_path_factory):
 def test_packed_layers_decode_to_the_loaded_ones(mixed, monkeypatch):
     if DEVICE.type == "cpu":
         pretend.streams(monkeypatch)
+
+        def on_host(stored, parts, target):  # the interpreter would take minutes
+            codes, rows = parts[0].view(stored.parts[0].shape), torch.arange(len(target))
+            target.copy_(stored._decode([codes], rows, DEVICE))
+
+        monkeypatch.setattr(packed, "_unpack", on_host)
     spec = resolve(Options(str(mixed), layers=(3,)))
     form = packed.Packed(spec.tensors, blank_layer(spec.config, "fp32", DEVICE))
     sizes = [form.size(index) for index in range(3)]

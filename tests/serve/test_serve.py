@@ -139,6 +139,8 @@ def test_a_taken_port_and_a_model_that_cannot_load_end_it(refused, cli):
         )
     result = cli("serve", "--model", "tiny", "--port", 0, "--device", "cuda:99")
     assert result.code == 1 and "error: --device cuda:99" in result.err
+    timers = [thread for thread in threading.enumerate() if isinstance(thread, threading.Timer)]
+    assert all(timer.finished.is_set() for timer in timers)  # one would end this process later
 
 
 def test_waiting_prompts_share_batches_up_to_the_queues_limit(encoder, monkeypatch):

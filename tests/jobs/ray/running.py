@@ -80,4 +80,7 @@ def assert_same_folder(ours, theirs, but=()):
     names = sorted(path.name for path in Path(ours).iterdir())
     assert names == sorted(path.name for path in Path(theirs).iterdir()) and len(names) > 4
     for name in set(names).difference(but):
-        assert Path(ours, name).read_bytes() == Path(theirs, name).read_bytes(), name
+        one, other = (Path(folder, name).read_bytes() for folder in (ours, theirs))
+        if name == ".flux2-te-sums.jsonl":  # in the order of writing, which a retry repeats
+            one, other = set(one.splitlines()), set(other.splitlines())
+        assert one == other, name
