@@ -57,6 +57,9 @@ class FileCheckpoint(Checkpoint):
             path = self.source.find(*reversed(TOKENIZER_FILES))
         if path is None and isinstance(self.source, Folder):
             path = self.source.find("../tokenizer/tokenizer.json")  # given text_encoder/ itself
+        path = path or self.source.find("tekken.json", "tokenizer/tekken.json")
+        if path is None and isinstance(self.source, Folder):
+            path = self.source.find("vocab.json", "tokenizer/vocab.json")
         if path is None:
             raise Flux2TEError(f"{self.name} has no tokenizer.json; pass one with --tokenizer")
         return read_tokenizer(path)

@@ -11,7 +11,7 @@ from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.config_json import parse_config
 from flux2_te.checkpoint.decoded import Decoded
 from flux2_te.checkpoint.gguf_header import GgufEntry, read_header
-from flux2_te.checkpoint.layout import EMBEDDING, FINAL_NORM, Shape, needed_shapes
+from flux2_te.checkpoint.layout import EMBEDDING, FINAL_NORM, WHICH_FILE, Shape, needed_shapes
 from flux2_te.checkpoint.single import with_siblings
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.vocabulary import TEKKEN_SPLIT, byte_level_bpe, lone_files_tokenizer
@@ -88,6 +88,8 @@ class GgufFile(Checkpoint):
 
     def _config(self) -> Config:
         arch = self._value("general.architecture")
+        if str(arch).startswith("flux"):
+            raise Flux2TEError(f"{self.name} is an image model, not a text encoder. {WHICH_FILE}")
         if arch not in ("qwen3", "llama", "mistral3"):
             raise Flux2TEError(f"{self.name}: the GGUF architecture {arch!r} is not implemented")
         raw = {ours: self._value(f"{arch}.{key}") for ours, key in _SETTINGS.items()}

@@ -1,5 +1,6 @@
 """The names and shapes of the tensors that a trunk needs."""
 
+import re
 from collections.abc import Collection
 
 from flux2_te.config.shapes import PUBLISHED, Config
@@ -10,6 +11,13 @@ Shape = tuple[int, ...]
 EMBEDDING = "embed_tokens.weight"
 FINAL_NORM = "norm.weight"
 _PREFIXES = ("model.", "", "language_model.model.", "model.language_model.")
+_ALL_IN_ONE = re.compile(r"(text_encoders\.\w+\.transformer\.model\.)embed_tokens\.weight")
+_OTHER_MODELS = {
+    r"\.lora_(A|down)\.": "a LoRA",
+    r"(^|\.)(double_blocks|transformer_blocks|diffusion_model)\.": "an image model",
+    r"(^|\.)decoder\.conv_in\.": "a VAE",
+}
+WHICH_FILE = "--model takes the Qwen3 or Mistral file that ComfyUI keeps in models/text_encoders"
 
 
 def layer_shapes(config: Config) -> dict[str, Shape]:
@@ -53,6 +61,15 @@ def find_prefix(names: Collection[str], origin: str) -> str:
         for prefix in _PREFIXES:
             if lead + prefix + EMBEDDING in names:
                 return lead + prefix
+    # An all-in-one checkpoint has its text encoders beside the image model and the VAE.
+    inside = [found[1] for found in map(_ALL_IN_ONE.fullmatch, names) if found]
+    if inside[1:]:
+        raise Flux2TEError(f"{origin} holds several text encoders: {', '.join(sorted(inside))}")
+    if inside:
+        return inside[0]
+    for pattern, kind in _OTHER_MODELS.items():
+        if any(re.search(pattern, name) for name in names):
+            raise Flux2TEError(f"{origin} is {kind}, not a text encoder. {WHICH_FILE}")
     raise Flux2TEError(
         f"{origin}: the tensor model.{EMBEDDING} is missing, under every known prefix "
         f"(the first names are {', '.join(sorted(names)[:3]) or 'none'})"

@@ -48,7 +48,13 @@ def _from_merges(folder: Path) -> bytes:
         if not settings["tokenizer_class"].startswith("Qwen2Tokenizer"):
             raise ValueError(f"it is a {settings['tokenizer_class']}, and only Qwen's is read")
         added = {t["content"]: int(id) for id, t in settings["added_tokens_decoder"].items()}
-        ids, merges = models.BPE.read_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
+        ids = json.loads((folder / "vocab.json").read_bytes())
+        lines = (folder / "merges.txt").read_text("utf-8-sig").split("\n")
+        pairs = (line.split() for line in lines if not line.startswith("#version"))
+        merges = [(first, second) for first, second in filter(None, pairs)]
+        made = {*map("".join, merges), *added}
+        if lost := sum(len(token) > 1 and token not in made for token in ids):
+            raise ValueError(f"merges.txt makes none of {lost:,} tokens, so it may be cut short")
         ids = dict(sorted((ids | added).items(), key=lambda item: item[1]))
         return byte_level_bpe(ids, merges, list(added), QWEN_SPLIT)
     except Exception as error:  # tokenizers raises nothing narrower
@@ -65,7 +71,8 @@ def lone_files_tokenizer(
             return data, origin
     if inside:
         return inside(), f"inside {path}"
-    hub = Hub(PRESETS[recipe.preset], "pass the model's tokenizer.json with --tokenizer")
+    repository = PRESETS[recipe.preset]
+    hub = Hub(repository, f"get {TOKENIZER_FILES[0]} of {repository}, and pass it with --tokenizer")
     if (found := hub.find(TOKENIZER_FILES[0])) is None:
         raise Flux2TEError(f"{path} has no tokenizer; pass one with --tokenizer")
     return read_tokenizer(found)

@@ -54,7 +54,7 @@ def describe_model(options: Options) -> dict[str, Any]:
 
     packed = partial(packed_sizes, named)
     try:
-        plan = make_plan(options, probe(options.device), config, recipe, None, packed)
+        plan = make_plan(options, machine := probe(options.device), config, recipe, None, packed)
     except Flux2TEError as error:
         return {**about, "cannot_run": str(error)}
     choices = {name: getattr(plan, name) for name in plan.reasons if name != "weights"}
@@ -64,6 +64,7 @@ def describe_model(options: Options) -> dict[str, Any]:
         **about,
         "loaded_bytes_needed": max(taps) * layer_bytes(config, plan.precision),
         "plan": {name: {"choice": choices[name], "why": why} for name, why in plan.reasons.items()},
+        "to_be_faster": machine.unseen_gpu or (machine.gpu and plan.fallback) or plan.advice,
     }
 
 

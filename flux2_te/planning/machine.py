@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from flux2_te.config.options import Options
+from flux2_te.planning.no_gpu import nvidia_card, why_unseen
 from flux2_te.planning.plan import Gpu, Machine, triton_obstacle
 
 
@@ -34,7 +35,9 @@ def probe(device: str, idle: bool = False) -> Machine:
         gpu = Gpu(card.name, 10 * card.major + card.minor, free)
     mps, old = torch.backends.mps.is_available(), bool(gpu and old_triton())
     amx = torch.cpu._is_amx_tile_supported()
-    return Machine(gpu, index, count, mps, problem, interpreter, _host_bytes(), old, amx)
+    nvidia = nvidia_card() if wants_cuda and not count else None
+    unseen = nvidia and why_unseen(nvidia, torch.version.cuda)
+    return Machine(gpu, index, count, mps, problem, interpreter, _host_bytes(), old, amx, unseen)
 
 
 def _free_bytes(index: int, total: int) -> int:
@@ -78,7 +81,8 @@ def _interpreting() -> bool:
 
 def _triton_problem(interpreter: bool) -> str | None:
     if find_spec("triton") is None:
-        return "Triton is not installed"
+        package = "triton-windows" if sys.platform == "win32" else "triton"
+        return f"Triton is not installed (pip install {package})"
     if torch.version.hip:
         return "the kernels are written for NVIDIA cards"
     if interpreter or sys.platform != "linux":  # triton-windows brings its own compiler

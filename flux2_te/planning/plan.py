@@ -35,6 +35,7 @@ class Machine:
     host_bytes: int = 0  # free main memory
     old_triton: bool = False  # too old for Hopper's matmuls
     amx: bool = False  # the CPU has matrix units for bf16
+    unseen_gpu: str | None = None  # why torch sees no NVIDIA card, where there is one
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,9 @@ class Plan:
     def describe(self) -> str:
         ops = "Triton kernels" if self.backend == "triton" else "torch ops"
         why = f": {self.fallback}" if self.fallback else ""
-        return f"running on {self.device} in {self.precision} with {ops}{why}"
+        emulated = self.precision == "fp8" and self.backend != "triton"
+        how = " (emulated: slower and less exact than bf16)" * emulated
+        return f"running on {self.device} in {self.precision}{how} with {ops}{why}"
 
 
 def make_plan(
@@ -97,7 +100,7 @@ def make_plan(
     elif place.streamed_layers:
         no_graphs = "layers are streamed"
     reasons = {
-        "device": gpu.name if gpu else "no CUDA GPU was found",
+        "device": gpu.name if gpu else _no_gpu(machine),
         "backend": obstacle or "the card runs Triton",
         "precision": "bf16 on a GPU that has it, and fp32 elsewhere",
         "batch_size": "the most that pays and fits",
@@ -145,13 +148,18 @@ def _place_on_host(
     return Placement(count, False, batch_size, why)
 
 
+def _no_gpu(machine: Machine) -> str:
+    return machine.unseen_gpu or "no CUDA GPU was found"
+
+
 def _device(asked: str, machine: Machine) -> str:
     if asked in ("auto", "cuda") or asked.startswith("cuda:"):
         if machine.gpu:
             return f"cuda:{machine.gpu_index}"
         if asked == "auto":
             return "mps" if machine.mps else "cpu"
-        raise Flux2TEError(f"--device {asked}: torch sees {machine.gpu_count or 'no'} CUDA GPUs")
+        why = machine.unseen_gpu or f"torch sees {machine.gpu_count or 'no'} CUDA GPUs"
+        raise Flux2TEError(f"--device {asked}: {why}")
     if asked == "mps" and not machine.mps:
         raise Flux2TEError("--device mps: torch sees no Apple GPU")
     return asked
@@ -184,7 +192,7 @@ def triton_obstacle(
             return "TRITON_INTERPRET is set, and the interpreter serves only fp32 on the CPU"
         return machine.triton_problem
     if gpu is None:
-        return "no CUDA GPU was found" if options.device == "auto" else "Triton needs a CUDA GPU"
+        return _no_gpu(machine) if options.device == "auto" else "Triton needs a CUDA GPU"
     if gpu.capability < 80:
         return f"Triton needs Ampere (sm_80) or later, and {gpu.name} is sm_{gpu.capability}"
     return machine.triton_problem

@@ -73,7 +73,7 @@ def build_engine(spec: Spec, prompt_count: int | None, kept: Kept) -> Engine:
     if again:  # an earlier engine has said all this
         return engine
     plan = engine.plan
-    unexpected = plan.fallback and plan.device.startswith("cuda")
+    unexpected = plan.fallback and (plan.device.startswith("cuda") or machine.unseen_gpu)
     log.log(logging.WARNING if unexpected else logging.INFO, "%s", plan.describe())
     if plan.advice:
         log.info("%s", plan.advice)

@@ -33,11 +33,11 @@ class Handler(BaseHTTPRequestHandler):
             status, error = 404, "RepoNotFound"
         elif hub.gated:
             status, error = 401, "GatedRepo"
-        self.send_response(status)
+        self.send_response(hub.status or status)
         self.send_header("X-Repo-Commit", COMMIT)
-        if error:
+        if error and not (hub.status or hub.mirror):
             self.send_header("X-Error-Code", error)
-            body = b""
+        body = b"" if error else body
         self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -54,6 +54,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, folder):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files, server.requests, server.gated = {}, [], False
+    server.status, server.mirror = None, False
     threading.Thread(target=server.serve_forever, daemon=True).start()
     environment = {
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
@@ -110,11 +111,17 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, data, tmp_path):
     assert Path("first.safetensors").read_bytes() == Path("second.safetensors").read_bytes()
 
 
-def test_a_repository_in_the_transformers_layout_in_one_file(hub, tmp_path):
+@pytest.mark.parametrize("mirror", [False, True])
+def test_a_repository_in_the_transformers_layout_in_one_file(hub, tmp_path, mirror):
+    hub.mirror = mirror
     local = ref.save_random_model(tmp_path / "local")
     hub.files = {path.name: path.read_bytes() for path in local.iterdir()}
     assert hub.encode(REPOSITORY).returncode == 0
     hub.requests.clear()
+    if mirror:  # and another program has moved on to a later commit
+        (main,) = tmp_path.glob("hf/hub/*/refs/main")
+        main.write_text("2" * 40)
+        (main.parents[1] / "snapshots" / ("2" * 40)).mkdir()
     assert hub.encode(REPOSITORY).returncode == 0
     assert hub.requests == []
 
@@ -125,10 +132,14 @@ def test_a_repository_in_the_transformers_layout_in_one_file(hub, tmp_path):
         ("gated", ["is gated", "HF_TOKEN"]),
         ("unknown", ["neither a folder here nor a hub repository"]),
         ("down", ["could not be downloaded"]),
+        (401, ["HF_TOKEN"]),
+        (403, ["answered 403", "token may not"]),
+        (404, ["answered 404", "HF_ENDPOINT"]),
+        (429, ["answered 429", "wait"]),
     ],
 )
 def test_a_repository_out_of_reach_names_the_ways_out(hub, folder, trouble, words):
-    hub.gated = trouble == "gated"
+    hub.gated, hub.status = trouble == "gated", trouble if isinstance(trouble, int) else None
     if trouble == "down":
         hub.shutdown()
         hub.server_close()

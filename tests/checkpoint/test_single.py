@@ -234,3 +234,26 @@ def test_other_quantisations_and_damage_are_refused_by_name(
 def test_a_pickle_is_not_loaded(refused, tmp_path, name, message):
     torch.save({"x": ONE}, tmp_path / name)
     assert message in refused("encode", "a", "--model", tmp_path / name)
+
+
+@pytest.mark.parametrize("marking", ["tensor", "old"])
+def test_an_all_in_one_checkpoint(model, tmp_path, marking):
+    tensors, _ = comfy_tensors(model, ["float8_e4m3fn", None], marking)
+    tensors = {f"text_encoders.qwen3_4b.transformer.{name}": t for name, t in tensors.items()}
+    others = ("model.diffusion_model.double_blocks.0.w", "vae.decoder.conv_in.weight")
+    save_file(tensors | {name: torch.ones(1) for name in others}, tmp_path / "all.safetensors")
+    assert_equals_diffusers(tmp_path / "all.safetensors", model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("double_blocks.0.img_attn.qkv.weight", "an image model"),
+        ("single_transformer_blocks.0.w transformer_blocks.0.attn.to_q.weight", "an image model"),
+        ("decoder.conv_in.weight", "a VAE"),
+        ("diffusion_model.double_blocks.0.img_attn.qkv.lora_A.weight", "a LoRA"),
+    ],
+)
+def test_another_kind_of_model_is_named(refused, tmp_path, name, kind):
+    save_file({each: torch.ones(1) for each in name.split()}, path := tmp_path / "m.safetensors")
+    assert f"is {kind}, not a text encoder" in refused("encode", "a", "--model", path)

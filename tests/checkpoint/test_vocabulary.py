@@ -7,7 +7,9 @@ from tokenizers import Tokenizer
 from flux2_te import Flux2TEError
 from flux2_te.checkpoint.synthetic import byte_tokenizer
 from flux2_te.checkpoint.vocabulary import TEKKEN_SPLIT, from_tekken, read_tokenizer
+from flux2_te.config.options import Options
 from flux2_te.config.recipes import DEV
+from flux2_te.spec import resolve
 from tests import mistral
 from tests import references as ref
 
@@ -57,3 +59,27 @@ def test_another_familys_vocab_is_refused(tmp_path):
     ref.edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
     with pytest.raises(Flux2TEError, match="is a GPT2Tokenizer"):
         read_tokenizer(folder)
+
+
+@pytest.mark.parametrize(("end", "kept"), [("\r", 3), (" \r\n\r\n", 3), ("\n", 2), ("", 0)])
+def test_a_folders_merges_are_read_whole_or_refused(tmp_path, end, kept):
+    definition = json.loads(byte_tokenizer())
+    definition["model"]["vocab"] |= {"th": 261, "the": 262}
+    ref.save_as_merges(definition, tmp_path / "tokenizer")
+    (ref.save_random_model(tmp_path, num_hidden_layers=1) / "tokenizer.json").unlink()
+    lines = ["#version: 0.2", "t h", "th e"][:kept]
+    (tmp_path / "tokenizer/merges.txt").write_bytes(end.join(lines).encode())
+    options = Options(str(tmp_path), layers=(1,))
+    if kept == 3:
+        assert 262 in resolve(options).tokenize(["the"])[0].ids
+    else:
+        with pytest.raises(Flux2TEError, match="cut short"):
+            resolve(options)
+
+
+def test_a_folder_with_only_a_tekken_file(tmp_path):
+    folder = mistral.save(tmp_path, num_hidden_layers=1, vocab_size=1500)
+    (folder / "tokenizer.json").unlink()
+    (folder / "tekken.json").write_bytes(mistral.small_tekken())
+    ids = resolve(Options(str(folder), layers=(1,))).tokenize(["a"])[0].ids
+    assert ids[:2] + ids[-3:] == [1, 17, 3, 1000 + ord("a"), 4]

@@ -1,0 +1,38 @@
+import sys
+
+import pytest
+import torch
+
+from flux2_te.planning.no_gpu import why_unseen
+
+
+@pytest.mark.parametrize(
+    ("driver", "cuda", "words"),
+    [
+        (581, None, ["without CUDA", "pip install", "cu130"]),
+        (566, None, ["without CUDA", "cu126"]),
+        (470, None, ["Update NVIDIA's driver", "cu130"]),
+        (566, "13.0", ["too old", "580 or later", "cu126"]),
+        (470, "12.6", ["too old", "528 or later"]),
+        (581, "13.0", ["torch.cuda.init()"]),
+    ],
+)
+def test_each_cause_has_its_own_remedy(monkeypatch, driver, cuda, words):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    message = why_unseen(("RTX 4060", driver), cuda)
+    assert all(word in message for word in ["RTX 4060", *words]), message
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the stand-in is a shell script")
+def test_an_owner_with_a_cpu_only_torch_is_warned(cli, refused, tmp_path, monkeypatch):
+    (tool := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GeForce RTX 3060, 581.29'")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    job = ("encode", "a", "--model", "tiny", "--layers", 1, "--max-length", 32)
+    error = cli(*job, "--precision", "fp8").err
+    assert "warning: running on cpu in fp8 (emulated" in error and "the GeForce RTX 3060" in error
+    assert "without CUDA" in refused(*job, "--device", "cuda")
+    assert "RTX" not in cli(*job, "--device", "cpu").err
+    assert cli("inspect", "tiny").out.splitlines()[-1].startswith("to be faster: this torch is")
