@@ -170,6 +170,18 @@ def test_waiting_prompts_share_batches_up_to_the_queues_limit(encoder, monkeypat
     assert failed == [10]  # one result that is not finite harms no other
 
 
+def test_no_batch_starts_until_there_is_room_for_its_results(encoder, computed):
+    engine, seen = encoder._engine, []
+    with Batcher(
+        engine.spec, lambda _: engine, print, None, lambda: seen.append(len(computed))
+    ) as batcher:
+        while batcher.spec is None:
+            time.sleep(0.01)
+        computed.clear()
+        batcher.submit([Tokens("a", [1], 1)])[0].result()
+    assert seen[0] == 0 and len(computed) == 1
+
+
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_large_reply_is_what_torch_loads(count):
     from flux2_te.serve.replies import torch_bytes
