@@ -21,6 +21,7 @@ GELU, TANH, RELU = ({**BIASED, "hidden_act": name} for name in ("gelu", "gelu_ne
 )
 def test_fp32(tmp_path, settings):
     ref.save_random_model(tmp_path, num_hidden_layers=2, **settings)
+    ref.edit_json(tmp_path / "config.json", rope_theta=1e6)  # where transformers 4 looks
     options = {"recipe": "klein", "layers": (2, 0, 1), "max_length": 77, "precision": "fp32"}
     out = Encoder.load(tmp_path, backend="triton", **options).encode(PROMPTS)
     model, tokenizer = ref.load_model(tmp_path), ref.load_tokenizer(tmp_path)
