@@ -77,10 +77,11 @@ def _refuse_unimplemented(raw: dict[str, Any]) -> None:
         )
     quantization = _section(raw, "quantization_config") or _section(raw, "quantization")
     method, blocks = quantization.get("quant_method"), quantization.get("weight_block_size")
-    if quantization and (method, blocks) != ("fp8", [128, 128]):
+    four_bits = method == "bitsandbytes" and quantization.get("load_in_4bit")
+    if quantization and not four_bits and (method, blocks) != ("fp8", [128, 128]):
         raise ValueError(
-            f"checkpoints quantised with {method or quantization} are not implemented; the one "
-            "quantization_config that is read is fp8 in blocks of 128 x 128"
+            f"checkpoints quantised with {method or quantization} are not implemented; the kinds "
+            "of quantization_config that are read are fp8 in blocks of 128 x 128, and load_in_4bit"
         )
     ropes = {key: _section(raw, key) for key in ("rope_scaling", "rope_parameters")}
     if _nested(ropes["rope_scaling"]):

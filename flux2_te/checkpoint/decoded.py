@@ -1,4 +1,4 @@
-"""Quantised weights, decoded to fp32 a few rows at a time on the device that is to hold them."""
+"""Quantised weights, decoded to fp32 a few rows at a time, on the host or on a CUDA card."""
 
 from __future__ import annotations
 
@@ -57,9 +57,10 @@ class Decoded(ABC):
 
         parts, matrix = [part.read() for part in self.parts], target.view(-1, self.shape[-1])
         step = max(_ELEMENTS_AT_ONCE // self.shape[-1], 1)
+        device = target.device if target.is_cuda else torch.device("cpu")  # Apple's has no float8
         for first in range(0, len(matrix), step):
             rows = torch.arange(first, min(first + step, len(matrix)), device="cpu")
-            matrix[first : first + step] = self._decode(parts, rows, target.device)
+            matrix[first : first + step] = self._decode(parts, rows, device)
 
     def table(self) -> Table:
         import torch
@@ -107,6 +108,21 @@ def _fp8_rows(codes: Tensor, rows: Tensor, device: torch.device) -> Tensor:
     return codes.view(torch.uint8)[rows].to(device).view(codes.dtype).float()
 
 
+def nibbles(packed: Tensor) -> Tensor:
+    """Two codes from each byte, the high one first."""
+    import torch
+
+    return torch.stack([packed >> 4, packed & 15], -1).flatten(1).int()
+
+
+def _tiled_rows(tiled: Tensor, rows: Tensor) -> Tensor:
+    """cuBLAS keeps scales in tiles of 128 rows by 4 blocks, where rows 32 apart are neighbours."""
+    import torch
+
+    tiles = tiled.view(torch.uint8).view(len(tiled) // 128, -1, 32, 4, 4)
+    return tiles[rows // 128, :, rows % 32, rows % 128 // 32].flatten(1)
+
+
 class TensorScaledFp8(Decoded):
     """ComfyUI's: W = code * scale."""
 
@@ -131,12 +147,40 @@ class Nvfp4(Decoded):
         import torch
 
         packed, tiled, scale = parts
-        width, packed = self.shape[1], packed[rows].to(device)
         sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32, device=device)
-        codes = torch.stack([packed >> 4, packed & 15], -1).flatten(1)  # the high nibble is first
-        values = torch.cat([sizes, -sizes])[codes.int()]
-        # Scales lie in tiles of 128 rows by 4 blocks, in which rows 32 apart are neighbours.
-        tiles = tiled.view(torch.uint8).view(-1, -(-width // 64), 32, 4, 4)
-        scales = tiles[rows // 128, :, rows % 32, rows % 128 // 32].flatten(1).to(device)
+        values = torch.cat([sizes, -sizes])[nibbles(packed[rows].to(device))]
+        scales = _tiled_rows(tiled, rows).to(device)
         blocks = scales.view(torch.float8_e4m3fn).float()[:, : values.shape[1] // 16] * scale.item()
-        return (values.unflatten(1, (-1, 16)) * blocks[..., None]).flatten(1)[:, :width]
+        return (values.unflatten(1, (-1, 16)) * blocks[..., None]).flatten(1)[:, : self.shape[1]]
+
+
+class Mxfp8(Decoded):
+    """W = code * 2^(e - 127), with an e for 32 columns. An e of 0 stands for a block of zeros."""
+
+    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
+        import torch
+
+        codes, tiled = parts
+        values = _fp8_rows(codes, rows, device).unflatten(1, (-1, 32))
+        exponents = _tiled_rows(tiled, rows)[:, : values.shape[1], None].to(device)
+        return (values * (exponents.int() << 23).view(torch.float32)).flatten(1)[:, : self.shape[1]]
+
+
+@dataclass(frozen=True)
+class Int8(Decoded):
+    """W = code * scale, for a row or the matrix. ConvRot then turns each group of columns.
+
+    Its rotation is a Kronecker power of (J - 2R) / 2, where J is 4 x 4 ones and R reverses. On the
+    codes those sums are exact, so every device gives the same bits.
+    """
+
+    group: int = 1  # a power of 4
+
+    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
+        codes, scales = parts
+        values, stride = codes[rows].to(device).float(), 1
+        while stride < self.group:
+            fours = values.view(len(rows), -1, 4, stride)
+            values, stride = fours.sum(2, keepdim=True) / 2 - fours.flip(2), 4 * stride
+        scale = scales[rows] if scales.numel() > 1 else scales.view(1, 1)
+        return values.flatten(1) * scale.to(device).float()

@@ -11,10 +11,24 @@ from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.config_json import parse_config
 from flux2_te.checkpoint.decoded import Decoded
 from flux2_te.checkpoint.gguf_header import GgufEntry, read_header
-from flux2_te.checkpoint.layout import EMBEDDING, FINAL_NORM, WHICH_FILE, Shape, needed_shapes
+from flux2_te.checkpoint.inferred import infer_config
+from flux2_te.checkpoint.layout import (
+    EMBEDDING,
+    FINAL_NORM,
+    WHICH_FILE,
+    Shape,
+    find_prefix,
+    needed_shapes,
+    refuse_unread,
+)
 from flux2_te.checkpoint.single import with_siblings
 from flux2_te.checkpoint.tensors import Stored
-from flux2_te.checkpoint.vocabulary import TEKKEN_SPLIT, byte_level_bpe, lone_files_tokenizer
+from flux2_te.checkpoint.vocabulary import (
+    TEKKEN_SPLIT,
+    byte_level_bpe,
+    from_tekken,
+    lone_files_tokenizer,
+)
 from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, need_extra
@@ -50,6 +64,7 @@ _SETTINGS = {
     "num_experts": "expert_count",
 }
 _ADDED_TYPES = (3, 4)  # control and user-defined tokens
+COPIED = ("cow", "pig")  # gguf-org's: a safetensors file's names and rows, and no settings
 
 
 def _gguf_name(name: str) -> str:
@@ -80,13 +95,22 @@ class GgufFile(Checkpoint):
         for shard in with_siblings(path):
             fields, entries = read_header(shard)
             self._fields, self._all = fields | self._fields, self._all | entries
+        copied = self._value("general.architecture") in COPIED
+        self._prefix = find_prefix(self._all, self.name) if copied else None
         self.config = self._config()
+
+    def _stored_name(self, name: str) -> str:
+        return _gguf_name(name) if self._prefix is None else self._prefix + name
 
     def _value(self, key: str) -> Any:
         value = self._fields.get(key)
         return float(f"{value:.7g}") if isinstance(value, float) else value  # undoes float32
 
     def _config(self) -> Config:
+        if self._prefix is not None:
+            return infer_config(
+                self.name, self._all, self._prefix, lambda name: (*self._find(name).shape, 0)[0]
+            )
         arch = self._value("general.architecture")
         if str(arch).startswith("flux"):
             raise Flux2TEError(f"{self.name} is an image model, not a text encoder. {WHICH_FILE}")
@@ -105,9 +129,19 @@ class GgufFile(Checkpoint):
         return config
 
     def _find(self, name: str) -> GgufEntry:
-        if _gguf_name(name) not in self._all:
-            raise Flux2TEError(f"{self.name}: the tensor {_gguf_name(name)} is missing")
-        return self._all[_gguf_name(name)]
+        if (stored := self._stored_name(name)) not in self._all:
+            raise Flux2TEError(f"{self.name}: the tensor {stored} is missing")
+        return self._all[stored]
+
+    def _tekken(self) -> bytes:
+        """Each of its bytes is stored as a number."""
+        import gguf
+
+        kind, _, raw = self._all["tekken_model"]
+        if kind.name in ("F32", "F16", "BF16"):
+            numbers = gguf.dequantize(np.frombuffer(raw.raw(), np.uint8), kind)
+            return from_tekken(numbers.astype(np.uint8).tobytes(), self.name)
+        raise Flux2TEError(f"{self.name}: its tokenizer is {kind.name}; pass one with --tokenizer")
 
     def _built_tokenizer(self) -> bytes:
         """The file has neither the split pattern nor the normaliser: they are the family's."""
@@ -127,12 +161,17 @@ class GgufFile(Checkpoint):
             ) from None
 
     def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
+        if "tekken_model" in self._all:
+            return lone_files_tokenizer(self._path, recipe, self._tekken)
         usable = self._value("tokenizer.ggml.model") == "gpt2" and self.config.family != "llama"
         return lone_files_tokenizer(self._path, recipe, self._built_tokenizer if usable else None)
 
     def tensors(self, last_tap: int) -> dict[str, Stored]:
-        shapes = needed_shapes(self.config, last_tap, _gguf_name(FINAL_NORM) in self._all)
-        known, layers = set(map(_gguf_name, shapes)), tuple(f"blk.{n}." for n in range(last_tap))
+        shapes = needed_shapes(self.config, last_tap, self._stored_name(FINAL_NORM) in self._all)
+        if self._prefix is not None:
+            refuse_unread(self._all, self._prefix, shapes, self.name)
+        known = set(map(self._stored_name, shapes))
+        layers = tuple(f"blk.{n}." for n in range(last_tap))
         for name in self._all:
             if name.startswith(layers) and name not in known:
                 raise Flux2TEError(f"{self.name}: the tensor {name} is not implemented")
@@ -142,7 +181,7 @@ class GgufFile(Checkpoint):
         import gguf
 
         kind, found, raw = self._find(name)
-        what = f"{raw.path}: the tensor {_gguf_name(name)}"
+        what = f"{raw.path}: the tensor {self._stored_name(name)}"
         if found != shape:
             raise Flux2TEError(
                 f"{what} has shape {list(found)}, and the config needs {list(shape)}"
@@ -152,9 +191,8 @@ class GgufFile(Checkpoint):
         except NotImplementedError:
             raise Flux2TEError(f"{what} is {kind.name}, which is not implemented") from None
         if len(shape) == 2:
-            raw.refuse_zeros(_gguf_name(name))
-        permuted = self.config.family != "qwen3" and name.endswith(
-            ("q_proj.weight", "k_proj.weight")
-        )
+            raw.refuse_zeros(self._stored_name(name))
+        reordered = self._prefix is None and self.config.family != "qwen3"
+        permuted = reordered and name.endswith(("q_proj.weight", "k_proj.weight"))
         label = f"gguf {kind.name}" + " interleaved" * permuted
         return GgufTensor(label, shape, (raw,), self.config.head_size * permuted)

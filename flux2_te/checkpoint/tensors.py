@@ -27,6 +27,8 @@ _TYPES = {  # torch's name, and the size
     "F32": ("float32", 4),
     "F8_E4M3": ("float8_e4m3fn", 1),
     "F8_E5M2": ("float8_e5m2", 1),
+    "F8_E8M0": ("uint8", 1),  # an exponent alone, for which torch 2.5 has no type
+    "I8": ("int8", 1),
     "U8": ("uint8", 1),
 }
 _SAMPLE_BYTES = 1024

@@ -83,7 +83,9 @@ class TheirTokens:
         self._dev, self._limit = recipe.family == "mistral", spec.tokenize.limit
         self._system = _SYSTEM.format(" " if "simpletuner" in recipe.name else "\n")
         self._tokenizer, settings = None, dict[str, Any]()
-        if origin.startswith("inside ") and gguf_fields:
+        if origin.startswith("inside ") and "tekken_model" in gguf_fields:
+            self._ids = _tekken(gguf_fields["tekken_model"])
+        elif origin.startswith("inside ") and gguf_fields:
             self._tokenizer = _from_gguf(gguf_fields, not self._dev)
         elif origin.startswith("inside "):
             self._ids = _tekken(_tekken_inside(spec))

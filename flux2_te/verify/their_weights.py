@@ -1,8 +1,8 @@
 """A trunk that transformers builds, with weights that each format's own library reads."""
 
 import re
-from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,12 @@ from torch import Tensor
 from flux2_te.checkpoint.adapter import ADAPTER_CONFIG, Merged
 from flux2_te.checkpoint.config_json import has_nested_rope
 from flux2_te.checkpoint.files import FileCheckpoint, read_json
-from flux2_te.checkpoint.gguf_file import GgufFile
+from flux2_te.checkpoint.gguf_file import COPIED, GgufFile
 from flux2_te.checkpoint.single import SingleFile, with_siblings
 from flux2_te.checkpoint.tensors import FileTensor
 from flux2_te.errors import Flux2TEError, need_extra
 from flux2_te.spec import Spec
-
-Read = Callable[[str], Tensor]  # by a parameter's name in the trunk
-_EMBEDDING = "embed_tokens.weight"
+from flux2_te.verify.their_decoders import EMBEDDING, Read, prefix_of, safetensors_reader
 
 
 class NoReference(Flux2TEError):
@@ -54,7 +52,7 @@ def _from_pretrained(spec: Spec, folder: Path) -> tuple[Any, Read]:
     model, report = kind.from_pretrained(
         folder,
         config=config,
-        dtype=spec.tensors[_EMBEDDING].kind,
+        dtype=spec.tensors[EMBEDDING].kind,
         attn_implementation="sdpa",
         use_safetensors=True,
         output_loading_info=True,
@@ -80,38 +78,6 @@ def _factors_as_stored(folder: Path, weights: dict[str, Tensor]) -> dict[str, Te
         if "vision" not in n
     }
     return {name: tensor for name, tensor in found.items() if name in weights}
-
-
-def _safetensors_reader(paths: list[Path], stack: ExitStack) -> Read:
-    from safetensors import safe_open
-
-    files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
-    homes = {name: file for file in files for name in file.keys()}  # noqa: SIM118
-    prefix = min((n for n in homes if n.endswith(_EMBEDDING)), key=len).removesuffix(_EMBEDDING)
-
-    def get(name: str) -> Tensor | None:
-        return homes[prefix + name].get_tensor(prefix + name) if prefix + name in homes else None
-
-    def read(name: str) -> Tensor:
-        if (codes := get(name)) is None:
-            raise KeyError(name)
-        if (scales := get(f"{name}_scale_inv")) is not None:
-            from transformers.integrations.finegrained_fp8 import Fp8Dequantize
-
-            return Fp8Dequantize(None)._dequantize_one(codes, scales.float())
-        scale = get(f"{name}_scale")
-        scale = get(name.replace(".weight", ".scale_weight")) if scale is None else scale
-        if scale is None or codes.ndim == 1:
-            return codes
-        need_extra("verifying ComfyUI's formats", "verify", "comfy_kitchen")
-        from comfy_kitchen.backends.eager import quantization as kitchen
-
-        if (overall := get(f"{name}_scale_2")) is None:
-            return kitchen.dequantize_per_tensor_fp8(codes, scale, torch.float32)
-        blocks = scale.view(torch.float8_e4m3fn)
-        return kitchen.dequantize_nvfp4(codes, overall, blocks, torch.float32)
-
-    return read
 
 
 def _config_from_shapes(read: Read, depth: int) -> Any:
@@ -153,6 +119,16 @@ def _from_gguf(path: Path, depth: int) -> tuple[Any, Read, dict[str, Any]]:
     readers = [gguf.GGUFReader(shard) for shard in with_siblings(path)]
     fields = {name: field.contents() for name, field in readers[0].fields.items()}
     arch, tensors = fields["general.architecture"], {t.name: t for r in readers for t in r.tensors}
+    if arch in COPIED:
+        decoded = {n: partial(gguf.dequantize, t.data, t.tensor_type) for n, t in tensors.items()}
+        prefix = prefix_of(decoded)
+
+        def by_name(name: str) -> Tensor:
+            return torch.from_numpy(decoded[prefix + name]().copy())
+
+        if tekken := decoded.get("tekken_model"):
+            fields["tekken_model"] = tekken().astype("uint8").tobytes()
+        return _config_from_shapes(by_name, depth), by_name, fields
     hidden, heads = fields[f"{arch}.embedding_length"], fields[f"{arch}.attention.head_count"]
     config = (Qwen3Config if arch == "qwen3" else MistralConfig)(
         hidden_size=hidden,
@@ -192,7 +168,7 @@ def their_trunk(spec: Spec, stack: ExitStack) -> tuple[Any, Read, str, dict[str,
         (config, read, fields), reader = _from_gguf(Path(checkpoint.name), depth), "gguf"
     elif isinstance(checkpoint, FileCheckpoint | SingleFile):
         paths = sorted({path for stored in bases for path in stored.files()})
-        read, reader = _safetensors_reader(paths, stack), "safetensors and the format's own library"
+        read, reader = safetensors_reader(paths, stack), "safetensors and the format's own library"
         if checkpoint.folder:
             config = _their_config(checkpoint.folder, depth).get_text_config()
             vars(config).pop("quantization_config", None)

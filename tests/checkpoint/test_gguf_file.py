@@ -61,6 +61,24 @@ def write(path, model, arch, definition, kinds=(Type.Q8_0,), extra=lambda writer
         kind = kinds[number % len(kinds)] if weight.ndim == 2 else Type.F32
         values = quantize(weight.float().numpy(), kind)
         writer.add_tensor(names.get_name(name, (".weight",)), values, raw_dtype=kind)
+    return finish(writer, path)
+
+
+def write_cow(path, model, tekken=None, arch="cow", prefix="model", **more):
+    """As gguf-org's converter writes them. It leaves `model` holding the decoded values."""
+    writer = gguf.GGUFWriter(path, arch)
+    for name, weight in model.model.named_parameters(prefix=prefix):
+        kind = Type.Q8_0 if weight.ndim == 2 else Type.F32
+        writer.add_tensor(name, values := quantize(weight.float().numpy(), kind), raw_dtype=kind)
+        weight.data = torch.tensor(gguf.dequantize(values, kind))
+    if tekken:
+        more["tekken_model"] = np.frombuffer(tekken, np.uint8).astype(np.float16)
+    for name, values in more.items():
+        writer.add_tensor(name, values)
+    return finish(writer, path)
+
+
+def finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -149,3 +167,30 @@ def test_damaged_files(refused, tmp_path):
     assert "attn_output.weight ends in zeros" in refused(
         "encode", "a", "--model", path, "--layers", 3
     )
+
+
+def test_a_cow_file_has_safetensors_names_rows_in_order_and_tekken_inside(tmp_path):
+    from transformers.integrations.mistral import MistralConverter
+
+    (tmp_path / "t.json").write_bytes(tekken := mistral.small_tekken())
+    MistralConverter(str(tmp_path / "t.json")).converted().save(str(tmp_path / "theirs.json"))
+    sizes = SIZES | {"head_dim": 128, "vocab_size": 1500, "hidden_size": 64}
+    model = ref.random_model(dtype=torch.float32, **mistral.SETTINGS | sizes)
+    path = write_cow(tmp_path / "cow.gguf", model, tekken)
+    out = Encoder.load(path, layers=(1, 2), precision="fp32").encode(mistral.PROMPTS)
+    truth = mistral.diffusers_embeds(model, tmp_path / "theirs.json", taps=(1, 2))
+    ref.assert_fp32_agrees(out, truth, taps=2)
+
+
+def test_a_pig_file_is_a_text_encoder_or_is_named(tmp_path, refused):
+    model = ref.random_model(dtype=torch.float32, **SIZES)
+    (tmp_path / "tokenizer.json").write_bytes(byte_tokenizer())
+    path = write_cow(tmp_path / "a.gguf", model, arch="pig", prefix="")
+    out = Encoder.load(path, layers=(0, 1, 3), max_length=32, precision="fp32").encode(["a"])
+    truth = ref.diffusers_embeds(model, ref.load_tokenizer(tmp_path), ["a"], (0, 1, 3), 32)
+    ref.assert_fp32_agrees(out, truth)
+    scale = {"model.layers.0.mlp.up_proj.scale_weight": np.ones(1, np.float32)}
+    path = write_cow(tmp_path / "b.gguf", model, arch="pig", **scale)
+    assert "does not account for" in refused("encode", "a", "--model", path, "--layers", 1)
+    path = write_cow(tmp_path / "c.gguf", model, arch="pig", prefix="double_blocks")
+    assert "is an image model" in refused("encode", "a", "--model", path)

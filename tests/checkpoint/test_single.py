@@ -38,11 +38,25 @@ def comfy_tensors(model, formats, marking):
             tensors[name] = weight.bfloat16()
             weight.copy_(tensors[name])
             continue
+        more = {}
         if kind == "nvfp4":
             scale = weight.abs().max() / (448 * 6)
             codes, blocks = kitchen.quantize_nvfp4(weight, scale, pad_16x=True)
             tensors |= {name: codes, f"{name}_scale": blocks, f"{name}_scale_2": scale}
             weight.copy_(kitchen.dequantize_nvfp4(codes, scale, blocks, torch.float32))
+        elif kind == "mxfp8":
+            codes, blocks = kitchen.quantize_mxfp8(weight, pad_32x=True)
+            stored = blocks.view(torch.uint8) if marking == "header" else blocks
+            tensors |= {name: codes, f"{name}_scale": stored}
+            decoded = kitchen.dequantize_mxfp8(codes, blocks, torch.float32)
+            weight.copy_(decoded[: len(weight), : weight.shape[1]])
+        elif kind.startswith("int8"):
+            layout = pytest.importorskip("comfy_kitchen.tensor").TensorWiseINT8Layout
+            more = {"convrot": True, "convrot_groupsize": 16} if "convrot" in kind else {}
+            codes, settings = layout.quantize(weight, per_channel=kind != "int8", **more)
+            tensors |= {name: codes, f"{name}_scale": settings.scale}
+            weight.copy_(layout.dequantize(codes, settings))
+            kind, more = "int8_tensorwise", {"params": more} if marking == "header" else more
         else:
             scale = weight.abs().max() / 448
             codes = kitchen.quantize_per_tensor_fp8(weight.clone(), scale, getattr(torch, kind))
@@ -53,7 +67,7 @@ def comfy_tensors(model, formats, marking):
             )
             tensors |= {name: codes, f"{layer}.{names[0]}": scale, f"{layer}.{names[1]}": scale * 9}
             weight.copy_(kitchen.dequantize_per_tensor_fp8(codes, scale, torch.float32))
-        marks[layer] = {"format": kind}
+        marks[layer] = {"format": kind, **more}
     if marking == "tensor":
         tensors |= {f"{layer}.comfy_quant": as_tensor(mark) for layer, mark in marks.items()}
     if marking == "old":
@@ -84,6 +98,12 @@ def assert_equals_diffusers(path, model, folder):
         (["float8_e4m3fn"], "old"),
         (["float8_e5m2"], "tensor"),
         (["nvfp4"], "header"),
+        (["mxfp8"], "tensor"),
+        (["mxfp8"], "header"),
+        (["int8"], "tensor"),
+        (["int8 by row"], "header"),
+        (["int8 convrot"], "tensor"),
+        (["int8 convrot"], "header"),
         ([None, "nvfp4", "float8_e4m3fn", "nvfp4", "float8_e4m3fn"], "tensor"),
     ],
 )
@@ -195,14 +215,21 @@ def test_with_no_tokenizer_and_no_hub_the_message_names_the_flag(model, tmp_path
     assert run.returncode == 1 and "with --tokenizer" in run.stderr.splitlines()[-1]
 
 
-ONE = torch.ones(())
+ONE, INT8 = torch.ones(()), {"format": "int8_tensorwise"}
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({f"{UP}.comfy_quant": as_tensor({"format": "mxfp8"})}, "is mxfp8"),
-        ({f"{UP}.comfy_quant": as_tensor({"format": "int8_tensorwise"})}, "is int8_tensorwise"),
+        ({f"{UP}.comfy_quant": as_tensor({"format": "convrot_w4a4"})}, "is convrot_w4a4"),
+        ({f"{UP}.comfy_quant": as_tensor({"format": "mxfp8"})}, r"needs \[272, 96\]"),
+        ({f"{UP}.comfy_quant": as_tensor(INT8)}, "is F8_E4M3, not I8"),
+        ({f"{UP}.comfy_quant": as_tensor(INT8 | {"convrot": True})}, "groups of 256 for 80 col"),
+        (
+            {f"{UP}.comfy_quant": as_tensor(INT8 | {"convrot": True, "convrot_groupsize": 8})},
+            "groups of 8",
+        ),
+        ({f"{UP}.SCB": ONE}, "bitsandbytes in 8 bits"),
         ({f"{UP}.comfy_quant": as_tensor({"format": "float8_e4m3fn", "convrot": True})}, "convrot"),
         ({f"{UP}.comfy_quant": as_tensor(b"{")}, "unreadable comfy_quant"),
         ({f"{UP}.comfy_quant": None}, "ModelOpt"),

@@ -17,7 +17,9 @@ from flux2_te.spec import Spec
 from flux2_te.tokenizer.tokens import PromptTokenizer
 from tests import mistral
 from tests import references as ref
+from tests.checkpoint.test_bnb import save_in_four_bits
 from tests.checkpoint.test_gguf_file import write as write_gguf
+from tests.checkpoint.test_gguf_file import write_cow
 from tests.checkpoint.test_single import as_tensor, comfy_tensors
 
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 128}
@@ -67,9 +69,13 @@ FORMATS = {
     "single": lambda folder: comfy_file(folder, None),
     "fp8": lambda folder: comfy_file(folder, "float8_e4m3fn", "old"),
     "nvfp4": lambda folder: comfy_file(folder, "nvfp4"),
+    "mxfp8": lambda folder: comfy_file(folder, "mxfp8"),
+    "int8": lambda folder: comfy_file(folder, "int8 convrot", "header"),
+    "nf4": lambda folder: save_in_four_bits(folder, "nf4", True, **SIZES),
     "block fp8": block_fp8,
     "gguf": lambda folder: write_gguf(folder / "m.gguf", qwen_model(), "qwen3", byte_tokenizer()),
     "tekken single": dev_file,
+    "tekken cow": lambda folder: write_cow(folder / "m.gguf", dev_model(), mistral.small_tekken()),
     "tekken gguf": lambda folder: write_gguf(
         folder / "m.gguf", dev_model(), "llama", from_tekken(mistral.small_tekken(), "")
     ),
