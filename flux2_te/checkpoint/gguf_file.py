@@ -25,7 +25,6 @@ from flux2_te.checkpoint.single import with_siblings
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.vocabulary import (
     TEKKEN_SPLIT,
-    byte_level_bpe,
     from_tekken,
     lone_files_tokenizer,
 )
@@ -33,6 +32,7 @@ from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, need_extra
 from flux2_te.tokenizer.ascii_words import QWEN_SPLIT
+from flux2_te.tokenizer.definition import byte_level_bpe
 
 if TYPE_CHECKING:
     import torch
@@ -155,7 +155,7 @@ class GgufFile(Checkpoint):
                 [token for token, kind in zip(tokens, types, strict=True) if kind in _ADDED_TYPES],
                 QWEN_SPLIT if self.config.family == "qwen3" else TEKKEN_SPLIT,
             )
-        except Exception as error:  # tokenizers raises nothing narrower
+        except (ValueError, TypeError, AttributeError) as error:
             raise Flux2TEError(
                 f"{self.name}: its tokenizer cannot be read ({error}); pass one with --tokenizer"
             ) from None

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.layout import EMBEDDING, needed_shapes
 from flux2_te.checkpoint.tensors import Stamp, Stored, Table
 from flux2_te.config.recipes import KLEIN, Recipe
 from flux2_te.config.shapes import PUBLISHED, Config
+from flux2_te.tokenizer.definition import ALPHABET, byte_level_bpe
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -78,11 +78,8 @@ class RandomTensor:
 
 
 def byte_tokenizer(recipe: Recipe = KLEIN) -> bytes:
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.add_special_tokens([*recipe.markers, *recipe.family_markers])
-    return tokenizer.to_str().encode()
+    ids = {symbol: id for id, symbol in enumerate(ALPHABET)}
+    return byte_level_bpe(ids, [], [*recipe.markers, *recipe.family_markers], None)
 
 
 class RandomCheckpoint(Checkpoint):

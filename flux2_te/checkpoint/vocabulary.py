@@ -2,16 +2,15 @@
 
 import base64
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
-
-from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from flux2_te.checkpoint.shard import refuse_lfs_pointer
 from flux2_te.checkpoint.sources import PRESETS, Folder, Hub
 from flux2_te.config.recipes import Recipe
 from flux2_te.errors import Flux2TEError
 from flux2_te.tokenizer.ascii_words import QWEN_SPLIT
+from flux2_te.tokenizer.definition import MOVED_BYTES, byte_level_bpe
 
 TOKENIZER_FILES = ("tokenizer/tokenizer.json", "tokenizer.json")
 
@@ -55,9 +54,8 @@ def _from_merges(folder: Path) -> bytes:
         made = {*map("".join, merges), *added}
         if lost := sum(len(token) > 1 and token not in made for token in ids):
             raise ValueError(f"merges.txt makes none of {lost:,} tokens, so it may be cut short")
-        ids = dict(sorted((ids | added).items(), key=lambda item: item[1]))
-        return byte_level_bpe(ids, merges, list(added), QWEN_SPLIT)
-    except Exception as error:  # tokenizers raises nothing narrower
+        return byte_level_bpe(ids | added, merges, list(added), QWEN_SPLIT)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise Flux2TEError(f"{folder}: its vocab.json cannot be used ({error})") from None
 
 
@@ -78,41 +76,8 @@ def lone_files_tokenizer(
     return read_tokenizer(found)
 
 
-def _words(split: str) -> pre_tokenizers.PreTokenizer:
-    return pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(split), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-
-
-def byte_level_bpe(
-    vocabulary: Mapping[str, int],
-    merges: list[tuple[str, str]],
-    specials: Sequence[str],
-    split: str,
-) -> bytes:
-    """Qwen's tokenizer if `split` is Qwen's, and otherwise one that works as tekken does."""
-    qwen = split == QWEN_SPLIT
-    tokenizer = Tokenizer(models.BPE(dict(vocabulary), merges, ignore_merges=not qwen))
-    if qwen:
-        tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = _words(split)
-    tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in specials])
-    return tokenizer.to_str().encode()
-
-
-def with_split(definition: bytes, split: str) -> bytes:
-    tokenizer = Tokenizer.from_buffer(definition)
-    tokenizer.pre_tokenizer = _words(split)
-    return tokenizer.to_str().encode()
-
-
 def from_tekken(data: bytes, origin: str) -> bytes:
     """Tekken stores no merges: any two tokens that join into a third merge, at the third's rank."""
-    shown = [*range(33, 127), *range(161, 173), *range(174, 256)]  # bytes that stand for themselves
-    symbols = {byte: 256 + n for n, byte in enumerate(b for b in range(256) if b not in shown)}
     try:
         tekken = json.loads(data)
         settings = tekken["config"]
@@ -123,7 +88,7 @@ def from_tekken(data: bytes, origin: str) -> bytes:
         )
         specials = [names.get(rank, f"<SPECIAL_{rank}>") for rank in range(reserved)]
         ids = {
-            base64.b64decode(t["token_bytes"]).decode("latin-1").translate(symbols): t["rank"]
+            base64.b64decode(t["token_bytes"]).decode("latin-1").translate(MOVED_BYTES): t["rank"]
             + reserved
             for t in tekken["vocab"][: settings["default_vocab_size"] - reserved]
         }
@@ -135,5 +100,5 @@ def from_tekken(data: bytes, origin: str) -> bytes:
         )
         ids |= {name: id for id, name in enumerate(specials)}
         return byte_level_bpe(ids, [merge[3:] for merge in merges], specials, settings["pattern"])
-    except Exception as error:  # tokenizers raises nothing narrower
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise Flux2TEError(f"{origin}: the tekken tokenizer is damaged ({error!r})") from None

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.tensors import Stored, stamp_of
-from flux2_te.checkpoint.vocabulary import with_split
 from flux2_te.client.service import Service
 from flux2_te.comfyui import host
 from flux2_te.config.options import LEAST_MEMORY, PRECISIONS, Options, is_url, parse_size
@@ -16,6 +15,7 @@ from flux2_te.errors import Flux2TEError, naming_read_errors
 from flux2_te.runtime.holder import Holder
 from flux2_te.spec import Spec, open_checkpoint, resolve
 from flux2_te.tokenizer.ascii_words import QWEN_SPLIT
+from flux2_te.tokenizer.definition import with_split
 
 if TYPE_CHECKING:
     from flux2_te.comfyui.clip import Clip

@@ -31,6 +31,8 @@ def _settings(stage: Any) -> dict[str, Any]:
 
 
 def _is_qwens(tokenizer: Tokenizer) -> bool:
+    if not hasattr(tokenizer, "model"):  # tokenizers 1.0 hides its stages, and tracks no offsets
+        return False
     match _settings(tokenizer.pre_tokenizer).get("pretokenizers"):
         case [
             {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False},
@@ -67,6 +69,8 @@ class AsciiWords:
         longest_first = sorted(self._added, key=len, reverse=True)
         self._marker = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
         self._applies = bool(self._added) and _is_qwens(tokenizer)
+        if not self._applies:
+            return
         tokenize = tokenizer.model.tokenize
         self._words = words = _Kept(lambda w: [t.id for t in tokenize(w.translate(_BYTE_LEVEL))])
 

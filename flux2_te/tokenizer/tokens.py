@@ -1,9 +1,9 @@
 """Prompts to token ids: the recipe's template, tokenized as one string and cut at the right."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
@@ -47,16 +47,25 @@ def describe_cut(prompt: str, where: str, count: int, length: int) -> str:
     return f"{where} ({quote(prompt)}) has {count} tokens with the template, and is cut to {length}"
 
 
+def _open(definition: bytes) -> tuple[Any, Callable[..., list[Any]]]:
+    """With no padding or cutting of its own, and its quickest call for a batch."""
+    tokenizer: Any = Tokenizer.from_str(definition.decode())
+    if hasattr(tokenizer, "compile"):  # tokenizers 1.0
+        tokenizer.padding = tokenizer.truncation = None
+        return (compiled := tokenizer.compile()), compiled.encode_batch
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer, tokenizer.encode_batch_fast
+
+
 class PromptTokenizer:
     def __init__(
         self, definition: bytes, origin: str, recipe: Recipe, config: Config, limit: int
     ) -> None:
         try:
-            self._tokenizer = Tokenizer.from_buffer(definition)
+            self._tokenizer, self._encode_batch = _open(definition)
         except Exception as error:  # tokenizers raises nothing narrower
             raise Flux2TEError(f"{origin} is not a tokenizer.json: {error}") from None
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
         self.origin, self._recipe, self._config = origin, recipe, config
         self.limit, self.sha256 = limit, hashlib.sha256(definition).hexdigest()
         self._check_fit()
@@ -105,7 +114,7 @@ class PromptTokenizer:
         found = list(map(self._words.encode, texts))
         if None in found:
             others = [text for text, ids in zip(texts, found, strict=True) if ids is None]
-            slow = iter(self._tokenizer.encode_batch_fast(others, add_special_tokens=False))
+            slow = iter(self._encode_batch(others, add_special_tokens=False))
             found = [ids or next(slow).ids for ids in found]
         tokens = []
         for prompt, ids in zip(prompts, found, strict=True):

@@ -115,7 +115,7 @@ class TheirTokens:
 
         origin, checkpoint = Path(spec.tokenize.origin), spec.checkpoint
         if not origin.is_file():  # built in
-            return _fast(Tokenizer.from_buffer(checkpoint.tokenizer(spec.recipe)[0])), {}
+            return _fast(Tokenizer.from_str(checkpoint.tokenizer(spec.recipe)[0].decode())), {}
         config, jinja, in_json = (
             checkpoint.beside_tokenizer(str(origin), name, download=True)
             for name in ("tokenizer_config.json", "chat_template.jinja", "chat_template.json")

@@ -8,9 +8,9 @@ import pytest
 from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
 from flux2_te.checkpoint.synthetic import byte_tokenizer
-from flux2_te.checkpoint.vocabulary import byte_level_bpe
 from flux2_te.config.recipes import KLEIN
 from flux2_te.tokenizer.ascii_words import QWEN_SPLIT, AsciiWords
+from flux2_te.tokenizer.definition import byte_level_bpe
 
 
 @pytest.fixture
