@@ -60,7 +60,8 @@ def main(arguments: list[str] | None = None) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("always", Flux2TEWarning)
             warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
-            app(arguments, prog_name="flux2-te")
+            # On Windows, typer would put file names for a prompt's * and values for its %NAME%.
+            app(arguments, prog_name="flux2-te", windows_expand_args=False)
     except (Flux2TEError, OSError) as error:
         log.error("%s", error)
         sys.exit(1)

@@ -1,6 +1,9 @@
 """What the package raises, warns and logs with, and how values are shown in messages."""
 
+import errno
 import logging
+import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +11,7 @@ from importlib.util import find_spec
 
 log = logging.getLogger("flux2_te")
 HOST_ADVICE = "Lower --max-length or --batch-size, or close other programs"
+_LONGEST_FOLDER = 248  # on Windows, where a file's path may have 12 characters more
 
 
 class Flux2TEError(Exception):
@@ -35,12 +39,34 @@ def warn(message: str, stacklevel: int = 1) -> None:
     warnings.warn(message, Flux2TEWarning, stacklevel=stacklevel + 1)
 
 
+def too_long(*paths: object) -> str:
+    """What to add where a file cannot be found, since Windows gives a long path no other error."""
+    lengths = (len(os.path.abspath(str(path))) for path in paths if path)  # noqa: PTH100
+    if sys.platform != "win32" or max(lengths, default=0) < _LONGEST_FOLDER:
+        return ""
+    return (
+        ". Its path may be too long for Windows: use a shorter folder, "
+        "or turn on LongPathsEnabled in the registry"
+    )
+
+
+def cause_of(error: OSError) -> str:
+    cause = str(error.strerror or error).rstrip(".")
+    if sys.platform == "win32" and isinstance(error, PermissionError):
+        return (
+            f"{cause}. Windows lets no one change a file that a program has open, such as a "
+            "trainer or ComfyUI: close it, or check the file's permissions"
+        )
+    missing = error.errno in (errno.ENOENT, errno.EINVAL)
+    return cause + too_long(error.filename, error.filename2) * missing
+
+
 @contextmanager
 def naming_read_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Flux2TEError(f"cannot read {error.filename}: {error.strerror}") from None
+        raise Flux2TEError(f"cannot read {error.filename}: {cause_of(error)}") from None
 
 
 def need_extra(what: str, extra: str, *modules: str) -> None:

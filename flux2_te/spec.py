@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flux2_te.checkpoint.base import Checkpoint, ServedCheckpoint
-from flux2_te.checkpoint.decoded import packed_sizes
+from flux2_te.checkpoint.decoded import packed_sizes, sixteen_bit_type
 from flux2_te.checkpoint.dev_doubts import warn_of_pad_side, warn_of_stand_in
 from flux2_te.checkpoint.files import FileCheckpoint
 from flux2_te.checkpoint.gguf_file import GgufFile
@@ -77,8 +77,8 @@ class Spec:
         return WeightFiles(self.tensors).identify(known)
 
     def plan(self, machine: Machine, prompt_count: int | None = None) -> Plan:
-        packed = partial(packed_sizes, self.tensors)
-        return make_plan(self.options, machine, self.config, self.recipe, prompt_count, packed)
+        stored = partial(packed_sizes, self.tensors), bool(sixteen_bit_type(self.tensors))
+        return make_plan(self.options, machine, self.config, self.recipe, prompt_count, *stored)
 
     def layout(self, tokens: int) -> Layout:
         limit = self.tokenize.limit

@@ -150,7 +150,7 @@ def assert_as_close_as(out, peer, truth, taps=3):
 
 
 def edit_json(path, **changes):
-    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+    path.write_text(json.dumps({**json.loads(path.read_bytes()), **changes}))
 
 
 def shard_of(folder, name):

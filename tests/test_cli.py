@@ -116,7 +116,7 @@ def test_a_cut_prompt_is_reported_as_text(cli):
         (("a", "--model", ""), "--model ''"),
         (("a", "-o", "fox.pt"), "-o fox.pt"),
         (("a", "-o", "fox.npy", "--dtype", "bf16"), "--dtype bf16"),
-        (("a", "-o", "gone/fox.npy"), "cannot write gone/fox.npy"),
+        (("a", "-o", "gone/fox.npy"), f"cannot write gone{os.sep}fox.npy"),
         (("a", "-o", "x" * 300 + ".npy"), "cannot write xxx"),
         (("a", "-o", "a.npy", "--format", "safetensors"), "does not match"),
         (("a", "-o", "a.npy", "--prune"), "--prune needs a folder"),

@@ -1,5 +1,6 @@
 """The library's promises, on the best device that this machine has."""
 
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -147,6 +148,7 @@ def test_tiny_is_the_same_model_everywhere():
     assert truth[0, 511, :2].tolist() == pytest.approx([0.7743, 3.6719], abs=1e-3)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cuts no file that is mapped")
 def test_weights_that_are_rewritten_under_an_encoder_are_an_error(own_qwen):
     encoder = Encoder.load(own_qwen, max_memory="1GiB", **SHORT)  # so the table stays in its file
     ref.shard_of(own_qwen, "model.embed_tokens.weight").write_bytes(b"")  # how a copy begins

@@ -102,6 +102,12 @@ def packed_sizes(tensors: Mapping[str, Stored], value_bytes: int) -> list[int]:
     return [sizes[index] for index in range(len(sizes) - 1)]
 
 
+def sixteen_bit_type(tensors: Mapping[str, Stored]) -> str | None:
+    """The one plain 16-bit type that all layers are stored in, if there is one."""
+    kinds = {stored.kind for name, stored in tensors.items() if layer_of(name) is not None}
+    return "bf16" if kinds <= {"bfloat16"} else "fp16" if kinds == {"float16"} else None
+
+
 def _fp8_rows(codes: Tensor, rows: Tensor, device: torch.device) -> Tensor:
     import torch
 

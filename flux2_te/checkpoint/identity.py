@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from flux2_te.checkpoint.adapter import Merged
+from flux2_te.checkpoint.change_time import change_time
 from flux2_te.checkpoint.tensors import Stored, stamp_of
 from flux2_te.errors import Flux2TEError
 
@@ -27,7 +28,7 @@ class WeightFiles:
 
         It includes each file's change time, which a copy that keeps the other times cannot set.
         """
-        files = [(str(p), stamp, p.stat().st_ctime_ns) for p, stamp in sorted(self._stamps.items())]
+        files = [(str(p), stamp, change_time(p)) for p, stamp in sorted(self._stamps.items())]
         # An adapter's scales are in its config, which is none of those files.
         scales = [tensor.scale for tensor in self._tensors.values() if isinstance(tensor, Merged)]
         named = ascii((files, [*self._tensors, *scales]))

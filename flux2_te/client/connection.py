@@ -3,6 +3,7 @@
 import http.client
 import json
 import socket
+import sys
 import time
 import weakref
 from collections.abc import Iterator
@@ -45,6 +46,8 @@ class Connection:
         for each in list(self._sockets):
             with suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
+                if sys.platform == "win32":  # where only closing it wakes a reader
+                    socket.close(each.detach())
 
     @contextmanager
     def _open(self, route: str, body: bytes | None, headers: dict[str, Any]) -> Iterator[Any]:

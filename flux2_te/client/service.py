@@ -3,7 +3,7 @@
 import json
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from typing import Any
 
@@ -35,6 +35,13 @@ def _split(texts: Sequence[str], most: int) -> Iterator[list[str]]:
 
 def _tuples(value: object) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def _result(future: Future[int]) -> int:
+    """In short waits, since Ctrl-C ends none on Windows."""
+    while not wait([future], 0.2).done:
+        pass
+    return future.result()
 
 
 class Service:
@@ -135,9 +142,9 @@ class Service:
             for some in _split(list(places), _PROMPTS_A_REQUEST):
                 running.append(pool.submit(request, some))
                 if len(running) == _REQUESTS:
-                    advance(running.popleft().result())
+                    advance(_result(running.popleft()))
             for future in running:
-                advance(future.result())
+                advance(_result(future))
 
 
 class ServedTokenizer(PromptTokenizer):

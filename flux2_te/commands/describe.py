@@ -5,7 +5,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from flux2_te.checkpoint.decoded import packed_sizes
+from flux2_te.checkpoint.decoded import packed_sizes, sixteen_bit_type
 from flux2_te.checkpoint.files import FileCheckpoint
 from flux2_te.checkpoint.sources import Hub
 from flux2_te.client.service import Service
@@ -13,7 +13,7 @@ from flux2_te.config.options import Options, parse_layers
 from flux2_te.errors import Flux2TEError, naming_read_errors
 from flux2_te.outputs.stored import StoredEmbeddings
 from flux2_te.planning.memory import layer_bytes
-from flux2_te.planning.plan import make_plan
+from flux2_te.planning.plan import make_plan, ways_to_be_faster
 from flux2_te.spec import open_checkpoint, settle_recipe
 
 
@@ -52,9 +52,9 @@ def describe_model(options: Options) -> dict[str, Any]:
     }
     from flux2_te.planning.machine import probe
 
-    packed = partial(packed_sizes, named)
+    stored = partial(packed_sizes, named), bool(sixteen_bit_type(named))
     try:
-        plan = make_plan(options, machine := probe(options.device), config, recipe, None, packed)
+        plan = make_plan(options, machine := probe(options.device), config, recipe, None, *stored)
     except Flux2TEError as error:
         return {**about, "cannot_run": str(error)}
     choices = {name: getattr(plan, name) for name in plan.reasons if name != "weights"}
@@ -64,7 +64,7 @@ def describe_model(options: Options) -> dict[str, Any]:
         **about,
         "loaded_bytes_needed": max(taps) * layer_bytes(config, plan.precision),
         "plan": {name: {"choice": choices[name], "why": why} for name, why in plan.reasons.items()},
-        "to_be_faster": machine.unseen_gpu or (machine.gpu and plan.fallback) or plan.advice,
+        "to_be_faster": "; ".join(ways_to_be_faster(plan, machine)) or None,
     }
 
 

@@ -30,7 +30,7 @@ def _workers(count: int | None, address: str | None, device: str) -> Workers | N
             f"{name} takes --device auto, cpu or cuda, not {device}; "
             "choose cards with CUDA_VISIBLE_DEVICES"
         )
-    need_extra(name, "ray", "ray", "pyarrow", "pandas", "psutil")
+    need_extra(name, "ray", "ray", "pyarrow", "pandas")
     return Workers(count, address)
 
 

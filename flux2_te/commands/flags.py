@@ -1,6 +1,8 @@
 """Declares flags, and gives a command the model flags, which are the fields of `Options`."""
 
 import functools
+import os
+import sys
 from collections.abc import Callable
 from dataclasses import fields
 from inspect import Parameter, Signature, signature
@@ -13,8 +15,18 @@ from flux2_te.config.options import Options
 Command = Callable[..., None]
 
 
+def _from_home(given: Any) -> Any:
+    """Windows' shells pass a path's `~` on as it is."""
+    if isinstance(given, list):
+        return list(map(_from_home, given))
+    if sys.platform == "win32" and str(given).startswith(("~/", "~\\")):
+        return type(given)(os.path.expanduser(given))  # noqa: PTH111 (it keeps a last slash)
+    return given
+
+
 def flag(metavar: str, help: str, *names: str, default: object = None) -> Any:
-    return Option(default, *names, metavar=metavar, help=help)
+    callback = _from_home if metavar in ("PATH", "FILE") else None
+    return Option(default, *names, metavar=metavar, help=help, callback=callback)
 
 
 def switch(name: str, help: str) -> Any:

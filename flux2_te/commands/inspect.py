@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,13 +15,14 @@ from flux2_te.config.options import Options, is_url, user_path
 from flux2_te.errors import printable, size_text
 from flux2_te.outputs.stored import open_embeddings
 
-_BARS = "▁▂▃▄▅▆▇█"
+_BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "12345678"
 _COLUMNS = 64
 
 
 def _picture(norms: list[float | None]) -> str:
     """The largest norm in each stretch of rows, on a log scale. "_" is zero, "!" not finite."""
     usual = [norm for norm in norms if norm] or [1.0]
+    heights = _BARS if sys.stdout.encoding.lower().startswith("utf") else _PLAIN_BARS
     least, most = min(usual), max(usual)
     step, bars = -(-len(norms) // _COLUMNS), ""
     for first in range(0, len(norms), step):
@@ -31,7 +33,7 @@ def _picture(norms: list[float | None]) -> str:
             bars += "_"
         else:
             height = math.log(max(some) / least) / (math.log(most / least) or 1)
-            bars += _BARS[round(height * (len(_BARS) - 1))]
+            bars += heights[round(height * (len(heights) - 1))]
     return f"{bars} {least:.3g} to {most:.3g}"
 
 

@@ -6,6 +6,7 @@ from flux2_te.exports.tool import Tool
 from flux2_te.outputs.atomic import slug
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.formats import CONDITIONING
+from flux2_te.outputs.names import is_device
 from flux2_te.prompts.prompt import Prompt
 
 
@@ -13,7 +14,8 @@ def _place(prompts: list[Prompt], arch: str) -> list[tuple[str, Prompt]]:
     def stem(prompt: Prompt) -> str:
         if prompt.id.isdecimal():
             return f"{prompt.id}-{slug(prompt.text)}"
-        return re.sub(r"[^\w-]+", "-", re.sub(r"\.[A-Za-z]{3,4}$", "", prompt.id)).strip("-") or "-"
+        plain = re.sub(r"[^\w-]+", "-", re.sub(r"\.[A-Za-z]{3,4}$", "", prompt.id)).strip("-")
+        return plain + "-" * (not plain or is_device(plain))
 
     return [(f"{stem(prompt)}.safetensors", prompt) for prompt in prompts]
 

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from flux2_te.outputs.atomic import naming_errors, remove_partials
 from flux2_te.outputs.checksums import Findings, opens
 from flux2_te.outputs.directory import file_names
 from flux2_te.outputs.journal import Journal
+from flux2_te.outputs.names import name_problem
 from flux2_te.prompts.prompt import Collector, Prompt
 
 
@@ -21,8 +23,8 @@ def by_name(placed: Sequence[tuple[str, Prompt]]) -> dict[str, Prompt]:
         other = first.setdefault(name if sys.platform == "linux" else name.casefold(), prompt)
         if other is not prompt:
             found.problem(f"{other.where} and {prompt.where} would both be stored as {name}")
-        elif len(os.fsencode(name.rpartition("/")[2])) > 255 or "\0" in name:
-            found.problem(f"{prompt.where}: {name[:40]!r} is too long or cannot be a file's name")
+        elif problem := name_problem(name.rpartition("/")[2]):
+            found.problem(f"{prompt.where}: {name[:40]!r} {problem}")
     found.raise_problems("the input")
     return dict(placed)
 
@@ -31,6 +33,7 @@ class Cache:
     def __init__(self, tool: Tool, root: Path, prompts: dict[str, Prompt]) -> None:
         self.root, self.prompts, self._tool = root, prompts, tool
         self.journal = Journal(root, tool.name)
+        self._follow_changes_of_case()
         if tool.beside_images:
             self._take_from_other_journals()
         self.unlisted = sorted(self.journal.ours.keys() - prompts.keys())
@@ -38,6 +41,16 @@ class Cache:
         self.todo: list[str] = []
         self.stale: set[str] = set()
         self._sources: dict[str, str] = {}
+
+    def _follow_changes_of_case(self) -> None:
+        """Where `A` and `a` are one file, pruning the old name would delete the new one."""
+        wanted = {name.casefold(): name for name in self.prompts}
+        for notes in (self.journal.ours, self.journal.changed):
+            for old in notes.keys() - self.prompts.keys():
+                new = wanted.get(old.casefold())
+                with suppress(OSError):
+                    if new and (self.root / old).samefile(self.root / new):
+                        notes.setdefault(new, notes.pop(old)._replace(name=new))
 
     def _take_from_other_journals(self) -> None:
         """A job on a folder inside this one, or around it, may have written the same files."""

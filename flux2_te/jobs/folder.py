@@ -9,7 +9,7 @@ from flux2_te.errors import Flux2TEError, log, size_text
 from flux2_te.jobs.run import FILE_OVERHEAD, running
 from flux2_te.jobs.survey import Job, Survey
 from flux2_te.jobs.writer import Destination, Task, settings_of
-from flux2_te.outputs.atomic import PendingFile, naming_errors
+from flux2_te.outputs.atomic import PendingFile, delete, naming_errors
 from flux2_te.outputs.checksums import Findings, checksum
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.directory import Directory, checksums_in, file_names
@@ -122,5 +122,4 @@ def _unfinished(
 
 def _delete(paths: list[Path]) -> None:
     for path in paths:
-        with naming_errors(path):
-            path.unlink(missing_ok=True)
+        delete(path)

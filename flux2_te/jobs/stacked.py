@@ -8,7 +8,7 @@ from pathlib import Path
 from flux2_te.errors import Flux2TEError
 from flux2_te.jobs.progress import progress
 from flux2_te.jobs.survey import Job, Survey
-from flux2_te.outputs.atomic import naming_errors, open_output, open_unused_name
+from flux2_te.outputs.atomic import check_name, naming_errors, open_output, open_unused_name
 from flux2_te.outputs.checksums import checksum, of_embeddings
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.formats import CONDITIONING, FORMATS, Format
@@ -42,8 +42,10 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
             opened = open_output(output) if output else open_unused_name(name_after, kind.suffix)
             pending = stack.enter_context(opened)
             path, file = pending.path, pending.file
-        elif output and (output.is_dir() or not output.parent.is_dir()):
-            raise Flux2TEError(f"cannot write {output}: it is no file in an existing folder")
+        elif output:
+            check_name(output)
+            if output.is_dir() or not output.parent.is_dir():
+                raise Flux2TEError(f"cannot write {output}: it is no file in an existing folder")
         spec = resolve(options)
         if output and not job.overwrite:
             refuse_replacing_others(output, spec)

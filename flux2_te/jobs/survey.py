@@ -52,7 +52,9 @@ def _quote(prompt: Prompt) -> str:
 
 def _nearest(folder: Path) -> Path:
     whole = folder.absolute()
-    nearest = next(path for path in (whole, *whole.parents) if path.exists())
+    nearest = next(filter(Path.exists, (whole, *whole.parents)), None)
+    if nearest is None:
+        raise Flux2TEError(f"cannot write to {folder}: there is no drive {whole.anchor}")
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise Flux2TEError(f"cannot write to {folder}: {nearest} is no writable folder")
     return nearest

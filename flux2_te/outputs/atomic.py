@@ -6,12 +6,14 @@ import os
 import re
 import secrets
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, cause_of
+from flux2_te.outputs.names import is_device, name_problem
 
 _IN_LOCKED_FOLDER = ".flux2-te-job-"
 _UNNAMED = ".flux2-te-new-"
@@ -32,7 +34,22 @@ def naming_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Flux2TEError(f"cannot write {path}: {error.strerror or error}") from None
+        raise Flux2TEError(f"cannot write {path}: {cause_of(error)}") from None
+
+
+def patiently(change: Callable[[], object]) -> None:
+    """On Windows a virus scanner holds each new file for a moment, and then it cannot be moved."""
+    for seconds in (0.01, 0.04, 0.15, 0.8) * (sys.platform == "win32"):
+        with suppress(PermissionError):
+            change()
+            return
+        time.sleep(seconds)
+    change()
+
+
+def delete(path: Path) -> None:
+    with naming_errors(path):
+        patiently(lambda: path.unlink(missing_ok=True))
 
 
 class PendingFile:
@@ -52,7 +69,11 @@ class PendingFile:
     def discard(self) -> None:
         with suppress(OSError):  # closing flushes, which a full disk refuses again
             self.file.close()
-        self._partial.unlink(missing_ok=True)
+        with suppress(PermissionError):  # the next run clears it
+            self._partial.unlink(missing_ok=True)
+
+    def _take_name(self) -> None:
+        patiently(lambda: self._partial.replace(self.path))
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         try:
@@ -61,18 +82,44 @@ class PendingFile:
                     self.file.flush()
                     os.fsync(self.file.fileno())
                     self.file.close()
-                    self._partial.replace(self.path)
+                    self._take_name()
         finally:
             self.discard()
 
 
+class _Output(PendingFile):
+    """All of a job's work, which takes another name rather than be lost."""
+
+    def _take_name(self) -> None:
+        try:
+            super()._take_name()
+        except PermissionError as error:
+            other = next(path for path in _numbered(self.path) if not os.path.lexists(path))
+            self._partial.rename(other)
+            raise Flux2TEError(
+                f"the embeddings are in {other}, since {self.path} cannot be replaced: "
+                f"{cause_of(error)}"
+            ) from None
+
+
+def _numbered(path: Path) -> Iterator[Path]:
+    yield from [path] * (not is_device(path.name))
+    yield from (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+
+
+def check_name(path: Path) -> None:
+    if problem := name_problem(path.name):
+        raise Flux2TEError(f"cannot write {path}: that {problem}")
+
+
 def open_output(path: Path) -> PendingFile:
+    check_name(path)
     with naming_errors(path):
         if path.exists() and not path.is_file():
             raise Flux2TEError(f"cannot write {path}: it is a folder or a device, not a file")
         stem = f".flux2-te-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}-"
         remove_partials(path.parent, stem)  # of two runs for one path, the later one wins
-        return PendingFile(path, partial_path(path.parent, stem))
+        return _Output(path, partial_path(path.parent, stem))
 
 
 def slug(text: str) -> str:
@@ -101,10 +148,8 @@ def open_unused_name(text: str, suffix: str) -> Iterator[PendingFile]:
 
     The hidden file's name follows from the final one, so two runs at once cannot pick the same.
     """
-    stem = slug(text)
     _remove_abandoned(Path())
-    for number in itertools.count(1):
-        path = Path(f"{stem}{suffix}" if number == 1 else f"{stem}-{number}{suffix}")
+    for path in _numbered(Path(slug(text) + suffix)):
         with naming_errors(path):
             try:
                 pending = PendingFile(path, Path(f"{_UNNAMED}{path}.partial"))

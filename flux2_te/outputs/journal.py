@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from flux2_te.outputs.atomic import PendingFile, naming_errors
+from flux2_te.outputs.atomic import PendingFile, delete, naming_errors
 from flux2_te.outputs.checksums import checksum, checksum_of
 from flux2_te.outputs.paged import Paged
 
@@ -58,12 +58,13 @@ class Journal:
         try:
             note = Note(*row)
             status = (path := self._root / note.name).stat()
-        except (ValueError, TypeError, OSError):
+            note = note._replace(modified=int(note.modified))
+        except (ValueError, TypeError, OverflowError, OSError):
             return  # a file that is gone
         if Path(note.name).is_absolute() or ".." in Path(note.name).parts:
             return
         if status.st_size == note.size and (
-            status.st_mtime_ns == note.modified
+            status.st_mtime_ns // 100 == note.modified // 100  # NTFS keeps no finer times
             or (note.checksum and note.checksum == checksum_of(path))  # it was copied
         ):
             self.ours[note.name] = note._replace(modified=status.st_mtime_ns)
@@ -77,7 +78,6 @@ class Journal:
         self._paged.gather()
 
     def delete(self, name: str) -> None:
-        with naming_errors(self._root / name):
-            (self._root / name).unlink()
+        delete(self._root / name)
         self.ours.pop(name, None)
         self.changed.pop(name, None)

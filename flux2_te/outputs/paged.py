@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from flux2_te.errors import Flux2TEError
-from flux2_te.outputs.atomic import PendingFile, naming_errors
+from flux2_te.outputs.atomic import PendingFile, delete, naming_errors
 
 _PAGE = secrets.token_hex(8)  # this process's
 _page_lock = threading.Lock()
@@ -57,9 +57,8 @@ class Paged:
         lines = [{"format_version": self.version, **header}, *rows]
         with naming_errors(self.path), PendingFile(self.path) as pending:
             pending.file.write("\n".join(map(json.dumps, lines)).encode())
-        with naming_errors(self.path):
-            for page in self._pages():
-                page.unlink()
+        for page in self._pages():
+            delete(page)
 
     def gather(self) -> None:
         """Takes in the pages as they are. A network disk may be slow to show their files."""
@@ -68,4 +67,4 @@ class Paged:
                 file.write(page.read_bytes())
                 file.flush()
                 os.fsync(file.fileno())
-                page.unlink()
+                delete(page)

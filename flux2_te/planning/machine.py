@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from flux2_te.config.options import Options
+from flux2_te.planning.host import host_memory
 from flux2_te.planning.no_gpu import nvidia_card, why_unseen
 from flux2_te.planning.plan import Gpu, Machine, triton_obstacle
 
@@ -37,7 +38,8 @@ def probe(device: str, idle: bool = False) -> Machine:
     amx = torch.cpu._is_amx_tile_supported()
     nvidia = nvidia_card() if wants_cuda and not count else None
     unseen = nvidia and why_unseen(nvidia, torch.version.cuda)
-    return Machine(gpu, index, count, mps, problem, interpreter, _host_bytes(), old, amx, unseen)
+    free, total = host_memory()
+    return Machine(gpu, index, count, mps, problem, interpreter, free, old, amx, unseen, total)
 
 
 def _free_bytes(index: int, total: int) -> int:
@@ -92,16 +94,3 @@ def _triton_problem(interpreter: bool) -> str | None:
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         return "Triton needs Python's headers (python3-dev), and Python.h is missing"
     return None
-
-
-def _host_bytes() -> int:
-    """What Linux could give without swapping, within a container's limit. Elsewhere, nothing."""
-    try:
-        status = Path("/proc/meminfo").read_text()
-        available = int(status.partition("MemAvailable:")[2].split()[0]) * 1024
-    except (OSError, IndexError):
-        return 0
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            available = min(available, int(Path("/sys/fs/cgroup", name).read_text()))
-    return available

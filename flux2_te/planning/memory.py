@@ -50,12 +50,12 @@ def spread_evenly(some: int, count: int) -> list[int]:
 @dataclass(frozen=True)
 class Needs:
     layers: int
-    packed: Sequence[int]  # each layer's bytes as it is stored, where kernels can decode it
+    packed: Sequence[int]  # each layer's bytes as it is stored, where the card can decode it
     prompt_bytes: int
     prompts: int | None  # of the job, if that is known
 
 
-def fit(options: Options, config: Config, needs: Needs, free: int, host: int) -> Placement:
+def fit(options: Options, config: Config, needs: Needs, free: int, pinnable: int) -> Placement:
     """The first way that leaves room for a batch: decoded on the card, packed, or streamed."""
     budget, asked = min(free, options.max_memory or free), options.batch_size
     count, each, total = needs.layers, needs.prompt_bytes, needs.prompts
@@ -98,7 +98,7 @@ def fit(options: Options, config: Config, needs: Needs, free: int, host: int) ->
             moved = sum(sizes[index] for index in spread_evenly(streamed, count))
             if sum(sizes) - moved <= room:
                 break
-        pinned = (total is None or total > batch_size) and 2 * moved <= host
+        pinned = (total is None or total > batch_size) and moved <= pinnable
         how = f"{'main memory' if pinned else 'their files'}, in batches of {batch_size}"
         why = f"{streamed} layers are streamed from {how}: {about(packed, sizes)}"
         return Placement(streamed, pinned, batch_size, why, packed)

@@ -14,6 +14,7 @@ from flux2_te.errors import Flux2TEError, NoRoom, size_text
 from flux2_te.planning.memory import KEPT_VECTORS, Needs, Placement, fit, layer_bytes, prompt_bytes
 
 HOST_BATCH = 4  # enough to hide widening a layer, in a few hundred MB
+_FOR_OTHERS = 12 * 2**30  # of main memory: the system, and klein-4b's image model in bf16
 _AMX = "this CPU has AMX, on which --precision bf16 is over twice as fast as fp32"
 
 
@@ -36,6 +37,13 @@ class Machine:
     old_triton: bool = False  # too old for Hopper's matmuls
     amx: bool = False  # the CPU has matrix units for bf16
     unseen_gpu: str | None = None  # why torch sees no NVIDIA card, where there is one
+    host_total: int = 0  # all of main memory
+
+    @property
+    def pinnable_bytes(self) -> int:
+        """Pinned memory cannot be swapped, and an image model may be loaded after it."""
+        spare = self.host_total - _FOR_OTHERS if self.host_total else self.host_bytes
+        return min(self.host_bytes // 2, spare)
 
 
 @dataclass(frozen=True)
@@ -75,8 +83,12 @@ def make_plan(
     recipe: Recipe,
     prompts: int | None = None,
     packed: Callable[[int], Sequence[int]] = lambda _: (),
+    sixteen_bits: bool = True,
 ) -> Plan:
-    """`packed` gives each layer's stored bytes, from the size of a value that has to be decoded."""
+    """`packed` gives each layer's stored bytes, from the size of a value that has to be decoded.
+
+    `sixteen_bits` says that the files hold every layer in one plain type of that size.
+    """
     device, taps = _device(options.device, machine), recipe.taps
     gpu = machine.gpu if device.startswith("cuda") else None
     precision = _precision(options.precision, device, gpu, config)
@@ -90,10 +102,12 @@ def make_plan(
         hopper = gpu.capability == 90 and not machine.old_triton
         prompt = prompt_bytes(settled, config, len(taps), backend, hopper)
         stored = packed(4 if precision == "fp32" else 2) if backend == "triton" else ()
+        if sixteen_bits and precision == "fp32" and gpu.capability < 80:
+            stored = [layer_bytes(config, "bf16")] * max(taps)
         needs = Needs(max(taps), stored, prompt, prompts)
-        place = fit(settled, config, needs, gpu.free_bytes, machine.host_bytes)
+        place = fit(settled, config, needs, gpu.free_bytes, machine.pinnable_bytes)
     else:
-        place = _place_on_host(settled, device, config, taps, machine.host_bytes)
+        place = _place_on_host(settled, device, config, taps, machine)
     no_graphs = None
     if backend != "triton" or gpu is None:
         no_graphs = "they need the Triton kernels on a GPU"
@@ -127,10 +141,24 @@ def make_plan(
     )
 
 
+def ways_to_be_faster(plan: Plan, machine: Machine) -> list[str]:
+    gpu = machine.gpu if plan.device.startswith("cuda") else None
+    ways = [machine.unseen_gpu, plan.advice, plan.fallback if gpu else None]
+    if plan.precision == "fp8" and plan.backend != "triton":
+        ways.append("FP8 is emulated here, so leave out --precision fp8")
+    if plan.streamed_layers and plan.device != "cpu":
+        smaller = ", or a quantised file," if plan.backend == "triton" and not plan.packed else ""
+        ways.append(f"more free GPU memory{smaller} would keep more layers on the GPU")
+    if gpu and plan.streamed_layers and not plan.pinned:
+        ways.append("more main memory would save reading layers from their files for each batch")
+    return list(filter(None, ways))
+
+
 def _place_on_host(
-    options: Options, device: str, config: Config, taps: Sequence[int], free: int
+    options: Options, device: str, config: Config, taps: Sequence[int], machine: Machine
 ) -> Placement:
-    """`free` is 0 where it is not known. Linux would kill the process, and not refuse it memory."""
+    """Linux would kill the process, and a Mac would swap, rather than refuse it memory."""
+    free = machine.host_bytes  # 0 where it is not known
     count, each = max(taps), prompt_bytes(options, config, len(taps), "torch", False)
     batch_size = options.batch_size or (
         min(max(free // each, 1), HOST_BATCH) if free else HOST_BATCH
@@ -141,8 +169,11 @@ def _place_on_host(
             f"memory, and {size_text(free)} is free. Lower --max-length, or close other programs"
         )
     weights = count * layer_bytes(config, options.precision)
-    cap = math.inf if options.max_memory is None else options.max_memory
-    if options.precision == "fp8" or (device == "mps" and weights < cap):
+    room = (free or math.inf) - batch_size * each
+    if device == "mps":  # Metal lets a process use two thirds of a small Mac's memory
+        room = min(room, (machine.host_total or math.inf) * 2 / 3 - batch_size * each)
+        room = min(room, math.inf if options.max_memory is None else options.max_memory)
+    if (options.precision == "fp8" or device == "mps") and weights < room:
         return Placement(0, False, batch_size, "every layer stays in memory")
     why = "each layer is read from its file as it is needed, so memory holds only one"
     return Placement(count, False, batch_size, why)

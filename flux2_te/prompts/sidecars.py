@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from flux2_te.errors import Flux2TEError, warn
+from flux2_te.errors import Flux2TEError, cause_of, too_long, warn
 from flux2_te.prompts.kinds import IMAGES, holds_no_captions
 from flux2_te.prompts.prompt import MAX_PROMPT_BYTES, Collector
 from flux2_te.prompts.records import add_records, parse_json
@@ -17,7 +17,7 @@ def files_in(root: Path, found: Collector) -> list[Path]:
     """Sorted by folder, less hidden names. Links are followed, but not in a circle."""
 
     def unreadable(error: OSError) -> None:
-        found.problem(f"cannot read {error.filename}: {error.strerror}")
+        found.problem(f"cannot read {error.filename}: {cause_of(error)}")
 
     files = []
     for folder, inner, names in os.walk(root, onerror=unreadable, followlinks=True):
@@ -28,7 +28,9 @@ def files_in(root: Path, found: Collector) -> list[Path]:
             if path.exists():
                 files.append(path)
             else:  # it may have been a whole folder, on a drive that is missing
-                found.problem(f"cannot read {path}: it is a link that leads nowhere")
+                found.problem(
+                    f"cannot read {path}: it is a link that leads nowhere{too_long(path)}"
+                )
     return files
 
 

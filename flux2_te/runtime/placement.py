@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from flux2_te.checkpoint.decoded import sixteen_bit_type
 from flux2_te.checkpoint.layout import EMBEDDING, FINAL_NORM
 from flux2_te.checkpoint.tensors import Stored, Table
 from flux2_te.config.shapes import Config
@@ -21,6 +22,7 @@ from flux2_te.runtime.loading import READERS, Plain, Source, blank_layer, fill_l
 from flux2_te.runtime.mapped import CopiedLayers, MappedLayers
 from flux2_te.runtime.packed import Packed, decoded_by_kernels
 from flux2_te.runtime.streaming import Form, Pinned, StreamedLayers
+from flux2_te.runtime.widened import Widened
 
 Reads = list[Callable[[], object]]
 
@@ -62,6 +64,20 @@ def _readers(device: torch.device) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(READERS, initializer=partial(torch.cuda.set_device, device))
 
 
+def _form(
+    config: Config,
+    tensors: Mapping[str, Stored],
+    sources: Mapping[str, Source],
+    plan: Plan,
+    scratch: Layer,
+) -> Form:
+    if not plan.packed:
+        return Plain(config, plan.precision, sources)
+    if plan.backend == "torch" and (stored_as := sixteen_bit_type(tensors)):
+        return Widened(config, tensors, stored_as, scratch)
+    return Packed(tensors, scratch)
+
+
 def _layers(
     config: Config,
     tensors: Mapping[str, Stored],
@@ -83,7 +99,7 @@ def _layers(
         mapped = MappedLayers.of(example, tensors, count) if direct else None
         return mapped or CopiedLayers(example, sources, count), example, []
 
-    form: Form = Packed(tensors, example) if plan.packed else Plain(config, plan.precision, sources)
+    form = _form(config, tensors, sources, plan, example)
     block, streamed = example.storage.new_empty, spread_evenly(plan.streamed_layers, count)
     blocks = [None if n in streamed else block(form.size(n)) for n in range(count)]
     buffers = [] if plan.packed else [example.storage]

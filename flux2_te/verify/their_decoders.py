@@ -52,7 +52,7 @@ def safetensors_reader(paths: list[Path], stack: ExitStack) -> Read:
 
     files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
     homes = {name: file for file in files for name in file.keys()}  # noqa: SIM118
-    prefix, markers = prefix_of(homes), {}
+    prefix, markers = prefix_of(homes), dict[str, Any]()
     for header in (file.metadata() or {} for file in files):
         layers = json.loads(header.get("_quantization_metadata", "{}")).get("layers", {})
         markers |= {n.removeprefix(prefix).removeprefix("model."): m for n, m in layers.items()}

@@ -1,10 +1,10 @@
 """The client against a server on loopback that misbehaves."""
 
+import _thread
 import json
 import pickle
+import signal
 import threading
-import time
-from concurrent.futures import Future
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -102,12 +102,12 @@ def test_an_interrupt_does_not_wait_for_requests_that_have_stalled(server, monke
     service, ended = Service(server.url), threading.Event()
     server.finish_request = lambda *_: ended.wait(30) or server.paths.append("waited in vain")
 
-    def interrupted(future):
-        time.sleep(0.2)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(Future, "result", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        service.encode("bf16", ["a"], print)
+    threading.Timer(0.3, _thread.interrupt_main).start()  # which wakes no wait, as on Windows
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # CI may ignore it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            service.encode("bf16", ["a"], print)
+    finally:
+        signal.signal(signal.SIGINT, before)
     ended.set()
     assert server.paths == ["/model"]

@@ -157,6 +157,7 @@ def test_a_file_is_written_again_when_its_name_would_hide_a_change(export, expec
     assert written(export(*MUSUBI)) == 1
     stored = load_file("cache/a_f2k9b_te.safetensors")["ctx_vec_bfloat16"]
     assert torch.equal(stored, expected("a fox")[0])
+    del stored  # Windows deletes no file that is mapped
     ref.edit_tensor(own_qwen, "model.layers.1.mlp.up_proj.weight", lambda w: w * 2)
     assert written(export(*MUSUBI)) == 2
     Path("data/b.png").unlink()

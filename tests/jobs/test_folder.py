@@ -231,4 +231,4 @@ def test_load_notices_another_prompts_file(encoded):
 
 @pytest.mark.parametrize("output", ["gone/a.npy", "in.jsonl/", "x" * 300 + ".npy"])
 def test_a_dry_run_fails_on_an_output_that_cannot_be_written(refused, command, output):
-    assert output[:8] in refused(*command, "--dry-run", "-o", output)
+    assert str(Path(output))[:8] in refused(*command, "--dry-run", "-o", output)

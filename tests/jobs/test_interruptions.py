@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from safetensors import safe_open
@@ -15,7 +16,8 @@ import flux2_te
 from flux2_te import Encoder, Flux2TEError
 from tests import references as ref
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and mounts")
+WINDOWS = sys.platform == "win32"
+posix = pytest.mark.skipif(WINDOWS, reason="uses POSIX's signals, or replaces a file in use")
 
 PROMPTS = [f"fox {n}" for n in range(300)]
 JOB = ("encode", "--file", "p.txt", "--model", "tiny", "--max-length", "48", "--batch-size", "2")
@@ -37,7 +39,8 @@ def started(output, ready, *flags):
         env=ref.python_environment(),
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # CI may ignore it
+        # CI may ignore SIGINT.
+        preexec_fn=None if WINDOWS else lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     deadline = time.monotonic() + 120
     while not ready():
@@ -62,21 +65,51 @@ def assert_resumes(cli, *flags):
     ref.assert_fp32_agrees(expected, ours, taps=1)
 
 
-@pytest.mark.parametrize("name", ["SIGKILL", "SIGINT", "SIGTERM"])
+@pytest.mark.parametrize(
+    "name", ["SIGKILL", *(pytest.param(n, marks=posix) for n in ("SIGINT", "SIGTERM"))]
+)
 def test_a_stopped_job_resumes(cli, name):
     job = started("out/", lambda: len(stored()) > 5)
-    job.send_signal(getattr(signal, name))
+    job.kill() if name == "SIGKILL" else job.send_signal(getattr(signal, name))
     assert "Traceback" not in job.communicate()[1] and job.returncode != 0
+    assert_resumes(cli)
+
+
+CTRL_C = """
+import ctypes, itertools, time, flux2_te.cli
+from flux2_te.runtime.engine import Engine
+run, calls, kernel = Engine.run, itertools.count(), ctypes.windll.kernel32
+def interrupted(self, prompts):
+    if next(calls) == 9:
+        kernel.SetConsoleCtrlHandler(None, False)  # a parent may have turned it off
+        kernel.GenerateConsoleCtrlEvent(0, 0)
+        time.sleep(30)
+    return run(self, prompts)
+Engine.run = interrupted
+flux2_te.cli.run()
+"""
+
+
+@pytest.mark.skipif(not WINDOWS, reason="sends Ctrl-C through a Windows console")
+def test_ctrl_c_in_a_console(cli):
+    job = subprocess.run(
+        [sys.executable, "-c", CTRL_C, *JOB, "-o", "out/"],
+        env=ref.python_environment(),
+        capture_output=True,
+        creationflags=subprocess.CREATE_NO_WINDOW,  # a console of its own, which no one else hears
+    )
+    assert job.returncode == 130 and b"Traceback" not in job.stderr, job.stderr
+    assert not list(Path("out").glob(".*partial"))
     assert_resumes(cli)
 
 
 def test_a_second_job_is_refused(cli):
     job = started("out/", stored)
-    job.send_signal(signal.SIGSTOP)
+    psutil.Process(job.pid).suspend()
     try:
         second = cli(*JOB, "-o", "out/")
     finally:
-        job.send_signal(signal.SIGCONT)
+        psutil.Process(job.pid).resume()
     assert second.code == 1 and "another flux2-te job is writing to out" in second.err
     job.communicate()
     assert job.returncode == 0 and len(flux2_te.load("out")) == len(PROMPTS)
@@ -91,16 +124,18 @@ def test_a_killed_stacked_job_leaves_no_file_and_the_next_clears_up(cli, folder)
     assert sorted(path.name for path in folder.iterdir()) == ["all.npy", "p.txt"]
 
 
+@posix
 def test_weights_that_are_replaced_midway_stop_the_job(own_qwen):
     job = started("out/", stored, "--model", own_qwen)
-    job.send_signal(signal.SIGSTOP)
+    psutil.Process(job.pid).suspend()
     shard = ref.shard_of(own_qwen, "model.layers.1.mlp.up_proj.weight")
     Path("copy").write_bytes(shard.read_bytes())
     Path("copy").replace(shard)
-    job.send_signal(signal.SIGCONT)
+    psutil.Process(job.pid).resume()
     assert f"error: {shard} changed while it was in use" in job.communicate()[1]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="mounts a tmpfs")
 def test_a_disk_that_fills_midway(cli):
     Path("out").mkdir()
     mount = ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", "out"]
@@ -108,9 +143,9 @@ def test_a_disk_that_fills_midway(cli):
         pytest.skip("needs the right to mount a small tmpfs")
     try:
         job = started("out/", stored)
-        job.send_signal(signal.SIGSTOP)
+        psutil.Process(job.pid).suspend()
         Path("out/ballast").write_bytes(bytes(6 * 2**20))
-        job.send_signal(signal.SIGCONT)
+        psutil.Process(job.pid).resume()
         errors = job.communicate()[1]
         assert job.returncode == 1 and "No space left" in errors and "Traceback" not in errors
         Path("out/ballast").unlink()

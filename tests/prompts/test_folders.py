@@ -120,7 +120,7 @@ def test_a_shards_image_with_no_caption_is_named(read):
         read("s.tar", tar({"1.txt": "a", "1.png": "", "2.png": "", "2.json": json.dumps({})}))
 
 
-def test_a_link_to_a_missing_folder_is_an_error(read, folder):
+def test_a_link_to_a_missing_folder_is_an_error(read, folder, symlinks):
     read("in", BOTH)
     (folder / "in/more").symlink_to(folder / "unplugged")
     with pytest.raises(Flux2TEError, match="more: it is a link that leads nowhere"):

@@ -157,7 +157,7 @@ def test_parquet(folder):
         read(text=["a", None])
 
 
-def test_sidecars(folder):
+def test_sidecars(folder, symlinks):
     files = {
         "a.png": b"",
         "a.txt": "\ufeff two\r\nlines \r\n".encode(),

@@ -39,7 +39,7 @@ def test_a_failed_allocation_halves_the_batch_and_then_is_a_clear_error(monkeypa
 
 
 def test_a_length_that_cannot_fit_is_refused_before_it_runs(monkeypatch):
-    monkeypatch.setattr("flux2_te.planning.machine._host_bytes", lambda: 2**27)
+    monkeypatch.setattr("flux2_te.planning.machine.host_memory", lambda: (2**27, 2**33))
     assert Encoder.load("tiny", max_length=15000, **CPU)._engine.plan.batch_size == 1
     with pytest.raises(Flux2TEError, match=r"32,768 rows needs about .* 134 MB is free"):
         Encoder.load("tiny", max_length=32768, **CPU)

@@ -13,6 +13,7 @@ from flux2_te.runtime import packed
 from flux2_te.runtime.loading import blank_layer, fill_layer
 from flux2_te.runtime.streaming import StreamedLayers
 from flux2_te.spec import Spec, resolve
+from tests import quantized
 from tests import references as ref
 from tests.checkpoint import test_gguf_file as files
 from tests.kernels.devices import DEVICE
@@ -77,3 +78,12 @@ def test_a_decoding_kernel_that_is_wrong_gives_way_to_torch(mixed, monkeypatch, 
     monkeypatch.setattr(packed, "_unpack", lambda stored, parts, target: target.fill_(1))
     assert Encoder.load(mixed, layers=(1,))._engine.plan.backend == "torch"
     assert "gives wrong values" in caplog.text
+
+
+def test_a_device_that_is_not_cuda_gets_fp8_already_decoded(tmp_path, monkeypatch):
+    """Apple's GPUs have no float8."""
+    stored, devices = quantized.stored("float8_e4m3fn", 8, 16, tmp_path / "w"), []
+    decode = type(stored)._decode
+    monkeypatch.setattr(type(stored), "_decode", lambda *a: devices.append(a[3].type) or decode(*a))
+    stored.read_into(torch.empty(8, 16, device="meta"))
+    assert devices == ["cpu"]

@@ -8,9 +8,12 @@ import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import pytest
+
 from tests import references as ref
 
 KEY = "made-up-key"
+sigterm = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM")
 
 
 def call(port, body=None, path="/predict", **headers):

@@ -21,7 +21,7 @@ from flux2_te.tokenizer.tokens import Tokens
 from flux2_te.verify.accuracy import row_errors
 from tests import mistral
 from tests import references as ref
-from tests.serve.running import KEY, call, service
+from tests.serve.running import KEY, call, service, sigterm
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +111,7 @@ def test_each_client_gets_only_its_own_among_bad_and_leaving_ones(port, encoder)
             assert embeds.untyped_storage().nbytes() == embeds.nbytes
 
 
+@sigterm
 def test_sigterm_finishes_what_was_accepted_and_the_log_keeps_no_secret():
     with service("--model", "tiny", "--device", "cpu") as process:
         call(process.port, {"prompt": ["secret", 1]}, "/predict?secret")

@@ -3,14 +3,14 @@
 import json
 import signal
 import socket
+import sys
 import time
 from contextlib import ExitStack, suppress
 
-import pytest
+import psutil
 
-from tests.serve.running import call, service
+from tests.serve.running import call, service, sigterm
 
-psutil = pytest.importorskip("psutil")
 WIDE = ("--model", "tiny", "--layers", ",".join("0" * 64), "--dtype", "fp32")  # 8 MiB a reply
 HEAD = b"POST /predict HTTP/1.1\r\nHost: x\r\nX-Dtype: fp32\r\nContent-Length: %d\r\n\r\n"
 
@@ -49,8 +49,9 @@ def test_memory_is_flat_with_200_stalled_clients_and_others_are_served():
             assert len(call(process.port, {"prompt": "an owl"}).body) > 2**23
             sizes.append(psutil.Process(process.pid).memory_info().rss)
         assert max(sizes) - sizes[0] < 2**28, sizes  # the replies together are six times that
-        process.send_signal(signal.SIGTERM)
-        assert process.wait(60) == 0 and "is dropped" not in process.stderr.read()
+        if sys.platform != "win32":
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(60) == 0 and "is dropped" not in process.stderr.read()
 
 
 def test_connections_that_send_or_read_nothing_are_closed():
@@ -66,6 +67,7 @@ def test_connections_that_send_or_read_nothing_are_closed():
         assert drained(stalled) < 2**23
 
 
+@sigterm
 def test_a_slow_batch_is_no_idleness_and_cannot_keep_the_service_from_ending():
     stuck = (
         bounds(PATIENCE_SECONDS=0.3)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -90,7 +91,8 @@ def datasets(folder, monkeypatch):
         Path(name).with_suffix(".png").touch()
         if text is not None:
             Path(name).write_bytes(text.encode())
-    Path("dogs/link").symlink_to("../away")
+    with suppress(OSError):  # on Windows, few may make one
+        Path("dogs/link").symlink_to("../away", target_is_directory=True)
     Path("d.jsonl").write_text(json.dumps({"image_path_0": "x/a.png", "caption": " as is\n"}))
     for name, text in {"m.toml": MUSUBI, "a.yaml": AI_TOOLKIT, "s.json": SIMPLETUNER}.items():
         Path(name).write_text(text, "utf-8-sig", newline="\r\n")
@@ -197,7 +199,7 @@ def test_the_config_picks_the_model(refused, monkeypatch):
         ("a.yaml", "", "", ("--arch", "dev"), "--arch contradicts"),
         ("m.toml", '"reg"', '"gone"', (), "datasets[1]: image_directory 'gone' does not exist"),
         ("m.toml", '".txt"', '"txt"', (), "caption_extension such as"),
-        ("m.toml", '".caption"', '".txt"', (), ".caption (5)"),
+        ("m.toml", '"reg"', '"cats"\ncaption_extension = ".cap"', (), ".png (2), .txt (2)"),
         ("m.toml", '"mc"', '"./reg"', (), "a cache_directory for each dataset"),
         ("m.toml", "image_directory", "video_directory", (), "videos"),
         ("m.toml", "[general]", "[general", (), "cannot read m.toml"),

@@ -1,0 +1,123 @@
+"""Plans for machines that people own, with every preset."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from flux2_te.config.options import Options
+from flux2_te.config.recipes import DEV, KLEIN
+from flux2_te.config.shapes import PUBLISHED
+from flux2_te.planning import host
+from flux2_te.planning.plan import Gpu, Machine, make_plan, ways_to_be_faster
+
+GIB = 2**30
+LAYERS = {"klein-4b": (27, 202e6), "klein-9b": (27, 386e6), "dev": (30, 1112e6)}  # in 16 bits
+
+
+def computer(ram, name=None, capability=0, vram=0, **more):
+    """A desktop takes 4 GiB of main memory, and 0.8 GiB of a card's."""
+    gpu = name and Gpu(name, capability, int((vram - 0.8) * GIB))
+    return Machine(gpu, 0, bool(gpu), host_bytes=(ram - 4) * GIB, host_total=ram * GIB, **more)
+
+
+# Where the layers of klein-4b, klein-9b and dev are: all on the GPU, or some pinned or in files.
+MACHINES = [
+    (computer(16, "RTX 2060", 75, 6), "torch fp32", "files files files"),
+    (computer(16, "RTX 2060 Super", 75, 8), "torch fp32", "gpu files files"),
+    (computer(32, "RTX 3060", 86, 12), "triton bf16", "gpu gpu files"),
+    (computer(16, "RTX 4060", 89, 8), "triton bf16", "gpu files files"),
+    (computer(32, "RTX 4060", 89, 8), "triton bf16", "gpu pinned files"),
+    (computer(64, "RTX 4090", 89, 24), "triton bf16", "gpu gpu pinned"),
+    (computer(32, "RX 7900", 110, 24, triton_problem="not NVIDIA"), "torch bf16", "gpu gpu files"),
+    (computer(8, mps=True), "torch bf16", "files files files"),
+    (computer(16, mps=True), "torch bf16", "gpu gpu files"),
+    (computer(64, mps=True), "torch bf16", "gpu gpu gpu"),
+]
+
+
+def plan(machine, preset="klein-4b", sixteen_bits=True, **options):
+    recipe = DEV if preset == "dev" else KLEIN
+    return make_plan(
+        Options(**options), machine, PUBLISHED[preset], recipe, sixteen_bits=sixteen_bits
+    )
+
+
+def place(made):
+    return "pinned" if made.pinned else "files" if made.streamed_layers else "gpu"
+
+
+@pytest.mark.parametrize(("machine", "how", "places"), MACHINES)
+def test_each_preset(machine, how, places):
+    plans = [plan(machine, preset) for preset in LAYERS]
+    assert {f"{made.backend} {made.precision}" for made in plans} == {how}
+    assert " ".join(map(place, plans)) == places
+
+
+@pytest.mark.parametrize("limit", [None, 3, 8, 24])
+@pytest.mark.parametrize("machine", [row[0] for row in MACHINES])
+def test_no_memory_is_overcommitted_in_a_container_either(machine, limit):
+    if limit:
+        free, total = min(machine.host_bytes, (limit - 1) * GIB), limit * GIB
+        machine = replace(machine, host_bytes=free, host_total=min(machine.host_total, total))
+    for preset, (count, size) in LAYERS.items():
+        made = plan(machine, preset)
+        kept, pinned = (count - made.streamed_layers) * size, made.streamed_layers * size
+        assert kept < (machine.gpu.free_bytes if machine.gpu else machine.host_bytes)
+        assert not made.pinned or (
+            2 * pinned < machine.host_bytes and machine.host_total > 12 * GIB
+        )
+
+
+def test_beside_an_image_model_16_gb_stream_from_the_files():
+    small, large = (computer(ram, "RTX 4060", 89, 8) for ram in (16, 32))
+    assert [place(plan(m, max_memory=768 * 2**20)) for m in (small, large)] == ["files", "pinned"]
+    ways = ways_to_be_faster(plan(small, max_memory=768 * 2**20), small)
+    assert "quantised file" in ways[0] and "main memory" in ways[1]
+    assert not ways_to_be_faster(plan(small), small)
+
+
+def test_a_card_without_bf16_keeps_16_bits_only_where_the_files_have_them():
+    turing = computer(32, "RTX 2070", 75, 8)
+    assert plan(turing).packed and not plan(turing).streamed_layers
+    assert not plan(turing, sixteen_bits=False).packed
+    assert not plan(computer(32, "Titan RTX", 75, 24)).packed
+
+
+def test_emulated_fp8_is_named_and_held_only_where_it_fits():
+    made = plan(machine := computer(16), precision="fp8")
+    assert "emulated" in made.describe() and "emulated" in ways_to_be_faster(made, machine)[0]
+    assert not made.streamed_layers and plan(machine, "dev", precision="fp8").streamed_layers
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, (50, 64)),
+        ({"memory.max": "max\n"}, (50, 64)),
+        (
+            {
+                "memory.max": "16\n",
+                "memory.current": "15\n",
+                "memory.stat": "anon 9\nfile 6\nactive_file 1\ninactive_file 4\n",
+            },
+            (6, 16),
+        ),
+        (
+            {
+                "memory/memory.limit_in_bytes": "16\n",
+                "memory/memory.usage_in_bytes": "10\n",
+                "memory/memory.stat": "inactive_file 1\ntotal_inactive_file 2\n",
+            },
+            (8, 16),
+        ),
+        ({"memory.max": "16", "memory.current": "16", "memory.stat": ""}, (1, 16)),
+    ],
+)
+def test_a_containers_use_counts_but_not_its_cached_files(tmp_path, monkeypatch, files, expected):
+    (tmp_path / "memory").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(host, "_CGROUP", tmp_path)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=50, total=64))
+    assert host.host_memory() == expected

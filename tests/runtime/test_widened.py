@@ -1,0 +1,46 @@
+"""The path of cards without bf16. With no GPU it runs on stand-ins for CUDA's streams."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from flux2_te import Encoder
+from flux2_te.planning.machine import probe
+from flux2_te.runtime import placement
+from flux2_te.runtime.streaming import StreamedLayers
+from flux2_te.spec import Spec
+from tests import references as ref
+from tests.runtime import pretend
+
+PROMPTS, TAPS = ["", "a red fox", "two hounds"], (1, 2, 4)
+
+
+def on_the_host(streamed, config, tensors, sources, count, plan, kept):
+    """In place of `placement._layers`, which leaves a CPU's layers in their files."""
+    cpu, plan = torch.device("cpu"), replace(plan, packed=True)
+    example = placement.blank_layer(config, "fp32", cpu)
+    form = placement._form(config, tensors, sources, plan, example)
+    assert form.size(0) < 0.6 * len(example.storage)
+    new = partial(example.storage.new_empty, form.size(0))
+    blocks = [None] * streamed + [new() for _ in range(count - streamed)]
+    reads = [read for n in range(streamed, count) for read in form.reads(blocks[n], n)]
+    return StreamedLayers(blocks, [new(), new()], form, cpu, {}), example, reads
+
+
+@pytest.mark.parametrize(("dtype", "streamed"), [(torch.bfloat16, 0), (torch.float16, 3)])
+def test_widened_layers_give_diffusers_answer_in_fp32(tmp_path, monkeypatch, dtype, streamed):
+    ref.save_random_model(tmp_path, dtype=dtype, num_hidden_layers=5, attention_bias=True)
+    if torch.cuda.is_available():
+        machine, plan = probe("cuda"), Spec.plan
+        turing = replace(machine, gpu=replace(machine.gpu, capability=75))
+        monkeypatch.setattr("flux2_te.runtime.build.probe", lambda _: turing)
+        how = {"packed": True, "streamed_layers": streamed}
+        monkeypatch.setattr(Spec, "plan", lambda *given: replace(plan(*given), **how))
+    else:
+        pretend.streams(monkeypatch)
+        monkeypatch.setattr(placement, "_layers", partial(on_the_host, streamed))
+    out = Encoder.load(tmp_path, layers=TAPS, max_length=48, precision="fp32").encode(PROMPTS)
+    model, tokenizer = ref.load_model(tmp_path), ref.load_tokenizer(tmp_path)
+    ref.assert_fp32_agrees(out, ref.diffusers_embeds(model, tokenizer, PROMPTS, TAPS, 48))
