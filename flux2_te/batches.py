@@ -58,4 +58,5 @@ class BatchEncoder:
             embeds[number, : len(rows)] = rows
 
         self._holder.write(texts, keep)
-        return {**batch, "prompt_embeds": embeds, "attention_mask": mask}
+        rows = {"row_count": np.array(spec.row_counts(counts))} if spec.recipe.varies else {}
+        return {**batch, "prompt_embeds": embeds, "attention_mask": mask, **rows}

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from flux2_te.config.options import Options
-from flux2_te.config.recipes import MAX_LENGTH
 from flux2_te.errors import Flux2TEError
 from flux2_te.runtime.holder import Holder
 from flux2_te.runtime.start import start
@@ -31,6 +30,22 @@ class Embeddings:
     attention_mask: torch.Tensor  # int64 [prompts, length]; 1 for text rows
     text_ids: torch.Tensor  # int64 [prompts, length, 4]; zeros, then the row number
 
+    @property
+    def row_counts(self) -> tuple[int, ...]:
+        """Of each prompt. Any rows after those are zeros."""
+        return (self.attention_mask.shape[1],) * len(self.attention_mask)
+
+
+@dataclass(frozen=True)
+class _Varying(Embeddings):
+    """A class of its own, so that FLUX.2's results have those three fields and no other."""
+
+    counts: tuple[int, ...]
+
+    @property
+    def row_counts(self) -> tuple[int, ...]:
+        return self.counts
+
 
 class Encoder:
     """A loaded text encoder. Make one with `Encoder.load`."""
@@ -50,7 +65,7 @@ class Encoder:
         tokenizer: str | os.PathLike[str] | None = None,
         recipe: str | None = None,
         layers: str | Sequence[int] | None = None,
-        max_length: int = MAX_LENGTH,
+        max_length: int | None = None,
         batch_size: int | None = None,
         device: str | torch.device = "auto",
         backend: str = "auto",
@@ -88,11 +103,14 @@ class Encoder:
         """Encode one prompt or several, in order. Calls from several threads take turns."""
         texts = _listed(prompts)
         counts, tensors = self._holder.encode(texts)
-        self._holder.spec.tokenize.warn_of_cuts(zip(texts, counts, strict=True), "prompt")
-        return Embeddings(*tensors)
+        spec, (embeds, mask, text_ids) = self._holder.spec, tensors
+        spec.tokenize.warn_of_cuts(zip(texts, counts, strict=True), "prompt")
+        if spec.recipe.varies:
+            return _Varying(embeds, mask, text_ids, tuple(spec.row_counts(counts)))
+        return Embeddings(embeds, mask, text_ids)
 
     def attach(self, pipe: Pipe) -> Pipe:
-        """Serve as the text encoder of a diffusers FLUX.2 pipeline, which is returned."""
+        """Serve as the text encoder of a diffusers pipeline, which is returned."""
         from flux2_te.hosts.diffusers import attach
 
         attach(self._holder, pipe)

@@ -20,15 +20,17 @@ from flux2_te.checkpoint.dev_doubts import warn_of_pad_side, warn_of_stand_in
 from flux2_te.checkpoint.files import FileCheckpoint
 from flux2_te.checkpoint.gguf_file import GgufFile
 from flux2_te.checkpoint.identity import WeightFiles
+from flux2_te.checkpoint.layout import FINAL_NORM
 from flux2_te.checkpoint.single import SingleFile
 from flux2_te.checkpoint.sources import PRESETS, open_source
-from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
+from flux2_te.checkpoint.synthetic import BUILT_IN, RandomCheckpoint
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.vocabulary import read_tokenizer
 from flux2_te.client.service import ServedTokenizer, Service
 from flux2_te.config.layouts import Layout
-from flux2_te.config.options import Options, is_url, join_taps, user_path
-from flux2_te.config.recipes import RECIPES, Recipe, choose_recipe, padded_on
+from flux2_te.config.options import Options, is_url, join_taps, parse_layers, user_path
+from flux2_te.config.recipe_choice import check_trunk, choose_recipe, padded_on
+from flux2_te.config.recipes import RECIPES, Recipe
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, naming_read_errors, warn
 from flux2_te.planning.plan import Machine, Plan, make_plan
@@ -52,13 +54,13 @@ class Spec:
 
     def variant(self, length: int, recipe: Recipe) -> "Spec":
         """The same weights and taps, with another length or template."""
-        if (length, recipe) == (self.tokenize.limit, self.recipe):
+        if (length, recipe) == (self.length, self.recipe):
             return self
         if self.service:
             need = f"--max-length {length}" if recipe == self.recipe else "another template"
             raise Flux2TEError(f"this needs {need}, which the service at {self.service.url} lacks")
         spec = self.using(max_length=length)
-        settle_recipe(replace(spec.options, recipe=recipe.name), self.checkpoint)
+        settle_recipe(replace(spec.options, recipe=recipe.name, layers=self.taps), self.checkpoint)
         return replace(spec, recipe=recipe, tokenize=self.tokenize.variant(length, recipe))
 
     def portable_options(self) -> Options:
@@ -81,8 +83,10 @@ class Spec:
         return make_plan(self.options, machine, self.config, self.recipe, prompt_count, *stored)
 
     def layout(self, tokens: int) -> Layout:
-        limit = self.tokenize.limit
-        return self.recipe.layout(min(tokens, limit), limit)
+        return self.recipe.lay_out(tokens, self.tokenize.limit)
+
+    def row_counts(self, token_counts: Sequence[int]) -> list[int]:
+        return self.recipe.row_counts(token_counts, self.tokenize.limit)
 
     def mask(self, token_counts: Sequence[int]) -> NDArray[np.int64]:
         return self.recipe.mask(token_counts, self.tokenize.limit)
@@ -90,6 +94,15 @@ class Spec:
     @property
     def config(self) -> Config:
         return self.checkpoint.config
+
+    @property
+    def length(self) -> int:
+        """The most rows of a result."""
+        return self.options.length_for(self.recipe)
+
+    @property
+    def usual_tokens(self) -> int:
+        return self.recipe.usual_rows(self.length) + self.recipe.dropped
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -117,8 +130,8 @@ class Spec:
 def open_checkpoint(model: str) -> Checkpoint:
     if is_url(model):
         raise Flux2TEError("this needs the weights themselves, not a service: pass their path")
-    if model == "tiny":
-        return RandomCheckpoint(model, SHAPES[model])
+    if model in BUILT_IN:
+        return RandomCheckpoint(model, BUILT_IN[model])
     path = user_path(model).absolute()  # not resolved: the hub's cache links names to blobs
     if model in PRESETS or not path.is_file():
         return FileCheckpoint(open_source(model))
@@ -133,9 +146,8 @@ def _served(options: Options) -> Spec:
     usual = "fp32" if service.precision == "fp32" else "bf16"
     dtype = options.dtype or (usual if usual in service.dtypes else service.dtypes[0])
     options = replace(options, precision=service.precision, dtype=dtype)
-    recipe = replace(RECIPES[service.recipe], taps=service.taps)
     checkpoint = ServedCheckpoint(service.name, service.config, service.notice)
-    return Spec(options, checkpoint, recipe, ServedTokenizer(service), {}, service)
+    return Spec(options, checkpoint, service.recipe, ServedTokenizer(service), {}, service)
 
 
 def _local(options: Options, checkpoint: Checkpoint) -> Spec:
@@ -144,12 +156,18 @@ def _local(options: Options, checkpoint: Checkpoint) -> Spec:
         found = checkpoint.tokenizer(recipe)
     else:
         found = read_tokenizer(user_path(options.tokenizer))
-    tokenize = PromptTokenizer(*found, recipe, checkpoint.config, options.max_length)
+    tokenize = PromptTokenizer(*found, recipe, checkpoint.config, options.length_for(recipe))
+    recipe = replace(recipe, dropped=tokenize.dropped)
     if recipe.family == "mistral":
         warn_of_stand_in(tokenize.origin)
     if recipe.pad_side == "left" and options.pad_side is None:
         warn_of_pad_side(checkpoint, tokenize.origin)
-    return Spec(options, checkpoint, recipe, tokenize, checkpoint.tensors(max(recipe.taps)))
+    return Spec(options, checkpoint, recipe, tokenize, needed_tensors(checkpoint, recipe))
+
+
+def needed_tensors(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Stored]:
+    tensors = checkpoint.tensors(max(recipe.taps))
+    return {name: t for name, t in tensors.items() if recipe.final_norm or name != FINAL_NORM}
 
 
 def resolve(options: Options, checkpoint: Checkpoint | None = None, local: bool = False) -> Spec:
@@ -162,16 +180,28 @@ def resolve(options: Options, checkpoint: Checkpoint | None = None, local: bool 
     checkpoint, recipe = spec.checkpoint, spec.recipe
     if checkpoint.notice:
         warn(checkpoint.notice, stacklevel=3)
-    if recipe.taps != (usual := RECIPES[recipe.name].taps):
-        trained = f"the {join_taps(usual)} that FLUX.2 [{recipe.name}] was trained on"
+    if recipe.taps != (usual := _usual_taps(RECIPES[recipe.name], checkpoint)):
+        model = recipe.title or f"FLUX.2 [{recipe.name}]"
+        trained = f"the {join_taps(usual)} that {model} was trained on"
         warn(f"layers {join_taps(recipe.taps)} are not {trained}", stacklevel=3)
     return spec
 
 
+def _usual_taps(recipe: Recipe, checkpoint: Checkpoint) -> tuple[int, ...]:
+    """A pipeline's index may name its own, as Krea 2's does."""
+    own = checkpoint.pipeline().get("text_encoder_select_layers") if recipe.trunk else None
+    return parse_layers(own) or recipe.taps_of(checkpoint.config)
+
+
 def settle_recipe(options: Options, checkpoint: Checkpoint) -> Recipe:
-    config, length, name = checkpoint.config, options.max_length, options.recipe
-    recipe = RECIPES[name] if name else choose_recipe(config.family, checkpoint.pipeline())
-    recipe, taps = padded_on(options.pad_side, recipe), options.layers or recipe.taps
+    config, name = checkpoint.config, options.recipe
+    if name is None:
+        recipe = choose_recipe(config.family, str(checkpoint.pipeline().get("_class_name") or ""))
+    else:
+        recipe = RECIPES[name]
+    check_trunk(recipe, config, checkpoint.name)
+    taps, length = options.layers or _usual_taps(recipe, checkpoint), options.length_for(recipe)
+    recipe = padded_on(options.pad_side, recipe)
     for tap in taps:
         if not 0 <= tap <= config.depth:
             raise Flux2TEError(

@@ -1,11 +1,13 @@
 """What users would run otherwise, on the same weights: diffusers, and compiled transformers."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from flux2_te.bench.other_peers import OTHER_PEERS
 from flux2_te.bench.timing import graphed
 from flux2_te.checkpoint.layout import needed_shapes
 from flux2_te.checkpoint.synthetic import RandomTensor
@@ -21,7 +23,7 @@ def transformers_model(spec: Spec, device: torch.device, dtype: torch.dtype) -> 
 
     config = spec.config
     settings = AutoConfig.for_model(
-        config.family,
+        config.family.removesuffix("_vl"),
         hidden_size=config.hidden,
         intermediate_size=config.mlp_width,
         num_hidden_layers=config.depth,
@@ -61,6 +63,8 @@ def transformers_tokenizer(spec: Spec) -> Any:
 def diffusers_peer(spec: Spec, model: Any, tokenizer: Any) -> Encode:
     from diffusers import Flux2KleinPipeline, Flux2Pipeline
 
+    if spec.recipe.trunk:
+        return partial(OTHER_PEERS[spec.recipe.name], spec, model, tokenizer)
     embed = Flux2KleinPipeline._get_qwen3_prompt_embeds
     if spec.recipe.family == DEV.family:
         embed = Flux2Pipeline._get_mistral_3_small_prompt_embeds

@@ -17,6 +17,7 @@ from flux2_te.bench.library import LibraryRow, measure_part, parts
 from flux2_te.bench.prompts import PromptRow, measure_prompts
 from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options
+from flux2_te.config.recipes import RECIPES
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.model.weights import DTYPES
 from flux2_te.planning.machine import probe
@@ -46,7 +47,7 @@ def _made_up_prompts(spec: Spec) -> list[str]:
     texts = []
     for _ in range(64):
         text = rng.choice(string.ascii_lowercase)
-        wanted = min(rng.randint(70, 114), tokenize.limit - 2)
+        wanted = min(rng.randint(70, 114) + spec.recipe.dropped, tokenize.limit - 2)
         while tokenize([text])[0].uncut < wanted:
             text += rng.choice(string.ascii_lowercase + "     ")
         texts.append(text)
@@ -67,9 +68,11 @@ def run_benchmark(
     if options.model is None:
         if shape is None and machine.gpu is None:
             log.info("no CUDA GPU in use: timing the torch backend on the small shape tiny")
-        shape = shape or ("klein-4b" if machine.gpu else "tiny")
+        recipe = RECIPES[options.recipe or "klein"]
+        small = "tiny-vl" if recipe.family == "qwen3_vl" else "tiny"
+        shape = shape or (recipe.trunk or "klein-4b" if machine.gpu else small)
         # A large table is needed only to fit a real tokenizer.
-        table = "tiny" if not options.tokenizer else "klein-4b" if shape == "tiny" else shape
+        table = "tiny" if not options.tokenizer else "klein-4b" if "tiny" in shape else shape
         config = replace(SHAPES[shape], vocabulary=SHAPES[table].vocabulary)
         checkpoint = RandomCheckpoint(f"{shape} shape", config)
     spec = resolve(options, checkpoint, local=True)

@@ -1,7 +1,7 @@
 """What every kind of checkpoint offers."""
 
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.config.recipes import Recipe
@@ -13,9 +13,9 @@ class Checkpoint(Protocol):
     config: Config
     notice: str | None = None  # what users must be told of every result from these weights
 
-    def pipeline(self) -> str:
-        """The class of the diffusers pipeline that it is part of, if any."""
-        return ""
+    def pipeline(self) -> dict[str, Any]:
+        """The index of the diffusers pipeline that it is part of, if any."""
+        return {}
 
     def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
         """The model's own tokenizer.json, and a name for it."""

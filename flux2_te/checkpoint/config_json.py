@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
-from flux2_te.config.shapes import Config
+from flux2_te.config.shapes import QWENS, Config
 from flux2_te.errors import Flux2TEError, warn
 
-FAMILIES = ("qwen3", "llama", "mistral")
+FAMILIES = ("qwen3", "qwen3_vl", "llama", "mistral")
+_TEXT_MODELS = {"mistral3": "mistral", "qwen3_vl": "qwen3_vl"}
 MAX_HEAD_SIZE = 256  # attention holds whole heads on chip
 
 ACTIVATION_NAMES = {  # transformers' names, and ours
@@ -24,11 +25,12 @@ _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def text_section(raw: dict[str, Any]) -> dict[str, Any]:
-    """Mistral 3 nests its text model's values; its vision model has others under the same keys."""
-    text = raw.get("text_config")
-    if raw.get("model_type") != "mistral3" or not isinstance(text, dict):
-        return raw
-    return {"model_type": "mistral", "quantization_config": raw.get("quantization_config"), **text}
+    """A model with a vision tower nests its text model's values. The tower's have the same keys."""
+    text, kind = raw.get("text_config"), raw.get("model_type")
+    if kind in tuple(_TEXT_MODELS) and isinstance(text, dict):
+        outer = {"quantization_config": raw.get("quantization_config")}
+        raw = {"model_type": _TEXT_MODELS[str(kind)], **outer, **text}
+    return raw | {"model_type": "qwen3_vl"} if raw.get("model_type") == "qwen3_vl_text" else raw
 
 
 def parse_config(raw: dict[str, Any], origin: str) -> Config:
@@ -157,7 +159,7 @@ def _parse(raw: dict[str, Any]) -> Config:
     hidden, heads = _positive(raw, "hidden_size"), _positive(raw, "num_attention_heads")
     depth = _positive(raw, "num_hidden_layers")
     kv_heads = _positive(raw, "num_key_value_heads", heads)
-    head_size = _positive(raw, "head_dim", 128 if family == "qwen3" else hidden // heads)
+    head_size = _positive(raw, "head_dim", 128 if family in QWENS else hidden // heads)
     if heads % kv_heads:
         raise ValueError(f"num_key_value_heads ({kv_heads}) must divide the {heads} heads")
     if head_size % 2 or head_size > MAX_HEAD_SIZE:

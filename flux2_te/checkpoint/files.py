@@ -11,7 +11,7 @@ from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.config_json import parse_config
 from flux2_te.checkpoint.layout import FINAL_NORM, needed_shapes
 from flux2_te.checkpoint.shard import read_shard, read_shard_and_metadata, refuse_lfs_pointer
-from flux2_te.checkpoint.sources import Folder, Source
+from flux2_te.checkpoint.sources import PRESETS, Folder, Source
 from flux2_te.checkpoint.tensors import FileTensor, Stored
 from flux2_te.checkpoint.vocabulary import TOKENIZER_FILES, read_tokenizer
 from flux2_te.config.recipes import Recipe
@@ -45,18 +45,25 @@ class FileCheckpoint(Checkpoint):
         self.folder = path.parent
         self.config = parse_config(read_json(path), str(path))
 
-    def pipeline(self) -> str:
-        index = self.folder.parent / "model_index.json"  # of a hub repository, only if it is cached
-        belongs = self.folder.name == "text_encoder" and index.is_file()
-        return str(read_json(index).get("_class_name") or "") if belongs else ""
+    def pipeline(self) -> dict[str, Any]:
+        if self.folder.name != "text_encoder":
+            return {}
+        unknown = self.name not in PRESETS.values()  # FLUX.2's need no request to tell
+        for name in ("model_index.json", "modular_model_index.json"):
+            path = self.source.find_rare(name, unknown) if self._folder else None
+            if (path := path or self.folder.parent / name).is_file():
+                return read_json(path)
+        return {}
 
     def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
         if self._folder:
             path = self.source.find(*TOKENIZER_FILES, "text_encoder/tokenizer.json")
+            path = path or self.source.find("processor/tokenizer.json")
         else:
             path = self.source.find(*reversed(TOKENIZER_FILES))
         if path is None and isinstance(self.source, Folder):
-            path = self.source.find("../tokenizer/tokenizer.json")  # given text_encoder/ itself
+            # It may be text_encoder/ itself.
+            path = self.source.find("../tokenizer/tokenizer.json", "../processor/tokenizer.json")
         path = path or self.source.find("tekken.json", "tokenizer/tekken.json")
         if path is None and isinstance(self.source, Folder):
             path = self.source.find("vocab.json", "tokenizer/vocab.json")

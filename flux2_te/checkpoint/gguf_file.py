@@ -29,7 +29,7 @@ from flux2_te.checkpoint.vocabulary import (
     lone_files_tokenizer,
 )
 from flux2_te.config.recipes import Recipe
-from flux2_te.config.shapes import Config
+from flux2_te.config.shapes import QWENS, Config
 from flux2_te.errors import Flux2TEError, need_extra
 from flux2_te.tokenizer.ascii_words import QWEN_SPLIT
 from flux2_te.tokenizer.definition import byte_level_bpe
@@ -63,6 +63,7 @@ _SETTINGS = {
     "sliding_window": "attention.sliding_window",
     "num_experts": "expert_count",
 }
+_QWENS = {"qwen3": "qwen3", "qwen3vl": "qwen3_vl"}
 _ADDED_TYPES = (3, 4)  # control and user-defined tokens
 COPIED = ("cow", "pig")  # gguf-org's: a safetensors file's names and rows, and no settings
 
@@ -114,11 +115,11 @@ class GgufFile(Checkpoint):
         arch = self._value("general.architecture")
         if str(arch).startswith("flux"):
             raise Flux2TEError(f"{self.name} is an image model, not a text encoder. {WHICH_FILE}")
-        if arch not in ("qwen3", "llama", "mistral3"):
+        if arch not in (*_QWENS, "llama", "mistral3"):
             raise Flux2TEError(f"{self.name}: the GGUF architecture {arch!r} is not implemented")
         raw = {ours: self._value(f"{arch}.{key}") for ours, key in _SETTINGS.items()}
         mistral = self._value("tokenizer.ggml.pre") in (None, "default", "tekken")
-        raw["model_type"] = "qwen3" if arch == "qwen3" else "mistral" if mistral else "llama"
+        raw["model_type"] = _QWENS.get(arch, "mistral" if mistral else "llama")
         raw["vocab_size"] = self._find(EMBEDDING).raw.shape[0]
         scaling = self._value(f"{arch}.rope.scaling.type")
         if scaling not in (None, "none") or "rope_freqs.weight" in self._all:
@@ -153,7 +154,7 @@ class GgufFile(Checkpoint):
                 {token: id for id, token in enumerate(tokens)},
                 [tuple(merge.split(" ")) for merge in merges or []],
                 [token for token, kind in zip(tokens, types, strict=True) if kind in _ADDED_TYPES],
-                QWEN_SPLIT if self.config.family == "qwen3" else TEKKEN_SPLIT,
+                QWEN_SPLIT if self.config.family in QWENS else TEKKEN_SPLIT,
             )
         except (ValueError, TypeError, AttributeError) as error:
             raise Flux2TEError(
@@ -192,7 +193,7 @@ class GgufFile(Checkpoint):
             raise Flux2TEError(f"{what} is {kind.name}, which is not implemented") from None
         if len(shape) == 2:
             raw.refuse_zeros(self._stored_name(name))
-        reordered = self._prefix is None and self.config.family != "qwen3"
+        reordered = self._prefix is None and self.config.family not in QWENS
         permuted = reordered and name.endswith(("q_proj.weight", "k_proj.weight"))
         label = f"gguf {kind.name}" + " interleaved" * permuted
         return GgufTensor(label, shape, (raw,), self.config.head_size * permuted)

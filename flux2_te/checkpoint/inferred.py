@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 from flux2_te.checkpoint.config_json import parse_config
 from flux2_te.checkpoint.layout import EMBEDDING
-from flux2_te.config.shapes import PUBLISHED, Config
+from flux2_te.config.shapes import TRUNKS, Config
 from flux2_te.errors import Flux2TEError, warn
 
 
@@ -16,7 +16,8 @@ def infer_config(
     layer = re.compile(re.escape(prefix) + r"layers\.(\d{1,6})\.")
     depth = 1 + max((int(m[1]) for m in map(layer.match, names) if m), default=0)
     qwen = f"{prefix}layers.0.self_attn.q_norm.weight" in names
-    family = PUBLISHED["klein-4b" if qwen else "dev"]
+    sees = any("visual." in name for name in names)
+    family = TRUNKS["dev" if not qwen else "qwen3-vl-4b" if sees else "klein-4b"]
     head = length("layers.0.self_attn.q_norm.weight") if qwen else family.head_size
     q, k = (length(f"layers.0.self_attn.{name}_proj.weight") for name in "qk")
     raw = {
@@ -38,15 +39,13 @@ def infer_config(
         unknown = f"its heads are not {head} wide"
     elif not qwen and (raw["hidden_size"], raw["intermediate_size"]) == (5120, 14336):
         unknown = "it is Mistral NeMo, not Mistral Small"
-    elif qwen and any("visual." in name for name in names):
-        unknown = "it is Qwen3-VL, whose rotary is not Qwen3's"
     if unknown:
         advice = (
             "" if origin.lower().endswith(".gguf") else " Put the model's config.json beside it"
         )
         raise Flux2TEError(f"{origin}: {unknown}.{advice}")
     config = parse_config(raw, origin)
-    if config.published is None:
+    if config.trunk is None:
         warn(
             f"{origin} has no config and the shape of no FLUX.2 encoder; taking it for "
             f"{config.family}, with rope theta {config.theta:g} and eps {config.eps:g}"

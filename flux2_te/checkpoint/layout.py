@@ -3,14 +3,14 @@
 import re
 from collections.abc import Collection
 
-from flux2_te.config.shapes import PUBLISHED, Config
+from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError
 
 Shape = tuple[int, ...]
 
 EMBEDDING = "embed_tokens.weight"
 FINAL_NORM = "norm.weight"
-_PREFIXES = ("model.", "", "language_model.model.", "model.language_model.")
+_PREFIXES = ("model.", "", "language_model.model.", "model.language_model.", "language_model.")
 _ALL_IN_ONE = re.compile(r"(text_encoders\.\w+\.transformer\.model\.)embed_tokens\.weight")
 _OTHER_MODELS = {
     r"\.lora_(A|down)\.": "a LoRA",
@@ -51,7 +51,7 @@ def needed_shapes(config: Config, last_tap: int, has_norm: bool = True) -> dict[
     shapes: dict[str, Shape] = {EMBEDDING: (config.vocabulary, config.hidden)}
     for index in range(last_tap):
         shapes |= {f"layers.{index}.{name}": shape for name, shape in layer_shapes(config).items()}
-    if has_norm and last_tap == config.depth >= PUBLISHED.get(config.published or "", config).depth:
+    if has_norm and last_tap == config.whole_depth:
         shapes[FINAL_NORM] = (config.hidden,)
     return shapes
 

@@ -13,6 +13,12 @@ PRESETS = {
     "klein-9b": "black-forest-labs/FLUX.2-klein-9B",
     "dev": "black-forest-labs/FLUX.2-dev",
 }
+OTHER_PRESETS = {  # each is its recipe's name too. A folder of that name goes first.
+    "z-image": "Tongyi-MAI/Z-Image-Turbo",
+    "flux3": "black-forest-labs/flux-3-image-klein",
+    "krea-2": "krea/Krea-2-Raw",
+    "qwen-image-2.1": "Qwen/Qwen-Image-2.1",
+}
 _OTHER_WAYS = "pass --model with a file or folder of weights, or --model tiny to try it offline"
 _FIRST_ANSWER_SECONDS = 8
 _ADVICE = {
@@ -142,9 +148,9 @@ def open_source(model: str) -> Source:
     path = user_path(model)
     if model and path.is_dir():
         return Folder(path.resolve())
-    if is_hub_id(model):
-        return Hub(model)
+    if model in OTHER_PRESETS or is_hub_id(model):
+        return Hub(OTHER_PRESETS.get(model, model))
     raise Flux2TEError(
         f"--model {model!r} is not a file, a folder, a hub id (owner/name), "
-        f"or one of {', '.join(PRESETS)} and tiny"
+        f"or one of {', '.join(PRESETS | OTHER_PRESETS)} and tiny"
     )

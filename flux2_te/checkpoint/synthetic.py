@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,16 +15,15 @@ from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.layout import EMBEDDING, needed_shapes
 from flux2_te.checkpoint.tensors import Stamp, Stored, Table
 from flux2_te.config.recipes import KLEIN, Recipe
-from flux2_te.config.shapes import PUBLISHED, Config
+from flux2_te.config.shapes import TRUNKS, Config
 from flux2_te.tokenizer.definition import ALPHABET, byte_level_bpe
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-SHAPES = {
-    "tiny": Config("qwen3", 64, 160, 28, 4, 2, 32, vocabulary=272, eps=1e-6, theta=1e6),
-    **PUBLISHED,
-}
+_TINY = Config("qwen3", 64, 160, 28, 4, 2, 32, vocabulary=272, eps=1e-6, theta=1e6)
+BUILT_IN = {"tiny": _TINY, "tiny-vl": replace(_TINY, family="qwen3_vl", depth=36, theta=5e6)}
+SHAPES = BUILT_IN | TRUNKS
 _MOST_DRAWS = 1_048_573  # a prime, so that no two rows of a larger tensor are alike
 
 

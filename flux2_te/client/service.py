@@ -5,12 +5,14 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from flux2_te.client import protocol
 from flux2_te.client.connection import Connection, read_json
 from flux2_te.config.options import DTYPE_BYTES, Options, join_taps
-from flux2_te.config.recipes import RECIPES, padded_on
+from flux2_te.config.recipe_choice import padded_on
+from flux2_te.config.recipes import RECIPES
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError
 from flux2_te.tokenizer.tokens import PromptTokenizer, places_of
@@ -56,7 +58,8 @@ class Service:
                 raise Flux2TEError(f"{self.url} runs a later flux2-te; upgrade to use it")
             self.tag, self.name, self.notice = str(about["tag"]), about["model"], about["warning"]
             self.config = Config(**{key: _tuples(v) for key, v in about["config"].items()})
-            self.recipe, self.taps = about["recipe"], tuple(about["layers"])
+            self.taps, dropped = tuple(about["layers"]), int(about.get("dropped_tokens", 0))
+            self.recipe = replace(RECIPES[about["recipe"]], taps=self.taps, dropped=dropped)
             self.length, self.precision = int(about["max_length"]), about["precision"]
             self.fingerprint, self.weights_sha256 = about["fingerprint"], about["weights_sha256"]
             self.tokenizer_sha256, self.dtypes = about["tokenizer_sha256"], about["dtypes"]
@@ -64,14 +67,14 @@ class Service:
     def refuse_others(self, options: Options) -> None:
         """The service's flags decide the values. Those about memory mean nothing here."""
         for flag, asked, served in (
-            ("--pad-side", options.pad_side, RECIPES[self.recipe].pad_side),
+            ("--pad-side", options.pad_side, self.recipe.pad_side),
             (
                 "--recipe",
                 options.recipe and padded_on(options.pad_side, RECIPES[options.recipe]).name,
-                self.recipe,
+                self.recipe.name,
             ),
             ("--layers", options.layers and join_taps(options.layers), join_taps(self.taps)),
-            ("--max-length", options.max_length, self.length),
+            ("--max-length", options.length_for(self.recipe), self.length),
             ("--precision", options.precision, self.precision),
             ("--dtype", None if options.dtype in self.dtypes else options.dtype, self.dtypes[0]),
         ):
@@ -82,6 +85,10 @@ class Service:
                 )
         if options.tokenizer:
             raise Flux2TEError(f"--tokenizer: the service at {self.url} uses its own")
+
+    @property
+    def limit(self) -> int:
+        return self.length + self.recipe.dropped
 
     def check_unchanged(self) -> None:
         self.count([""])
@@ -95,8 +102,7 @@ class Service:
 
     def _fetch(self, link: Connection, texts: list[str], dtype: str) -> list[memoryview]:
         """The reply is taken as safetensors and nothing else, and must be exactly as expected."""
-        body, shape = {"prompt": texts}, [self.length, self.config.hidden]
-        shape[1] *= len(self.taps)
+        body, width = {"prompt": texts}, len(self.taps) * self.config.hidden
         with link.ask(
             "/predict", body, Accept=protocol.SAFETENSORS, If_Match=self.tag, X_Dtype=dtype
         ) as reply:
@@ -105,7 +111,9 @@ class Service:
                 raise ValueError("the reply is not safetensors")
             header = read_json(reply, size)
             found, about = header["prompt_embeds"], header["__metadata__"]
-            mask_bytes = 8 * len(texts) * self.length
+            counts = self.recipe.row_counts(json.loads(about["token_counts"]), self.limit)
+            shape, row_bytes = [max(counts), width], width * DTYPE_BYTES[dtype]
+            mask_bytes = 8 * len(texts) * shape[0]
             if (found["shape"], found["dtype"], found["data_offsets"][0]) != (
                 [len(texts), *shape],
                 dtype.upper().replace("FP", "F"),
@@ -116,10 +124,10 @@ class Service:
             ):
                 raise ValueError("the reply holds other embeddings than were asked for")
             reply.read(mask_bytes)
-            results = [bytearray(shape[0] * shape[1] * DTYPE_BYTES[dtype]) for _ in texts]
+            results = [bytearray(shape[0] * row_bytes) for _ in texts]
             if any(reply.readinto(result) != len(result) for result in results):
                 raise OSError("the reply was cut short")
-        return [memoryview(result) for result in results]
+        return [memoryview(one)[: n * row_bytes] for one, n in zip(results, counts, strict=True)]
 
     def encode(
         self,
@@ -151,7 +159,7 @@ class ServedTokenizer(PromptTokenizer):
     """It can only count."""
 
     def __init__(self, service: Service) -> None:
-        self._service, self.limit, self.sha256 = service, service.length, service.tokenizer_sha256
+        self._service, self.limit, self.sha256 = service, service.limit, service.tokenizer_sha256
 
     def count(self, prompts: Sequence[str]) -> list[int]:
         return self._service.count(prompts)

@@ -19,8 +19,16 @@ from flux2_te.tokenizer.tokens import check_prompt
 _INSTEAD = "Connect it to CLIP Text Encode or Load LoRA, or use ComfyUI's Load CLIP for this"
 # ComfyUI's, which LoRAs' keys follow.
 _NAMES = {"klein-4b": "qwen3_4b", "klein-9b": "qwen3_8b", "dev": "mistral3_24b"}
+_NAMES["qwen3-vl-4b"] = "qwen3vl_4b"
 # ComfyUI reads a textual inversion at the first, and hides all that follows the others.
-_UNSUPPORTED = {"klein": r"(?<!\S)embedding:|<\|endoftext\|>", "dev": r"(?<=\s)embedding:|<unk>"}
+_QWENS = r"(?<!\S)embedding:|<\|endoftext\|>"
+_UNSUPPORTED = {
+    "klein": _QWENS,
+    "dev": r"(?<=\s)embedding:|<unk>",
+    "z-image": _QWENS,
+    # It takes the first for a whole template, and keeps two rows more of one after a line break.
+    "krea-2": _QWENS + r"|^<\|im_start\|>|^\s*[\r\n]",
+}
 _in_use: "weakref.WeakValueDictionary[str, Holder]" = weakref.WeakValueDictionary()
 
 
@@ -67,8 +75,9 @@ class Clip(_Limited):
     def __init__(self, holder: Holder) -> None:
         self._recent, spec = Recent(holder), holder.spec
         if spec.recipe.name not in _UNSUPPORTED:
-            raise Flux2TEError(f"ComfyUI needs the recipe klein or dev, not {spec.recipe.name}")
-        model = "dev" if spec.recipe.name == "dev" else spec.config.published
+            known = " or ".join(_UNSUPPORTED)
+            raise Flux2TEError(f"ComfyUI needs the recipe {known}, not {spec.recipe.name}")
+        model = "dev" if spec.recipe.name == "dev" else spec.recipe.trunk or spec.config.published
         prefix = f"{_NAMES[model or 'klein-4b']}.transformer.model."
         weights = dict.fromkeys(
             prefix + key for key in needed_shapes(spec.config, spec.config.depth)
@@ -116,9 +125,9 @@ class Clip(_Limited):
         _in_use[spec.checkpoint.name] = holder
         if recipe.removes and recipe.removes in text:
             recipe = replace(recipe, removes="")
-        (count,) = spec.variant(spec.tokenize.limit, recipe).tokenize.count([text])
-        rows = max(count, MAX_LENGTH)
-        length = max(rows, spec.tokenize.limit)  # a service may have more, which change no others
+        (count,) = spec.variant(spec.length, recipe).tokenize.count([text])
+        rows = max(count - recipe.dropped, MAX_LENGTH)
+        length = max(rows, spec.length)  # a service may have more, which change no others
         if count > LONGEST_LENGTH:
             raise Flux2TEError(
                 f"the prompt has {count:,} tokens, and the most is {LONGEST_LENGTH:,}"
@@ -134,7 +143,10 @@ class Clip(_Limited):
             raise Unsupported(f"flux2-te's CLIP encodes only its own tokens. {_INSTEAD}")
         embeds, mask = self._rows(tokens.text)
         if return_dict:
-            return {"cond": embeds, "pooled_output": None, "attention_mask": mask}
+            masked = self._recent.holder.spec.recipe.name != "krea-2"
+            return {"cond": embeds, "pooled_output": None} | (
+                {"attention_mask": mask} if masked else {}
+            )
         return (embeds, None) if return_pooled else embeds
 
     def encode_from_tokens_scheduled(

@@ -11,6 +11,7 @@ from flux2_te.client.service import Service
 from flux2_te.comfyui import host
 from flux2_te.config.options import LEAST_MEMORY, PRECISIONS, Options, is_url, parse_size
 from flux2_te.config.recipes import Recipe
+from flux2_te.config.shapes import QWENS
 from flux2_te.errors import Flux2TEError, naming_read_errors
 from flux2_te.runtime.holder import Holder
 from flux2_te.spec import Spec, open_checkpoint, resolve
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _NO_FILE = "(none: use service_url)"
 _HOLD = "What stays on the GPU between prompts: none, all, or at most a size such as 4GiB."
 _URL = "A running `flux2-te serve`, such as http://127.0.0.1:8000, in place of clip_name."
+_RECIPE = "The image model. auto is FLUX.2 klein or dev, or what a service runs."
 
 
 class _ComfyMistral(Checkpoint):
@@ -52,18 +54,21 @@ def _memory_cap(gpu_memory: str) -> int | None:
         ) from None
 
 
-def _served(url: str, precision: str) -> Spec:
+def _served(url: str, precision: str, recipe: str | None) -> Spec:
     if not is_url(url):
         raise Flux2TEError("service_url must begin with http:// or https://")
-    return resolve(Options(url, max_length=Service(url).length, precision=precision))
+    return resolve(Options(url, recipe=recipe, max_length=Service(url).length, precision=precision))
 
 
-def _local(clip_name: str, precision: str, gpu_memory: str) -> Spec:
+def _local(clip_name: str, precision: str, gpu_memory: str, recipe: str | None) -> Spec:
     path, cap = host.weight_path(clip_name), _memory_cap(gpu_memory)
     options = Options(path, batch_size=1, device=host.device(), precision=precision, max_memory=cap)
+    options = replace(options, recipe=recipe)
     with naming_read_errors():
         checkpoint = open_checkpoint(path)
-    if checkpoint.config.family == "qwen3":
+    if checkpoint.config.family == "qwen3_vl" and not recipe:
+        raise Flux2TEError(f"{clip_name} is Qwen3-VL: set recipe to krea-2, if it is for that")
+    if checkpoint.config.family in QWENS:
         return resolve(replace(options, tokenizer=host.qwen_tokenizer()), checkpoint)
     return resolve(replace(options, pad_side="left"), _ComfyMistral(checkpoint))
 
@@ -82,6 +87,7 @@ class Flux2TELoader:
                 "precision": (list(PRECISIONS), {"default": "auto"}),
                 "gpu_memory": ("STRING", {"default": "none", "tooltip": _HOLD}),
                 "service_url": ("STRING", {"default": "", "tooltip": _URL}),
+                "recipe": (["auto", "z-image", "krea-2"], {"default": "auto", "tooltip": _RECIPE}),
             },
         }
 
@@ -106,9 +112,11 @@ class Flux2TELoader:
         precision: str = "auto",
         gpu_memory: str = "none",
         service_url: str = "",
+        recipe: str = "auto",
     ) -> tuple["Clip"]:
         from flux2_te.comfyui.clip import Clip
 
-        url = service_url.strip()
-        spec = _served(url, precision) if url else _local(clip_name, precision, gpu_memory)
-        return (Clip(Holder(spec)),)
+        asked = None if recipe == "auto" else recipe
+        if url := service_url.strip():
+            return (Clip(Holder(_served(url, precision, asked))),)
+        return (Clip(Holder(_local(clip_name, precision, gpu_memory, asked))),)

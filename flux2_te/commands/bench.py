@@ -19,8 +19,9 @@ _REPORT_VERSION = 1
 def bench(
     options: Options,
     shape: str | None = flag(
-        "|".join(SHAPES),
-        "Random weights of this shape. By default klein-4b on a GPU, tiny elsewhere.",
+        "NAME",
+        f"Random weights of this shape: {', '.join(SHAPES)}. "
+        "By default the recipe's on a GPU, and a tiny one elsewhere.",
     ),
     model: str | None = flag("NAME|PATH", "Real weights, in place of --shape."),
     file: str | None = flag("PATH", "Prompts to time, in place of made-up ones."),

@@ -1,5 +1,6 @@
 """Describes a model, or a file of embeddings, as plain data."""
 
+import json
 from collections import Counter
 from dataclasses import asdict
 from functools import partial
@@ -14,7 +15,7 @@ from flux2_te.errors import Flux2TEError, naming_read_errors
 from flux2_te.outputs.stored import StoredEmbeddings
 from flux2_te.planning.memory import layer_bytes
 from flux2_te.planning.plan import make_plan, ways_to_be_faster
-from flux2_te.spec import open_checkpoint, settle_recipe
+from flux2_te.spec import needed_tensors, open_checkpoint, settle_recipe
 
 
 def describe_service(url: str) -> dict[str, Any]:
@@ -23,7 +24,7 @@ def describe_service(url: str) -> dict[str, Any]:
         "kind": "service",
         "model": service.name,
         "published_shape": service.config.published,
-        "recipe": service.recipe,
+        "recipe": service.recipe.name,
         "layers": list(service.taps),
         "max_length": service.length,
         "precision": service.precision,
@@ -37,7 +38,7 @@ def describe_model(options: Options) -> dict[str, Any]:
         recipe = settle_recipe(options, checkpoint)
         taps = recipe.taps
         remote = isinstance(checkpoint, FileCheckpoint) and isinstance(checkpoint.source, Hub)
-        named = {} if remote else checkpoint.tensors(max(taps))
+        named = {} if remote else needed_tensors(checkpoint, recipe)
     config, tensors = checkpoint.config, named.values()
     about = {
         "kind": "model",
@@ -46,6 +47,7 @@ def describe_model(options: Options) -> dict[str, Any]:
         "config": {key: value for key, value in asdict(config).items() if key != "windows"},
         "recipe": recipe.name,
         "layers": list(taps),
+        "max_length": options.length_for(recipe),
         "layers_needed": max(taps),
         "matrices": None if remote else dict(Counter(t.kind for t in tensors if len(t.shape) == 2)),
         "stored_bytes_needed": None if remote else sum(tensor.size for tensor in tensors),
@@ -73,6 +75,7 @@ def describe_embeddings(stored: StoredEmbeddings) -> dict[str, Any]:
     about = dict(stored.metadata)
     about.pop("prompts", None)
     about.pop("token_counts", None)
+    counts = {"row_counts": json.loads(about.pop("row_counts"))} if "row_counts" in about else {}
     taps = parse_layers(about.pop("layers", None))
     names = [f"tap {tap}" for tap in taps] if taps else [f"third {n}" for n in (1, 2, 3)]
     if stored.shape[2] % len(names):
@@ -84,6 +87,7 @@ def describe_embeddings(stored: StoredEmbeddings) -> dict[str, Any]:
         "dtype": stored.dtype,
         "layers": taps and list(taps),
         **about,
+        **counts,
         "prompts": stored.prompts,
         "row_norms": [
             {"name": name, "norms": [n if 0 <= n < float("inf") else None for n in some.tolist()]}

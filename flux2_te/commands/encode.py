@@ -9,9 +9,8 @@ import typer
 from flux2_te.commands.flags import flag, switch, with_model_flags
 from flux2_te.commands.inputs import Inputs
 from flux2_te.config.options import Options, check_choice
-from flux2_te.config.shapes import PUBLISHED
 from flux2_te.errors import Flux2TEError, need_extra, printable
-from flux2_te.exports.ai_toolkit import AI_TOOLKIT
+from flux2_te.exports.ai_toolkit import AI_TOOLKIT, ARCHITECTURES
 from flux2_te.jobs.export import TOOLS, encode_export
 from flux2_te.jobs.folder import encode_folder
 from flux2_te.jobs.stacked import encode_stacked
@@ -58,7 +57,7 @@ def encode(
         "NAME", f"{' or '.join(FORMATS)}, or a tool's own: {', '.join(TOOLS)}."
     ),
     arch: str | None = flag(
-        "|".join(PUBLISHED), "For a trainer's names, where the model's shape does not say."
+        "NAME", f"For a trainer's names, where the model does not say: {', '.join(ARCHITECTURES)}."
     ),
     trigger: str | None = flag("WORD", "ai-toolkit's trigger word."),
     overwrite: bool = switch(
@@ -94,7 +93,7 @@ def encode(
     if format is not None:
         check_choice("--format", format, [*FORMATS, *TOOLS])
     if arch is not None:
-        check_choice("--arch", arch, PUBLISHED)
+        check_choice("--arch", arch, ARCHITECTURES)
     inputs = Inputs(prompt, file or [], column, id_column, encoding, caption_ext, trigger)
     tool = TOOLS.get(format or "")
     if tool is AI_TOOLKIT and not inputs.are_folders and not trainer_config:

@@ -46,6 +46,8 @@ def _lines(about: dict[str, Any]) -> Iterator[str]:
         elif key == "plan":
             yield "here it would run with:"
             yield from (f"  {name}: {v['choice']} ({v['why']})" for name, v in value.items())
+        elif key == "row_counts":
+            yield f"rows of each prompt: {min(value)} to {max(value)}"
         elif key == "prompts":
             yield from (f"prompt: {prompt!r}" for prompt in value[:5])
             yield from [f"and {len(value) - 5:,} more prompts"] * (len(value) > 5)

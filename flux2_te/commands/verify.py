@@ -26,6 +26,10 @@ _PROMPTS = (
 )
 
 
+def _stated_length(about: dict[str, str]) -> int:
+    return int(length) if (length := about.get("max_length", "")).isdecimal() else 0
+
+
 def _spec_of(stored: StoredEmbeddings, options: Options) -> Spec:
     """The file's settings, except its layers: a file with other layers than FLUX.2's is wrong."""
     about = stored.metadata
@@ -34,7 +38,7 @@ def _spec_of(stored: StoredEmbeddings, options: Options) -> Spec:
             options,
             model=about["model"] if options.model is None else options.model,
             recipe=options.recipe or about["recipe"],
-            max_length=stored.shape[1],
+            max_length=_stated_length(about) if "row_counts" in about else stored.shape[1],
         ),
         local=True,
     )

@@ -23,3 +23,14 @@ def padded_right(tokens: int, length: int) -> Layout:
 def padded_left(tokens: int, length: int) -> Layout:
     """Rotary depends only on distances, so the text may start at position 0."""
     return Layout(tokens, [*[BLIND] * (length - tokens), *range(tokens)])
+
+
+def text_only(tokens: int, length: int) -> Layout:
+    return Layout(tokens, range(tokens))
+
+
+def padded_to_80s(tokens: int, length: int) -> Layout:
+    """Pad rows all have position 1 and see the whole text, so one serves for them all."""
+    pads = min(-tokens % 80, length - tokens)
+    lands = [*range(tokens), *[tokens] * pads]
+    return Layout(tokens, lands, min(pads, 1), pad_position=1, pad_keys=tokens)

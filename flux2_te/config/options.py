@@ -8,7 +8,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from flux2_te.config.recipes import CHOICES, MAX_LENGTH, RECIPES
+from flux2_te.config.recipes import CHOICES, MAX_LENGTH, RECIPES, Recipe
 from flux2_te.errors import Flux2TEError
 
 DEFAULT_MODEL = "klein-4b"
@@ -30,7 +30,8 @@ class Options:
 
     model: str | None = _flag(
         "NAME|PATH",
-        "klein-4b (the default), klein-9b, dev, tiny, a hub id, a diffusers or transformers "
+        "klein-4b (the default), klein-9b, dev, z-image, flux3, krea-2, qwen-image-2.1, tiny, "
+        "a hub id, a diffusers or transformers "
         "folder, a .safetensors or .gguf file, or the URL of a running `flux2-te serve`. "
         "Also read from FLUX2_TE_MODEL.",
     )
@@ -38,12 +39,16 @@ class Options:
         "PATH", "A tokenizer.json or its folder, in place of the model's own."
     )
     recipe: str | None = _flag(
-        "|".join(CHOICES), "Template, layers and padding. Qwen3 gets klein, Mistral dev."
+        "NAME",
+        f"Template, layers and padding: {', '.join(CHOICES)}. By default that of the model's "
+        "pipeline; else Qwen3 gets klein, and Mistral dev.",
     )
     layers: tuple[int, ...] | None = _flag(
         "N,N,...", "Hidden layers to join, in order. klein: 9,18,27. dev: 10,20,30."
     )
-    max_length: int = _flag("N", "Rows for each prompt.", int, default=MAX_LENGTH)
+    max_length: int | None = _flag(
+        "N", "The most rows of a prompt. By default 512; for flux3 and qwen-image-2.1, 8192.", int
+    )
     batch_size: int | None = _flag("N", "Prompts in one pass. By default, what pays and fits.", int)
     device: str = _flag("auto|cpu|mps|cuda[:N]", "Where to run.", default="auto")
     backend: str = _flag("|".join(BACKENDS), "Whose kernels to run.", default="auto")
@@ -78,12 +83,16 @@ class Options:
             raise Flux2TEError(
                 f"--device must be auto, cpu, mps, cuda or cuda:N, not {self.device!r}"
             )
-        if not _is_whole(self.max_length) or not 1 <= self.max_length <= LONGEST_LENGTH:
+        length = MAX_LENGTH if self.max_length is None else self.max_length
+        if not _is_whole(length) or not 1 <= length <= LONGEST_LENGTH:
             raise Flux2TEError(
                 f"--max-length must be from 1 to {LONGEST_LENGTH}, not {self.max_length!r}"
             )
         if self.batch_size is not None and not (_is_whole(self.batch_size) and self.batch_size > 0):
             raise Flux2TEError(f"--batch-size must be 1 or more, not {self.batch_size!r}")
+
+    def length_for(self, recipe: Recipe) -> int:
+        return self.max_length or recipe.length
 
     @property
     def model_name(self) -> str:

@@ -1,6 +1,5 @@
-"""What each FLUX.2 model asks of its text encoder: template, taps and layout."""
+"""What each image model asks of its text encoder: template, taps and layout."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -8,13 +7,13 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from flux2_te.config.layouts import Layout, padded_left, padded_right
-from flux2_te.errors import Flux2TEError, warn
+from flux2_te.config.layouts import Layout, padded_left, padded_right, padded_to_80s, text_only
+from flux2_te.config.shapes import Config
 
 MAX_LENGTH = 512
 
 
-@lru_cache(512)
+@lru_cache(1024)
 def _text_rows(layout: Callable[[int, int], Layout], tokens: int, length: int) -> NDArray[np.bool_]:
     lands = np.array(layout(tokens, length).lands)
     return (lands >= 0) & (lands < tokens)
@@ -27,24 +26,56 @@ class Recipe:
     pipelines: str  # a pattern for the names of diffusers' pipelines that use it
     before: str
     after: str
-    taps: tuple[int, ...]
+    taps: tuple[int, ...]  # until a model settles them, -1 may stand for its last layer
     pad_token: str
     markers: tuple[str, ...]  # single tokens in any tokenizer that can serve
     family_markers: tuple[str, ...]  # single tokens in the family's own tokenizer
     preset: str  # the published model whose tokenizer serves where a file has none
     layout: Callable[[int, int], Layout]  # from a prompt's tokens, once cut, and the length
     removes: str = ""
+    title: str = ""  # the image model's name, if it is not a FLUX.2
+    trunk: str = ""  # the one known encoder that serves; it then takes no other family either
+    length: int = MAX_LENGTH  # the most rows, unless --max-length is given
+    for_empty: str = ""  # stands for the empty prompt
+    drops: str = ""  # the start of `before`, whose rows are not in the result
+    dropped: int = 0  # how many those are, once a tokenizer has counted them
+    keeps_after: bool = False  # a cut shortens the prompt, and not the template's end
+    final_norm: bool = True  # on a tap at the model's depth, as in transformers
+    image_token: str = ""  # text that the image model would take for a place for an image
 
     def render(self, prompt: str) -> str:
-        return self.before + prompt.replace(self.removes, "") + self.after
+        return self.before + (prompt or self.for_empty).replace(self.removes, "") + self.after
 
-    def mask(self, token_counts: Sequence[int], length: int) -> NDArray[np.int64]:
+    def taps_of(self, config: Config) -> tuple[int, ...]:
+        return tuple(tap if tap >= 0 else config.whole_depth + 1 + tap for tap in self.taps)
+
+    def lay_out(self, tokens: int, limit: int) -> Layout:
+        """`limit` is the most tokens, the dropped ones included."""
+        layout = self.layout(min(tokens, limit), limit)
+        return layout._replace(lands=layout.lands[self.dropped :]) if self.dropped else layout
+
+    def _text_rows(self, tokens: int, limit: int) -> NDArray[np.bool_]:
+        return _text_rows(self.layout, min(tokens, limit), limit)[self.dropped :]
+
+    def row_counts(self, token_counts: Sequence[int], limit: int) -> list[int]:
+        return [len(self._text_rows(count, limit)) for count in token_counts]
+
+    def mask(self, token_counts: Sequence[int], limit: int) -> NDArray[np.int64]:
         """[prompts, rows]: 1 for text rows."""
-        rows = [_text_rows(self.layout, min(count, length), length) for count in token_counts]
-        mask = np.zeros((len(rows), max(map(len, rows), default=length)), np.int64)
+        rows = [self._text_rows(count, limit) for count in token_counts]
+        mask = np.zeros((len(rows), max(map(len, rows), default=limit)), np.int64)
         for number, row in enumerate(rows):
             mask[number, : len(row)] = row
         return mask
+
+    @property
+    def varies(self) -> bool:
+        """Whether a short prompt's result has fewer rows than a long one's."""
+        return len(_text_rows(self.layout, 1, MAX_LENGTH)) < MAX_LENGTH
+
+    def usual_rows(self, length: int) -> int:
+        """What memory is planned for. Longer prompts go in smaller batches."""
+        return min(length, MAX_LENGTH) if self.varies else length
 
     def has_fixed_rows(self, length: int) -> bool:
         """Whether every prompt computes `length` rows."""
@@ -92,38 +123,65 @@ DEV_SIMPLETUNER = replace(  # its system message has a space for the line break
     DEV, name="dev-simpletuner", pipelines="(?!)", before=DEV.before.replace("\n", " ")
 )
 
-CHOICES = {recipe.name: recipe for recipe in (KLEIN, DEV, DEV_SIMPLETUNER)}
+Z_IMAGE = replace(
+    KLEIN,
+    name="z-image",
+    title="Z-Image",
+    trunk="klein-4b",
+    pipelines="ZImage(?!Omni).*",
+    after="<|im_end|>\n<|im_start|>assistant\n",
+    taps=(-2,),
+    layout=text_only,
+)
+FLUX3 = replace(
+    Z_IMAGE,
+    name="flux3",
+    title="FLUX.3",
+    family="qwen3_vl",
+    trunk="qwen3-vl-4b",
+    pipelines="Flux3.*",
+    taps=tuple(range(4, 33, 4)),
+    layout=padded_to_80s,
+    length=8192,
+)
+_KREA_START = (
+    "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, "
+    "quantity, text, spatial relationships of the objects and background:<|im_end|>\n"
+) + KLEIN.before
+KREA_2 = replace(  # its pad rows are masked and take no position, so it has none here
+    Z_IMAGE,
+    name="krea-2",
+    title="Krea 2",
+    family="qwen3_vl",
+    trunk="qwen3-vl-4b",
+    pipelines="Krea2.*",
+    before=_KREA_START,
+    drops=_KREA_START,
+    keeps_after=True,
+    taps=tuple(range(2, 36, 3)),
+)
+_QWEN_IMAGE_SYSTEM = "<|im_start|>system\nComprehend and analyze the provided prompt.<|im_end|>\n"
+QWEN_IMAGE = replace(
+    Z_IMAGE,
+    name="qwen-image-2.1",
+    title="Qwen-Image 2.1",
+    family="qwen3_vl",
+    trunk="qwen3-vl-8b",
+    pipelines="QwenImage21.*",
+    before=_QWEN_IMAGE_SYSTEM + KLEIN.before,
+    drops=_QWEN_IMAGE_SYSTEM,
+    for_empty=" ",
+    taps=(-1,),
+    final_norm=False,
+    length=8192,  # diffusers cuts no prompt
+    image_token="<|image_pad|>",
+)
+
+_ALL = (KLEIN, DEV, DEV_SIMPLETUNER, Z_IMAGE, FLUX3, KREA_2, QWEN_IMAGE)
+CHOICES = {recipe.name: recipe for recipe in _ALL}
 # Files and services know a recipe by its name alone, so the other padding has names of its own.
 RECIPES = CHOICES | {
     f"{name}-right": replace(recipe, name=f"{name}-right", pipelines="(?!)", layout=padded_right)
     for name, recipe in CHOICES.items()
     if recipe.pad_side == "left"
 }
-_UNASKED = {"qwen3": KLEIN, "mistral": DEV}  # for a checkpoint that names no pipeline
-
-
-def padded_on(side: str | None, recipe: Recipe) -> Recipe:
-    if side in (None, recipe.pad_side):
-        return recipe
-    if (other := f"{recipe.name}-{side}") not in RECIPES:
-        raise Flux2TEError(f"--pad-side {side}: {recipe.name} is padded on the {recipe.pad_side}")
-    return RECIPES[other]
-
-
-def choose_recipe(family: str, pipeline: str) -> Recipe:
-    """By the pipeline that a checkpoint is part of, or else by its family."""
-    for recipe in RECIPES.values():
-        if recipe.family == family and re.fullmatch(recipe.pipelines, pipeline):
-            return recipe
-    if family not in _UNASKED:
-        raise Flux2TEError(
-            f"no FLUX.2 recipe follows from a {family} checkpoint; "
-            "pass --recipe klein to run it anyway"
-        )
-    recipe = _UNASKED[family]
-    if pipeline:
-        warn(
-            f"the model is part of a {pipeline}, and gets the recipe of FLUX.2 [{recipe.name}]; "
-            f"pass --recipe {recipe.name} if that is meant"
-        )
-    return recipe

@@ -1,7 +1,9 @@
 """A trunk's sizes and ways, and those of the published encoders."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+QWENS = ("qwen3", "qwen3_vl")  # for text alone, Qwen3-VL's three rotary axes are equal
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Config:
 
     @property
     def qk_norm(self) -> bool:
-        return self.family == "qwen3"
+        return self.family in QWENS
 
     @property
     def q_width(self) -> int:
@@ -48,12 +50,22 @@ class Config:
         return self.kv_heads * self.head_size
 
     @property
-    def published(self) -> str | None:
-        """The FLUX.2 model whose encoder has this family and these widths."""
+    def trunk(self) -> str | None:
+        """The known encoder that has this family and these widths."""
         ours = (self.family, self.hidden, self.mlp_width)
         return next(
-            (n for n, c in PUBLISHED.items() if (c.family, c.hidden, c.mlp_width) == ours), None
+            (n for n, c in TRUNKS.items() if (c.family, c.hidden, c.mlp_width) == ours), None
         )
+
+    @property
+    def published(self) -> str | None:
+        """That encoder, if it is FLUX.2's."""
+        return self.trunk if self.trunk in PUBLISHED else None
+
+    @property
+    def whole_depth(self) -> int:
+        """Before any pruning."""
+        return max(self.depth, TRUNKS.get(self.trunk or "", self).depth)
 
     @property
     def layer_parameters(self) -> int:
@@ -67,4 +79,8 @@ PUBLISHED = {
         "qwen3", 4096, 12288, 36, 32, 8, 128, vocabulary=151936, eps=1e-6, theta=1e6
     ),
     "dev": Config("mistral", 5120, 32768, 40, 32, 8, 128, vocabulary=131072, eps=1e-5, theta=1e9),
+}
+TRUNKS = PUBLISHED | {
+    "qwen3-vl-4b": replace(PUBLISHED["klein-4b"], family="qwen3_vl", theta=5e6),
+    "qwen3-vl-8b": replace(PUBLISHED["klein-9b"], family="qwen3_vl", theta=5e6),
 }

@@ -14,6 +14,7 @@ from flux2_te.prompts.prompt import Collector, Prompt
 
 _IMAGES = (".jpg", ".jpeg", ".png", ".webp")
 ARCHITECTURES = {"klein-4b": "flux2_klein_4b", "klein-9b": "flux2_klein_9b", "dev": "flux2"}
+ARCHITECTURES |= {"z-image": "zimage", "krea-2": "krea2"}
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,11 @@ def _place(prompts: list[Prompt], arch: str) -> list[tuple[str, Prompt]]:
 
 
 def _serialize(contents: Contents, data: memoryview, arch: str) -> list[bytes | memoryview]:
-    return [lone_tensor_header(contents, "text_embed", contents.shape), data]
+    name, shape, theirs = {
+        "z-image": ("text_embed_0", contents.shape[1:], {}),
+        "krea-2": ("text_embeds", contents.shape[1:], {"class_name": "AdvancedPromptEmbeds"}),
+    }.get(arch, ("text_embed", contents.shape, {}))
+    return [lone_tensor_header(contents, name, shape, theirs), data]
 
 
 AI_TOOLKIT = Tool(
@@ -94,4 +99,5 @@ AI_TOOLKIT = Tool(
     needs_arch=True,
     beside_images=True,
     dev_weights=MISTRAL_3_1,
+    others={"z-image": 512, "krea-2": 517},  # for Krea 2, the template's end comes after its 512
 )

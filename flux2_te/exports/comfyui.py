@@ -24,4 +24,6 @@ def _serialize(contents: Contents, data: memoryview, arch: str) -> list[bytes | 
     return [*CONDITIONING.preamble(contents), data]
 
 
-COMFYUI = Tool("comfyui", None, _place, _serialize, names_by_id=True)
+COMFYUI = Tool(
+    "comfyui", None, _place, _serialize, names_by_id=True, others={"z-image": 512, "krea-2": 512}
+)

@@ -15,6 +15,8 @@ _ARCHITECTURES = {
     "klein-4b": ("f2k4b", "flux_2_klein_4b"),
     "klein-9b": ("f2k9b", "flux_2_klein_9b"),
     "dev": ("f2d", "flux_2_dev"),
+    "z-image": ("zi", "z_image"),
+    "krea-2": ("kr2", "krea2"),
 }
 
 
@@ -48,7 +50,12 @@ def _serialize(contents: Contents, data: memoryview, arch: str) -> list[bytes | 
         "caption1": contents.prompts[0],
         "format_version": "1.0.1",
     }
-    return [lone_tensor_header(contents, "ctx_vec_bfloat16", contents.shape[1:], theirs), data]
+    (_, rows, width), taps = contents.shape, len(contents.spec.taps)
+    name, shape = {
+        "z-image": ("varlen_llm_embed", (rows, width)),
+        "krea-2": ("varlen_krea2_vl_embed", (rows, taps, width // taps)),
+    }.get(arch, ("ctx_vec", (rows, width)))
+    return [lone_tensor_header(contents, f"{name}_bfloat16", shape, theirs), data]
 
 
 MUSUBI = Tool(
@@ -60,4 +67,5 @@ MUSUBI = Tool(
     needs_arch=True,
     names_by_id=True,
     keeps_using_files=True,
+    others={"z-image": 512, "krea-2": 512},
 )

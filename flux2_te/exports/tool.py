@@ -1,7 +1,7 @@
 """What an export needs to know of a tool."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from flux2_te.outputs.contents import Contents
@@ -26,3 +26,5 @@ class Tool:
     keeps_using_files: bool = False  # whose captions have gone
     dev_weights: str = ""  # what it loads for dev, if that is not dev's own encoder
     dev_recipe: str = "dev"
+    # The recipes besides FLUX.2's whose files we write, each with the length that it cuts at.
+    others: Mapping[str, int] = field(default_factory=dict)

@@ -1,7 +1,7 @@
 """Takes the text encoder's place in a diffusers pipeline.
 
-Every FLUX.2 pipeline, modular or not, gets its embeddings from one method. An attribute on the
-instance hides it, so that lists, repeats and the negative prompt stay the pipeline's own work.
+Each pipeline gets its embeddings from one method. An attribute on the instance hides it, so that
+lists, repeats and the negative prompt stay the pipeline's own work.
 """
 
 import re
@@ -11,18 +11,17 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from flux2_te.config.options import Options, join_taps
 from flux2_te.errors import Flux2TEError
 from flux2_te.hosts.recent import Recent
 from flux2_te.runtime.holder import Holder
-from flux2_te.tokenizer.tokens import check_prompt
+from flux2_te.tokenizer.tokens import NO_IMAGES, check_prompt
 
-_METHODS = {
-    "_get_qwen3_prompt_embeds": "klein",
-    "_get_mistral_3_small_prompt_embeds": "dev",
-    "_get_mistral_3_prompt_embeds": "dev",
-}
+Prompts = str | Sequence[str]
+_WIDTHS = ("joint_attention_dim", "cap_feat_dim", "context_in_dim", "text_hidden_dim")
 _SYSTEM_MESSAGE = re.compile(r"(?s)(?<=\[SYSTEM_PROMPT]).*(?=\[/SYSTEM_PROMPT])")
 
 
@@ -33,12 +32,14 @@ def _with_blocks(part: Any) -> Iterator[Any]:
 
 
 def _check_width(pipe: Any, holder: Holder) -> None:
-    spec, transformer = holder.spec, getattr(pipe, "transformer", None)
-    if transformer is not None and (width := transformer.config.joint_attention_dim) != spec.width:
-        raise Flux2TEError(
-            f"the pipeline's transformer reads embeddings {width} wide, and {spec.checkpoint.name} "
-            f"gives {spec.width}. klein 4B needs klein-4b, klein 9B klein-9b, and dev needs dev"
-        )
+    spec, config = holder.spec, getattr(getattr(pipe, "transformer", None), "config", {})
+    for key in (key for key in _WIDTHS if key in config):
+        if (width := config[key] * config.get("num_text_layers", 1)) != spec.width:
+            which = ". klein 4B needs klein-4b, klein 9B klein-9b, and dev needs dev"
+            raise Flux2TEError(
+                f"the pipeline's transformer reads embeddings {width} wide, and "
+                f"{spec.checkpoint.name} gives {spec.width}{which * (not spec.recipe.trunk)}"
+            )
 
 
 def _cannot_write_text(*_: object, **__: object) -> None:
@@ -46,52 +47,147 @@ def _cannot_write_text(*_: object, **__: object) -> None:
 
 
 class _Embed:
+    """Each subclass is called as the method that it hides is."""
+
     def __init__(self, holder: Holder, pipe: Any) -> None:
         self._recent = Recent(holder)
-        self._pipe = weakref.ref(pipe)  # so that `del pipe` frees the card at once
+        self._pipe: Any = weakref.ref(pipe)  # so that `del pipe` frees the card at once
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Embed, (self._recent.holder, self._pipe())
+        return type(self), (self._recent.holder, self._pipe())
 
-    def __call__(
+    def _rows(
         self,
-        text_encoder: object,
-        tokenizer: object,
-        prompt: str | Sequence[str],
+        prompt: Prompts,
+        device: Any,
+        length: int,
+        taps: Sequence[int] | None = None,
         dtype: torch.dtype | None = None,
-        device: torch.device | None = None,
-        max_sequence_length: int = 512,
-        hidden_states_layers: Sequence[int] | None = None,
         system_message: str | None = None,
-    ) -> torch.Tensor:
+    ) -> list[Tensor]:
+        """Each prompt's own rows, which may be the remembered ones themselves."""
         recipe, pipe = self._recent.holder.spec.recipe, self._pipe()
-        if hidden_states_layers and tuple(hidden_states_layers) != recipe.taps:
+        if taps and tuple(taps) != recipe.taps:
             raise Flux2TEError(
-                f"text_encoder_out_layers is {join_taps(hidden_states_layers)}, and the encoder "
+                f"text_encoder_out_layers is {join_taps(taps)}, and the encoder "
                 f"has layers {join_taps(recipe.taps)}; give Encoder.load the same ones"
             )
-        Options(max_length=max_sequence_length)  # checks it
+        Options(max_length=length)  # checks it
         _check_width(pipe, self._recent.holder)  # a modular one may have a transformer by now
         texts = [prompt] if isinstance(prompt, str) else list(prompt)
         for number, text in enumerate(texts, 1):
             check_prompt(text, f"prompt {number}")
         before = _SYSTEM_MESSAGE.sub(lambda old: system_message or old[0], recipe.before)
-        found = self._recent.encode(texts, max_sequence_length, replace(recipe, before=before))
+        found = self._recent.encode(texts, length, replace(recipe, before=before))
         dtype = dtype or getattr(getattr(pipe, "transformer", None), "dtype", None)
-        return torch.stack([rows.to(device, dtype) for rows, _ in found])
+        return [rows.to(device, dtype) for rows, _ in found]
+
+
+class _Flux2(_Embed):
+    def __call__(
+        self,
+        text_encoder: object,
+        tokenizer: object,
+        prompt: Prompts,
+        dtype: torch.dtype | None = None,
+        device: torch.device | None = None,
+        max_sequence_length: int = 512,
+        hidden_states_layers: Sequence[int] | None = None,
+        system_message: str | None = None,
+    ) -> Tensor:
+        how = max_sequence_length, hidden_states_layers, dtype, system_message
+        return torch.stack(self._rows(prompt, device, *how))
+
+
+class _Flux3(_Embed):
+    def __call__(
+        self,
+        text_encoder: object,
+        tokenizer: object,
+        prompt: str,
+        device: torch.device | None = None,
+        max_sequence_length: int = 8192,
+        pad_multiple: int = 80,
+        hidden_states_layers: Sequence[int] | None = None,
+    ) -> Tensor:
+        if pad_multiple != 80:
+            raise Flux2TEError(f"pad_multiple is {pad_multiple}, and only 80 is implemented")
+        return torch.stack(self._rows(prompt, device, max_sequence_length, hidden_states_layers))
+
+
+class _ZImage(_Embed):
+    def __call__(
+        self,
+        prompt: Prompts,
+        device: torch.device | None = None,
+        prompt_embeds: list[Tensor] | None = None,
+        max_sequence_length: int = 512,
+    ) -> list[Tensor]:
+        if prompt_embeds is not None:
+            return prompt_embeds
+        found = self._rows(prompt, device or self._pipe()._execution_device, max_sequence_length)
+        return [rows.clone() for rows in found]
+
+
+class _Krea2(_Embed):
+    def __call__(
+        self, prompt: Prompts, max_sequence_length: int = 512, device: torch.device | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Masked rows lie between each prompt and the template's end. Here they are zeros."""
+        pipe, length = self._pipe(), max_sequence_length
+        taps, end = pipe.text_encoder_select_layers, pipe.prompt_template_encode_num_suffix_tokens
+        found = self._rows(prompt, device or pipe._execution_device, length, taps)
+        embeds = found[0].new_zeros(len(found), length, found[0].shape[1])
+        mask = torch.zeros_like(embeds[..., 0], dtype=torch.bool)
+        for number, rows in enumerate(found):
+            mask[number, : len(rows) - end] = mask[number, -end:] = True
+            embeds[number, mask[number]] = rows
+        return embeds.unflatten(2, (len(taps), -1)), mask
+
+
+class _QwenImage(_Embed):
+    def __call__(
+        self, prompt: Prompts, image: object = None, device: torch.device | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if image is not None:
+            raise Flux2TEError(NO_IMAGES)
+        device = device or self._pipe()._execution_device
+        found = self._rows(prompt, device, self._recent.holder.spec.length)
+        ones = [rows.new_ones(len(rows), dtype=torch.int64) for rows in found]
+        mask = pad_sequence(ones, batch_first=True)
+        return pad_sequence(found, batch_first=True), mask, torch.zeros_like(mask, dtype=torch.bool)
+
+
+_METHODS: list[tuple[str, str, str, type[_Embed]]] = [  # diffusers' module and method; our recipe
+    (r"\.flux2\.", "_get_qwen3_prompt_embeds", "klein", _Flux2),
+    (r"\.flux2\.", "_get_mistral_3_small_prompt_embeds", "dev", _Flux2),
+    (r"\.flux2\.", "_get_mistral_3_prompt_embeds", "dev", _Flux2),
+    (r"\.flux3\.", "_get_qwen3_vl_prompt_embeds", "flux3", _Flux3),
+    (r"\.pipeline_z_image(?!_omni)", "_encode_prompt", "z-image", _ZImage),
+    (r"\.pipeline_krea2", "get_text_hidden_states", "krea-2", _Krea2),
+    (r"\.pipeline_qwenimage21", "_get_qwen_prompt_embeds", "qwen-image-2.1", _QwenImage),
+]
 
 
 def attach(holder: Holder, pipe: Any) -> None:
     kind, recipe = type(pipe).__name__, holder.spec.recipe
-    parts = _with_blocks(getattr(pipe, "_blocks", pipe))
-    places = [(part, name) for part in parts for name in _METHODS if hasattr(type(part), name)]
-    if not places or not any("flux2" in each.__module__ for each in type(places[0][0]).__mro__):
-        raise Flux2TEError(f"attach needs a FLUX.2 pipeline that encodes text, not a {kind}")
-    if (wanted := _METHODS[places[0][1]]) != recipe.name.removesuffix("-right"):
+    places = [
+        (part, method, wanted, embed)
+        for part in _with_blocks(getattr(pipe, "_blocks", pipe))
+        for module, method, wanted, embed in _METHODS
+        if hasattr(type(part), method)
+        and any(re.search(module, each.__module__) for each in type(part).__mro__)
+    ]
+    if not places:
+        raise Flux2TEError(
+            f"attach needs a FLUX.2 pipeline that encodes text, not a {kind}. It also takes "
+            "FLUX.3's, and those of Z-Image, Krea 2 and Qwen-Image 2.1 that are not modular or Omni"
+        )
+    if (wanted := places[0][2]) != recipe.name.removesuffix("-right"):
         raise Flux2TEError(f"a {kind} needs an encoder for {wanted}, and this is for {recipe.name}")
     _check_width(pipe, holder)
-    embed = _Embed(holder, pipe)
-    for part, name in places:
-        setattr(part, name, embed)
+    embed = places[0][3](holder, pipe)
+    for part, method, *_ in places:
+        setattr(part, method, embed)
     if hasattr(pipe, "upsample_prompt") and pipe.text_encoder is None:
         pipe.upsample_prompt = _cannot_write_text

@@ -35,8 +35,10 @@ class Recent:
         if new := list(dict.fromkeys(key[0] for key in keys if key not in found)):
             counts, (embeds, mask, _) = self.holder.encode(new, spec)
             spec.tokenize.warn_of_cuts(zip(new, counts, strict=True), "prompt")
-            for text, rows, text_rows in zip(new, embeds, mask.cpu(), strict=True):
-                found[text, length, recipe] = rows.to("cpu", copy=len(new) > 1), text_rows
+            each = zip(new, embeds, mask.cpu(), spec.row_counts(counts), strict=True)
+            for text, rows, text_rows, count in each:
+                own = rows[:count].to("cpu", copy=len(new) > 1)
+                found[text, length, recipe] = own, text_rows[:count]
         with self._lock:
             self._known = dict([*(self._known | found).items()][-REMEMBERED:])
         return [found[key] for key in keys]

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from flux2_te.config.options import check_choice
-from flux2_te.config.recipes import RECIPES, padded_on
+from flux2_te.config.options import DTYPE_BYTES, check_choice
+from flux2_te.config.recipe_choice import padded_on
+from flux2_te.config.recipes import RECIPES
 from flux2_te.errors import Flux2TEError, log, warn
 from flux2_te.exports.ai_toolkit import AI_TOOLKIT
 from flux2_te.exports.comfyui import COMFYUI
@@ -36,7 +37,15 @@ class Export:
 
 
 def _architecture(spec: Spec, export: Export) -> str:
-    published, name = spec.config.published, spec.checkpoint.name
+    published, name, tool = spec.config.published, spec.checkpoint.name, export.tool
+    if spec.recipe.trunk or export.arch in tool.others:
+        if export.arch not in (None, spec.recipe.name):
+            raise Flux2TEError(
+                f"{export.arch_from} {export.arch}: the recipe is {spec.recipe.name}"
+            )
+        if spec.recipe.name not in tool.others:
+            raise Flux2TEError(f"{tool.name}'s files for {spec.recipe.name} are not implemented")
+        return spec.recipe.name
     if published and export.arch not in (None, published):
         raise Flux2TEError(f"{export.arch_from} {export.arch}: {name} has the shape of {published}")
     if export.tool.needs_arch and not (published or export.arch):
@@ -64,7 +73,7 @@ def _with_tools_dev(spec: Spec, tool: Tool, caches: list[Cache], digests: dict[s
         return spec
     if spec.service:
         raise Flux2TEError(f"{tool.name} needs a service with --recipe {tool.dev_recipe}")
-    return spec.variant(spec.tokenize.limit, replace(theirs, taps=spec.taps))
+    return spec.variant(spec.length, replace(theirs, taps=spec.taps))
 
 
 def _store(
@@ -101,6 +110,12 @@ def _tasks(caches: list[Cache], tokens: Mapping[str, int]) -> list[Task]:
     ]
 
 
+def _bytes_to_do(spec: Spec, cache: Cache, tokens: Mapping[str, int]) -> int:
+    rows = sum(spec.row_counts([tokens[cache.prompts[name].text] for name in cache.todo]))
+    row_bytes = spec.width * DTYPE_BYTES[str(spec.options.dtype)] + 8  # with its mask
+    return rows * row_bytes + len(cache.todo) * FILE_OVERHEAD
+
+
 def encode_export(job: Job, export: Export) -> None:
     tool, dtype = export.tool, job.options.dtype or "bf16"
     check_choice(f"--dtype for {tool.name}", dtype, tool.dtypes)
@@ -108,8 +123,11 @@ def encode_export(job: Job, export: Export) -> None:
         raise Flux2TEError(
             "--ray-address takes one cache folder at a time, and this job has several"
         )
-    spec = resolve(replace(job.options, dtype=dtype))
+    recipe = job.options.recipe or (export.arch if export.arch in tool.others else None)
+    spec = resolve(replace(job.options, dtype=dtype, recipe=recipe))
     arch = _architecture(spec, export)
+    if arch in tool.others and not job.options.max_length:
+        spec = spec.variant(tool.others[arch], spec.recipe)
     placed = {root: by_name(tool.place(list(some), arch)) for root, some in export.caches.items()}
     with running(job, spec, *placed) as (spec, executor):
         caches = [Cache(tool, root, prompts) for root, prompts in placed.items()]
@@ -125,12 +143,13 @@ def encode_export(job: Job, export: Export) -> None:
         prompts = [prompt for cache in caches for prompt in cache.prompts.values()]
         distinct = list(dict.fromkeys(prompt.text for prompt in prompts))
         tokens = dict(zip(distinct, spec.tokenize.count(distinct), strict=True))
-        one, count = Contents(spec), sum(len(cache.todo) for cache in caches)
-        each = one.prompt_bytes + FILE_OVERHEAD + 8 * one.shape[1]
-        needs = {c.root: max(len(c.todo) * each - c.size(c.stale), 0) for c in caches}
+        count = sum(len(cache.todo) for cache in caches)
+        needs = {c.root: max(_bytes_to_do(spec, c, tokens) - c.size(c.stale), 0) for c in caches}
         unlisted = [cache.root / name for cache in caches for name in cache.unlisted]
         counts = [tokens[prompt.text] for prompt in prompts]
-        survey = Survey(replace(job, prompts=prompts), counts, count, needs, unlisted)
+        survey = Survey(
+            replace(job, prompts=prompts), spec.tokenize.limit, counts, count, needs, unlisted
+        )
         if not survey.approve():
             return
 

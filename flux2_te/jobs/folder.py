@@ -1,8 +1,7 @@
 """Prompts to a dataset folder, encoding only what is not there yet."""
 
-from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from flux2_te.errors import Flux2TEError, log, size_text
@@ -32,7 +31,7 @@ def encode_folder(job: Job, root: Path) -> None:
         folder = Directory(root)
         record, tokens = folder.record, folder.known_tokens()
         record.settings = settings_of(spec, record.weights)
-        data_bytes = kind.data_bytes(Contents(spec))
+        size_for = cache(lambda count: kind.data_bytes(Contents(spec, [""], [count])))
 
         names = file_names(record.settings, (prompt.text for prompt in job.prompts), kind.suffix)
         texts = {name: prompt.text for name, prompt in zip(names, job.prompts, strict=True)}
@@ -41,16 +40,17 @@ def encode_folder(job: Job, root: Path) -> None:
         new = [name for name in texts if name not in tokens]
         tokens.update(zip(new, spec.tokenize.count([texts[name] for name in new]), strict=True))
         damaged = _damaged(folder, stored.intersection(texts)) if job.check else set()
-        unsure = (name for name in texts if name not in intact and name not in damaged)
-        wrong = damaged.union(_unfinished(folder, unsure, stored, kind, data_bytes))
+        unsure = {n: size_for(tokens[n]) for n in texts if n not in intact and n not in damaged}
+        wrong = damaged.union(_unfinished(folder, unsure, stored, kind))
         todo = [name for name in texts if name in wrong]
         unlisted = [root / name for name in sorted(folder.claimed(stored.difference(texts)))]
         unlisted = [p for p in unlisted if FORMATS[p.suffix[1:]].data_size(str(p)) is not None]
 
-        needed = len(todo) * (data_bytes + FILE_OVERHEAD)
+        needed = sum(size_for(tokens[name]) + FILE_OVERHEAD for name in todo)
         needed += sum(len(texts[name].encode()) for name in todo)
         needed += sum(len(prompt.text.encode()) + 200 for prompt in job.prompts)  # the manifest
-        survey = Survey(job, [tokens[name] for name in names], len(todo), {root: needed}, unlisted)
+        counts = [tokens[name] for name in names]
+        survey = Survey(job, spec.tokenize.limit, counts, len(todo), {root: needed}, unlisted)
         if not survey.approve():
             return
         (disk,) = survey.disks
@@ -103,14 +103,14 @@ def _damaged(folder: Directory, names: set[str]) -> set[str]:
 
 
 def _unfinished(
-    folder: Directory, names: Iterable[str], stored: set[str], kind: Format, data_bytes: int
+    folder: Directory, whole: dict[str, int], stored: set[str], kind: Format
 ) -> list[str]:
     """Those that are missing, or were cut short by something else, such as a copy."""
-    sizes = {n: kind.data_size(f"{folder.root}/{n}") if n in stored else 0 for n in names}
-    todo = [name for name, size in sizes.items() if size != data_bytes]
+    sizes = {n: kind.data_size(f"{folder.root}/{n}") if n in stored else 0 for n in whole}
+    todo = [name for name, size in sizes.items() if size != whole[name]]
     ours = folder.claimed(stored.intersection(todo))
     for name in stored.intersection(todo):
-        if name not in ours or (size := sizes[name]) is None or size > data_bytes:
+        if name not in ours or (size := sizes[name]) is None or size > whole[name]:
             raise Flux2TEError(
                 f"{folder.root / name} is not a file that flux2-te wrote. "
                 "It will not be overwritten: move it away"

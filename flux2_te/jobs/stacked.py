@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, log
 from flux2_te.jobs.progress import progress
 from flux2_te.jobs.survey import Job, Survey
 from flux2_te.outputs.atomic import check_name, naming_errors, open_output, open_unused_name
@@ -53,19 +53,23 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
         contents = Contents(spec, texts, spec.tokenize.count(texts), of_embeddings(sums))
         needed = len(next(kind.preamble(contents))) + kind.data_bytes(contents)
         folder = output.parent if output else Path()
-        if not Survey(job, contents.token_counts, len(texts), {folder: needed}).approve():
+        if not Survey(
+            job, spec.tokenize.limit, contents.token_counts, len(texts), {folder: needed}
+        ).approve():
             return None
 
+        if kind.suffix == ".npy" and len(set(contents.row_counts)) > 1:
+            log.info("a .npy has no row counts: the rows of zeros after each prompt are padding")
         spec, encode = start_pipeline(spec, len(texts))
         with naming_errors(path):
             file.writelines(kind.preamble(replace(contents, spec=spec)))
         begin, turn = file.tell(), threading.Lock()
 
         def write(number: int, data: memoryview) -> None:
-            sums[number] = checksum([data])
+            sums[number] = checksum(parts := contents.padded(data))
             with turn, naming_errors(path):
-                file.seek(begin + number * len(data))
-                file.write(data)
+                file.seek(begin + number * contents.prompt_bytes)
+                file.writelines(parts)
 
         with progress(len(texts)) as advance:
             encode(texts, write, advance)

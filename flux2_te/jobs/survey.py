@@ -63,13 +63,14 @@ def _nearest(folder: Path) -> Path:
 @dataclass(frozen=True)
 class Survey:
     job: Job
+    limit: int  # the most tokens of a prompt
     token_counts: Sequence[int]
     to_encode: int
     needs: Mapping[Path, int]  # bytes, for each folder
     unlisted: Sequence[Path] = ()  # ours, from earlier jobs
 
     def _cuts(self) -> list[str]:
-        length = self.job.options.max_length
+        length = self.limit
         pairs = zip(self.job.prompts, self.token_counts, strict=True)
         return [
             describe_cut(p.text, p.where, count, length) for p, count in pairs if count > length

@@ -42,7 +42,7 @@ def settings_of(spec: Spec, digests: dict[str, str]) -> dict[str, Any]:
         "tokenizer_sha256": spec.tokenize.sha256,
         "recipe": [recipe.name, recipe.before, recipe.after, recipe.pad_token],
         "layers": list(spec.taps),
-        "max_length": options.max_length,
+        "max_length": spec.length,
         "precision": options.precision,
         "dtype": options.dtype,
     }

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from flux2_te.config.options import DTYPE_BYTES, join_taps
 from flux2_te.spec import Spec
@@ -17,17 +18,27 @@ class Contents:
     """Known before any prompt is encoded, so that embeddings can stream in behind it."""
 
     spec: Spec  # with its precision and dtype settled
-    prompts: Sequence[str] = ("",)
-    token_counts: Sequence[int] = (0,)  # with the template, before any cut
+    prompts: Sequence[str]
+    token_counts: Sequence[int]  # with the template, before any cut
     checksum: str = ""  # for a file that no folder keeps one for
 
     @property
     def dtype(self) -> str:
         return str(self.spec.options.dtype)
 
-    @property
+    @cached_property
+    def row_counts(self) -> list[int]:
+        return self.spec.row_counts(self.token_counts)
+
+    @cached_property
     def shape(self) -> tuple[int, int, int]:
-        return len(self.prompts), self.spec.options.max_length, self.spec.width
+        """Zeros follow a prompt that has fewer rows than the longest."""
+        return len(self.prompts), max(self.row_counts), self.spec.width
+
+    def padded(self, data: memoryview) -> list[bytes | memoryview]:
+        """One prompt's bytes, as they lie among the others'."""
+        missing = self.prompt_bytes - len(data)
+        return [data, bytes(missing)] if missing else [data]
 
     @property
     def prompt_bytes(self) -> int:
@@ -46,7 +57,8 @@ class Contents:
             "tokenizer_sha256": spec.tokenize.sha256,
             "recipe": spec.recipe.name,
             "layers": join_taps(spec.taps),
-            "max_length": str(spec.options.max_length),
+            "max_length": str(spec.length),
+            **({"row_counts": json.dumps(self.row_counts)} if spec.recipe.varies else {}),
             "precision": spec.options.precision,
             **({"checksum": self.checksum} if self.checksum else {}),
             **({"warning": notice} if notice else {}),

@@ -40,7 +40,8 @@ def _safetensors_preamble(contents: Contents) -> Iterator[bytes]:
     }
     yield _header(contents.metadata(), dict(tensors))
     for tokens in contents.token_counts:
-        yield contents.spec.mask([tokens]).astype("<i8").tobytes()
+        mask = contents.spec.mask([tokens]).astype("<i8").tobytes()
+        yield mask.ljust(8 * contents.shape[1], b"\0")
 
 
 def lone_tensor_header(

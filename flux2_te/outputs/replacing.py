@@ -23,8 +23,8 @@ def _is_embedding(path: Path, spec: Spec) -> bool:
     return (
         stored.tensor is not None
         or (rows, width) in [(MAX_LENGTH, 3 * config.hidden) for config in PUBLISHED.values()]
-        or (width == spec.width and rows >= spec.tokenize.count([""])[0])  # the template's
-        or (rows == spec.options.max_length and width % spec.config.hidden == 0)
+        or (width == spec.width and rows >= spec.tokenize.count([""])[0] - spec.recipe.dropped)
+        or (rows == spec.length and width % spec.config.hidden == 0)
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,6 +19,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 EMBEDDING_NAMES = ("prompt_embeds", "conditioning", "text_embed", "ctx_vec_bfloat16")
+_IN_OTHERS_CACHES = (  # which only our own metadata tells from any other tensor of such a name
+    *("text_embed_0", "text_embeds"),
+    *("varlen_llm_embed_bfloat16", "varlen_krea2_vl_embed_bfloat16"),
+)
 
 
 @dataclass(frozen=True)
@@ -48,11 +53,15 @@ def open_embeddings(path: Path) -> StoredEmbeddings | None:
             shape, dtype = array.shape, str(array.dtype)
         elif path.suffix.lower() == ".safetensors":
             tensors, metadata = read_shard_and_metadata(path)
-            if (name := next((name for name in EMBEDDING_NAMES if name in tensors), None)) is None:
+            ours = str(metadata.get("producer")).startswith("flux2-te ")
+            names = EMBEDDING_NAMES + _IN_OTHERS_CACHES * ours
+            if (name := next((name for name in names if name in tensors), None)) is None:
                 return None
             tensor = tensors[name]
             tensor.check(name, tensor.shape)
             shape, dtype = (1,) * (len(tensor.shape) == 2) + tensor.shape, tensor.kind
+            if "krea2" in name:  # [rows, taps, hidden]
+                shape = (1, shape[0], math.prod(shape[1:]))
         else:
             return None
         if len(shape) != 3 or not all(shape) or "float" not in dtype:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from flux2_te.config.options import DTYPE_BYTES, LEAST_MEMORY, Options
+from flux2_te.config.recipes import MAX_LENGTH
 from flux2_te.config.shapes import Config
 from flux2_te.errors import NoRoom, size_text
 
@@ -39,7 +40,8 @@ def prompt_bytes(options: Options, config: Config, taps: int, backend: str, hopp
     if backend == "torch":  # its ops make fp32 copies
         scratch *= 2
     results = 2 * taps * config.hidden * DTYPE_BYTES[options.dtype or "bf16"]
-    return int(1.15 * options.max_length * (scratch + results))  # freed blocks do not all fit again
+    rows = options.max_length or MAX_LENGTH
+    return int(1.15 * rows * (scratch + results))  # freed blocks do not all fit again
 
 
 def spread_evenly(some: int, count: int) -> list[int]:

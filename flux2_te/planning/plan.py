@@ -97,7 +97,8 @@ def make_plan(
         raise Flux2TEError(f"--backend triton cannot run: {obstacle}")
     backend = "torch" if obstacle or options.backend == "torch" else "triton"
     dtype = options.dtype or ("fp32" if precision == "fp32" else "bf16")
-    settled = replace(options, precision=precision, dtype=dtype)
+    rows = recipe.usual_rows(options.length_for(recipe))
+    settled = replace(options, precision=precision, dtype=dtype, max_length=rows)
     if gpu:
         hopper = gpu.capability == 90 and not machine.old_triton
         prompt = prompt_bytes(settled, config, len(taps), backend, hopper)

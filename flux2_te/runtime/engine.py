@@ -30,7 +30,7 @@ class Engine:
         self.spec, self.plan = spec.using(precision=plan.precision, dtype=plan.dtype), plan
         self.weights, self.ops, self.rotaries = weights, ops, rotaries
         self.device = torch.device(plan.device)
-        rows = plan.batch_size * spec.tokenize.limit
+        rows = plan.batch_size * spec.usual_tokens
         self.graphs = Graphs(self.device, rows) if plan.graphs else None
         self._embedder = Embedder(weights.embedding, spec, plan)
         self._prefix = tuple(spec.tokenize.prefix)
@@ -71,7 +71,7 @@ class Engine:
 
     def variant(self, spec: Spec) -> "Engine":
         """For another length or template, on the same weights. The two must not run at once."""
-        size = max(self.plan.batch_size // -(-spec.tokenize.limit // self.spec.tokenize.limit), 1)
+        size = max(self.plan.batch_size // -(-spec.usual_tokens // self.spec.usual_tokens), 1)
         plan = replace(self.plan, graphs=False, kept_vectors=0, batch_size=size)
         with torch.inference_mode(False):
             rotaries = layer_tables(spec.config, spec.tokenize.limit, self.device)

@@ -51,10 +51,11 @@ class Embedder:
         self._layout, self._limit = spec.layout, spec.tokenize.limit
         self._pad_id, self._prefix = spec.tokenize.pad_id, spec.tokenize.prefix
         self._stride = self._limit * spec.recipe.has_fixed_rows(self._limit)
+        self._usual = spec.usual_tokens
         self._places: dict[int, int] = {}
         self._table = table if isinstance(table, Table) else None
         if isinstance(table, Table):
-            needed = plan.batch_size * self._limit + len(self._prefix) + 1
+            needed = max(plan.batch_size * self._usual, self._limit) + len(self._prefix) + 1
             shape = min(max(plan.kept_vectors, needed), table.shape[0]), table.shape[1]
             table = torch.empty(shape, dtype=DTYPES[plan.arithmetic], device=plan.device)
         self.vectors, self._cuda = table, table.is_cuda
@@ -86,7 +87,8 @@ class Embedder:
         places = self._placed([self._pad_id]) * rows
         for span, ids in zip(spans, prompts, strict=True):
             places[span.start : span.start + span.keys] = self._placed(ids[span.shared :])
-        longest = min(rows, max(self._limit, *(span.rows for span in spans)))
+        longest = max(span.rows for span in spans)
+        longest = min(rows, self._usual if longest <= self._usual else rounded_rows(longest))
         packed = torch.frombuffer(describe(spans, rows) + places, dtype=torch.int32)
         return Batch(spans, layouts, rows, longest, packed)
 

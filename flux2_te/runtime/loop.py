@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, islice, tee
+from itertools import accumulate, chain, islice, tee
 from typing import Any
 
 import numpy as np
@@ -26,12 +26,21 @@ def _shortage(error: Exception, advice: str) -> OutOfMemory | None:
     return OutOfMemory(advice) if isinstance(error, torch.OutOfMemoryError) else None
 
 
+def _fitting(batch: list[Tokens], rows: int) -> int:
+    """How many of its first prompts have that many rows at most, once padded to their longest."""
+    longest = accumulate((len(prompt.ids) for prompt in batch), max)
+    return max(sum(count * most <= rows for count, most in enumerate(longest, 1)), 1)
+
+
 def _batches(
     engine: Engine, prompts: Iterable[Tokens]
 ) -> Iterator[tuple[list[Tokens], tuple[Tensor, ...]]]:
     """Launches each batch when it is asked for. A size that has shrunk holds for this call."""
     waiting, size = iter(prompts), engine.plan.batch_size
-    while batch := list(islice(waiting, size)):
+    usual, put_off = engine.spec.usual_tokens, list[Tokens]()
+    while batch := [*put_off, *islice(waiting, size - len(put_off))]:
+        count = _fitting(batch, size * usual)
+        batch, put_off = batch[:count], batch[count:]
         try:
             results = engine.run([prompt.ids for prompt in batch])
         except (RuntimeError, MemoryError) as error:
@@ -43,7 +52,7 @@ def _batches(
         engine.release_scratch()
         if len(batch) == 1:
             raise OutOfMemory(f"not even one prompt fits. {short.advice}", short.holder)
-        waiting, size = chain(batch, waiting), len(batch) // 2
+        waiting, size, put_off = chain(batch, put_off, waiting), len(batch) // 2, []
         log.warning("%s ran out of memory; going on in batches of %d", short.holder, size)
 
 
@@ -121,7 +130,11 @@ def from_service(
     described = _described(spec, counts)
     embeds = torch.empty(*described[0].shape, spec.width, dtype=dtype, device="cpu")
     rows = embeds.view(len(texts), -1).view(torch.uint8).numpy()
-    spec.service.encode(spec.options.dtype, texts, rows.__setitem__)
+
+    def keep(number: int, data: memoryview) -> None:
+        rows[number, : len(data)], rows[number, len(data) :] = data, 0
+
+    spec.service.encode(spec.options.dtype, texts, keep)
     return counts, [tensor.to(device) for tensor in (embeds, *described)]
 
 

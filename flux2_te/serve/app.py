@@ -3,8 +3,9 @@
 import asyncio
 import hmac
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack
+from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -52,6 +53,13 @@ async def _read_prompts(request: Request, most: int) -> list[str]:
     except Flux2TEError as error:
         raise HTTPException(422, str(error)) from None
     return prompts
+
+
+async def _tokenized(tokenize: Callable[[list[str]], list[Any]], prompts: list[str]) -> list[Any]:
+    try:
+        return await asyncio.to_thread(tokenize, prompts)
+    except Flux2TEError as error:
+        raise HTTPException(422, str(error)) from None
 
 
 async def _in_chunks(parts: Pieces) -> AsyncIterator[bytes | memoryview]:
@@ -127,7 +135,7 @@ def make_app(
         check_key(request)
         prompts = await _read_prompts(request, MAX_COUNTED)
         ready = await served(request)
-        return JSONResponse({"counts": await asyncio.to_thread(ready.tokenize.count, prompts)})
+        return JSONResponse({"counts": await _tokenized(ready.tokenize.count, prompts)})
 
     @app.post("/predict")
     async def predict(request: Request) -> Response:
@@ -137,7 +145,7 @@ def make_app(
         dtype = request.headers.get("x-dtype") or spec.options.dtype or "bf16"
         if dtype not in (offered := offered_dtypes(ready)):
             raise HTTPException(422, f"dtype must be {' or '.join(offered)} on this service")
-        tokens = await asyncio.to_thread(spec.tokenize, prompts)
+        tokens = await _tokenized(spec.tokenize, prompts)
         results = await asyncio.gather(*map(asyncio.wrap_future, batcher.submit(tokens)))
         counts = [each.uncut for each in tokens]
         if (most := max(counts)) > spec.tokenize.limit:
@@ -147,15 +155,16 @@ def make_app(
             held.enter_context(connections.holding(results))
             if dtype != (kept := str(ready.options.dtype)):
                 results = [await asyncio.to_thread(converted, one, kept, dtype) for one in results]
-            parts: Pieces
+            parts: Pieces = [part for result in results for part in contents.padded(result)]
             if SAFETENSORS in request.headers.get("accept", "").lower():
-                kind, parts = SAFETENSORS, [*FORMATS["safetensors"].preamble(contents), *results]
+                kind, parts = SAFETENSORS, [*FORMATS["safetensors"].preamble(contents), *parts]
             else:
                 kind = "application/octet-stream"
-                parts = await asyncio.to_thread(torch_bytes, contents, results)
+                parts = await asyncio.to_thread(torch_bytes, contents, parts)
             headers = {
                 "Content-Length": str(sum(map(len, parts))),
                 "X-Token-Counts": ",".join(map(str, counts)),
+                "X-Row-Counts": ",".join(map(str, contents.row_counts)),
             }
             return _Reply(parts, held.pop_all(), headers, kind)
 

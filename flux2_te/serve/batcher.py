@@ -105,8 +105,9 @@ class Batcher:
         size = engine.plan.batch_size
         warm = engine.plan.graphs and engine.spec.recipe.has_fixed_rows(engine.spec.tokenize.limit)
         size = min(size, _GRAPHED_BATCH) if warm else size
+        blank = [0] * (1 + engine.spec.recipe.dropped)
         for count in [*range(1, size + 1)] * 2 if warm else [1]:
-            blanks = [_Item(Tokens("", [0], 1), Future()) for _ in range(count)]
+            blanks = [_Item(Tokens("", blank, len(blank)), Future()) for _ in range(count)]
             _await(_launch(engine, blanks))
         _ = engine.spec.fingerprint  # read once here, and not for every reply
         self.engine, self.spec = engine, engine.spec.using(device=engine.plan.device)

@@ -35,13 +35,13 @@ class _Pieces(list[bytes | memoryview]):
         pass
 
 
-def torch_bytes(contents: Contents, results: list[memoryview]) -> Pieces:
+def torch_bytes(contents: Contents, results: Pieces) -> Pieces:
     """From these bytes alone: saving a view of the batch would hand over the other clients' too."""
     import torch
 
     from flux2_te.model.weights import DTYPES
 
-    data = results[0] if len(results) == 1 else memoryview(bytearray().join(results))
+    data = memoryview(results[0] if len(results) == 1 else bytearray().join(results))
     pieces = _Pieces(data)
     if hasattr(torch.serialization, "set_crc32_options"):  # torch 2.6
         torch.serialization.set_crc32_options(False)  # torch.load does not check it

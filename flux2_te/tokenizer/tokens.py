@@ -12,6 +12,8 @@ from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, warn
 from flux2_te.tokenizer.ascii_words import AsciiWords
 
+NO_IMAGES = "prompts with images are not implemented: they need the vision tower"
+
 
 class Tokens(NamedTuple):
     text: str  # the prompt, without the template
@@ -60,22 +62,30 @@ def _open(definition: bytes) -> tuple[Any, Callable[..., list[Any]]]:
 
 class PromptTokenizer:
     def __init__(
-        self, definition: bytes, origin: str, recipe: Recipe, config: Config, limit: int
+        self, definition: bytes, origin: str, recipe: Recipe, config: Config, length: int
     ) -> None:
         try:
             self._tokenizer, self._encode_batch = _open(definition)
         except Exception as error:  # tokenizers raises nothing narrower
             raise Flux2TEError(f"{origin} is not a tokenizer.json: {error}") from None
         self.origin, self._recipe, self._config = origin, recipe, config
-        self.limit, self.sha256 = limit, hashlib.sha256(definition).hexdigest()
+        self.sha256 = hashlib.sha256(definition).hexdigest()
         self._check_fit()
         self._words = AsciiWords(self._tokenizer)
         (self.pad_id,) = self._ids(recipe.pad_token)
-        self.prefix = self._ids(recipe.before)[:limit]
+        self._frame(length, recipe)
 
-    def variant(self, limit: int, recipe: Recipe) -> "PromptTokenizer":
+    def _frame(self, length: int, recipe: Recipe) -> None:
+        self._recipe, self.dropped = recipe, len(self._ids(recipe.drops))
+        self.limit = length + self.dropped  # the most tokens
+        self.prefix = self._ids(recipe.before)[: self.limit]
+        self.kept_end = self._ids(recipe.after * recipe.keeps_after)
+        if length < len(self.kept_end):
+            raise Flux2TEError(f"--max-length for {recipe.name} is {len(self.kept_end)} at least")
+
+    def variant(self, length: int, recipe: Recipe) -> "PromptTokenizer":
         other = copy(self)
-        other.limit, other._recipe, other.prefix = limit, recipe, self._ids(recipe.before)[:limit]
+        other._frame(length, recipe)
         return other
 
     def _ids(self, text: str) -> list[int]:
@@ -111,6 +121,9 @@ class PromptTokenizer:
 
     def __call__(self, prompts: Sequence[str]) -> list[Tokens]:
         texts = [self._recipe.render(prompt) for prompt in prompts]
+        if image := self._recipe.image_token:
+            for prompt in (prompt for prompt in prompts if image in prompt):
+                raise Flux2TEError(f"{quote(prompt)} holds {image}, and {NO_IMAGES}")
         found = list(map(self._words.encode, texts))
         if None in found:
             others = [text for text, ids in zip(texts, found, strict=True) if ids is None]
@@ -120,7 +133,10 @@ class PromptTokenizer:
         for prompt, ids in zip(prompts, found, strict=True):
             assert ids
             self._check_id(max(ids))  # a vocabulary with gaps passes the check of its size
-            tokens.append(Tokens(prompt, ids[: self.limit], len(ids)))
+            long, end = len(ids) > self.limit, self.kept_end
+            tokens.append(
+                Tokens(prompt, ids[: self.limit - len(end)] + end if long else ids, len(ids))
+            )
         return tokens
 
     def in_steps(self, prompts: Sequence[str], step: int) -> Iterator[Tokens]:

@@ -28,7 +28,9 @@ def with_variables(text: str) -> str:
 def _arch(process: Section) -> str:
     model, ours = process.table("model"), {theirs: ours for ours, theirs in ARCHITECTURES.items()}
     if (arch := model.need("arch", str).partition(":")[0]) not in ours:
-        raise model.error(f"arch {arch!r} is none of FLUX.2's: {', '.join(ours)}")
+        raise model.error(
+            f"arch {arch!r} is none of FLUX.2's, nor another that is read: {', '.join(ours)}"
+        )
     return ours[arch]
 
 

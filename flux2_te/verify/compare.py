@@ -54,6 +54,11 @@ def judge(spec: Spec, prompts: Sequence[str], embeds: Tensor, precision: str) ->
     ):
         reference = TransformersReference(spec, prompts, stack)
         truth, mask = reference.embed(device, "fp32"), reference.mask
+        # A stored file may be padded to a longer prompt than these.
+        unread, embeds = embeds[:, mask.shape[1] :], embeds[:, : mask.shape[1]]
+        if embeds.shape != truth.shape or unread.any():
+            rows = f"the reference has {truth.shape[1]} rows, and the embeddings another count"
+            return Judgement(reference.sources, [], rows)
         ours = group_errors(embeds, truth, mask, len(taps))
         if precision == "fp32":
             measure, limits = "worst", [FP32_WORST + rounding] * len(ours)

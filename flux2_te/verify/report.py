@@ -61,7 +61,7 @@ class Report:
             "matrices": sorted({t.kind for t in spec.tensors.values() if len(t.shape) == 2}),
             "recipe": spec.recipe.name,
             "layers": spec.taps,
-            "max_length": spec.tokenize.limit,
+            "max_length": spec.length,
             "precision": self.precision,
             "device": plan.device,
             "backend": plan.backend,

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,26 @@ _SYSTEM = (
     "You are an AI that reasons about image descriptions. You give structured responses "
     "focusing on object relationships, object{}attribution and actions without speculation."
 )
+_TURN, _END = "<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n"
+_KREA = (
+    "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, "
+    "quantity, text, spatial relationships of the objects and background:<|im_end|>\n"
+)
+_QWEN_IMAGE = "<|im_start|>system\nComprehend and analyze the provided prompt.<|im_end|>\n"
+_OTHERS = {  # what is left out of the result, and what follows it before the prompt
+    "z-image": ("", _TURN),
+    "flux3": ("", _TURN),
+    "krea-2": (_KREA + _TURN, ""),
+    "qwen-image-2.1": (_QWEN_IMAGE, _TURN),
+}
+
+
+class Inputs(NamedTuple):
+    ids: Tensor
+    mask: Tensor
+    positions: Tensor | None = None
+    read: Tensor | None = None  # 1 for the rows that the image model reads, if not all
+    dropped: int = 0  # leading rows
 
 
 def _fast(tokenizer: Any, **settings: Any) -> Any:
@@ -80,7 +100,8 @@ def _tekken_inside(spec: Spec) -> bytes:
 class TheirTokens:
     def __init__(self, spec: Spec, gguf_fields: dict[str, Any]) -> None:
         origin, recipe = spec.tokenize.origin, spec.recipe
-        self._dev, self._limit = recipe.family == "mistral", spec.tokenize.limit
+        self._dev, self._limit = recipe.family == "mistral", spec.length
+        self._name = recipe.name
         self._system = _SYSTEM.format(" " if "simpletuner" in recipe.name else "\n")
         self._tokenizer, settings = None, dict[str, Any]()
         if origin.startswith("inside ") and "tekken_model" in gguf_fields:
@@ -97,6 +118,10 @@ class TheirTokens:
             self._ids = lambda text: tokenizer(text, add_special_tokens=False).input_ids
         own_family = spec.config.family == recipe.family
         self.has_template = bool(own_family and tokenizer is not None and tokenizer.chat_template)
+        self.has_template &= recipe.name not in (
+            "krea-2",
+            "qwen-image-2.1",
+        )  # diffusers has its own
         pad = (
             own_family
             and settings.get("pad_token")
@@ -107,6 +132,7 @@ class TheirTokens:
         asked = spec.options.pad_side or ("right" if recipe.name.endswith("-right") else None)
         stated = settings.get("padding_side") if own_family else None
         self.side = asked or stated or ("left" if self._dev else "right")
+        self.side = "right" if recipe.name in _OTHERS else self.side
 
     @staticmethod
     def _from_files(spec: Spec) -> tuple[Any, dict[str, Any]]:
@@ -132,6 +158,9 @@ class TheirTokens:
 
     def _render(self, prompt: str) -> str:
         prompt = prompt.replace("[IMG]", "") if self._dev else prompt
+        if not self.has_template and self._name in _OTHERS:
+            prompt = prompt or " " * (self._name == "qwen-image-2.1")
+            return "".join(_OTHERS[self._name]) + prompt + _END
         if not self.has_template or self._tokenizer is None:
             return (_DEV if self._dev else _KLEIN).format(self._system, prompt)
         messages: list[dict[str, Any]] = [{"role": "user", "content": prompt}]
@@ -139,14 +168,31 @@ class TheirTokens:
             turns = {"system": self._system, "user": prompt}.items()
             messages = [{"role": r, "content": [{"type": "text", "text": t}]} for r, t in turns]
         return self._tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=not self._dev, enable_thinking=False
+            messages,
+            tokenize=False,
+            add_generation_prompt=not self._dev,
+            enable_thinking=self._name != "klein" and not self._dev,
         )
 
-    def __call__(self, prompts: Sequence[str]) -> tuple[Tensor, Tensor]:
+    def _of_other_model(self, prompts: Sequence[str]) -> Inputs:
+        dropped = len(self._ids(_OTHERS[self._name][0]))
+        limit, end = self._limit + dropped, self._ids(_END) if self._name == "krea-2" else []
+        whole = [self._ids(self._render(prompt)) for prompt in prompts]
+        cut = [ids[: len(ids) - len(end)][: limit - len(end)] + end for ids in whole]
+        counts = torch.tensor(list(map(len, cut)))[:, None]
+        rows = ((counts + 79) // 80 * 80).clamp_max(limit) if self._name == "flux3" else counts
+        places = torch.arange(int(rows.max()))
+        ids = torch.tensor([own + [self._pad] * (len(places) - len(own)) for own in cut])
+        text = places < counts
+        return Inputs(ids, text.long(), places.where(text, 1), places < rows, dropped)
+
+    def __call__(self, prompts: Sequence[str]) -> Inputs:
+        if self._name in _OTHERS:
+            return self._of_other_model(prompts)
         ids = torch.full((len(prompts), self._limit), self._pad)
         mask = torch.zeros_like(ids)
         for number, prompt in enumerate(prompts):
             own = torch.tensor(self._ids(self._render(prompt))[: self._limit])
             rows = slice(-len(own), None) if self.side == "left" else slice(len(own))
             ids[number, rows], mask[number, rows] = own, 1
-        return ids, mask
+        return Inputs(ids, mask)

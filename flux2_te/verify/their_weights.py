@@ -80,7 +80,7 @@ def _factors_as_stored(folder: Path, weights: dict[str, Tensor]) -> dict[str, Te
     return {name: tensor for name, tensor in found.items() if name in weights}
 
 
-def _config_from_shapes(read: Read, depth: int) -> Any:
+def _config_from_shapes(read: Read, depth: int, sees: bool) -> Any:
     """A lone file says nothing else of itself, so the rest is as the family publishes it."""
     from transformers import MistralConfig, Qwen3Config
 
@@ -89,7 +89,7 @@ def _config_from_shapes(read: Read, depth: int) -> Any:
             Qwen3Config,
             len(read("layers.0.self_attn.q_norm.weight")),
             1e-6,
-            1e6,
+            5e6 if sees else 1e6,  # Qwen3-VL's
         )
     except KeyError:
         kind, head, eps, theta = MistralConfig, 128, 1e-5, 1e9
@@ -111,6 +111,16 @@ def _config_from_shapes(read: Read, depth: int) -> Any:
     )
 
 
+def _has_vision_tower(path: Path) -> bool:
+    from safetensors import safe_open
+
+    for shard in with_siblings(path):
+        with safe_open(shard, "pt") as file:
+            if any("visual." in name for name in file.keys()):  # noqa: SIM118
+                return True
+    return False
+
+
 def _from_gguf(path: Path, depth: int) -> tuple[Any, Read, dict[str, Any]]:
     import gguf
     from transformers import MistralConfig, Qwen3Config
@@ -128,9 +138,13 @@ def _from_gguf(path: Path, depth: int) -> tuple[Any, Read, dict[str, Any]]:
 
         if tekken := decoded.get("tekken_model"):
             fields["tekken_model"] = tekken().astype("uint8").tobytes()
-        return _config_from_shapes(by_name, depth), by_name, fields
+        return (
+            _config_from_shapes(by_name, depth, any("visual." in n for n in tensors)),
+            by_name,
+            fields,
+        )
     hidden, heads = fields[f"{arch}.embedding_length"], fields[f"{arch}.attention.head_count"]
-    config = (Qwen3Config if arch == "qwen3" else MistralConfig)(
+    config = (Qwen3Config if arch.startswith("qwen3") else MistralConfig)(
         hidden_size=hidden,
         intermediate_size=fields[f"{arch}.feed_forward_length"],
         num_hidden_layers=depth,
@@ -147,7 +161,7 @@ def _from_gguf(path: Path, depth: int) -> tuple[Any, Read, dict[str, Any]]:
     def read(name: str) -> Tensor:
         stored = tensors[names.get_name(f"model.{name}", (".weight",)) or name]
         values = gguf.dequantize(stored.data, stored.tensor_type)
-        if arch != "qwen3":  # it puts Q's and K's rows back in order
+        if not arch.startswith("qwen3"):  # it puts Q's and K's rows back in order
             values = llama.process(values, stored.name).weights
         return torch.from_numpy(values.copy())
 
@@ -173,11 +187,11 @@ def their_trunk(spec: Spec, stack: ExitStack) -> tuple[Any, Read, str, dict[str,
             config = _their_config(checkpoint.folder, depth).get_text_config()
             vars(config).pop("quantization_config", None)
         else:
-            config = _config_from_shapes(read, depth)
+            config = _config_from_shapes(read, depth, _has_vision_tower(Path(checkpoint.name)))
     else:  # built in, so there is no file to read
         every = checkpoint.tensors(depth)
         read, reader = lambda name: every[name].read(), "flux2-te"
-        config = _config_from_shapes(read, depth)
+        config = _config_from_shapes(read, depth, checkpoint.name == "tiny-vl")
     with torch.device("meta"):
         trunk = AutoModel.from_config(config, attn_implementation="sdpa")
     trunk.rotary_emb = type(trunk.rotary_emb)(config)

@@ -81,14 +81,16 @@ class TransformersReference:
         try:
             trunk, self._read, reader, fields = their_trunk(spec, stack)
             tokens = TheirTokens(spec, fields)
-            ids, self.mask = tokens(prompts)
+            self._inputs = ids, mask, *_, dropped = tokens(prompts)
+            self.mask = mask[:, dropped:]
             self._embedded = self._read("embed_tokens.weight")[ids][..., : trunk.config.hidden_size]
         except Flux2TEError:
             raise
         except Exception as error:  # the libraries raise whatever their many loaders do
             cause = str(error).strip().partition("\n")[0]
             raise NoReference(f"{type(error).__name__}: {cause}") from None
-        if "norm.weight" not in spec.tensors:  # cut to the last tap, it would put that norm there
+        # Cut to the last tap, it would put the norm there. Qwen-Image 2.1 never reads it.
+        if "norm.weight" not in spec.tensors or spec.recipe.name == "qwen-image-2.1":
             trunk.norm = torch.nn.Identity()
         self._trunk, self._taps = trunk.eval().requires_grad_(False), spec.taps
         self.sources = {
@@ -99,13 +101,15 @@ class TransformersReference:
 
     def embed(self, device: torch.device, precision: str) -> Tensor:
         embedded = self._embedded.to(device, DTYPES.get(precision, torch.float32))
-        if not max(self._taps):
-            return torch.cat([embedded.cpu()] * len(self._taps), -1)
-        with without_cudnn(), _one_layer_at_a_time(self._trunk, self._read, device, precision):
-            states = self._trunk(
-                inputs_embeds=embedded,
-                attention_mask=self.mask.to(device),
-                output_hidden_states=True,
-                use_cache=False,
-            ).hidden_states
-        return torch.cat([states[tap].cpu() for tap in self._taps], -1)
+        (_, mask, positions, read, dropped), states = self._inputs, [embedded]
+        if max(self._taps):
+            with without_cudnn(), _one_layer_at_a_time(self._trunk, self._read, device, precision):
+                states = self._trunk(
+                    inputs_embeds=embedded,
+                    attention_mask=mask.to(device),
+                    position_ids=None if positions is None else positions.to(device),
+                    output_hidden_states=True,
+                    use_cache=False,
+                ).hidden_states
+        joined = torch.cat([states[tap].cpu() for tap in self._taps], -1)
+        return joined if read is None else (joined * read[..., None])[:, dropped:]

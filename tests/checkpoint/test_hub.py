@@ -12,7 +12,9 @@ from safetensors.torch import load_file, save
 
 from flux2_te import Encoder
 from flux2_te.checkpoint.synthetic import byte_tokenizer
+from flux2_te.outputs.stored import open_embeddings
 from tests import references as ref
+from tests.recipes import models
 
 NO_WAITING = (
     "import time, flux2_te.cli; time.sleep = lambda _: None; flux2_te.cli.run()"  # to retry
@@ -29,7 +31,7 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append((self.command, revision, name))
         body = hub.files.get(name)
         status, error = (200, None) if body else (404, "EntryNotFound")
-        if repository != REPOSITORY:
+        if repository != hub.repository:
             status, error = 404, "RepoNotFound"
         elif hub.gated:
             status, error = 401, "GatedRepo"
@@ -54,7 +56,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, folder):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files, server.requests, server.gated = {}, [], False
-    server.status, server.mirror = None, False
+    server.status, server.mirror, server.repository = None, False, REPOSITORY
     threading.Thread(target=server.serve_forever, daemon=True).start()
     environment = {
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
@@ -147,3 +149,24 @@ def test_a_repository_out_of_reach_names_the_ways_out(hub, folder, trouble, word
     assert run.returncode == 1 and "Traceback" not in run.stderr
     assert all(word in run.stderr.splitlines()[-1] for word in [*words, "--model"])
     assert not list(folder.iterdir())
+
+
+def test_a_preset_gets_its_pipelines_recipe_and_no_vision_tower(hub):
+    model, hub.repository = models.random_vl(), "Qwen/Qwen-Image-2.1"
+    shards = {
+        name: "vision.safetensors" if "visual" in name else "text.safetensors"
+        for name in model.model.state_dict(prefix="model.")
+    }
+    hub.files = {
+        "model_index.json": json.dumps({"_class_name": "QwenImage21Pipeline"}).encode(),
+        "processor/tokenizer.json": byte_tokenizer(),
+        "text_encoder/config.json": model.config.to_json_string().encode(),
+        "text_encoder/model.safetensors.index.json": json.dumps({"weight_map": shards}).encode(),
+        "text_encoder/text.safetensors": save(
+            model.model.language_model.state_dict(prefix="model.language_model.")
+        ),
+    }
+    run = hub.encode("qwen-image-2.1", "-o", "a.safetensors")
+    assert run.returncode == 0, run.stderr
+    assert open_embeddings(Path("a.safetensors")).metadata["recipe"] == "qwen-image-2.1"
+    assert not any("vision" in name for *_, name in hub.requests)

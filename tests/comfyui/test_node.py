@@ -16,6 +16,7 @@ from flux2_te.comfyui import NODE_CLASS_MAPPINGS
 from flux2_te.verify.accuracy import row_errors
 from tests import mistral
 from tests import references as ref
+from tests.recipes import models
 from tests.serve.running import service
 
 Node = NODE_CLASS_MAPPINGS["Flux2TELoader"]
@@ -192,3 +193,19 @@ def test_the_example_uses_the_node_as_it_is(weights):
     assert ours["widgets_values"][1:] == defaults
     fed = [kinds[link[3]] for link in workflow["links"] if link[1] == ours["id"]]
     assert fed == ["CLIPTextEncode"]
+
+
+@pytest.mark.parametrize("recipe", ["z-image", "krea-2"])
+def test_other_image_models_get_their_text_rows_uncut(weights, load_clip, recipe):
+    model = models.random_vl() if recipe == "krea-2" else ref.random_model(**models.SIZES).float()
+    save_file(model.model.state_dict(prefix="model."), weights / "m.safetensors")
+    (weights.parent / "tokenizer.json").write_bytes(byte_tokenizer())
+    tokenizer = ref.load_tokenizer(weights.parent)
+    tokenizer.chat_template = models.TEMPLATE
+    pipe = models.pipeline(recipe, tokenizer, model)
+    clip = load_clip("m.safetensors", precision="fp32", recipe=recipe)
+    for text in ("a fox", "x" * 520):
+        ((embeds, extras),) = clip.encode_from_tokens_scheduled(clip.tokenize(text))
+        theirs = models.their_rows(recipe, pipe, text, len(text) + 20)
+        assert embeds.shape[1:] == theirs.shape and row_errors(embeds[0], theirs).max() < 1e-3
+        assert ("attention_mask" in extras) == (recipe == "z-image")

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from flux2_te import Encoder, Flux2TEError, Flux2TEWarning
-from flux2_te.config.recipes import KLEIN, RECIPES, choose_recipe
+from flux2_te.config.recipe_choice import choose_recipe
+from flux2_te.config.recipes import KLEIN, RECIPES
 
 
 @pytest.fixture
