@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -11,11 +12,13 @@ from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.config_json import parse_config
 from flux2_te.checkpoint.layout import FINAL_NORM, needed_shapes
 from flux2_te.checkpoint.shard import read_shard, read_shard_and_metadata, refuse_lfs_pointer
-from flux2_te.checkpoint.sources import PRESETS, Folder, Source
+from flux2_te.checkpoint.sources import Folder, Source
 from flux2_te.checkpoint.tensors import FileTensor, Stored
 from flux2_te.checkpoint.vocabulary import TOKENIZER_FILES, read_tokenizer
 from flux2_te.config.recipes import Recipe
 from flux2_te.errors import Flux2TEError
+
+_INDEXES = ("model_index.json", "modular_model_index.json")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -46,14 +49,16 @@ class FileCheckpoint(Checkpoint):
         self.config = parse_config(read_json(path), str(path))
 
     def pipeline(self) -> dict[str, Any]:
-        if self.folder.name != "text_encoder":
-            return {}
-        unknown = self.name not in PRESETS.values()  # FLUX.2's need no request to tell
-        for name in ("model_index.json", "modular_model_index.json"):
-            path = self.source.find_rare(name, unknown) if self._folder else None
-            if (path := path or self.folder.parent / name).is_file():
-                return read_json(path)
-        return {}
+        return read_json(self._index) if self._index else {}
+
+    @cached_property
+    def _index(self) -> Path | None:
+        ask = self._folder and not self.name.startswith("black-forest-labs/FLUX.2-")
+        for name in _INDEXES if self.folder.name == "text_encoder" else ():
+            found = self.source.find_rare(name, download=True) if ask else None
+            if (path := found or self.folder.parent / name).is_file():
+                return path
+        return None
 
     def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
         if self._folder:

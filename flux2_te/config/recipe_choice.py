@@ -40,8 +40,8 @@ def choose_recipe(family: str, pipeline: str) -> Recipe:
     for recipe in RECIPES.values():
         if recipe.family == family and re.fullmatch(recipe.pipelines, pipeline):
             return recipe
-    if family not in _UNASKED and (fitting := _made_for(family)):
-        raise Flux2TEError(f"several image models read a {family} trunk; pass --recipe {fitting}")
+    if family == "qwen3_vl":
+        raise Flux2TEError(f"several image models read Qwen3-VL; pass --recipe {_made_for(family)}")
     if family not in _UNASKED:
         raise Flux2TEError(
             f"no FLUX.2 recipe follows from a {family} checkpoint; "

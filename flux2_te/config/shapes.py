@@ -49,18 +49,21 @@ class Config:
     def kv_width(self) -> int:
         return self.kv_heads * self.head_size
 
-    @property
-    def trunk(self) -> str | None:
-        """The known encoder that has this family and these widths."""
+    def _among(self, known: dict[str, "Config"]) -> str | None:
         ours = (self.family, self.hidden, self.mlp_width)
         return next(
-            (n for n, c in TRUNKS.items() if (c.family, c.hidden, c.mlp_width) == ours), None
+            (n for n, c in known.items() if (c.family, c.hidden, c.mlp_width) == ours), None
         )
 
     @property
     def published(self) -> str | None:
-        """That encoder, if it is FLUX.2's."""
-        return self.trunk if self.trunk in PUBLISHED else None
+        """The FLUX.2 model whose encoder has this family and these widths."""
+        return self._among(PUBLISHED)
+
+    @property
+    def trunk(self) -> str | None:
+        """The same, among the encoders of every image model."""
+        return self._among(TRUNKS)
 
     @property
     def whole_depth(self) -> int:

@@ -1,12 +1,10 @@
 import json
 import warnings
-from dataclasses import replace
 
 import pytest
 
 from flux2_te import Encoder, Flux2TEError, Flux2TEWarning
 from flux2_te.config.recipe_choice import choose_recipe
-from flux2_te.config.recipes import KLEIN, RECIPES
 
 
 @pytest.fixture
@@ -25,16 +23,15 @@ def named(name):
     return json.dumps({"_class_name": name})
 
 
-def test_the_pipeline_chooses_among_a_familys_recipes(pipeline, monkeypatch):
-    monkeypatch.setitem(RECIPES, "z", replace(KLEIN, name="z", pipelines="ZImage.*"))
-    assert pipeline(named("ZImagePipeline")) == "z"
+def test_the_pipeline_chooses_among_a_familys_recipes(pipeline):
+    assert pipeline(named("ZImagePipeline")) == "z-image"
     assert pipeline(named("Flux2KleinPipeline")) == pipeline("{}") == "klein"
     assert pipeline(named("ZImagePipeline"), recipe="klein") == "klein"
 
 
 def test_another_models_folder_draws_a_warning_until_the_recipe_is_named(pipeline):
-    with pytest.warns(Flux2TEWarning, match="part of a ZImagePipeline.*--recipe klein"):
-        assert pipeline(named("ZImagePipeline")) == "klein"
+    with pytest.warns(Flux2TEWarning, match="part of a ZImageOmniPipeline.*--recipe klein"):
+        assert pipeline(named("ZImageOmniPipeline")) == "klein"
     with pytest.raises(Flux2TEError, match=r"model_index\.json is not valid JSON"):
         pipeline("{")
     with warnings.catch_warnings():

@@ -76,7 +76,7 @@ def _transformer(recipe):
         model.cap_pad_token.data.normal_()
         return model
     if recipe == "flux3":
-        sizes = {"in_channels": 8, "cond_in_channels": 8, "num_single_layers": 1}
+        sizes = {"in_channels": 8, "cond_in_channels": 8, "num_single_layers": 1, "flow_map": True}
         return diffusers.Flux3Transformer2DModel(
             joint_attention_dim=8 * HIDDEN, axes_dims_rope=(4, 4, 4, 4), **heads, **sizes
         )
@@ -108,7 +108,9 @@ def _vae(recipe):
 
 def pipeline(recipe, tokenizer, model=None):
     parts = {"transformer": _transformer(recipe), "vae": _vae(recipe), "text_encoder": model}
-    parts["scheduler"] = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    parts["scheduler"] = diffusers.FlowMatchEulerDiscreteScheduler(
+        use_dynamic_shifting=recipe != "flux3"
+    )
     if recipe == "flux3":
         blocks = diffusers.Flux3DistilledAutoBlocks()
         blocks.sub_blocks.pop("prompt_upsampler")

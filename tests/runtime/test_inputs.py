@@ -19,6 +19,7 @@ def test_every_row_gets_its_tokens_vector_as_the_kept_ones_turn_over(prefix, fix
     plan = SimpleNamespace(kept_vectors=0, batch_size=3, arithmetic="fp32", device=device)
     spec = SimpleNamespace(
         tokenize=SimpleNamespace(pad_id=7, limit=6, prefix=prefix),
+        usual_tokens=6,
         layout=lambda tokens: padded_right(tokens, 6),
         recipe=SimpleNamespace(has_fixed_rows=lambda _: fixed),
     )
