@@ -2,7 +2,6 @@ import json
 from dataclasses import replace
 
 import pytest
-from tokenizers import Tokenizer
 
 from flux2_te import Flux2TEError
 from flux2_te.checkpoint.synthetic import SHAPES, byte_tokenizer
@@ -24,10 +23,11 @@ def test_ids_equal_those_of_transformers(data):
 
 
 def test_padding_and_truncation_saved_in_the_file_are_ignored():
-    saved = Tokenizer.from_buffer(byte_tokenizer())
-    saved.enable_padding(length=64)
-    saved.enable_truncation(8)
-    assert make(saved.to_str().encode())(["a fox"]) == make(byte_tokenizer())(["a fox"])
+    saved = json.loads(byte_tokenizer())
+    saved["padding"] = {"strategy": {"Fixed": 64}, "direction": "Right", "pad_to_multiple_of": None}
+    saved["padding"] |= {"pad_id": 0, "pad_type_id": 0, "pad_token": "[PAD]"}
+    saved["truncation"] = {"max_length": 8, "strategy": "LongestFirst", "stride": 0}
+    assert make(json.dumps(saved).encode())(["a fox"]) == make(byte_tokenizer())(["a fox"])
 
 
 @pytest.mark.parametrize("marker", ["<think>", "<|im_start|>", "<|endoftext|>"])
