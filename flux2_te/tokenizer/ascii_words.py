@@ -26,6 +26,11 @@ _BYTE_LEVEL = str.maketrans(" \n", "ĠĊ")  # other printable ASCII stands for i
 _KEPT_WORDS, _LONGEST_KEPT = 2**15, 16  # under 90 MB in all, whatever the text is
 
 
+def added_tokens(tokenizer: Any) -> dict[int, Any]:
+    known = getattr(tokenizer, "added_tokens", None)  # tokenizers 1.0
+    return tokenizer.get_added_tokens_decoder() if known is None else known
+
+
 def _settings(stage: Any) -> dict[str, Any]:
     return {} if stage is None else json.loads(stage.__getstate__())
 
@@ -65,7 +70,7 @@ class _Kept(dict[str, list[int]]):
 
 class AsciiWords:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._added = {t.content: i for i, t in tokenizer.get_added_tokens_decoder().items()}
+        self._added = {t.content: i for i, t in added_tokens(tokenizer).items()}
         longest_first = sorted(self._added, key=len, reverse=True)
         self._marker = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
         self._applies = bool(self._added) and _is_qwens(tokenizer)

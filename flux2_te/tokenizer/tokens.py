@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, warn
-from flux2_te.tokenizer.ascii_words import AsciiWords
+from flux2_te.tokenizer.ascii_words import AsciiWords, added_tokens
 
 NO_IMAGES = "prompts with images are not implemented: they need the vision tower"
 
@@ -113,7 +113,7 @@ class PromptTokenizer:
         for marker in recipe.markers + (recipe.family_markers if own_family else ()):
             if self._ids(marker) != [tokenizer.token_to_id(marker)]:
                 raise self._misfit(f"it has no {marker} token")
-        last = max([tokenizer.get_vocab_size(False) - 1, *tokenizer.get_added_tokens_decoder()])
+        last = max([tokenizer.get_vocab_size(False) - 1, *added_tokens(tokenizer)])
         self._check_id(last)
         # Embedding tables are padded by a few hundred rows, never by a tenth of a real vocabulary.
         if self._config.vocabulary - last > max(self._config.vocabulary // 10, 1024):

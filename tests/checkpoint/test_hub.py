@@ -64,6 +64,8 @@ def hub(tmp_path, folder):
         "HF_HUB_CACHE": str(tmp_path / "hf/hub"),
         "HF_TOKEN": "made-up",
         "HF_HUB_OFFLINE": "0",
+        "HF_HUB_ETAG_TIMEOUT": "10",
+        "HF_HUB_DOWNLOAD_TIMEOUT": "10",
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
 

@@ -92,6 +92,15 @@ def test_attach_makes_the_same_image(made, recipe):
     assert (images(case.pipe, prompt, **more) - found).abs().max() < min(1e-5, moved / 10)
 
 
+def test_krea_2_gets_each_row_in_its_place(made):
+    """Its image does not depend on their order, but a user's own code may."""
+    case, prompts = made("krea-2"), ["a fox", "x" * 99]
+    encoder = Encoder.load(case.folder, precision="fp32")
+    pipes = encoder.attach(models.pipeline("krea-2", case.tokenizer)), case.pipe
+    (ours, mask), (theirs, same) = (p.encode_prompt(prompts, max_sequence_length=64) for p in pipes)
+    assert torch.equal(mask, same) and row_errors(ours[mask], theirs[mask]).max() <= 1e-3
+
+
 def test_images_and_the_wrong_pipeline_are_refused(made):
     case = made("qwen-image-2.1")
     encoder = Encoder.load(case.folder)
