@@ -100,6 +100,7 @@ def passing_holder():
 
 
 def test_with_the_least_memory_no_engine_is_kept_and_a_broken_triton_is_tried_once(monkeypatch):
+    pytest.importorskip("triton")
     tries = []
     monkeypatch.setattr("flux2_te.kernels.warmup.ready_ops", lambda *_: tries.append(1) or 1 / 0)
     pretend.card(monkeypatch, 2**34)
