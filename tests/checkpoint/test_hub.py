@@ -14,7 +14,6 @@ from flux2_te import Encoder
 from flux2_te.checkpoint.synthetic import byte_tokenizer
 from flux2_te.outputs.stored import open_embeddings
 from tests import references as ref
-from tests.recipes import models
 
 NO_WAITING = (
     "import time, flux2_te.cli; time.sleep = lambda _: None; flux2_te.cli.run()"  # to retry
@@ -154,6 +153,9 @@ def test_a_repository_out_of_reach_names_the_ways_out(hub, folder, trouble, word
 
 
 def test_a_preset_gets_its_pipelines_recipe_and_no_vision_tower(hub):
+    pytest.importorskip("diffusers")
+    from tests.recipes import models
+
     model, hub.repository = models.random_vl(), "Qwen/Qwen-Image-2.1"
     shards = {
         name: "vision.safetensors" if "visual" in name else "text.safetensors"
