@@ -79,8 +79,7 @@ class Spec:
         return WeightFiles(self.tensors).identify(known)
 
     def plan(self, machine: Machine, prompt_count: int | None = None) -> Plan:
-        stored = partial(packed_sizes, self.tensors), bool(sixteen_bit_type(self.tensors))
-        return make_plan(self.options, machine, self.config, self.recipe, prompt_count, *stored)
+        return plan_for(self.tensors, self.options, machine, self.config, self.recipe, prompt_count)
 
     def layout(self, tokens: int) -> Layout:
         return self.recipe.lay_out(tokens, self.tokenize.limit)
@@ -168,6 +167,18 @@ def _local(options: Options, checkpoint: Checkpoint) -> Spec:
 def needed_tensors(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Stored]:
     tensors = checkpoint.tensors(max(recipe.taps))
     return {name: t for name, t in tensors.items() if recipe.final_norm or name != FINAL_NORM}
+
+
+def plan_for(
+    tensors: dict[str, Stored],
+    options: Options,
+    machine: Machine,
+    config: Config,
+    recipe: Recipe,
+    prompt_count: int | None = None,
+) -> Plan:
+    packed, sixteen_bits = partial(packed_sizes, tensors), bool(sixteen_bit_type(tensors))
+    return make_plan(options, machine, config, recipe, prompt_count, packed, sixteen_bits)
 
 
 def resolve(options: Options, checkpoint: Checkpoint | None = None, local: bool = False) -> Spec:

@@ -49,16 +49,16 @@ class FileCheckpoint(Checkpoint):
         self.config = parse_config(read_json(path), str(path))
 
     def pipeline(self) -> dict[str, Any]:
-        return read_json(self._index) if self._index else {}
+        return self._pipeline
 
     @cached_property
-    def _index(self) -> Path | None:
+    def _pipeline(self) -> dict[str, Any]:
         ask = self._folder and not self.name.startswith("black-forest-labs/FLUX.2-")
         for name in _INDEXES if self.folder.name == "text_encoder" else ():
             found = self.source.find_rare(name, download=True) if ask else None
             if (path := found or self.folder.parent / name).is_file():
-                return path
-        return None
+                return read_json(path)
+        return {}
 
     def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
         if self._folder:

@@ -3,10 +3,8 @@
 import json
 from collections import Counter
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
-from flux2_te.checkpoint.decoded import packed_sizes, sixteen_bit_type
 from flux2_te.checkpoint.files import FileCheckpoint
 from flux2_te.checkpoint.sources import Hub
 from flux2_te.client.service import Service
@@ -14,8 +12,8 @@ from flux2_te.config.options import Options, parse_layers
 from flux2_te.errors import Flux2TEError, naming_read_errors
 from flux2_te.outputs.stored import StoredEmbeddings
 from flux2_te.planning.memory import layer_bytes
-from flux2_te.planning.plan import make_plan, ways_to_be_faster
-from flux2_te.spec import needed_tensors, open_checkpoint, settle_recipe
+from flux2_te.planning.plan import ways_to_be_faster
+from flux2_te.spec import needed_tensors, open_checkpoint, plan_for, settle_recipe
 
 
 def describe_service(url: str) -> dict[str, Any]:
@@ -54,9 +52,8 @@ def describe_model(options: Options) -> dict[str, Any]:
     }
     from flux2_te.planning.machine import probe
 
-    stored = partial(packed_sizes, named), bool(sixteen_bit_type(named))
     try:
-        plan = make_plan(options, machine := probe(options.device), config, recipe, None, *stored)
+        plan = plan_for(named, options, machine := probe(options.device), config, recipe)
     except Flux2TEError as error:
         return {**about, "cannot_run": str(error)}
     choices = {name: getattr(plan, name) for name in plan.reasons if name != "weights"}

@@ -14,27 +14,17 @@ from tests import references as ref
 TAPS, LENGTH = (1, 3), 240
 
 
-@pytest.fixture(params=["torch", "triton"])
-def encode(request, monkeypatch):
-    backend = request.param
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_dev_on_either_side(tmp_path, monkeypatch, backend, side):
     if backend == "triton":
         pytest.importorskip("triton", minversion=None if torch.cuda.is_available() else "3.7")
-
-    def run(recipe, folder, prompts, taps):
-        recipe = replace(recipe, name="other", taps=taps)
-        monkeypatch.setitem(RECIPES, "other", recipe)
-        flags = {"max_length": LENGTH, "precision": "fp32", "batch_size": 3, "backend": backend}
-        encoder = Encoder.load(folder, recipe="other", **flags)
-        assert encoder._engine.spec.tokenize.prefix
-        return encoder, encoder.encode(prompts)
-
-    return run
-
-
-@pytest.mark.parametrize("side", ["left", "right"])
-def test_dev_on_either_side(encode, tmp_path, side):
     model = ref.load_model(mistral.save(tmp_path, num_hidden_layers=3))
     file, prompts = tmp_path / "tokenizer.json", mistral.PROMPTS[1::2]
     truth = mistral.diffusers_embeds(model, file, prompts, TAPS, LENGTH, side)
     recipe = replace(DEV, layout=padded_right) if side == "right" else DEV
-    ref.assert_fp32_agrees(encode(recipe, tmp_path, prompts, TAPS)[1], truth, taps=2)
+    monkeypatch.setitem(RECIPES, "other", replace(recipe, name="other", taps=TAPS))
+    flags = {"max_length": LENGTH, "precision": "fp32", "batch_size": 3, "backend": backend}
+    encoder = Encoder.load(tmp_path, recipe="other", **flags)
+    assert encoder._engine.spec.tokenize.prefix
+    ref.assert_fp32_agrees(encoder.encode(prompts), truth, taps=2)
