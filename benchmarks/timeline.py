@@ -1,6 +1,7 @@
-"""Where one new prompt's time goes on a GPU: timeline.py PRECISION TOKENIZER PROMPT_FILE.
+"""Where one new prompt's time goes on a GPU: timeline.py TOKENIZER PROMPT_FILE OPTION=VALUE...
 
-The host's parts are timed without the profiler, which slows it, and the card's with it.
+The options are `precision`, `recipe` and `max_length`. The host's steps are timed without the
+profiler, which slows them. Each run is long enough for the card to reach its power limit.
 """
 
 import statistics
@@ -21,10 +22,15 @@ from flux2_te.runtime.start import start
 from flux2_te.spec import resolve
 from flux2_te.tokenizer.tokens import PromptTokenizer
 
-CALLS = 20
-precision, tokenizer, file = sys.argv[1:]
+CALLS = 300  # of which the last third counts
+LONGEST_GAP = 5000  # ns; in a longer one the card waits for the profiler's work on the host
+WAIT = "the card's work, and the wait for it"
+tokenizer, file, *settings = sys.argv[1:]
+given = dict(setting.split("=") for setting in settings)
+options = Options(
+    tokenizer=tokenizer, **{k: int(v) if v.isdigit() else v for k, v in given.items()}
+)
 texts = unseen([prompt.text for prompt in read_prompts(file)])
-options = Options(tokenizer=tokenizer, precision=precision)
 engine = start(resolve(options, RandomCheckpoint("klein-4b", SHAPES["klein-4b"])))
 encoder, ends = Encoder(engine), {}
 
@@ -44,33 +50,40 @@ def stamp(owner: object, method: str, label: str) -> None:
 stamp(PromptTokenizer, "__call__", "check and tokenize")
 stamp(engine._embedder, "pack", "lay out the rows")
 stamp(torch.cuda.CUDAGraph, "replay", "send them, and launch the first graph")
+stamp(torch.Tensor, "tolist", WAIT)
 steps = defaultdict(list)
-for text in islice(texts, 200):
+for text in islice(texts, CALLS):
     ends.clear()
     last = began = time.perf_counter()
     encoder.encode(text)
-    torch.cuda.synchronize()
-    ends["the card's work, and the wait for it"] = time.perf_counter()
+    ends["return"] = time.perf_counter()
     for label, end in ends.items():
         steps[label].append(end - last)
         last = end
     steps["the whole call"].append(last - began)
-for label, times in steps.items():
-    print(f"{statistics.median(times[-100:]) * 1e6:7.0f} us  {label}")
+host = {label: statistics.median(times[-CALLS // 3 :]) * 1e6 for label, times in steps.items()}
+for label in (*ends, "the whole call"):
+    print(f"{host[label]:7.0f} us  {label}")
 
-launches, gaps = defaultdict(list), 0.0
 with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
     for text in islice(texts, CALLS):
         encoder.encode(text)
-        torch.cuda.synchronize()
-events = [event for event in profile.events() if event.device_type == DeviceType.CUDA]
-reached = 0.0
-for event in sorted(events, key=lambda event: event.time_range.start):
-    begin, end = event.time_range.start, event.time_range.end
-    gaps += begin - reached if 0 < begin - reached < 20 else 0  # longer ones wait for the host
-    launches[event.name[:70]].append(max(end - max(begin, reached), 0))
+events = profile.profiler.kineto_results.events()
+on_card = [
+    (e.start_ns(), e.end_ns(), e.name()) for e in events if e.device_type() == DeviceType.CUDA
+]
+calls, reached = [defaultdict(float)], 0
+for begin, end, name in sorted(on_card):  # where two overlap, the time is the earlier one's
+    call = calls[-1]
+    if call and 0 < begin - reached <= LONGEST_GAP:
+        call["between kernels"] += begin - reached
+    call[name[:70]] += max(end - max(begin, reached), 0)
     reached = max(reached, end)
+    if "DtoH" in name:  # the check for NaN, which ends a call
+        calls.append(defaultdict(float))
+counted = calls[-1 - CALLS // 3 : -1]
+times = {name: statistics.median(call[name] for call in counted) / 1e3 for name in list(counted[0])}
+times["not accounted for"] = host[WAIT] - sum(times.values())
 print("on the card:")
-for name, times in sorted(launches.items(), key=lambda item: -sum(item[1])):
-    print(f"{sum(times) / CALLS:7.0f} us  {len(times) / CALLS:.0f} x {name}")
-print(f"{gaps / CALLS:7.0f} us  between kernels")
+for name, took in sorted(times.items(), key=lambda item: -item[1]):
+    print(f"{took:7.0f} us  {name}")

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from flux2_te.model import torch_ops
-from flux2_te.model.forward import Ops, Residual
+from flux2_te.model.forward import Ops, Residual, attention_block, mlp_block
 from flux2_te.model.fp8 import quantize_rows
 from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows, lay_out
 from flux2_te.model.torch_ops import TorchOps
-from flux2_te.model.weights import DTYPES, Layer
+from flux2_te.model.weights import DTYPES, Layer, Matrix
 from flux2_te.runtime.engine import Engine
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
     def add(name: str, field: str) -> Case:
         h = random(getattr(layer, field).weight.shape[1])
 
-        def call(ops: Ops, total: Tensor, layer: Layer) -> Tensor:
+        def call(ops: Any, total: Tensor, layer: Layer) -> Tensor:
             x = Residual(total)
             ops.add_product(x, h, getattr(layer, field))
             return ops.read(x, None)
@@ -73,6 +73,21 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
             kept[start + some : start + all_rows, config.q_width :] = 0
         return kept
 
+    def block(name: str, run: Callable[..., None], *matrices: Matrix) -> Case:
+        def call(ops: Ops, total: Tensor, layer: Layer) -> Tensor:
+            run(ops, x := Residual(total), layer)
+            ops.tap(x, None, out := torch.empty_like(total))
+            return out
+
+        moved = sum(matrix.weight.nbytes for matrix in matrices)
+        return Case(name, random(hidden), partial(call, few), partial(call, oracle), 0, moved)
+
+    if (few := engine.ops.for_rows(count)) is not engine.ops:  # its kernels only run together
+        attend = partial(attention_block, rotary=rotary, rows=rows)
+        return [
+            block("attention block", attend, layer.qkv, layer.attention_out),
+            block("MLP block", mlp_block, layer.gate_up, layer.down),
+        ]
     qkv = random(config.q_width + 2 * config.kv_width)
     pairs = sum(k * (k + 1) // 2 + (n - k) * k for _, n, k, *_ in spans)
     cases = [

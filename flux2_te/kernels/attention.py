@@ -17,7 +17,7 @@ from torch import Tensor
 
 from flux2_te.config.shapes import Config
 from flux2_te.kernels.activation import fp8_scale
-from flux2_te.kernels.card import Card
+from flux2_te.kernels.overlap import admit_next, launch_options, wait
 from flux2_te.kernels.rotary import SPAN, head_constants, load_pairs, load_rotated
 from flux2_te.model.forward import Quantized
 from flux2_te.model.fp8 import FP8
@@ -49,6 +49,8 @@ def attention_kernel(
     INTERLEAVED: tl.constexpr,
     SLOTS: tl.constexpr,
     KEYS: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     GROUP: tl.constexpr = HEADS // KV_HEADS
     HEAD: tl.constexpr = 2 * HALF
@@ -59,6 +61,8 @@ def attention_kernel(
     start, count, keys = tl.load(span).to(tl.int64), tl.load(span + 1), tl.load(span + 2)
     shared, rewind, unseen = tl.load(span + 3), tl.load(span + 4), tl.load(span + 5)
     first = (tiles - 1 - tile % tiles) * SLOTS  # late rows see the most keys, so they start first
+    wait(OVERLAP)  # the table is older than the kernel before
+    admit_next(OVERLAP)
     if first < count * GROUP:
         slots = first + tl.arange(0, SLOTS)  # a slot is one query head of one row
         rows = slots // GROUP
@@ -66,9 +70,12 @@ def attention_kernel(
         heads = (kv_head * GROUP + slots % GROUP) * HEAD
         valid = rows < count
         queries = qkv + start * STRIDE + (rows * STRIDE + heads)
-        qa, qb = load_rotated(
-            queries, positions, valid, gain, cos, sin, eps, HALF, BLOCK_HALF, INTERLEAVED
-        )
+        if cos is None:
+            qa, qb = load_pairs(queries[:, None], 1, 0, valid[:, None], HALF, BLOCK_HALF, False)
+        else:
+            qa, qb = load_rotated(
+                queries, positions, valid, gain, cos, sin, eps, HALF, BLOCK_HALF, INTERLEAVED
+            )
         qa, qb = qa.to(qkv.dtype.element_ty), qb.to(qkv.dtype.element_ty)
         widen = 1.0
         if out_scales is not None:
@@ -88,8 +95,9 @@ def attention_kernel(
         for block in range(0, shared + tl.minimum(keys, (first + SLOTS - 1) // GROUP + 1), KEYS):
             j = block + tl.arange(0, KEYS)
             own = qkv + (start - shared) * STRIDE + (j * STRIDE + HEADS * HEAD)
-            k = tl.where(j < shared, prefix + j * (2 * KV_HEADS * HEAD), own)[:, None]
-            k += kv_head * HEAD
+            k = tl.where(j < shared, prefix + j * (2 * KV_HEADS * HEAD), own)
+            # Triton 3.9 loses the alignment in `where`, and would load each element by itself.
+            k = tl.multiple_of(k, ALIGNMENT)[:, None] + kv_head * HEAD
             is_key = j[:, None] < shared + keys
             ka, kb = load_pairs(k, 1, 0, is_key, HALF, BLOCK_HALF, INTERLEAVED)
             v = tl.load(k + KV_HEADS * HEAD + whole, is_key & (whole < HEAD), 0.0)
@@ -113,33 +121,34 @@ class AttentionTile:
     slots: int
     keys: int
     stages: int
+    warps: int = 4
 
 
-def tiles_for(head_bytes: int) -> tuple[AttentionTile, AttentionTile]:
-    """For few programs, and for many. Each fits the 99 KiB of the smallest cards.
-
-    Few programs wait on latency, which longer steps cut. Many gain more from sharing an SM.
-    """
+def _tile_for(head_bytes: int) -> AttentionTile:
+    """Each fits the 99 KiB of the smallest cards, and lets programs share a multiprocessor."""
     if head_bytes <= 256:
-        return AttentionTile(slots=64, keys=64, stages=2), AttentionTile(64, keys=32, stages=2)
-    return (AttentionTile(slots=32, keys=16, stages=1),) * 2
+        return AttentionTile(slots=64, keys=32, stages=2)
+    return AttentionTile(slots=32, keys=16, stages=1)
 
 
 def attention(
     qkv: Tensor,
     gain: Tensor | None,
-    rotary: Rotary,
+    rotary: Rotary | None,
     rows: Rows,
     config: Config,
-    card: Card,
     tile: AttentionTile | None = None,
     prefix: Prefix | None = None,
     peaks: Tensor | None = None,
+    overlaps: bool = False,
 ) -> Tensor | Quantized:
-    """[rows, heads * head size], from raw queries and rotated keys. With V's `peaks` it is FP8."""
-    if tile is None:
-        few, many = tiles_for(config.head_size * qkv.element_size())
-        tile = few if len(qkv) * config.heads <= 2 * few.slots * card.multiprocessors else many
+    """[rows, heads * head size], from rotated keys, and raw queries if there is a `rotary`.
+
+    With V's `peaks` it is FP8.
+    """
+    head_bytes = config.head_size * qkv.element_size()
+    tile = tile or _tile_for(head_bytes)
+    kept = prefix.keys_and_values if prefix else qkv
     out = qkv.new_empty(len(qkv), config.q_width, dtype=qkv.dtype if peaks is None else FP8)
     scales = None if peaks is None else peaks.new_empty(len(qkv))
     tiles = triton.cdiv(rows.longest * config.heads // config.kv_heads, tile.slots)
@@ -148,19 +157,21 @@ def attention(
         out,
         scales,
         peaks,
-        prefix.keys_and_values if prefix else qkv,
+        kept,
         None if peaks is None else prefix.peak if prefix else peaks,
         rows.device_spans,
         gain,
-        rotary.cos,
-        rotary.sin,
+        *((rotary.cos, rotary.sin) if rotary else (None, None)),
         config.eps,
         math.log2(math.e) / math.sqrt(config.head_size),
         tiles,
         0 if peaks is None else peaks.shape[1],
         SLOTS=tile.slots,
         KEYS=tile.keys,
+        ALIGNMENT=math.gcd(16, head_bytes, qkv.data_ptr(), kept.data_ptr()),
         num_stages=tile.stages,
+        num_warps=tile.warps,
         **head_constants(config),
+        **launch_options(overlaps),
     )
     return out if scales is None else Quantized(out, scales)

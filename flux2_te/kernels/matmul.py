@@ -113,9 +113,9 @@ def suits(matrix: Matrix, card: Card) -> bool:
     return card.hopper and weight.element_size() <= 2 and not any(n % 16 for n in weight.shape)
 
 
-def fills_card(rows: int, matrix: Matrix, tile: Tile, card: Card) -> bool:
+def fills_card(rows: int, matrix: Matrix, card: Card) -> bool:
     """With fewer tiles than two for each multiprocessor, cuBLAS's odd tile sizes win."""
-    tiles = triton.cdiv(rows, KEY_BLOCK) * triton.cdiv(len(matrix.weight), tile.width)
+    tiles = triton.cdiv(rows, KEY_BLOCK) * triton.cdiv(len(matrix.weight), WIDE.width)
     return tiles >= 2 * card.multiprocessors
 
 
@@ -182,22 +182,17 @@ def qkv_matmul(
 
 
 def add_matmul(x: Tensor, x_scales: Tensor | None, matrix: Matrix, out: Tensor, card: Card) -> None:
-    columns = range(triton.cdiv(out.shape[1], NARROW.width))
-    _launch(x, x_scales, matrix, out, NARROW, card, columns, add=True)
+    columns = range(triton.cdiv(out.shape[1], WIDE.width))
+    _launch(x, x_scales, matrix, out, WIDE, card, columns, add=True)
 
 
 def gated_columns(rows: int, width: int, card: Card) -> dict[Tile, range]:
-    """Wide tiles, but for a last wave that would leave half the card idle: that goes narrow.
-
-    Up to two whole waves before it go narrow too, which costs less than a second launch.
-    """
+    """Wide tiles, but for a last wave that would leave half the card idle: that goes narrow."""
     blocks, wide = triton.cdiv(rows, KEY_BLOCK), triton.cdiv(width, WIDE.width // 2)
     waves = blocks * wide // card.multiprocessors
     whole = waves * card.multiprocessors // blocks
     if 2 * blocks * (wide - whole) > card.multiprocessors or whole == wide:
         whole = wide
-    elif waves <= 2:
-        whole = 0
     narrow = range(2 * whole, triton.cdiv(width, NARROW.width // 2))
     return {GATED_WIDE: range(whole), NARROW: narrow}
 

@@ -12,6 +12,8 @@ from flux2_te.kernels.activation import gated_activation, scaled
 from flux2_te.kernels.attention import attention
 from flux2_te.kernels.card import Card
 from flux2_te.kernels.rotary import rotate_keys
+from flux2_te.kernels.thin_matmul import SIDE
+from flux2_te.kernels.thin_ops import ThinOps
 from flux2_te.model.forward import Quantized, Residual, Unscaled
 from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows
@@ -26,9 +28,12 @@ class Bounded(NamedTuple):
 
 
 class TritonOps:
-    def __init__(self, config: Config, device: torch.device, card: Card) -> None:
-        self.config, self.card = config, card
-        self._one = torch.ones((), dtype=torch.float32, device=device)
+    def __init__(self, config: Config, example: Layer, card: Card) -> None:
+        self.config, self.card, self.thin = config, card, ThinOps.of(config, example, card)
+        self._one = example.mlp_gain.new_ones((), dtype=torch.float32)
+
+    def for_rows(self, count: int) -> "TritonOps | ThinOps":
+        return self.thin if self.thin and count <= SIDE else self
 
     def operand(
         self, x: Residual, gain: Tensor | None, matrix: Matrix
@@ -51,7 +56,7 @@ class TritonOps:
         matrix, card = layer.qkv, self.card
         h, scales = self.operand(x, layer.attention_gain, matrix)
         if matmul.suits(matrix, card) and (
-            scales is not None or matmul.fills_card(len(h), matrix, matmul.WIDE, card)
+            scales is not None or matmul.fills_card(len(h), matrix, card)
         ):
             qkv = x.total.new_empty(len(h), len(matrix.weight))
             matmul.qkv_matmul(h, scales, matrix, qkv, self.config.q_width, rows, card)
@@ -64,9 +69,7 @@ class TritonOps:
         self, qkv: Tensor | Bounded, layer: Layer, rotary: Rotary, rows: Rows
     ) -> Tensor | Quantized:
         qkv, peaks = qkv if isinstance(qkv, Bounded) else (qkv, None)
-        return attention(
-            qkv, layer.q_gain, rotary, rows, self.config, self.card, None, layer.prefix, peaks
-        )
+        return attention(qkv, layer.q_gain, rotary, rows, self.config, None, layer.prefix, peaks)
 
     def gate(self, x: Residual, layer: Layer) -> Tensor | Quantized:
         h, scales = self.operand(x, layer.mlp_gain, layer.gate_up)
@@ -80,7 +83,7 @@ class TritonOps:
         h, scales = h if isinstance(h, Quantized) else self.operand(Residual(h), None, matrix)
         if scales is None and matrix.bias is None:
             total.addmm_(h, matrix.weight.T)
-        elif matmul.suits(matrix, card) and matmul.fills_card(len(h), matrix, matmul.NARROW, card):
+        elif matmul.suits(matrix, card) and matmul.fills_card(len(h), matrix, card):
             matmul.add_matmul(h, scales, matrix, total, card)
         elif isinstance(product := self.cublas(h, scales, matrix), Unscaled):
             x.pending = product
@@ -91,3 +94,6 @@ class TritonOps:
         if gain is None:
             return norm.settle(x)
         return norm.rms_norm(x, gain, self.config.eps)
+
+    def tap(self, x: Residual, gain: Tensor | None, out: Tensor) -> None:
+        out.copy_(self.read(x, gain))

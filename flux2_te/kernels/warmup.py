@@ -13,10 +13,12 @@ import torch
 from flux2_te.config.shapes import Config
 from flux2_te.kernels import matmul
 from flux2_te.kernels.activation import gated_activation, scaled
-from flux2_te.kernels.attention import attention, tiles_for
+from flux2_te.kernels.attention import attention
 from flux2_te.kernels.card import card_of
 from flux2_te.kernels.ops import TritonOps
 from flux2_te.kernels.rotary import rotate_keys
+from flux2_te.kernels.thin_matmul import SIDE
+from flux2_te.kernels.thin_ops import ThinOps
 from flux2_te.model.forward import Residual, Unscaled
 from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows, Span
@@ -41,9 +43,8 @@ def every_launch(ops: TritonOps, rotary: Rotary, layer: Layer) -> list[Callable[
         partial(ops.read, Residual(x), gain),
         partial(rotate_keys, qkv, layer.k_gain, rotary, rows, config, fp8),
     ]
-    for tile in set(tiles_for(config.head_size * qkv.element_size())):
-        attend = partial(attention, qkv, layer.q_gain, rotary, rows, config, card, tile)
-        calls.append(partial(attend, peaks=None if scales is None else scales[None]))
+    peaks = None if scales is None else scales[None]
+    calls.append(partial(attention, qkv, layer.q_gain, rotary, rows, config, peaks=peaks))
     for matrix, gated in ((layer.qkv, False), (layer.gate_up, True)):
         if not matmul.suits(matrix, card):
             values = row(len(matrix.weight))
@@ -75,10 +76,31 @@ def every_launch(ops: TritonOps, rotary: Rotary, layer: Layer) -> list[Callable[
     return calls
 
 
-def ready_ops(config: Config, rotary: Rotary, layer: Layer) -> TritonOps:
+def every_thin_launch(ops: ThinOps, rotary: Rotary, layer: Layer) -> list[Callable[[], object]]:
+    config, gain = ops.config, layer.mlp_gain
+    rows = Rows.on(gain.device, [Span(0, 1, 1)])
+
+    def row(width: int = config.hidden) -> torch.Tensor:
+        return gain.new_empty(1, width)
+
+    def added(final_gain: torch.Tensor | None) -> None:
+        ops.add_product(x := Residual(row()), gain.new_empty(SIDE, config.mlp_width), layer.down)
+        ops.tap(x, final_gain, row())
+
+    return [
+        partial(ops.qkv, Residual(row()), layer, rotary, rows),
+        partial(ops.attend, row(len(layer.qkv.weight)), layer, rotary, rows),
+        partial(ops.gate, Residual(row()), layer),
+        partial(added, gain),
+        partial(added, None),
+    ]
+
+
+def ready_ops(config: Config, rotary: Rotary, layer: Layer, fewest_rows: int) -> TritonOps:
     device = rotary.cos.device
-    ops = TritonOps(config, device, card_of(device))
-    variants = (config, device, ops.card, layer.qkv.weight.dtype)
+    ops = TritonOps(config, layer, card_of(device))
+    thin = ops.for_rows(fewest_rows)
+    variants = (config, device, ops.card, layer.qkv.weight.dtype, thin is ops)
     if device.type != "cuda" or variants in _readied:  # the interpreter compiles nothing
         return ops
 
@@ -88,6 +110,7 @@ def ready_ops(config: Config, rotary: Rotary, layer: Layer) -> TritonOps:
             call()
 
     calls = every_launch(ops, rotary, layer)
+    calls += every_thin_launch(thin, rotary, layer) if isinstance(thin, ThinOps) else []
     torch.cuda.current_stream(device).synchronize()
     launch(calls[0])  # alone, since Triton sets itself up in its first launch
     with ThreadPoolExecutor(len(calls)) as pool:

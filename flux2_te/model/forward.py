@@ -31,7 +31,7 @@ class Residual:
     """The residual stream. Ops may leave an addition pending, to fuse it with the next norm."""
 
     total: Tensor  # [rows, hidden], updated in place
-    pending: Unscaled | None = None
+    pending: Unscaled | Tensor | None = None  # a tensor is [parts, rows, hidden], to be summed
 
 
 # What one op of a backend hands to its next.
@@ -40,11 +40,14 @@ Operand = TypeVar("Operand")
 
 
 class Ops(Protocol[Projected, Operand]):
+    def for_rows(self, count: int) -> "Ops":
+        """These ops, or others that are faster for that many rows."""
+
     def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Projected:
         """Norm, then Q, K and V side by side. Only keys need K and V; K has its norm and rotary."""
 
     def attend(self, qkv: Projected, layer: Layer, rotary: Rotary, rows: Rows) -> Operand:
-        """Q's norm and rotary, then attention."""
+        """Q's norm and rotary, if `qkv` left them, then attention."""
 
     def gate(self, x: Residual, layer: Layer) -> Operand:
         """Norm, then act(gate) * up."""
@@ -52,8 +55,8 @@ class Ops(Protocol[Projected, Operand]):
     def add_product(self, x: Residual, h: Operand, matrix: Matrix) -> None:
         """x += h @ weight.T + bias."""
 
-    def read(self, x: Residual, gain: Tensor | None) -> Tensor:
-        """The stream's value, under RMSNorm if there is a gain."""
+    def tap(self, x: Residual, gain: Tensor | None, out: Tensor) -> None:
+        """Writes the stream's value, under RMSNorm if there is a gain."""
 
 
 def attention_block(ops: Ops, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> None:
@@ -81,11 +84,11 @@ def forward(
 
     `final_gain` is given only where the last tap is the model's depth. `embedded` is overwritten.
     """
-    x = Residual(embedded)
+    x, ops = Residual(embedded), ops.for_rows(len(embedded))
 
     def tap(depth: int) -> None:
         for slot in (slot for slot, wanted in enumerate(taps) if wanted == depth):
-            out[:, slot] = ops.read(x, final_gain if depth == max(taps) else None)
+            ops.tap(x, final_gain if depth == max(taps) else None, out[:, slot])
 
     tap(0)
     for depth, layer in enumerate(layers, 1):

@@ -1,6 +1,7 @@
 """The ops in plain torch: the path for every device without Triton, and the kernels' oracle.
 
-Norms, rotary and the activation compute in fp32 and round once, as the kernels do.
+Norms, rotary and the activation compute in fp32 and round once, as the kernels do. Only bf16's
+activation on a CPU rounds twice, as in transformers.
 """
 
 from collections.abc import Callable
@@ -29,6 +30,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     """In fp32, whatever `x` is."""
+    if x.is_cpu:  # where torch's own makes three temporaries
+        norms = torch.linalg.vector_norm(x := x.float(), dim=-1, keepdim=True)
+        return (x * (norms.square_() / len(gain) + eps).rsqrt_()).mul_(gain.float())
     return F.rms_norm(x.float(), gain.shape, gain.float(), eps)
 
 
@@ -36,7 +40,8 @@ def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> 
     half = x.shape[-1] // 2
     pairing, axis = ((half, 2), -1) if interleaved else ((2, half), -2)
     (a, b), cos, sin = x.float().unflatten(-1, pairing).unbind(axis), cos.float(), sin.float()
-    return torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2).to(x.dtype)
+    turned = (a * cos).addcmul_(b, sin, value=-1), (b * cos).addcmul_(a, sin)
+    return torch.stack(turned, axis).flatten(-2).to(x.dtype)
 
 
 def rotate(
@@ -50,16 +55,13 @@ def rotate(
 
 def gated_activation(gate_up: Tensor, activation: str) -> Tensor:
     gates, ups = gate_up.chunk(2, -1)
-    return _gated(gates, ups, activation)
+    return gated(gates, ups, activation)
 
 
-def _gated(gates: Tensor, ups: Tensor, activation: str) -> Tensor:
-    if gates.device.type != "cpu" or gates.dtype == torch.float32:
-        return ACTIVATIONS[activation](gates.float()).mul_(ups).to(ups.dtype)
-    out, step = torch.empty_like(ups), max(2**20 // ups.shape[-1], 1)  # fp32 copies stay in cache
-    for gate, up, part in zip(*(each.split(step) for each in (gates, ups, out)), strict=True):
-        part.copy_(ACTIVATIONS[activation](gate.float()).mul_(up.float()))
-    return out
+def gated(gates: Tensor, ups: Tensor, activation: str) -> Tensor:
+    if gates.is_cpu and gates.dtype == torch.bfloat16:  # fp32 copies would cost a tenth of a layer
+        return ACTIVATIONS[activation](gates).mul_(ups)
+    return ACTIVATIONS[activation](gates.float()).mul_(ups).to(ups.dtype)
 
 
 def feed_forward(
@@ -82,6 +84,9 @@ def project(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
 class TorchOps:
     config: Config
     wide_stream: bool = False  # the residual stream is fp32, which halves bf16's error
+
+    def for_rows(self, count: int) -> "TorchOps":
+        return self
 
     def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
         config, dtype, q_width = self.config, layer.mlp_gain.dtype, self.config.q_width
@@ -132,7 +137,7 @@ class TorchOps:
         h, dtype = rms_norm(x.total, layer.mlp_gain, self.config.eps), layer.mlp_gain.dtype
         if isinstance(layer.gate_up, Stacked):
             gates, ups = map(partial(F.linear, h.to(dtype)), layer.gate_up.pieces())
-            return _gated(gates, ups, self.config.activation)
+            return gated(gates, ups, self.config.activation)
         return gated_activation(project(h, layer.gate_up, dtype), self.config.activation)
 
     def add_product(self, x: Residual, h: Tensor, matrix: Matrix) -> None:
@@ -143,3 +148,6 @@ class TorchOps:
     def read(self, x: Residual, gain: Tensor | None) -> Tensor:
         total = x.total
         return total if gain is None else rms_norm(total, gain, self.config.eps).to(total.dtype)
+
+    def tap(self, x: Residual, gain: Tensor | None, out: Tensor) -> None:
+        out.copy_(self.read(x, gain))

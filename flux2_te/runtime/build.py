@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from flux2_te.errors import log
+from flux2_te.model.amx_ops import AmxOps
 from flux2_te.model.forward import Ops
 from flux2_te.model.known_rows import step
 from flux2_te.model.rotary import layer_tables
@@ -36,12 +37,16 @@ def _follow(spec: Spec, plan: Plan, kept: Kept) -> Engine:
 def _load(spec: Spec, plan: Plan, kept: Kept) -> Engine:
     with loading_weights(spec.config, spec.tensors, max(spec.taps), plan, kept) as weights:
         rotaries = layer_tables(spec.config, spec.tokenize.limit, plan.device)
-        ops: Ops = TorchOps(spec.config, wide_stream=True)
+        amx = (plan.device, plan.precision) == (
+            "cpu",
+            "bf16",
+        ) and torch.cpu._is_amx_tile_supported()
+        ops: Ops = (AmxOps if amx else TorchOps)(spec.config, wide_stream=True)
         if plan.backend == "triton":
             with trying_triton():
                 from flux2_te.kernels.warmup import ready_ops
 
-                ops = ready_ops(spec.config, rotaries[0], weights.example)
+                ops = ready_ops(spec.config, rotaries[0], weights.example, 1 + spec.layout(1).pads)
         if plan.device.startswith("cuda") and not kept.known:
             # CUDA loads each of torch's kernels at its first use, which can pass meanwhile.
             x = rotaries[0].cos.new_zeros(1 + len(spec.tokenize.prefix), spec.config.hidden)

@@ -19,5 +19,8 @@ def trying_triton() -> Iterator[None]:
     except (torch.OutOfMemoryError, Flux2TEError):
         raise
     except Exception as error:  # whatever a broken Triton, compiler or cache folder raises
-        cause = str(error).strip().rpartition("\n")[2][:200] or type(error).__name__
+        root: BaseException = error
+        while root.__cause__:  # a compiler's outer errors end in a caret under a line of source
+            root = root.__cause__
+        cause = str(root).strip().rpartition("\n")[2][:200] or type(root).__name__
         raise TritonFailed(cause) from None

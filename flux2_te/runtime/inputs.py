@@ -21,6 +21,9 @@ from flux2_te.planning.plan import Plan
 from flux2_te.spec import Spec
 
 INLINE_BYTES = 2**16  # a larger copy from unpinned memory can wait for the card's earlier work
+_SHORT = 256  # rows, which few captions pass; attention launches programs for the bound
+
+_Arranged = tuple[list[Span], list[Layout], int, int, "array[int]"]
 
 
 class Batch(NamedTuple):
@@ -53,6 +56,7 @@ class Embedder:
         self._stride = self._limit * spec.recipe.has_fixed_rows(self._limit)
         self._usual = spec.usual_tokens
         self._places: dict[int, int] = {}
+        self._lone: dict[object, _Arranged] = {}  # the card idles while one prompt is laid out
         self._table = table if isinstance(table, Table) else None
         if isinstance(table, Table):
             needed = max(plan.batch_size * self._usual, self._limit) + len(self._prefix) + 1
@@ -75,21 +79,30 @@ class Embedder:
     def _placed(self, ids: Sequence[int]) -> "array[int]":
         return array("i", list(map(self._places.__getitem__, ids)) if self._table else ids)
 
+    def _arrange(self, counts: Sequence[int], shared: Sequence[int]) -> _Arranged:
+        layouts = list(map(self._layout, counts))
+        spans = lay_out(layouts, shared, self._stride)
+        rows, longest = self._stride * len(spans), self._stride
+        if not rows:
+            rows, longest = spans[-1].start + spans[-1].rows, max(span.rows for span in spans)
+            rows = rounded_rows(rows) if self._cuda else rows  # with no graph too: same bits
+            bounds = (n for n in (_SHORT, self._usual) if longest <= n <= self._usual)
+            longest = min(rows, next(bounds, 0) or rounded_rows(longest))
+        return spans, layouts, rows, longest, describe(spans, rows)
+
     def pack(self, prompts: Sequence[Sequence[int]]) -> Batch:
         if self._table:
             self._send_vectors(self._table, {self._pad_id}.union(self._prefix, *prompts))
-        layouts = [self._layout(len(ids)) for ids in prompts]
-        spans = lay_out(layouts, [_in_common(self._prefix, ids) for ids in prompts], self._stride)
-        rows = self._stride * len(spans)
-        if not rows:
-            rows = spans[-1].start + spans[-1].rows
-            rows = rounded_rows(rows) if self._cuda else rows  # with no graph too: same bits
+        key = tuple(map(len, prompts)), tuple([_in_common(self._prefix, ids) for ids in prompts])
+        if (arranged := self._lone.get(key)) is None:
+            arranged = self._arrange(*key)
+            if len(prompts) == 1 and len(prompts[0]) <= _SHORT:
+                self._lone[key] = arranged
+        spans, layouts, rows, longest, table = arranged
         places = self._placed([self._pad_id]) * rows
         for span, ids in zip(spans, prompts, strict=True):
             places[span.start : span.start + span.keys] = self._placed(ids[span.shared :])
-        longest = max(span.rows for span in spans)
-        longest = min(rows, self._usual if longest <= self._usual else rounded_rows(longest))
-        packed = torch.frombuffer(describe(spans, rows) + places, dtype=torch.int32)
+        packed = torch.frombuffer(table + places, dtype=torch.int32)
         return Batch(spans, layouts, rows, longest, packed)
 
     def known_vectors(self) -> Tensor:

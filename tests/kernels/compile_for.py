@@ -19,7 +19,7 @@ from flux2_te.kernels.mlp import mlp
 from flux2_te.kernels.ops import TritonOps
 from flux2_te.kernels.strided_rotary import strided_rotary
 from flux2_te.kernels.unpack import unpack
-from flux2_te.kernels.warmup import every_launch
+from flux2_te.kernels.warmup import every_launch, every_thin_launch
 from flux2_te.model.rotary import layer_tables
 from flux2_te.runtime.loading import blank_layer
 
@@ -42,6 +42,8 @@ def compile_only(function, grid):
     def launch(*arguments, **options):
         kernel = function.run(*arguments, grid=grid, warmup=True, **options)
         assert kernel.asm["cubin"]
+        if kernel.name == "attention_kernel":
+            assert "ld.global.b16" not in kernel.asm["ptx"], "K and V load an element at a time"
         shared[kernel.name] = max(shared.get(kernel.name, 0), kernel.metadata.shared)
 
     return launch
@@ -56,8 +58,9 @@ largest_heads = replace(largest_heads, activation="gelu", interleaved=True)
 more = {80: [], 89: [SHAPES["dev"]], 90: [SHAPES["dev"], largest_heads]}
 for config in (SHAPES["klein-4b"], *more.get(card.capability, [largest_heads])):
     for precision in ("bf16", "fp32", "fp8")[: 3 if card.capability >= 89 else 2]:
-        ops, rotary = TritonOps(config, CPU, card), layer_tables(config, 8, CPU)[0]
-        for call in every_launch(ops, rotary, blank_layer(config, precision, CPU)):
+        layer, rotary = blank_layer(config, precision, CPU), layer_tables(config, 8, CPU)[0]
+        calls = every_launch(ops := TritonOps(config, layer, card), rotary, layer)
+        for call in calls + (every_thin_launch(ops.thin, rotary, layer) if ops.thin else []):
             call()
 x, table = torch.zeros(2, 8, 4, 128, dtype=torch.bfloat16), torch.zeros(8, 1, 64)
 for interleaved in (True, False):

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 
 from flux2_te.checkpoint.synthetic import SHAPES
-from flux2_te.kernels.attention import attention, tiles_for
+from flux2_te.kernels.attention import attention
 from flux2_te.kernels.rotary import rotate_keys
 from flux2_te.model.rotary import layer_tables
 from flux2_te.model.rows import Rows, Span
 from flux2_te.model.weights import Prefix
-from tests.kernels.devices import CARD, DEVICE, HALF, assert_rows_close, has_fp8, has_loops, randn
+from tests.kernels.devices import DEVICE, HALF, assert_rows_close, has_fp8, has_loops, randn
 
 
 def expected_for(qkv, keys, gains, config):
@@ -57,14 +57,12 @@ def test_ragged_prompts(dtype, heads, kv_heads, head_size, normed):
     rows, rotary, before = Rows.on(DEVICE, spans), layer_tables(config, 130, DEVICE)[0], qkv.clone()
 
     rotate_keys(qkv, gains[1], rotary, rows, config)
-    tiles = set(tiles_for(head_size * dtype.itemsize))
-    outs = [attention(qkv, gains[0], rotary, rows, config, CARD, tile) for tile in tiles]
+    out = attention(qkv, gains[0], rotary, rows, config)
 
     for start, count, keys, *_ in spans:
         k, mixed = expected_for(before[start : start + count], keys, gains, config)
         assert_rows_close(qkv[start : start + keys, config.q_width :][:, : config.kv_width], k)
-        for out in outs:
-            assert_rows_close(out[start : start + count], mixed)
+        assert_rows_close(out[start : start + count], mixed)
 
 
 @pytest.mark.gpu
@@ -81,8 +79,8 @@ def test_fp8_results_are_scaled_by_their_own_prompts_values():
         layer_tables(config, 602, DEVICE)[0],
     )
     peaks = rotate_keys(qkv, None, rotary, rows, config, with_peaks=True)
-    plain = attention(qkv, None, rotary, rows, config, CARD, None, prefix).float()
-    codes, scales = attention(qkv, None, rotary, rows, config, CARD, None, prefix, peaks)
+    plain = attention(qkv, None, rotary, rows, config, None, prefix).float()
+    codes, scales = attention(qkv, None, rotary, rows, config, None, prefix, peaks)
     expected = torch.cat([qkv[589, -1].float().repeat(600), prefix.peak.repeat(50)]) / 448
     torch.testing.assert_close(scales, expected)
     assert ((codes.float() * scales[:, None] - plain).norm(dim=1) <= plain.norm(dim=1) / 16).all()

@@ -15,8 +15,9 @@ def test_kernels_compile_within_the_cards_shared_memory(capability):
     shared = json.loads(run.stdout.splitlines()[-1])
     kernels = {"norm_kernel", "rotate_keys_kernel", "attention_kernel", "activation_kernel"}
     kernels |= {"strided_rotary_kernel", "unpack_kernel"}
-    assert shared.keys() == kernels | (
-        {"matmul_kernel", "activated_matmul_kernel", "align_kernel"} if capability == 90 else set()
-    )
+    if capability == 90:
+        kernels |= {"matmul_kernel", "activated_matmul_kernel", "align_kernel"}
+        kernels |= {"thin_qkv_kernel", "thin_parts_kernel", "thin_gate_kernel"}
+    assert shared.keys() == kernels
     assert shared["attention_kernel"] > 32 * 1024  # far less if pointers count as unaligned
     assert max(shared.values()) <= limit, shared

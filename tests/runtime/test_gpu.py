@@ -108,6 +108,27 @@ def test_no_length_or_batch_compiles_anew_and_graphs_wait_for_a_repeat(
     assert compiled == []
 
 
+def test_few_rows_give_the_same_bits_overlapped_or_not_and_compile_nothing(data, monkeypatch):
+    import triton
+
+    need(10)
+    flags = {"recipe": "z-image", "batch_size": 2}
+    engine, streamed = two_layers(data, **flags), two_layers(data, max_memory=650 * 2**20, **flags)
+    if not (thin := engine.ops.thin):
+        pytest.skip("needs Hopper")
+    assert streamed.plan.streamed_layers
+    batches = [[" cat" * n, *["a fox"] * (n % 3 == 0)] for n in range(0, 300, 2)]
+    compiled = []
+    hook = lambda **details: compiled.append(details["repr"])  # noqa: E731
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)
+    runs = [[Encoder(e).encode(b).prompt_embeds for b in batches] for e in (engine, streamed)]
+    assert compiled == [] and len(engine.graphs) > 4
+    engine.ops.thin, engine.graphs = replace(thin, overlaps=False), None
+    for batch, *results in zip(batches, *runs, strict=True):
+        expected = Encoder(engine).encode(batch).prompt_embeds
+        assert all(torch.equal(result, expected) for result in results)
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 @pytest.mark.parametrize("hopper", [True, False])
 def test_offsets_past_32_bits(data, monkeypatch, precision, hopper):
@@ -203,6 +224,9 @@ def test_out_of_memory_halves_the_batches_of_a_job_and_of_a_call(data, caplog):
     prompts = [f"{n} foxes" + " and a cat" * n for n in range(50)]
     expected = Encoder(engine).encode(prompts).prompt_embeds.cpu()
     engine.release_scratch()
+    ballast, reserved = [], torch.cuda.memory_reserved()
+    while torch.cuda.memory_reserved() == reserved:  # earlier tests leave gaps in what is reserved
+        ballast.append(torch.empty(2**21, dtype=torch.uint8, device="cuda"))
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 4e8) / total)
     try:

@@ -25,7 +25,7 @@ KINDS = [files.Type[name] for name in ("Q8_0", "Q4_K", "Q5_1", "Q6_K", "F16", "Q
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
     """Its layers differ in size, and some tensors have no kernel."""
-    model = ref.random_model(**files.SIZES | {"num_hidden_layers": 5})
+    model = ref.random_model(**files.SIZES | {"num_hidden_layers": 5, "head_dim": 128})
     path = tmp_path_factory.mktemp("mixed") / "m.gguf"
     return files.write(path, model, "qwen3", byte_tokenizer(), KINDS)
 
@@ -62,7 +62,7 @@ def test_staying_packed_changes_no_bit(mixed, monkeypatch, precision, streamed):
     if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("FP8 needs sm_89")
     flags = {"layers": (2, 5), "precision": precision, "batch_size": 2, "max_length": 128}
-    prompts, plan = [f"fox {n}" for n in range(6)], Spec.plan
+    prompts, plan = [f"fox {n}" for n in range(7)], Spec.plan  # the last batch has few rows
     with monkeypatch.context() as patch:
         patch.setattr("flux2_te.runtime.placement.decoded_by_kernels", lambda tensors, *_: tensors)
         expected = Encoder.load(mixed, **flags).encode(prompts).prompt_embeds

@@ -14,7 +14,7 @@ from tests.runtime import pretend
 @pytest.fixture
 def broken_triton(monkeypatch):
     def fail(*_):
-        raise RuntimeError("no compiler")
+        raise RuntimeError("at 1:0:\nkernel()\n^") from OSError("no compiler")
 
     monkeypatch.setattr("flux2_te.kernels.warmup.ready_ops", fail)
     return pretend.card(monkeypatch, 180 * 2**20)
