@@ -1,15 +1,15 @@
-"""A shorter way through Qwen's tokenizer for plain ASCII text, with the same ids.
+"""A shorter way through Qwen's tokenizer for text that is nearly all ASCII, with the same ids.
 
 `tokenizers` tracks offsets through every stage, which costs a tenth of a prompt's time on an H100.
 On printable ASCII, NFC changes nothing and the split pattern needs no Unicode classes, so `re` can
-cut the words, and the tokenizer's own model encodes each. Any other text or tokenizer is declined.
+cut the words, and the tokenizer's own model encodes each. A few other words go the long way. Any
+other text or tokenizer is declined.
 """
 
 import json
 import re
-from collections.abc import Callable
-from functools import reduce
-from operator import iadd
+from array import array
+from struct import Struct
 from typing import Any
 
 from tokenizers import Tokenizer, models
@@ -22,8 +22,11 @@ _ASCII_SPLIT = QWEN_SPLIT.replace(r"\p{L}\p{N}", "A-Za-z0-9").replace(r"\p{N}", 
 # The commonest case goes first, which is quicker and matches the same.
 _WORD = re.compile(rf" ?\p{{L}}+|{_ASCII_SPLIT}".replace(r"\p{L}", "[A-Za-z]"), re.ASCII)
 _PLAIN = bytes([10, *range(32, 127)])
-_BYTE_LEVEL = str.maketrans(" \n", "ĠĊ")  # other printable ASCII stands for itself
-_KEPT_WORDS, _LONGEST_KEPT = 2**15, 16  # under 90 MB in all, whatever the text is
+_KEPT_WORDS, _LONGEST_KEPT = 2**16, 24  # under 20 MB in all, whatever the text is
+_MOST_OTHER_BYTES = 24  # as in a few curly quotes or accents
+_packed = Struct("i").pack
+# klein's tokenizer.json. Its merges reach every token, so a word that is one can be looked up.
+KLEINS = "aeb13307a71acd8fe81861d94ad54ab689df773318809eed3cbe794b4492dae4"
 
 
 def added_tokens(tokenizer: Any) -> dict[int, Any]:
@@ -49,53 +52,56 @@ def _is_qwens(tokenizer: Tokenizer) -> bool:
                 and _settings(tokenizer.normalizer) in ({}, {"type": "NFC"})
                 and isinstance(tokenizer.model, models.BPE)
                 and not any(t.lstrip or t.rstrip or t.single_word or t.normalized for t in added)
+                and not any(" " in t.content or "\0" in t.content for t in added)
             )
     return False
 
 
-class _Kept(dict[str, list[int]]):
-    """Texts' ids. A lookup that hits runs no Python."""
+class _Kept(dict[str, bytes]):
+    """Pieces' ids as int32s, which lie closer in memory than lists. A hit runs no Python."""
 
-    def __init__(self, find: Callable[[str], list[int]]) -> None:
-        self._find = find
+    def __init__(self, tokenizer: Tokenizer, added: dict[str, bytes], whole_words: bool) -> None:
+        super().__init__(added)
+        self._added, self._encode, self._merge = added, tokenizer.encode, tokenizer.model.tokenize
+        self._whole = tokenizer.model.token_to_id if whole_words else dict[str, int]().get
 
-    def __missing__(self, text: str) -> list[int]:
-        ids = self._find(text)
+    def _word(self, word: str) -> bytes:
+        word = word.replace(" ", "Ġ").replace("\n", "Ċ")  # other printable ASCII stands for itself
+        if (whole := self._whole(word)) is not None:
+            return _packed(whole)
+        return b"".join([_packed(token.id) for token in self._merge(word)])
+
+    def __missing__(self, piece: str) -> bytes:
+        if not piece.isascii():
+            ids = b"".join(map(_packed, self._encode(piece, add_special_tokens=False).ids))
+        elif piece.removeprefix(" ").isalpha() or len(words := _WORD.findall(piece)) == 1:
+            ids = self._word(piece)
+        else:
+            ids = b"".join(map(self.__getitem__, words))
         if len(self) >= _KEPT_WORDS:
             self.clear()
-        if len(text) <= _LONGEST_KEPT:
-            self[text] = ids
+            self.update(self._added)
+        if len(piece) <= _LONGEST_KEPT:
+            self[piece] = ids
         return ids
 
 
 class AsciiWords:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._added = {t.content: i for i, t in added_tokens(tokenizer).items()}
-        longest_first = sorted(self._added, key=len, reverse=True)
+    def __init__(self, tokenizer: Tokenizer, sha256: str = "") -> None:
+        added = {t.content: _packed(i) for i, t in added_tokens(tokenizer).items()}
+        longest_first = sorted(added, key=len, reverse=True)
         self._marker = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
-        self._applies = bool(self._added) and _is_qwens(tokenizer)
-        if not self._applies:
-            return
-        tokenize = tokenizer.model.tokenize
-        self._words = words = _Kept(lambda w: [t.id for t in tokenize(w.translate(_BYTE_LEVEL))])
-
-        def split(text: str) -> list[int]:
-            return reduce(iadd, map(words.__getitem__, _WORD.findall(text)), [])
-
-        self._starts, self._after_space = _Kept(split), _Kept(lambda text: split(f" {text}"))
+        self._applies = bool(added) and _is_qwens(tokenizer)
+        if self._applies:
+            self._kept = _Kept(tokenizer, added, sha256 == KLEINS)
 
     def encode(self, text: str) -> list[int] | None:
         """The ids, or None where this way does not apply."""
-        if not (self._applies and text.isascii()) or text.encode().translate(None, _PLAIN):
-            return None
+        others = text.encode().translate(None, _PLAIN) if self._applies else b"\0"
+        if others and (len(others) > _MOST_OTHER_BYTES or not others.decode().isprintable()):
+            return None  # which leaves no white space but spaces and line breaks
         # No word reaches back over a lone space, and cutting there is far quicker than the pattern.
-        lone_spaces = not ("  " in text or " \n" in text or "\n " in text)
-        ids, parts = [], iter(self._marker.split(text))
-        for part in parts:
-            if part:
-                start, *rest = part.split(" ") if lone_spaces else (part,)
-                ids += self._starts[start]
-                reduce(iadd, map(self._after_space.__getitem__, rest), ids)
-            if marker := next(parts, None):
-                ids.append(self._added[marker])
-        return ids
+        if not ("  " in text or " \n" in text or "\n " in text):
+            text = text.replace(" ", "\0 ")
+        pieces = "\0".join(self._marker.split(text)).split("\0")
+        return array("i", b"".join(map(self._kept.__getitem__, pieces))).tolist()

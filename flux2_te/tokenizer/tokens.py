@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, warn
-from flux2_te.tokenizer.ascii_words import AsciiWords, added_tokens
+from flux2_te.tokenizer.ascii_words import KLEINS, AsciiWords, added_tokens
 
 NO_IMAGES = "prompts with images are not implemented: they need the vision tower"
 
@@ -71,7 +71,7 @@ class PromptTokenizer:
         self.origin, self._recipe, self._config = origin, recipe, config
         self.sha256 = hashlib.sha256(definition).hexdigest()
         self._check_fit()
-        self._words = AsciiWords(self._tokenizer)
+        self._words = AsciiWords(self._tokenizer, self.sha256)
         (self.pad_id,) = self._ids(recipe.pad_token)
         self._frame(length, recipe)
 
@@ -132,7 +132,8 @@ class PromptTokenizer:
         tokens = []
         for prompt, ids in zip(prompts, found, strict=True):
             assert ids
-            self._check_id(max(ids))  # a vocabulary with gaps passes the check of its size
+            if self.sha256 != KLEINS:  # a vocabulary with gaps passes the check of its size
+                self._check_id(max(ids))
             long, end = len(ids) > self.limit, self.kept_end
             tokens.append(
                 Tokens(prompt, ids[: self.limit - len(end)] + end if long else ids, len(ids))

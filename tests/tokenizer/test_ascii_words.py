@@ -1,5 +1,6 @@
 """The short way against `tokenizers` itself."""
 
+import hashlib
 import json
 import random
 import tracemalloc
@@ -9,7 +10,7 @@ from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
 from flux2_te.checkpoint.synthetic import byte_tokenizer
 from flux2_te.config.recipes import KLEIN
-from flux2_te.tokenizer.ascii_words import QWEN_SPLIT, AsciiWords
+from flux2_te.tokenizer.ascii_words import KLEINS, QWEN_SPLIT, AsciiWords
 from flux2_te.tokenizer.definition import byte_level_bpe
 
 
@@ -19,7 +20,7 @@ def tokenizer(data):
 
 
 def test_seeded_text_gets_the_same_ids(tokenizer):
-    rng, words = random.Random(0), AsciiWords(tokenizer)
+    rng, words = random.Random(0), AsciiWords(tokenizer, KLEINS)
     awkward = [
         " ",
         "  ",
@@ -40,6 +41,14 @@ def test_seeded_text_gets_the_same_ids(tokenizer):
     assert list(map(words.encode, texts)) == [e.ids for e in tokenizer.encode_batch(texts)]
 
 
+def test_a_few_other_characters_get_the_same_ids(tokenizer):
+    rng, words = random.Random(1), AsciiWords(tokenizer, KLEINS)
+    others = [*"é’“—狐🦊\u017f\u0301\u0338\u212a\u0663½\u1100\u1161", "e\u0301"]  # noqa: RUF001
+    pieces = [*others, *"ae1'.>\n", *[" "] * 6, "'s", "<think>", " fox"]
+    texts = ["".join(rng.choices(pieces, k=rng.randint(1, 6))) for _ in range(20_000)]
+    assert list(map(words.encode, texts)) == [e.ids for e in tokenizer.encode_batch(texts)]
+
+
 def test_real_captions_get_the_same_ids(tokenizer, data):
     with (data / "prompts/dpg-bench.jsonl").open(encoding="utf-8") as file:
         texts = [json.loads(line)["prompt"] for line in file]
@@ -50,8 +59,25 @@ def test_real_captions_get_the_same_ids(tokenizer, data):
     assert ours == [e.ids for e in tokenizer.encode_batch(texts)]
 
 
+def test_kleins_merges_reach_every_token(tokenizer, data):
+    definition = (data / "qwen3-tokenizer/tokenizer.json").read_bytes()
+    assert hashlib.sha256(definition).hexdigest() == KLEINS
+    model, vocabulary = tokenizer.model, tokenizer.get_vocab(False)
+    assert all([t.id for t in model.tokenize(word)] == [i] for word, i in vocabulary.items())
+    assert max(vocabulary.values()) == len(vocabulary) - 1
+
+
+@pytest.mark.parametrize("added", ["<s>", "b a"])
+def test_another_tokenizers_words_are_merged_and_its_added_tokens_stay_whole(added):
+    ids = {word: i for i, word in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"])}
+    tokenizer = Tokenizer.from_buffer(byte_level_bpe(ids, [], [added], QWEN_SPLIT))
+    expected = tokenizer.encode("ab,b a").ids if added == "<s>" else None
+    assert AsciiWords(tokenizer).encode("ab,b a") == expected
+
+
 def test_other_text_and_other_tokenizers_are_declined(tokenizer):
-    assert [AsciiWords(tokenizer).encode(text) for text in ("é", "a\tb", "\x7f")] == [None] * 3
+    declined = "é" * 13, "a\tb", "\x7f", "a\xa0 b", "\0"
+    assert [AsciiWords(tokenizer).encode(text) for text in declined] == [None] * 5
     tokenizer.normalizer = normalizers.Lowercase()
     assert AsciiWords(tokenizer).encode("A") is None
     assert AsciiWords(Tokenizer.from_buffer(byte_tokenizer())).encode("a") is None
