@@ -11,6 +11,7 @@ from flux2_te.spec import Spec
 from flux2_te.version import VERSION
 
 FORMAT_VERSION = "1"
+_ZEROS = memoryview(bytes(2**20))  # all padding is views of this, and so takes no memory
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,8 @@ class Contents:
 
     def padded(self, data: memoryview) -> list[bytes | memoryview]:
         """One prompt's bytes, as they lie among the others'."""
-        missing = self.prompt_bytes - len(data)
-        return [data, bytes(missing)] if missing else [data]
+        whole, rest = divmod(self.prompt_bytes - len(data), len(_ZEROS))
+        return [data, *[_ZEROS] * whole, *[_ZEROS[:rest]] * bool(rest)]
 
     @property
     def prompt_bytes(self) -> int:

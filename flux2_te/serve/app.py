@@ -3,12 +3,12 @@
 import asyncio
 import hmac
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
@@ -19,11 +19,12 @@ from flux2_te.outputs.formats import FORMATS
 from flux2_te.serve.batcher import Batcher, Busy
 from flux2_te.serve.connections import Connections
 from flux2_te.serve.identity import Identity, offered_dtypes
-from flux2_te.serve.replies import CHUNK_BYTES, Pieces, converted, torch_bytes
+from flux2_te.serve.replies import Pieces, converted, torch_bytes
 from flux2_te.spec import Spec
 from flux2_te.tokenizer.tokens import check_prompt
 
 _BODY_SECONDS = 30
+_QUICK_CHARACTERS = 2000  # are tokenized in less time than a hop to a thread takes
 
 
 async def _read_body(request: Request) -> bytes:
@@ -57,28 +58,27 @@ async def _read_prompts(request: Request, most: int) -> list[str]:
 
 async def _tokenized(tokenize: Callable[[list[str]], list[Any]], prompts: list[str]) -> list[Any]:
     try:
+        if sum(map(len, prompts)) + len(prompts) <= _QUICK_CHARACTERS:
+            return tokenize(prompts)
         return await asyncio.to_thread(tokenize, prompts)
     except Flux2TEError as error:
         raise HTTPException(422, str(error)) from None
 
 
-async def _in_chunks(parts: Pieces) -> AsyncIterator[bytes | memoryview]:
-    for number in range(len(parts)):
-        for first in range(0, len(parts[number]), CHUNK_BYTES):
-            yield parts[number][first : first + CHUNK_BYTES]
-
-
-class _Reply(StreamingResponse):
+class _Reply(Response):
     """Its memory is let go when it ends, and not when garbage is next collected."""
 
     def __init__(self, parts: Pieces, held: ExitStack, headers: dict[str, str], kind: str) -> None:
-        super().__init__(_in_chunks(parts), headers=headers, media_type=kind)
-        self._held = held
+        super().__init__(headers=headers, media_type=kind)
+        self._parts, self._held = parts, held
         held.callback(parts.clear)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._held:
-            await super().__call__(scope, receive, send)
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            for part in self._parts:
+                await send({"type": "http.response.body", "body": part, "more_body": True})
+            await send({"type": "http.response.body"})
 
 
 def make_app(
@@ -159,8 +159,7 @@ def make_app(
             if SAFETENSORS in request.headers.get("accept", "").lower():
                 kind, parts = SAFETENSORS, [*FORMATS["safetensors"].preamble(contents), *parts]
             else:
-                kind = "application/octet-stream"
-                parts = await asyncio.to_thread(torch_bytes, contents, parts)
+                kind, parts = "application/octet-stream", torch_bytes(contents, parts)
             headers = {
                 "Content-Length": str(sum(map(len, parts))),
                 "X-Token-Counts": ",".join(map(str, counts)),

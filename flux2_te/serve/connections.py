@@ -11,6 +11,8 @@ from typing import Any
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
+from flux2_te.serve.sending import Bypassed
+
 MOST_HELD_BYTES = 2**29
 PATIENCE_SECONDS = 30.0  # for a connection that sends no request, or takes no byte
 SHORT_PATIENCE_SECONDS = 2.0  # for the second, while others wait for its room or the service ends
@@ -71,7 +73,7 @@ class Connections:
 
         class Watched(AutoHTTPProtocol):  # type: ignore[valid-type, misc]
             def connection_made(self, transport: Any) -> None:
-                super().connection_made(transport)
+                super().connection_made(transport := Bypassed(transport))
                 self._peer = (transport.get_extra_info("peername") or ())[:2]
                 outer._open[self._peer] = self._watched = _Connection(transport)
                 self._look_later()
@@ -99,9 +101,15 @@ class Connections:
                 connection.moved = time.monotonic()
                 connection.replying_since = connection.replying_since or connection.moved
 
+            async def in_pieces(message: Any) -> None:
+                if not (message.get("more_body") and connection.transport):
+                    return await noting(message)
+                async for piece in connection.transport.pieces(message["body"]):
+                    await noting({**message, "body": piece})
+
             connection.requests += 1
             try:
-                await app(scope, receive, noting)
+                await app(scope, receive, in_pieces)
             finally:
                 connection.requests -= 1
                 connection.replying_since = None

@@ -1,13 +1,15 @@
 """Embeddings' bytes as the body of a reply."""
 
+import math
+from functools import lru_cache
 from typing import BinaryIO, cast
+
+import numpy as np
 
 from flux2_te.errors import Flux2TEError
 from flux2_te.outputs.contents import Contents
 
 Pieces = list[bytes | memoryview]
-
-CHUNK_BYTES = 2**20  # a reply goes out in pieces, which the event loop need not copy
 
 
 def converted(data: memoryview, old: str, new: str) -> memoryview:
@@ -21,30 +23,38 @@ def converted(data: memoryview, old: str, new: str) -> memoryview:
     return values.view(torch.uint8).numpy().data
 
 
-class _Pieces(list[bytes | memoryview]):
-    """A file for torch.save that keeps a reference to the embeddings, where BytesIO would copy."""
+class _Frame:
+    """A file for torch.save that keeps what comes before the tensor's bytes, and what follows."""
 
-    def __init__(self, data: memoryview) -> None:
-        self._data = data
+    def __init__(self, address: int) -> None:
+        self._address, self.parts = address, [b""]
 
     def write(self, piece: memoryview) -> None:
-        is_data = len(piece) == len(self._data) > CHUNK_BYTES  # nothing else in it is that large
-        self.append(self._data if is_data else bytes(piece))
+        if np.frombuffer(piece, np.uint8).ctypes.data == self._address:
+            self.parts.append(b"")
+        else:
+            self.parts[-1] += piece
 
     def flush(self) -> None:
         pass
 
 
-def torch_bytes(contents: Contents, results: Pieces) -> Pieces:
-    """From these bytes alone: saving a view of the batch would hand over the other clients' too."""
+@lru_cache(1024)
+def _torch_frame(dtype: str, shape: tuple[int, ...]) -> list[bytes]:
+    """It serves for any values, since torch.load does not check the archive's checksums."""
     import torch
 
     from flux2_te.model.weights import DTYPES
 
-    data = memoryview(results[0] if len(results) == 1 else bytearray().join(results))
-    pieces = _Pieces(data)
-    if hasattr(torch.serialization, "set_crc32_options"):  # torch 2.6
-        torch.serialization.set_crc32_options(False)  # torch.load does not check it
-    embeds = torch.frombuffer(data, dtype=DTYPES[contents.dtype]).view(contents.shape)
-    torch.save(embeds, cast(BinaryIO, pieces))
-    return list(pieces)
+    if hasattr(torch.serialization, "set_crc32_options"):  # torch 2.6; the tensor is then not read
+        torch.serialization.set_crc32_options(False)
+    zeros = np.zeros(math.prod(shape) * DTYPES[dtype].itemsize, np.uint8)  # no page is touched
+    blank = torch.frombuffer(zeros, dtype=DTYPES[dtype]).view(shape)
+    torch.save(blank, cast(BinaryIO, frame := _Frame(blank.data_ptr())))
+    return frame.parts
+
+
+def torch_bytes(contents: Contents, results: Pieces) -> Pieces:
+    """What torch.save would write for them as one tensor. They are not copied."""
+    before, after = _torch_frame(contents.dtype, contents.shape)
+    return [before, *results, after]

@@ -66,6 +66,7 @@ def run_service(
         settings = uvicorn.Config(
             connections.around(make_app(spec, batcher, connections, api_key)),
             http=connections.protocol(),
+            loop="asyncio",  # uvloop holds writes back, which keeps `Bypassed` from its threads
             access_log=False,
             log_level="warning",
             limit_concurrency=_MOST_CONNECTIONS,

@@ -7,6 +7,7 @@ import signal
 import socket
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -193,6 +194,24 @@ def test_a_large_reply_is_what_torch_loads(count):
     pieces = torch_bytes(SimpleNamespace(dtype="bf16", shape=embeds.shape), results)
     torch.serialization.set_crc32_options(checksums)
     assert torch.equal(torch.load(io.BytesIO(b"".join(pieces)), weights_only=True), embeds)
+
+
+def test_a_replys_padding_takes_no_memory():
+    from flux2_te.config.options import Options
+    from flux2_te.outputs.contents import Contents
+    from flux2_te.serve.replies import torch_bytes
+    from flux2_te.spec import resolve
+
+    spec = resolve(Options("tiny-vl", recipe="flux3", dtype="fp32"))
+    contents, short = Contents(spec, ["a"] * 4, [1, 1, 1, 8000]), memoryview(b"\1" * 80 * 2048)
+    torch_bytes(contents, [])
+    tracemalloc.start()
+    pieces = torch_bytes(contents, [part for _ in range(4) for part in contents.padded(short)])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    embeds = torch.load(io.BytesIO(b"".join(pieces)))
+    assert peak < 2**20 and embeds.shape == (4, 8000, 512)
+    assert embeds[:, :80].all() and not embeds[:, 80:].any()
 
 
 def test_an_idle_service_unloads_and_the_next_request_loads_it_again():

@@ -1,6 +1,10 @@
 """A real service with its bounds made small, and clients that send or read nothing."""
 
+import hashlib
+import http.client
+import io
 import json
+import random
 import signal
 import socket
 import sys
@@ -8,6 +12,7 @@ import time
 from contextlib import ExitStack, suppress
 
 import psutil
+import torch
 
 from tests.serve.running import call, service, sigterm
 
@@ -15,9 +20,9 @@ WIDE = ("--model", "tiny", "--layers", ",".join("0" * 64), "--dtype", "fp32")  #
 HEAD = b"POST /predict HTTP/1.1\r\nHost: x\r\nX-Dtype: fp32\r\nContent-Length: %d\r\n\r\n"
 
 
-def connect(stack, port, prompt=None):
+def connect(stack, port, prompt=None, buffer=4096):
     link = stack.enter_context(socket.socket())
-    link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, buffer)
     link.settimeout(60)
     link.connect(("127.0.0.1", port))
     if prompt:
@@ -52,6 +57,21 @@ def test_memory_is_flat_with_200_stalled_clients_and_others_are_served():
         if sys.platform != "win32":
             process.send_signal(signal.SIGTERM)
             assert process.wait(60) == 0 and "is dropped" not in process.stderr.read()
+
+
+def test_a_reply_is_whole_however_it_is_read():
+    """Threads and the event loop take turns at sending it, as the client stalls and goes on."""
+    varied = ("--model", "tiny", "--layers", ",".join("01" * 32), "--dtype", "fp32")
+    with service(*varied, key="") as process, ExitStack() as stack:
+        expected = call(process.port, {"prompt": ["a fox", "an owl"]}, **{"X-Dtype": "fp32"}).body
+        assert torch.load(io.BytesIO(expected)).shape == (2, 512, 4096)
+        link = connect(stack, process.port, ["a fox", "an owl"], buffer=2**16)
+        reply, rng, body = http.client.HTTPResponse(link), random.Random(0), b""
+        reply.begin()
+        while chunk := reply.read(rng.randrange(1, 2**22)):
+            body += chunk
+            time.sleep(rng.choice([0, 0.12]))
+    assert hashlib.sha256(body).digest() == hashlib.sha256(expected).digest()
 
 
 def test_connections_that_send_or_read_nothing_are_closed():
