@@ -90,6 +90,15 @@ class Spec:
     def mask(self, token_counts: Sequence[int]) -> NDArray[np.int64]:
         return self.recipe.mask(token_counts, self.tokenize.limit)
 
+    def among_pads(self, rows: int, length: int) -> list[int]:
+        """Where a result's rows lie in a program that adds masked ones, up to `length`."""
+        return [*range(rows - self._kept_end), *range(length - self._kept_end, length)]
+
+    @cached_property
+    def _kept_end(self) -> int:
+        """The rows that follow such padding. They are all that the empty prompt has."""
+        return self.row_counts(self.tokenize.count([""]))[0] if self.recipe.keeps_after else 0
+
     @property
     def config(self) -> Config:
         return self.checkpoint.config
@@ -137,6 +146,21 @@ def open_checkpoint(model: str) -> Checkpoint:
     if path.suffix.lower() in (".bin", ".pt", ".pth", ".ckpt", ".pkl"):
         raise Flux2TEError(f"{path} is a pickle, which is never loaded; use .safetensors or .gguf")
     return GgufFile(path) if path.suffix.lower() == ".gguf" else SingleFile(path)
+
+
+def recipe_name(options: Options) -> str:
+    """For what must know it early. No tokenizer and no weights are opened."""
+    if options.recipe:
+        return options.recipe
+    if is_url(options.model_name):
+        return Service(options.model_name).recipe.name
+    with naming_read_errors():
+        return _own_recipe(open_checkpoint(options.model_name)).name
+
+
+def _own_recipe(checkpoint: Checkpoint) -> Recipe:
+    pipeline = str(checkpoint.pipeline().get("_class_name") or "")
+    return choose_recipe(checkpoint.config.family, pipeline)
 
 
 def _served(options: Options) -> Spec:
@@ -206,10 +230,7 @@ def _usual_taps(recipe: Recipe, checkpoint: Checkpoint) -> tuple[int, ...]:
 
 def settle_recipe(options: Options, checkpoint: Checkpoint) -> Recipe:
     config, name = checkpoint.config, options.recipe
-    if name is None:
-        recipe = choose_recipe(config.family, str(checkpoint.pipeline().get("_class_name") or ""))
-    else:
-        recipe = RECIPES[name]
+    recipe = _own_recipe(checkpoint) if name is None else RECIPES[name]
     check_trunk(recipe, config, checkpoint.name)
     taps, length = options.layers or _usual_taps(recipe, checkpoint), options.length_for(recipe)
     recipe = padded_on(options.pad_side, recipe)

@@ -91,9 +91,11 @@ def load_tokenizer(folder):
 def diffusers_embeds(model, tokenizer, prompts, taps=(9, 18, 27), length=512):
     from diffusers import Flux2KleinPipeline
 
-    return Flux2KleinPipeline._get_qwen3_prompt_embeds(
-        model, tokenizer, prompts, max_sequence_length=length, hidden_states_layers=taps
-    )
+    # Nothing reads the logits, which take gigabytes with a real vocabulary.
+    with model.lm_head.register_forward_pre_hook(lambda _, rows: rows[0][:, :1]):
+        return Flux2KleinPipeline._get_qwen3_prompt_embeds(
+            model, tokenizer, prompts, max_sequence_length=length, hidden_states_layers=taps
+        )
 
 
 def image_model_parts(width, halvings=0):

@@ -109,7 +109,9 @@ class Clip(_Limited):
     def tokenize(self, text: str, return_word_ids: bool = False, **others: object) -> _Text:
         check_prompt(text, "the prompt")
         for name in (name for name, value in others.items() if value not in (None, [], {})):
-            raise Unsupported(f"flux2-te's CLIP takes no {name}. {_INSTEAD}")
+            for_images = name == "llama_template" and "<|vision_" in str(others[name])
+            what = "prompts with images" if for_images else name
+            raise Unsupported(f"flux2-te's CLIP takes no {what}. {_INSTEAD}")
         if found := re.search(_UNSUPPORTED[self._recent.holder.spec.recipe.name], text):
             raise Flux2TEError(
                 f"flux2-te cannot follow ComfyUI's meaning of {found[0]!r} in a prompt. "

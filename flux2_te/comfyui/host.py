@@ -25,7 +25,7 @@ def weight_path(name: str) -> str:
 
     if (path := folder_paths.get_full_path("text_encoders", name)) is None:
         raise Flux2TEError(
-            f"{name!r} is not in ComfyUI's models/text_encoders. Put a klein or dev text encoder "
+            f"{name!r} is not in ComfyUI's models/text_encoders. Put the text encoder "
             "there, or give service_url"
         )
     return str(path)

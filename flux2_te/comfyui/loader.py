@@ -75,7 +75,7 @@ def _local(clip_name: str, precision: str, gpu_memory: str, recipe: str | None) 
 
 class Flux2TELoader:
     CATEGORY = "model/loaders"
-    DESCRIPTION = "Load CLIP for FLUX.2 klein and dev, which leaves the GPU to the image model."
+    DESCRIPTION = "Load CLIP for FLUX.2, Z-Image and Krea 2, which leaves the GPU to the model."
     FUNCTION = "load_clip"
     RETURN_TYPES = ("CLIP",)
 

@@ -116,7 +116,7 @@ def encode(
 
     written: list[Path | None]
     if trainer_config:
-        export = inputs.trainers_export(trainer_config, format, output, arch)
+        export = inputs.trainers_export(trainer_config, options, format, output, arch)
         if export.arch and options.model is None and not os.environ.get("FLUX2_TE_MODEL"):
             job = replace(job, options=replace(options, model=export.arch))
         encode_export(job, export)

@@ -3,8 +3,10 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
+from flux2_te.config.options import Options
 from flux2_te.errors import Flux2TEError
 from flux2_te.exports.ai_toolkit import AI_TOOLKIT
 from flux2_te.exports.tool import Tool
@@ -12,6 +14,7 @@ from flux2_te.jobs.export import Export
 from flux2_te.prompts.prompt import ARGUMENT, Prompt, from_source
 from flux2_te.prompts.read import read_prompts, read_several
 from flux2_te.prompts.text import caption_ending
+from flux2_te.spec import recipe_name
 from flux2_te.tokenizer.tokens import check_prompt
 from flux2_te.trainers.read import read_trainer_config
 
@@ -71,14 +74,19 @@ class Inputs:
         return Export(tool, {Path(output or f): self._read_one(f, tool) for f in self.files}, arch)
 
     def trainers_export(
-        self, config: Path, format: str | None, output: str | None, arch: str | None
+        self,
+        config: Path,
+        options: Options,
+        format: str | None,
+        output: str | None,
+        arch: str | None,
     ) -> Export:
         if self.prompt is not None:
             raise Flux2TEError("give either one PROMPT or --trainer-config")
         self._refuse_table_flags(
             "--trainer-config, whose captions are read as the trainer reads them"
         )
-        setup = read_trainer_config(config, output)
+        setup = read_trainer_config(config, output, cache(lambda: arch or recipe_name(options)))
         setup.check_flags(format, arch, self.files, output, self.caption_ext, self.trigger)
         if setup.arch:
             return Export(setup.tool, setup.caches, setup.arch, f"{config} trains")

@@ -1,4 +1,4 @@
-"""SimpleTuner: `{MD5 of the caption}-flux2.pt` in its text embeds cache, for all three models."""
+"""SimpleTuner: `{MD5 of the caption}-{model family}.pt` in its text embeds cache."""
 
 import hashlib
 import io
@@ -11,6 +11,11 @@ from flux2_te.prompts.kinds import IMAGES
 from flux2_te.prompts.prompt import Collector, Prompt
 
 DROPOUT = Prompt("", "", "the caption for dropout")
+
+
+def family_of(model: str) -> str:
+    """Its `model_family`, from a recipe or an architecture. FLUX.2's three models share one."""
+    return {"z-image": "z_image", "krea-2": "krea2"}.get(model, "flux2")
 
 
 def read_images(root: Path, ending: str, lead: str = "", whole: bool = False) -> list[Prompt]:
@@ -30,7 +35,7 @@ def place_captions(prompts: list[Prompt], arch: str) -> list[tuple[str, Prompt]]
     for prompt in prompts:
         text = prompt.text.strip()
         digest = hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()
-        placed.setdefault(f"{digest}-flux2.pt", prompt._replace(text=text))
+        placed.setdefault(f"{digest}-{family_of(arch)}.pt", prompt._replace(text=text))
     return list(placed.items())
 
 
@@ -40,9 +45,16 @@ def _serialize(contents: Contents, data: memoryview, arch: str) -> list[bytes | 
     from flux2_te.model.weights import DTYPES
 
     embeds = torch.frombuffer(data, dtype=DTYPES[contents.dtype]).view(contents.shape)
-    mask = contents.spec.mask(contents.token_counts)
+    spec, name = contents.spec, "attention_mask"
+    mask = torch.from_numpy(spec.mask(contents.token_counts))
+    if spec.recipe.varies:  # it batches whole files, and reads no row that the mask hides
+        own, mask = embeds[0], torch.zeros(1, spec.length, dtype=torch.bool)
+        mask[0, spec.among_pads(len(own), spec.length)] = True
+        embeds = own.new_zeros(1, spec.length, spec.width).index_put_((mask,), own)
+    if arch == "krea-2":
+        embeds, name = embeds.unflatten(2, (len(spec.taps), -1)), "attention_masks"
     file = io.BytesIO()
-    torch.save({"prompt_embeds": embeds, "attention_mask": torch.from_numpy(mask)}, file)
+    torch.save({"prompt_embeds": embeds, name: mask}, file)
     return [file.getbuffer()]
 
 
@@ -53,4 +65,6 @@ SIMPLETUNER = Tool(
     _serialize,
     dev_weights=MISTRAL_3_1,
     dev_recipe="dev-simpletuner",
+    others={"z-image": 512, "krea-2": 512},
+    pads=True,
 )

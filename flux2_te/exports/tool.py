@@ -28,3 +28,4 @@ class Tool:
     dev_recipe: str = "dev"
     # The recipes besides FLUX.2's whose files we write, each with the length that it cuts at.
     others: Mapping[str, int] = field(default_factory=dict)
+    pads: bool = False  # every file has the most rows, whatever the recipe

@@ -1,12 +1,12 @@
 """Takes the text encoder's place in a diffusers pipeline.
 
-Each pipeline gets its embeddings from one method. An attribute on the instance hides it, so that
+Each pipeline gets its embeddings from one method or function. Only that is hidden, so that
 lists, repeats and the negative prompt stay the pipeline's own work.
 """
 
 import re
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from flux2_te.config.options import Options, join_taps
+from flux2_te.config.recipes import KREA_2
 from flux2_te.errors import Flux2TEError
+from flux2_te.hosts.blocks import calls, hide, with_blocks
 from flux2_te.hosts.recent import Recent
 from flux2_te.runtime.holder import Holder
 from flux2_te.tokenizer.tokens import NO_IMAGES, check_prompt
@@ -23,12 +25,6 @@ from flux2_te.tokenizer.tokens import NO_IMAGES, check_prompt
 Prompts = str | Sequence[str]
 _WIDTHS = ("joint_attention_dim", "cap_feat_dim", "context_in_dim", "text_hidden_dim")
 _SYSTEM_MESSAGE = re.compile(r"(?s)(?<=\[SYSTEM_PROMPT]).*(?=\[/SYSTEM_PROMPT])")
-
-
-def _with_blocks(part: Any) -> Iterator[Any]:
-    yield part
-    for inner in getattr(part, "sub_blocks", {}).values():
-        yield from _with_blocks(inner)
 
 
 def _check_width(pipe: Any, holder: Holder) -> None:
@@ -55,6 +51,11 @@ class _Embed:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._recent.holder, self._pipe())
+
+    def __deepcopy__(self, copies: dict[int, Any]) -> "_Embed":
+        """`pipe.blocks` copies the blocks alone, and must not take the image model along."""
+        pipe = copies.get(id(self._pipe()))
+        return self if pipe is None else type(self)(self._recent.holder, pipe)
 
     def _rows(
         self,
@@ -129,20 +130,65 @@ class _ZImage(_Embed):
         return [rows.clone() for rows in found]
 
 
-class _Krea2(_Embed):
+class _ZImageOmni(_ZImage):
     def __call__(
-        self, prompt: Prompts, max_sequence_length: int = 512, device: torch.device | None = None
+        self,
+        prompt: Prompts,
+        device: torch.device | None = None,
+        prompt_embeds: list[Any] | None = None,
+        max_sequence_length: int = 512,
+        num_condition_images: int = 0,
+    ) -> list[Any]:
+        """Images split a prompt into several pieces. Without them it is one, and Z-Image's."""
+        if prompt_embeds is not None:
+            return prompt_embeds
+        if num_condition_images:
+            raise Flux2TEError(
+                "prompts with images are not implemented: Omni has another template for them"
+            )
+        return [[rows] for rows in super().__call__(prompt, device, None, max_sequence_length)]
+
+
+class _ZImageBlock(_Embed):
+    def __call__(
+        self,
+        text_encoder: object,
+        tokenizer: object,
+        prompt: Prompts,
+        device: torch.device,
+        max_sequence_length: int = 512,
+    ) -> list[Tensor]:
+        return [rows.clone() for rows in self._rows(prompt, device, max_sequence_length)]
+
+
+class _Krea2Rows(_Embed):
+    def _padded(
+        self, prompt: Prompts, device: Any, length: int, taps: Sequence[int]
     ) -> tuple[Tensor, Tensor]:
         """Masked rows lie between each prompt and the template's end. Here they are zeros."""
-        pipe, length = self._pipe(), max_sequence_length
-        taps, end = pipe.text_encoder_select_layers, pipe.prompt_template_encode_num_suffix_tokens
-        found = self._rows(prompt, device or pipe._execution_device, length, taps)
+        found = self._rows(prompt, device, length, taps)
         embeds = found[0].new_zeros(len(found), length, found[0].shape[1])
         mask = torch.zeros_like(embeds[..., 0], dtype=torch.bool)
         for number, rows in enumerate(found):
-            mask[number, : len(rows) - end] = mask[number, -end:] = True
+            mask[number, self._recent.holder.spec.among_pads(len(rows), length)] = True
             embeds[number, mask[number]] = rows
         return embeds.unflatten(2, (len(taps), -1)), mask
+
+
+class _Krea2(_Krea2Rows):
+    def __call__(
+        self, prompt: Prompts, max_sequence_length: int = 512, device: torch.device | None = None
+    ) -> tuple[Tensor, Tensor]:
+        pipe = self._pipe()
+        device = device or pipe._execution_device
+        return self._padded(prompt, device, max_sequence_length, pipe.text_encoder_select_layers)
+
+
+class _Krea2Block(_Krea2Rows):
+    def __call__(
+        self, components: object, prompt: Prompts, max_sequence_length: int, device: torch.device
+    ) -> tuple[Tensor, Tensor]:
+        return self._padded(prompt, device, max_sequence_length, KREA_2.taps)
 
 
 class _QwenImage(_Embed):
@@ -158,14 +204,23 @@ class _QwenImage(_Embed):
         return pad_sequence(found, batch_first=True), mask, torch.zeros_like(mask, dtype=torch.bool)
 
 
+class _QwenImageBlock(_QwenImage):
+    def __call__(self, *values: Any, **named: Any) -> tuple[Tensor, Tensor, Tensor]:
+        return super().__call__(*values[2:], **named)  # after the encoder and the processor
+
+
 _METHODS: list[tuple[str, str, str, type[_Embed]]] = [  # diffusers' module and method; our recipe
     (r"\.flux2\.", "_get_qwen3_prompt_embeds", "klein", _Flux2),
     (r"\.flux2\.", "_get_mistral_3_small_prompt_embeds", "dev", _Flux2),
     (r"\.flux2\.", "_get_mistral_3_prompt_embeds", "dev", _Flux2),
     (r"\.flux3\.", "_get_qwen3_vl_prompt_embeds", "flux3", _Flux3),
     (r"\.pipeline_z_image(?!_omni)", "_encode_prompt", "z-image", _ZImage),
+    (r"\.pipeline_z_image_omni", "_encode_prompt", "z-image", _ZImageOmni),
+    (r"\.z_image\.encoders", "get_qwen_prompt_embeds", "z-image", _ZImageBlock),
+    (r"\.krea2\.encoders", "_encode_prompt", "krea-2", _Krea2Block),
     (r"\.pipeline_krea2", "get_text_hidden_states", "krea-2", _Krea2),
     (r"\.pipeline_qwenimage21", "_get_qwen_prompt_embeds", "qwen-image-2.1", _QwenImage),
+    (r"\.qwenimage21\.", "get_qwenimage21_prompt_embeds", "qwen-image-2.1", _QwenImageBlock),
 ]
 
 
@@ -173,21 +228,21 @@ def attach(holder: Holder, pipe: Any) -> None:
     kind, recipe = type(pipe).__name__, holder.spec.recipe
     places = [
         (part, method, wanted, embed)
-        for part in _with_blocks(getattr(pipe, "_blocks", pipe))
+        for part in with_blocks(getattr(pipe, "_blocks", pipe))
         for module, method, wanted, embed in _METHODS
-        if hasattr(type(part), method)
-        and any(re.search(module, each.__module__) for each in type(part).__mro__)
+        if any(re.search(module, each.__module__) for each in type(part).__mro__)
+        and calls(part, method)
     ]
     if not places:
         raise Flux2TEError(
             f"attach needs a FLUX.2 pipeline that encodes text, not a {kind}. It also takes "
-            "FLUX.3's, and those of Z-Image, Krea 2 and Qwen-Image 2.1 that are not modular or Omni"
+            "those of Z-Image, FLUX.3, Krea 2 and Qwen-Image 2.1"
         )
     if (wanted := places[0][2]) != recipe.name.removesuffix("-right"):
         raise Flux2TEError(f"a {kind} needs an encoder for {wanted}, and this is for {recipe.name}")
     _check_width(pipe, holder)
     embed = places[0][3](holder, pipe)
     for part, method, *_ in places:
-        setattr(part, method, embed)
+        hide(part, method, embed)
     if hasattr(pipe, "upsample_prompt") and pipe.text_encoder is None:
         pipe.upsample_prompt = _cannot_write_text

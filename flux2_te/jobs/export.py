@@ -110,8 +110,9 @@ def _tasks(caches: list[Cache], tokens: Mapping[str, int]) -> list[Task]:
     ]
 
 
-def _bytes_to_do(spec: Spec, cache: Cache, tokens: Mapping[str, int]) -> int:
-    rows = sum(spec.row_counts([tokens[cache.prompts[name].text] for name in cache.todo]))
+def _bytes_to_do(spec: Spec, tool: Tool, cache: Cache, tokens: Mapping[str, int]) -> int:
+    counts = [tokens[cache.prompts[name].text] for name in cache.todo]
+    rows = len(counts) * spec.length if tool.pads else sum(spec.row_counts(counts))
     row_bytes = spec.width * DTYPE_BYTES[str(spec.options.dtype)] + 8  # with its mask
     return rows * row_bytes + len(cache.todo) * FILE_OVERHEAD
 
@@ -144,7 +145,9 @@ def encode_export(job: Job, export: Export) -> None:
         distinct = list(dict.fromkeys(prompt.text for prompt in prompts))
         tokens = dict(zip(distinct, spec.tokenize.count(distinct), strict=True))
         count = sum(len(cache.todo) for cache in caches)
-        needs = {c.root: max(_bytes_to_do(spec, c, tokens) - c.size(c.stale), 0) for c in caches}
+        needs = {
+            c.root: max(_bytes_to_do(spec, tool, c, tokens) - c.size(c.stale), 0) for c in caches
+        }
         unlisted = [cache.root / name for cache in caches for name in cache.unlisted]
         counts = [tokens[prompt.text] for prompt in prompts]
         survey = Survey(

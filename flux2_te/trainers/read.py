@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -55,11 +56,12 @@ def _load(path: Path) -> Any:
         raise Flux2TEError(f"cannot read {path}: {error}") from None
 
 
-def read_trainer_config(path: Path, output: str | None) -> Setup:
+def read_trainer_config(path: Path, output: str | None, model: Callable[[], str]) -> Setup:
+    """`model` names the recipe or architecture, and is asked only if the config depends on it."""
     with naming_read_errors():
         document = _load(path)
         if isinstance(document, list):
-            setup = read_simpletuner(Section({"backends": document}, path), output)
+            setup = read_simpletuner(Section({"backends": document}, path), output, model)
         elif isinstance(document, dict) and "config" in document:
             setup = read_ai_toolkit(Section(document, path))
         elif isinstance(document, dict) and "datasets" in document:

@@ -2,12 +2,19 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from flux2_te.errors import warn
-from flux2_te.exports.simpletuner import DROPOUT, SIMPLETUNER, place_captions, read_images
+from flux2_te.exports.simpletuner import (
+    DROPOUT,
+    SIMPLETUNER,
+    family_of,
+    place_captions,
+    read_images,
+)
 from flux2_te.prompts.kinds import IMAGES
 from flux2_te.prompts.prompt import Collector, Prompt
 from flux2_te.prompts.sidecars import files_in
@@ -23,8 +30,10 @@ _WITHOUT_CAPTIONS = (
 )
 
 
-def _fill(id: object, text: str) -> str:
-    known = {"id": str(id or ""), "model_family": "flux2"}
+def _fill(id: object, model: Callable[[], str], text: str) -> str:
+    known = {"id": str(id or "")}
+    if "{model_family}" in text:
+        known["model_family"] = family_of(model())
     return re.sub(
         r"\{(env:)?([^{}]+)\}",
         lambda found: os.environ.get(found[2], "") if found[1] else known.get(found[2], found[0]),
@@ -107,9 +116,9 @@ def _has_captions(backend: Section) -> bool:
     return kind not in _WITHOUT_CAPTIONS and not unset
 
 
-def read_simpletuner(config: Section, output: str | None) -> Setup:
+def read_simpletuner(config: Section, output: str | None, model: Callable[[], str]) -> Setup:
     backends = [
-        replace(backend, fill=partial(_fill, backend.values.get("id")))
+        replace(backend, fill=partial(_fill, backend.values.get("id"), model))
         for backend in config.tables("backends")
         if not (backend.get("disabled", bool) or backend.get("disable", bool))
     ]

@@ -103,6 +103,7 @@ class TransformersReference:
         embedded = self._embedded.to(device, DTYPES.get(precision, torch.float32))
         (_, mask, positions, read, dropped), states = self._inputs, [embedded]
         if max(self._taps):
+            self._trunk.rotary_emb.to(device)  # Qwen3-VL's does not follow its input
             with without_cudnn(), _one_layer_at_a_time(self._trunk, self._read, device, precision):
                 states = self._trunk(
                     inputs_embeds=embedded,

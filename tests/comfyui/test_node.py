@@ -133,6 +133,7 @@ def test_a_lora_passes_unless_it_would_change_the_embedding(klein, load_clip):
         (lambda clip: len(copy.copy(clip).tokenize("a")), "tokens cannot be read"),
         (lambda clip: getattr(clip.cond_stage_model, "qwen3_4b", None), "LoRA patches"),
         (lambda clip: clip.tokenize("a", llama_template="{}"), "llama_template"),
+        (lambda clip: clip.tokenize("a", llama_template="<|vision_end|>{}"), "prompts with images"),
         (lambda clip: clip.tokenize("a embedding:style"), "embedding:"),
         (lambda clip: clip.encode_from_tokens({"l": []}), "own tokens"),
     ],

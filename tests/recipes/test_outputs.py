@@ -1,5 +1,6 @@
 """Results of varying length, through every way out."""
 
+import hashlib
 import io
 import json
 from pathlib import Path
@@ -15,6 +16,8 @@ from flux2_te import BatchEncoder, Encoder
 from flux2_te.bench import peers
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import Recipe
+from flux2_te.errors import size_text
+from flux2_te.jobs.run import FILE_OVERHEAD
 from flux2_te.runtime.start import start
 from flux2_te.spec import resolve
 from flux2_te.verify.accuracy import row_errors
@@ -90,6 +93,12 @@ def test_the_service_its_client_and_ray_datas_callable(recipe, cli, monkeypatch)
         served = Encoder.load(process.url).encode(PROMPTS)
         Path("p.json").write_text(json.dumps(PROMPTS))
         cli("encode", "--file", "p.json", "--model", process.url, "-o", "out/", "--dtype", "fp32")
+        images = {"instance_data_dir": ".", "caption_strategy": "instanceprompt"}
+        texts = {"dataset_type": "text_embeds", "cache_dir": "{model_family}"}
+        Path("c.json").write_text(json.dumps([images | {"instance_prompt": "a fox"}, texts]))
+        cli("encode", "--trainer-config", "c.json", "--model", process.url, "--dtype", "fp32")
+    cached = torch.load(f"krea2/{hashlib.md5(b'a fox').hexdigest()}-krea2.pt")
+    torch.testing.assert_close(cached["prompt_embeds"][0, -1].flatten(), rows[0][-1])
     assert reply.headers["X-Row-Counts"] == ",".join(map(str, out.row_counts))
     torch.testing.assert_close(torch.load(io.BytesIO(reply.body)), out.prompt_embeds)
     torch.testing.assert_close(vars(served), vars(out))
@@ -134,7 +143,44 @@ def test_ai_toolkits_config_picks_the_recipe(cli, recipe, arch, name, length):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "tool"), [("flux3", "musubi"), ("z-image", "simpletuner"), ("flux3", "comfyui")]
+    ("recipe", "family", "mask_name"),
+    [("z-image", "z_image", "attention_mask"), ("krea-2", "krea2", "attention_masks")],
+)
+def test_simpletuners_files(cli, made, recipe, family, mask_name):
+    """It stores whole what diffusers' function computes. The model alone names the folder."""
+    case, captions = made(recipe), ["a fox", "x" * 600]
+    images = {"instance_data_dir": ".", "caption_strategy": "instanceprompt"}
+    texts = {"dataset_type": "text_embeds", "cache_dir": "text/{model_family}"}
+    Path("c.json").write_text(json.dumps([images | {"instance_prompt": captions}, texts]))
+    job = ("encode", "--trainer-config", "c.json", "--model", case.folder, "--device", "cpu")
+    job += ("--precision", "fp32", "--dtype", "fp32")
+    planned = cli(*job, "--dry-run").out
+    assert cli(*job).code == 0
+    files = {
+        Path("text", family, f"{hashlib.md5(text.encode()).hexdigest()}-{family}.pt"): text
+        for text in [*captions, ""]
+    }
+    assert set(Path().rglob("*.pt")) == set(files)
+    for path, text in files.items():
+        if recipe == "krea-2":
+            truth, mask = case.pipe.get_text_hidden_states(text)
+        else:
+            (rows,) = case.pipe._encode_prompt(text)
+            mask = torch.arange(512)[None] < len(rows)
+            truth = rows.new_zeros(1, 512, rows.shape[1]).index_put_((mask,), rows)
+        stored = torch.load(path)
+        assert list(stored) == ["prompt_embeds", mask_name]
+        torch.testing.assert_close(stored[mask_name], mask)
+        ours = stored["prompt_embeds"]
+        assert ours.shape == truth.shape and not ours[~mask].any()
+        assert row_errors(ours[mask], truth[mask]).max() <= 1e-3
+    assert size_text(3 * (truth.nbytes + 8 * 512 + FILE_OVERHEAD)) in planned
+    assert "0 written" in cli(*job).err
+
+
+@pytest.mark.parametrize(
+    ("recipe", "tool"),
+    [("flux3", "musubi"), ("qwen-image-2.1", "simpletuner"), ("flux3", "comfyui")],
 )
 def test_a_cache_that_is_not_implemented_is_refused(refused, recipe, tool):
     command = ("encode", "a", "--format", tool, "-o", "out/", *model_flags(recipe))
