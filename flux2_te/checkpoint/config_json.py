@@ -79,7 +79,7 @@ def _refuse_unimplemented(raw: dict[str, Any]) -> None:
         )
     quantization = _section(raw, "quantization_config") or _section(raw, "quantization")
     method, blocks = quantization.get("quant_method"), quantization.get("weight_block_size")
-    four_bits = method == "bitsandbytes" and quantization.get("load_in_4bit")
+    four_bits = method in ("bitsandbytes", None) and quantization.get("load_in_4bit")
     if quantization and not four_bits and (method, blocks) != ("fp8", [128, 128]):
         raise ValueError(
             f"checkpoints quantised with {method or quantization} are not implemented; the kinds "
@@ -98,7 +98,8 @@ def _refuse_unimplemented(raw: dict[str, Any]) -> None:
             raise ValueError("partial_rotary_factor is not implemented")
     if raw.get("hidden_act", "silu") not in tuple(ACTIVATION_NAMES):
         raise ValueError(
-            f"hidden_act {raw['hidden_act']!r} is not implemented; SiLU, GELU and ReLU are"
+            f"hidden_act {raw['hidden_act']!r} is not implemented; "
+            f"the names read are {', '.join(ACTIVATION_NAMES)}"
         )
     if raw.get("is_causal") is False:
         raise ValueError("bidirectional attention is not implemented (is_causal is false)")

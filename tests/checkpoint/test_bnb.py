@@ -44,6 +44,10 @@ def save_in_four_bits(folder, kind, nested, **sizes):
 @pytest.mark.parametrize(("kind", "nested"), [("nf4", True), ("nf4", False), ("fp4", True)])
 def test_a_folder_and_its_file_alone(tmp_path, kind, nested):
     folder = save_in_four_bits(tmp_path, kind, nested, **SIZES)
+    if not nested:  # older files have no quant_method, and transformers goes by load_in_4bit
+        config = json.loads((folder / "config.json").read_text())
+        del config["quantization_config"]["quant_method"]
+        (folder / "config.json").write_text(json.dumps(config))
     decoded = load_in_four_bits(folder).dequantize().requires_grad_(False)
     assert_equals_diffusers(folder, decoded, folder)
     (folder / "config.json").unlink()

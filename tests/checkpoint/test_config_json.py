@@ -44,6 +44,7 @@ def test_the_nested_theta_wins():
         ({"rope_scaling": {FULL: {"rope_theta": 5}}}, "rope scaling"),
         ({"hidden_act": "quick_gelu"}, "hidden_act 'quick_gelu'"),
         ({"hidden_act": "mish"}, "hidden_act 'mish'"),
+        ({"hidden_act": "SiLU"}, "hidden_act 'SiLU'.*read are silu, "),
         ({"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 26}, "window"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"head_dim": 15}, "head_dim"),
