@@ -1,6 +1,7 @@
 """Whole prompts, from text to embeddings, beside the bare matmuls and the peers."""
 
 import itertools
+import random
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
@@ -18,6 +19,7 @@ from flux2_te.runtime.loading import blank_layer, fill_layer
 from flux2_te.verify.accuracy import row_errors
 
 MATMULS, WEIGHT_READ = "bare matmuls", "weight read"
+_WARM_UP = 48  # batches, in which the usual row counts each come twice and get their graph
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,18 @@ class PromptRow:
 
 
 def unseen(texts: Sequence[str]) -> Iterator[str]:
-    """Prompts without end, of which none comes twice. After the first round they are numbered."""
-    numbered = (f"{number}. {text}" for number in itertools.count(1) for text in texts)
-    seen = dict.fromkeys(texts)
-    return itertools.chain(seen, (text for text in numbered if text not in seen))
+    """Prompts without end, of which none comes twice.
+
+    Each round moves one more word to the end, which keeps their lengths. A repeat is numbered.
+    """
+    seen: set[str] = set()
+    for turn in itertools.count():
+        for words in [text.split(" ") for text in dict.fromkeys(texts)]:
+            text = " ".join(words[turn:] + words[:turn])
+            while text in seen:
+                text = f"{len(seen)}. {text}"
+            seen.add(text)
+            yield text
 
 
 def _matrices(engine: Engine) -> list[torch.Tensor]:
@@ -88,11 +98,16 @@ def measure_prompts(
     fixed, layouts = spec.recipe.has_fixed_rows(spec.tokenize.limit), map(spec.layout, counts)
     prompt_rows = round(statistics.mean(layout.tokens + layout.pads for layout in layouts))
     prompt_rows = prompt_rows if fixed else max(prompt_rows - len(spec.tokenize.prefix), 1)
-    streams = defaultdict[str, Iterator[str]](partial(unseen, list(dict.fromkeys(texts))))
+    mixed = list(dict.fromkeys(texts))
+    random.Random(0).shuffle(mixed)  # so that those that are timed have the whole file's lengths
+    streams = defaultdict[str, Iterator[str]](partial(unseen, mixed))
     read = _weight_read(matrices)
     for size in sizes:
         if with_peers and device.type == "cuda" and fixed:
             encoders["compiled"] = peers.compiled_peer(spec, model, tokenizer, size)
+        for engine, name in zip(engines, encoders, strict=False):
+            for _ in range(_WARM_UP if engine.plan.graphs and not fixed else 0):
+                encoders[name](list(itertools.islice(streams[name], size)))
         floors = {MATMULS: _bare_matmuls(matrices, size * prompt_rows), WEIGHT_READ: read}
         rows += _race(encoders, floors, streams, size, device)
     return rows

@@ -32,7 +32,7 @@ def _timings(row: KernelRow | LibraryRow, *peers: float | None) -> list[str]:
 
 
 def print_report(report: Report) -> None:
-    console = Console(markup=False, highlight=False, emoji=False, width=100)
+    console = Console(markup=False, highlight=False, emoji=False, width=200)  # no row wraps
     console.print(f"{report.model} on {report.device}, {report.backend} backend")
     console.print(f"prompts: {report.prompts}, median {report.median_tokens:g} tokens")
     for precision, rows in report.kernels.items():

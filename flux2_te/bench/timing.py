@@ -1,5 +1,6 @@
 """Timing that is fair to every contender: warmed up, interleaved, and reported as medians."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -40,16 +41,17 @@ def race(
 ) -> dict[Key, float]:
     """The median seconds of one call of each, by the wall clock, until the device has finished.
 
-    Contenders take turns, so that a card that heats up slows them all alike. A turn is long enough
-    for the card to settle at that work's own clock rate, and its first half is not counted.
+    Contenders take turns, so that a card that heats up slows them all alike. A turn's first half is
+    not counted, and the order changes, since the power that one draws lowers the next one's clock.
     """
     times: dict[Key, list[float]] = {key: [] for key in contenders}
     for work in contenders.values():
         for _ in range(3 if device.type == "cuda" else 1):  # to compile, and to capture graphs
             work()
     synchronize(device)
+    order = random.Random(0)
     for _ in range(rounds):
-        for key, work in contenders.items():
+        for key, work in order.sample(list(contenders.items()), len(contenders)):
             turn: list[float] = []
             while not turn or sum(turn) < turn_seconds:
                 began = time.perf_counter()

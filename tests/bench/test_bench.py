@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,10 @@ import torch
 
 from flux2_te.bench.cases import Case
 from flux2_te.bench.kernels import Ceilings, measure_kernel
-from flux2_te.bench.library import Part, measure_part
+from flux2_te.bench.library import LibraryRow, Part, measure_part
+from flux2_te.bench.prompts import unseen
+from flux2_te.bench.report import print_report
+from flux2_te.bench.run import Report
 from flux2_te.checkpoint.synthetic import SHAPES
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import KLEIN
@@ -33,6 +37,13 @@ def test_without_a_gpu_it_times_the_torch_backend_and_says_so(cli):
     assert Path("b.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_slow_machines_long_figures_keep_each_row_on_one_line(capsys):
+    row = LibraryRow("rotary_embedding interleaved BSHD", 1e-7, 2.0, 3.0, 4.0, 0.01, "TFLOP/s", 1.5)
+    print_report(Report("tiny", "cpu", "torch", "made up", 9, {}, {}, {}, [], {"fp32": [row]}))
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert f"{row.name} 2,000,000.0 3,000,000.0 4,000,000.0 0.01 TFLOP/s 150% 1.0e-07" in lines
+
+
 @pytest.mark.parametrize("factor", [1.001, float("nan")])
 def test_a_wrong_kernel_gets_no_time(factor):
     plan = replace(make_plan(Options(), Machine(), SHAPES["tiny"], KLEIN), backend="triton")
@@ -55,3 +66,8 @@ def test_no_encoder_is_timed_on_a_prompt_twice(cli, computed):
     flags = ("--max-length", 40, "--max-memory", "1GiB", "--file", "p.txt")
     assert cli("bench", "--device", "cpu", *flags).code == 0
     assert len(set(map(tuple, computed))) == len(computed) > 20
+
+
+def test_new_prompts_keep_their_lengths_while_they_can():
+    prompts = list(islice(unseen(["a red fox", "an old owl"]), 50))
+    assert [len(prompt) for prompt in prompts[:6]] == [9, 10] * 3 and len(set(prompts)) == 50
