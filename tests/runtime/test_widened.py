@@ -7,12 +7,17 @@ import pytest
 import torch
 
 from flux2_te import Encoder
+from flux2_te.bench import peers
+from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
+from flux2_te.config.options import Options
 from flux2_te.planning.machine import probe
 from flux2_te.runtime import placement
+from flux2_te.runtime.start import start
 from flux2_te.runtime.streaming import StreamedLayers
-from flux2_te.spec import Spec
+from flux2_te.spec import Spec, resolve
 from tests import references as ref
 from tests.runtime import pretend
+from tests.runtime.test_gpu import need
 
 PROMPTS, TAPS = ["", "a red fox", "two hounds"], (1, 2, 4)
 
@@ -44,3 +49,24 @@ def test_widened_layers_give_diffusers_answer_in_fp32(tmp_path, monkeypatch, dty
     out = Encoder.load(tmp_path, layers=TAPS, max_length=48, precision="fp32").encode(PROMPTS)
     model, tokenizer = ref.load_model(tmp_path), ref.load_tokenizer(tmp_path)
     ref.assert_fp32_agrees(out, ref.diffusers_embeds(model, tokenizer, PROMPTS, TAPS, 48))
+
+
+@pytest.mark.gpu
+@pytest.mark.full_size
+def test_klein_4b_stays_on_an_8_gb_card_without_bf16(monkeypatch):
+    need(25)
+    machine, free = probe("cuda"), int(7.2 * 2**30)  # beside a desktop
+    turing = replace(machine, gpu=replace(machine.gpu, capability=75, free_bytes=free))
+    monkeypatch.setattr("flux2_te.runtime.build.probe", lambda _: turing)
+    spec = resolve(Options(), RandomCheckpoint("4b", replace(SHAPES["klein-4b"], vocabulary=272)))
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    with Encoder(start(spec)) as encoder:
+        plan, out = encoder._engine.plan, encoder.encode([*PROMPTS, "x" * 600])
+    peak = torch.cuda.max_memory_reserved() - before
+    print(f"peak {peak / 2**30:.2f} GiB in batches of {plan.batch_size}")
+    assert (plan.precision, plan.packed, plan.streamed_layers) == ("fp32", True, 0) and peak <= free
+    model = peers.transformers_model(spec, torch.device("cuda"), torch.float32)
+    theirs = peers.diffusers_peer(spec, model, peers.transformers_tokenizer(spec))
+    ref.assert_fp32_agrees(out, theirs([*PROMPTS, "x" * 600]))
