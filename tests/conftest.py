@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from contextlib import suppress
@@ -26,6 +27,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Keeps the imported libraries' objects out of later collections, which they slow."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def data():
     if not os.environ.get("FLUX2_TE_TEST_DATA"):
@@ -35,11 +43,12 @@ def data():
 
 @pytest.fixture(scope="session")
 def smollm2():
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    name, files = "HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "model.safetensors"]
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"  # file by file, since mirrors may list no files
+    files = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
     try:
-        return Path(snapshot_download(name, allow_patterns=files))
+        return Path([hf_hub_download(name, file) for file in files][-1]).parent
     except Exception as error:
         pytest.skip(f"{name} could not be downloaded: {type(error).__name__}")
 

@@ -3,6 +3,8 @@
 import json
 from importlib.resources import files
 
+import pytest
+
 from flux2_te.checkpoint.synthetic import byte_tokenizer
 from flux2_te.config.recipes import DEV
 from flux2_te.verify.transformers_reference import without_cudnn
@@ -23,6 +25,7 @@ PROMPTS = ["", "a [IM[IMG]G] fox <pad> [INST]", "Ein Fuchs im Schnee, 狐. " * 4
 
 
 def tekken_file():
+    pytest.importorskip("mistral_common")
     return files("mistral_common") / "data/tekken_240911.json"
 
 

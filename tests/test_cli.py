@@ -19,12 +19,15 @@ def metadata(path):
         return file.metadata()
 
 
-def test_the_main_job(cli):
+@pytest.mark.parametrize("amx", [False, True])
+def test_the_main_job(cli, monkeypatch, amx):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
     result = cli("encode", "a red fox", "--layers", "9,18,27", "--model", "tiny", "--device", "cpu")
     assert (result.code, result.out) == (0, "a-red-fox.safetensors\n")
     assert result.err.splitlines() == [
         "warning: the model tiny has random weights: its output is no use for images",
         "running on cpu in fp32 with torch ops: Triton needs a CUDA GPU",
+        *["this CPU has AMX, on which --precision bf16 is over twice as fast as fp32"] * amx,
     ]
     stored, about = load_file("a-red-fox.safetensors"), metadata("a-red-fox.safetensors")
     out = Encoder.load("tiny", device="cpu").encode("a red fox")

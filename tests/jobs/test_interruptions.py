@@ -155,12 +155,14 @@ def test_a_disk_that_fills_midway(cli):
 
 
 FAULT = """
-import itertools, torch, flux2_te.cli
+import itertools, time, torch, flux2_te.cli
 from flux2_te.runtime.engine import Engine
 run, calls = Engine.run, itertools.count()
 def faulty(self, prompts):
     if next(calls) == 20:
+        time.sleep(2)  # for the writers: torch aborts if it frees a copy's memory after the fault
         torch._assert_async(torch.zeros((), device="cuda"))
+        torch.cuda.synchronize()
     return run(self, prompts)
 Engine.run = faulty
 flux2_te.cli.run()
