@@ -58,6 +58,7 @@ class Plan:
     whole_table: bool  # the embedding table is on the device
     kept_vectors: int  # of that table, where it is not
     graphs: bool
+    amx: bool  # the torch ops take their layout for a CPU's matrix units
     batch_size: int
     fallback: str | None  # why `auto` did not choose Triton
     advice: str | None  # what would be much faster here
@@ -135,6 +136,7 @@ def make_plan(
         whole_table=place.whole_table and backend == "triton",
         kept_vectors=0 if place.streamed_layers else KEPT_VECTORS,
         graphs=no_graphs is None,
+        amx=machine.amx and (device, precision) == ("cpu", "bf16"),
         batch_size=place.batch_size,
         fallback=obstacle if options.backend == "auto" else None,
         advice=_AMX if machine.amx and (device, options.precision) == ("cpu", "auto") else None,

@@ -37,11 +37,7 @@ def _follow(spec: Spec, plan: Plan, kept: Kept) -> Engine:
 def _load(spec: Spec, plan: Plan, kept: Kept) -> Engine:
     with loading_weights(spec.config, spec.tensors, max(spec.taps), plan, kept) as weights:
         rotaries = layer_tables(spec.config, spec.tokenize.limit, plan.device)
-        amx = (plan.device, plan.precision) == (
-            "cpu",
-            "bf16",
-        ) and torch.cpu._is_amx_tile_supported()
-        ops: Ops = (AmxOps if amx else TorchOps)(spec.config, wide_stream=True)
+        ops: Ops = (AmxOps if plan.amx else TorchOps)(spec.config, wide_stream=True)
         if plan.backend == "triton":
             with trying_triton():
                 from flux2_te.kernels.warmup import ready_ops

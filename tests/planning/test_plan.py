@@ -120,6 +120,13 @@ def test_a_cpu_with_amx_is_told_of_bf16_and_stays_in_fp32():
     assert plan(Machine()).advice is plan(Machine(amx=True), precision="fp32").advice is None
 
 
+def test_only_bf16_on_a_cpu_with_amx_gets_its_layout():
+    assert plan(Machine(amx=True), precision="bf16").amx
+    assert not plan(Machine(), precision="bf16").amx
+    assert not any(plan(Machine(amx=True), precision=other).amx for other in ("auto", "fp8"))
+    assert not plan(replace(H100, amx=True), precision="bf16").amx
+
+
 def test_too_little_memory_is_an_error():
     with pytest.raises(Flux2TEError, match=r"needs 6\d\d MB.*--max-memory"):
         plan(H100, max_memory=2**28)
