@@ -121,7 +121,6 @@ class AttentionTile:
     slots: int
     keys: int
     stages: int
-    warps: int = 4
 
 
 def _tile_for(head_bytes: int) -> AttentionTile:
@@ -170,7 +169,7 @@ def attention(
         KEYS=tile.keys,
         ALIGNMENT=math.gcd(16, head_bytes, qkv.data_ptr(), kept.data_ptr()),
         num_stages=tile.stages,
-        num_warps=tile.warps,
+        num_warps=4,
         **head_constants(config),
         **launch_options(overlaps),
     )
