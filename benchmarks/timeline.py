@@ -1,7 +1,8 @@
-"""Where one new prompt's time goes on a GPU: timeline.py TOKENIZER PROMPT_FILE OPTION=VALUE...
+"""Where a call's time goes on a GPU: timeline.py TOKENIZER PROMPT_FILE OPTION=VALUE...
 
-The options are `precision`, `recipe` and `max_length`. The host's steps are timed without the
-profiler, which slows them. Each run is long enough for the card to reach its power limit.
+The options are `precision`, `recipe`, `max_length` and `batch_size`, which is 1 by default. The
+host's steps are timed without the profiler, which slows them. Each run is long enough for the card
+to reach its power limit.
 """
 
 import statistics
@@ -22,15 +23,15 @@ from flux2_te.runtime.start import start
 from flux2_te.spec import resolve
 from flux2_te.tokenizer.tokens import PromptTokenizer
 
-CALLS = 300  # of which the last third counts
 LONGEST_GAP = 5000  # ns; in a longer one the card waits for the profiler's work on the host
 WAIT = "the card's work, and the wait for it"
 tokenizer, file, *settings = sys.argv[1:]
-given = dict(setting.split("=") for setting in settings)
+given = {"batch_size": "1"} | dict(setting.split("=") for setting in settings)
 options = Options(
     tokenizer=tokenizer, **{k: int(v) if v.isdigit() else v for k, v in given.items()}
 )
 texts = unseen([prompt.text for prompt in read_prompts(file)])
+calls_each = 300 if options.batch_size == 1 else 60  # of which the last third counts
 engine = start(resolve(options, RandomCheckpoint("klein-4b", SHAPES["klein-4b"])))
 encoder, ends = Encoder(engine), {}
 
@@ -52,22 +53,23 @@ stamp(engine._embedder, "pack", "lay out the rows")
 stamp(torch.cuda.CUDAGraph, "replay", "send them, and launch the first graph")
 stamp(torch.Tensor, "tolist", WAIT)
 steps = defaultdict(list)
-for text in islice(texts, CALLS):
+for _ in range(calls_each):
+    batch = list(islice(texts, options.batch_size))
     ends.clear()
     last = began = time.perf_counter()
-    encoder.encode(text)
+    encoder.encode(batch)
     ends["return"] = time.perf_counter()
     for label, end in ends.items():
         steps[label].append(end - last)
         last = end
     steps["the whole call"].append(last - began)
-host = {label: statistics.median(times[-CALLS // 3 :]) * 1e6 for label, times in steps.items()}
+host = {label: statistics.median(times[-calls_each // 3 :]) * 1e6 for label, times in steps.items()}
 for label in (*ends, "the whole call"):
     print(f"{host[label]:7.0f} us  {label}")
 
 with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-    for text in islice(texts, CALLS):
-        encoder.encode(text)
+    for _ in range(calls_each):
+        encoder.encode(list(islice(texts, options.batch_size)))
 events = profile.profiler.kineto_results.events()
 on_card = [
     (e.start_ns(), e.end_ns(), e.name()) for e in events if e.device_type() == DeviceType.CUDA
@@ -81,7 +83,7 @@ for begin, end, name in sorted(on_card):  # where two overlap, the time is the e
     reached = max(reached, end)
     if "DtoH" in name:  # the check for NaN, which ends a call
         calls.append(defaultdict(float))
-counted = calls[-1 - CALLS // 3 : -1]
+counted = calls[-1 - calls_each // 3 : -1]
 times = {name: statistics.median(call[name] for call in counted) / 1e3 for name in list(counted[0])}
 times["not accounted for"] = host[WAIT] - sum(times.values())
 print("on the card:")
