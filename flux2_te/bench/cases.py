@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from flux2_te.model import torch_ops
-from flux2_te.model.forward import Ops, Residual, attention_block, mlp_block
+from flux2_te.model.forward import Ops, Quantized, Residual, attention_block, mlp_block
 from flux2_te.model.fp8 import quantize_rows
 from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows, lay_out
@@ -25,7 +25,7 @@ _GATES = {"silu": "SwiGLU", "gelu": "GeGLU", "gelu_tanh": "GeGLU", "relu": "ReGL
 
 def _plain(result: object) -> Tensor:
     if isinstance(result, tuple):
-        codes, scales = result
+        codes, scales, *_ = result
         return codes.float() * scales[:, None]
     return cast(Tensor, result)
 
@@ -88,6 +88,12 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
             block("attention block", attend, layer.qkv, layer.attention_out),
             block("MLP block", mlp_block, layer.gate_up, layer.down),
         ]
+
+    def with_anchor(result: object) -> Tensor:
+        if isinstance(result, Quantized) and result.shares is not None and layer.down.anchor:
+            return _plain(result) + result.shares[:, None] * layer.down.anchor.row
+        return _plain(result)
+
     qkv = random(config.q_width + 2 * config.kv_width)
     pairs = sum(k * (k + 1) // 2 + (n - k) * k for _, n, k, *_ in spans)
     cases = [
@@ -117,6 +123,7 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
             random(hidden),
             lambda o, x, w: o.gate(Residual(x), w),
             flops=4 * count * hidden * config.mlp_width,
+            values=with_anchor,
         ),
         add("down matmul, add", "down"),
     ]

@@ -89,7 +89,7 @@ def run_benchmark(
         explaining_gpu_errors("lower --batch-size, or leave out --peers"),
     ):
         for engine in engines:
-            precision, layers = engine.plan.precision, list(engine.weights.layers)
+            precision, layers = engine.plan.precision, list(engine.layers())
             ceilings[precision] = limits = measure_ceilings(device, precision)
             kernels[precision] = [
                 measure_kernel(case, layers, size, engine.plan, limits)

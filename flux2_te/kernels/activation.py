@@ -17,6 +17,7 @@ from torch import Tensor
 from flux2_te.kernels.launch import Launch
 from flux2_te.model.forward import Quantized, Unscaled
 from flux2_te.model.fp8 import FP8, FP8_MAX, SMALLEST_PEAK
+from flux2_te.model.weights import Anchor, Matrix
 
 _FP8_MAX = tl.constexpr(FP8_MAX)
 _TWO_ROOT_2_OVER_PI = tl.constexpr(2 * math.sqrt(2 / math.pi))
@@ -31,17 +32,30 @@ def fp8_scale(peak):
 
 
 @triton.jit
-def to_fp8_range(row, place):
-    """Stores the row's scale, max|row| / 448, and gives the row divided by it."""
-    scale, inverse = fp8_scale(tl.max(tl.abs(row)))
-    tl.store(place, scale)
-    return row * inverse
+def to_fp8_range(y, row, columns, inside, anchor_row, scales, shares):
+    """A whole row less its share of the anchor, over its scale: max|that| / 448. Stores both."""
+    if anchor_row is not None:
+        anchor = tl.load(anchor_row + columns, inside, 0.0).to(tl.float32)
+        share = tl.sum(y * anchor)
+        tl.store(shares + row, share)
+        y -= share * anchor
+    scale, inverse = fp8_scale(tl.max(tl.abs(y)))
+    tl.store(scales + row, scale)
+    return y * inverse
 
 
 @triton.jit
-def scale_and_shift(product, columns, inside, row_scales, weight_scales, bias):
+def row_factors(rows, valid, row_scales, shares):
+    scale = 1.0 if row_scales is None else tl.load(row_scales + rows, valid, 0.0)
+    return scale, 0.0 if shares is None else tl.load(shares + rows, valid, 0.0)
+
+
+@triton.jit
+def scale_and_shift(product, columns, inside, scale, share, weight_scales, anchor_product, bias):
     if weight_scales is not None:
-        product = product * row_scales * tl.load(weight_scales + columns, inside, 0.0)
+        product = product * scale * tl.load(weight_scales + columns, inside, 0.0)
+    if anchor_product is not None:
+        product += share * tl.load(anchor_product + columns, inside, 0.0)
     if bias is not None:
         product += tl.load(bias + columns, inside, 0.0).to(tl.float32)
     return product
@@ -91,10 +105,14 @@ def activate(x, NAME: tl.constexpr, COARSE: tl.constexpr):
 def activation_kernel(
     product,
     row_scales,
+    shares,
     weight_scales,
+    anchor_product,
     bias,
     out,
     out_scales,
+    out_shares,
+    anchor_row,
     WIDTH: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -104,22 +122,48 @@ def activation_kernel(
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     product += row * (2 * WIDTH if GATED else WIDTH)
-    scale = 1.0 if row_scales is None else tl.load(row_scales + row)
+    scale, share = row_factors(row, True, row_scales, shares)
     y = tl.load(product + columns, inside, 0.0).to(tl.float32)
-    y = activate(scale_and_shift(y, columns, inside, scale, weight_scales, bias), ACTIVATION, False)
+    y = scale_and_shift(y, columns, inside, scale, share, weight_scales, anchor_product, bias)
+    y = activate(y, ACTIVATION, False)
     if GATED:
         ups = tl.load(product + WIDTH + columns, inside, 0.0).to(tl.float32)
-        y *= scale_and_shift(ups, WIDTH + columns, inside, scale, weight_scales, bias)
+        y *= scale_and_shift(
+            ups, WIDTH + columns, inside, scale, share, weight_scales, anchor_product, bias
+        )
     if out_scales is not None:  # the block is then the whole row
-        y = to_fp8_range(y, out_scales + row)
+        y = to_fp8_range(y, row, columns, inside, anchor_row, out_scales, out_shares)
     tl.store(out + row * WIDTH + columns, y.to(out.dtype.element_ty), inside)
 
 
+def column_arguments(matrix: Matrix) -> tuple[Tensor | None, ...]:
+    return matrix.scales, matrix.anchor.product if matrix.anchor else None, matrix.bias
+
+
 def product_arguments(product: Tensor | Unscaled | None) -> tuple[Tensor | None, ...]:
-    """The product, its row scales, its weight scales and its bias, as kernels take them."""
+    """The product, and what its rows and its columns still lack, as kernels take them."""
     if isinstance(product, Unscaled):
-        return product.product, product.row_scales, product.matrix.scales, product.matrix.bias
-    return product, None, None, None
+        return (
+            product.product,
+            product.row_scales,
+            product.shares,
+            *column_arguments(product.matrix),
+        )
+    return product, *[None] * 5
+
+
+def blank_codes(like: Tensor, width: int, anchor: Anchor | None) -> Quantized:
+    scales = like.new_empty(len(like), dtype=torch.float32)
+    shares = torch.empty_like(scales) if anchor else None
+    return Quantized(like.new_empty(len(like), width, dtype=FP8), scales, shares)
+
+
+def out_arguments(
+    out: Tensor | Quantized | None, anchor: Anchor | None = None
+) -> tuple[Tensor | None, ...]:
+    if isinstance(out, Quantized):
+        return *out, anchor.row if anchor else None
+    return out, None, None, None
 
 
 @lru_cache(256)
@@ -133,23 +177,29 @@ def scaled(product: Tensor | Unscaled) -> Tensor:
     if not isinstance(product, Unscaled):
         return product
     out = torch.empty_like(product.product)
-    _launch(*out.shape, False, None, False)(*product_arguments(product), out, None)
+    _launch(*out.shape, False, None, False)(*product_arguments(product), *out_arguments(out))
     return out
 
 
 def activate_in_place(product: Tensor, bias: Tensor | None, activation: str) -> None:
     """act(product + bias), of a contiguous [rows, width]."""
-    _launch(*product.shape, False, activation, False)(product, None, None, bias, product, None)
+    launch = _launch(*product.shape, False, activation, False)
+    launch(*product_arguments(product)[:-1], bias, *out_arguments(product))
 
 
-def gated_activation(product: Tensor | Unscaled, activation: str) -> Tensor | Quantized:
-    """From a contiguous [rows, 2 * width], gates first. An FP8 product gives FP8 rows."""
-    if not isinstance(product, Unscaled):
-        out = product.new_empty(len(product), product.shape[1] // 2)
-        _launch(*out.shape, True, activation, False)(*product_arguments(product), out, None)
-        return out
-    rows, width = product.product.shape
-    codes = product.product.new_empty(rows, width // 2, dtype=FP8)
-    quantized = Quantized(codes, codes.new_empty(rows, dtype=torch.float32))
-    _launch(*codes.shape, True, activation, True)(*product_arguments(product), *quantized)
-    return quantized
+def gated_activation(
+    product: Tensor | Unscaled, activation: str, anchor: Anchor | None = None
+) -> Tensor | Quantized:
+    """From a contiguous [rows, 2 * width], gates first.
+
+    An FP8 product gives FP8 rows, for a matrix that has that anchor.
+    """
+    fp8, values = (
+        isinstance(product, Unscaled),
+        product[0] if isinstance(product, Unscaled) else product,
+    )
+    rows, width = len(values), values.shape[1] // 2
+    out = blank_codes(values, width, anchor) if fp8 else values.new_empty(rows, width)
+    launch = _launch(rows, width, True, activation, fp8)
+    launch(*product_arguments(product), *out_arguments(out, anchor))
+    return out

@@ -1,6 +1,6 @@
 """Hopper's matmul, x @ weight.T, with what follows it done on the fp32 accumulator.
 
-That is FP8's row and column scales, the bias, and then the gated activation or the residual add.
+That is FP8's scales and anchor, the bias, and then the gated activation or the residual add.
 The kernel is persistent and moves every tile by TMA, which also clips tiles at the edges.
 """
 
@@ -10,11 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flux2_te.kernels.activation import activate, scale_and_shift
+from flux2_te.kernels.activation import activate, column_arguments, row_factors, scale_and_shift
 from flux2_te.kernels.card import Card
-from flux2_te.kernels.piecewise_fp8 import align, piece_scales, scale_piece
 from flux2_te.model.forward import Quantized
-from flux2_te.model.fp8 import FP8
 from flux2_te.model.rows import KEY_BLOCK, Rows
 from flux2_te.model.weights import Matrix
 
@@ -43,9 +41,10 @@ def matmul_kernel(
     x,
     weight,
     out,
-    out_scales,
     x_scales,
+    shares,
     weight_scales,
+    anchor_product,
     bias,
     key_blocks,
     M,
@@ -78,17 +77,19 @@ def matmul_kernel(
         rows = m + tl.arange(0, BLOCK_M)[:, None]
         outputs = n + tl.arange(0, BLOCK_N)[None, :]
         inside = outputs < N
-        scales = 1.0 if x_scales is None else tl.load(x_scales + rows, rows < M, 0.0)
+        scale, share = row_factors(rows, rows < M, x_scales, shares)
         if GATED:
             result, ups = product.reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1).split()
         else:
             result = product
-        result = scale_and_shift(result, outputs, inside, scales, weight_scales, bias)
+        result = scale_and_shift(
+            result, outputs, inside, scale, share, weight_scales, anchor_product, bias
+        )
         result = activate(result, ACTIVATION, x.dtype.is_fp8())
         if GATED:
-            result *= scale_and_shift(ups, N + outputs, inside, scales, weight_scales, bias)
-        if out_scales is not None:
-            result = scale_piece(result, out_scales, rows, n, M, N)
+            result *= scale_and_shift(
+                ups, N + outputs, inside, scale, share, weight_scales, anchor_product, bias
+            )
         if ADD:
             out.atomic_add([m, n], result.to(out.dtype))  # once an element, so in no order
         else:
@@ -120,8 +121,7 @@ def fills_card(rows: int, matrix: Matrix, card: Card) -> bool:
 
 
 def _launch(
-    x: Tensor,
-    x_scales: Tensor | None,
+    h: Tensor | Quantized,
     matrix: Matrix,
     out: Tensor,
     tile: Tile,
@@ -130,11 +130,11 @@ def _launch(
     keys: tuple[Tensor, int] | tuple[None, int] = (None, 0),
     add: bool = False,
     activation: str | None = None,
-    out_scales: Tensor | None = None,
 ) -> None:
     """Compute the tile columns `columns` for every row, and `keys[1]` more for keys alone."""
     from triton.tools.tensor_descriptor import TensorDescriptor  # not in an old Triton
 
+    x, *factors = h if isinstance(h, Quantized) else (h, None, None)
     (m, k), n = x.shape, out.shape[1]
     gated = len(matrix.weight) == 2 * n
     block_n, block_k = tile.width // (1 + gated), _DEPTH_BYTES // x.element_size()
@@ -144,10 +144,8 @@ def _launch(
         TensorDescriptor.from_tensor(x, [KEY_BLOCK, block_k]),
         TensorDescriptor.from_tensor(weight, [2] * gated + [block_n, block_k]),
         TensorDescriptor.from_tensor(out, [KEY_BLOCK, block_n]),
-        out_scales,
-        x_scales,
-        matrix.scales,
-        matrix.bias,
+        *factors,
+        *column_arguments(matrix),
         keys[0],
         m,
         columns.start,
@@ -167,23 +165,17 @@ def _launch(
 
 
 def qkv_matmul(
-    x: Tensor,
-    x_scales: Tensor | None,
-    matrix: Matrix,
-    out: Tensor,
-    q_width: int,
-    rows: Rows,
-    card: Card,
+    h: Tensor | Quantized, matrix: Matrix, out: Tensor, q_width: int, rows: Rows, card: Card
 ) -> None:
     """Q for every row, and K and V only for the row blocks that hold a key."""
     columns = triton.cdiv(q_width, WIDE.width)
     key_columns = triton.cdiv(out.shape[1], WIDE.width) - columns
-    _launch(x, x_scales, matrix, out, WIDE, card, range(columns), (rows.table, key_columns))
+    _launch(h, matrix, out, WIDE, card, range(columns), (rows.table, key_columns))
 
 
-def add_matmul(x: Tensor, x_scales: Tensor | None, matrix: Matrix, out: Tensor, card: Card) -> None:
+def add_matmul(h: Tensor | Quantized, matrix: Matrix, out: Tensor, card: Card) -> None:
     columns = range(triton.cdiv(out.shape[1], WIDE.width))
-    _launch(x, x_scales, matrix, out, WIDE, card, columns, add=True)
+    _launch(h, matrix, out, WIDE, card, columns, add=True)
 
 
 def gated_columns(rows: int, width: int, card: Card) -> dict[Tile, range]:
@@ -198,19 +190,14 @@ def gated_columns(rows: int, width: int, card: Card) -> dict[Tile, range]:
 
 
 def gated_matmul(
-    x: Tensor,
-    x_scales: Tensor | None,
+    h: Tensor | Quantized,
     matrix: Matrix,
     out: Tensor,
     activation: str,
     card: Card,
     columns: dict[Tile, range] | None = None,
-) -> Tensor | Quantized:
-    """act(gate) * up, from a matrix that holds the gate's rows and then up's. `out` may be FP8."""
-    scales = piece_scales(out) if out.dtype == FP8 else None
+) -> None:
+    """act(gate) * up, from a matrix that holds the gate's rows and then up's."""
     for tile, some in (columns or gated_columns(len(out), out.shape[1], card)).items():
         if some:
-            _launch(
-                x, x_scales, matrix, out, tile, card, some, activation=activation, out_scales=scales
-            )
-    return out if scales is None else Quantized(out, align(out, scales))
+            _launch(h, matrix, out, tile, card, some, activation=activation)

@@ -42,7 +42,9 @@ def activated_matmul_kernel(
     product = tl.zeros([SIDE, SIDE], tl.float32)
     for k in range(0, K, DEPTH):
         product = tl.dot(tl.load(x + k), tl.load(weight + k), product)
-    result = activate(scale_and_shift(product, outputs, True, None, None, bias), ACTIVATION, False)
+    result = activate(
+        scale_and_shift(product, outputs, True, None, None, None, None, bias), ACTIVATION, False
+    )
     tl.store(out + rows * N + outputs, result.to(out.dtype.element_ty), rows < M)
 
 

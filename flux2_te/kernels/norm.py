@@ -2,7 +2,7 @@
 
     x += product * scales + bias            (rounded, and stored in place; it may come in parts)
     y = x / sqrt(mean(x^2) + eps) * gain
-    scale = max|y| / 448,  codes = y / scale
+    y -= (y . anchor) anchor,  scale = max|y| / 448,  codes = y / scale
 
 Arithmetic is fp32, and y is rounded once.
 """
@@ -12,10 +12,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flux2_te.kernels.activation import product_arguments, scale_and_shift, to_fp8_range
+from flux2_te.kernels.activation import (
+    blank_codes,
+    out_arguments,
+    product_arguments,
+    row_factors,
+    scale_and_shift,
+    to_fp8_range,
+)
 from flux2_te.kernels.overlap import admit_next, launch_options, prefetch, wait
-from flux2_te.model.forward import Residual
-from flux2_te.model.fp8 import FP8
+from flux2_te.model.forward import Quantized, Residual
+from flux2_te.model.weights import Anchor
+
+WIDE = 1024
 
 
 @triton.jit(do_not_specialize=["out_step"])
@@ -23,11 +32,15 @@ def norm_kernel(
     x,
     product,
     row_scales,
+    shares,
     weight_scales,
+    anchor_product,
     bias,
     gain,
     out,
     out_scales,
+    out_shares,
+    anchor_row,
     eps,
     out_step,
     WIDTH: tl.constexpr,
@@ -51,15 +64,17 @@ def norm_kernel(
         for part in tl.static_range(1, PARTS):
             place = (part * tl.num_programs(0) + row) * WIDTH + columns
             more += tl.load(product + place, inside, 0.0).to(tl.float32)
-        scale = 1.0 if row_scales is None else tl.load(row_scales + row)
-        y += scale_and_shift(more, columns, inside, scale, weight_scales, bias)
+        scale, share = row_factors(row, True, row_scales, shares)
+        y += scale_and_shift(
+            more, columns, inside, scale, share, weight_scales, anchor_product, bias
+        )
         total = y.to(x.dtype.element_ty)
         tl.store(x + row * WIDTH + columns, total, inside)
         y = total.to(tl.float32)  # so that the choice of taps cannot change a bit
     if gain is not None:
         y = y * tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * gains
     if out_scales is not None:
-        y = to_fp8_range(y, out_scales + row)
+        y = to_fp8_range(y, row, columns, inside, anchor_row, out_scales, out_shares)
     if out is not None:
         tl.store(out + row * out_step * WIDTH + columns, y.to(out.dtype.element_ty), inside)
 
@@ -68,8 +83,8 @@ def launch(
     x: Residual,
     gain: Tensor | None,
     eps: float,
-    out: Tensor | None,
-    scales: Tensor | None = None,
+    out: Tensor | Quantized | None,
+    anchor: Anchor | None = None,
     overlaps: bool = False,
     warps: int = 4,
 ) -> None:
@@ -80,14 +95,13 @@ def launch(
         x.total,
         *product_arguments(x.pending),
         gain,
-        out,
-        scales,
+        *out_arguments(out, anchor),
         eps,
-        1 if out is None else out.stride(0) // width,
+        out.stride(0) // width if isinstance(out, Tensor) else 1,
         width,
         block,
         len(x.pending) if isinstance(x.pending, Tensor) else 1,
-        num_warps=warps if block <= 4096 else 8,
+        num_warps=max(warps, block // WIDE),
         **launch_options(overlaps),
     )
     x.pending = None
@@ -105,9 +119,9 @@ def rms_norm(x: Residual, gain: Tensor, eps: float) -> Tensor:
     return out
 
 
-def quantize(x: Residual, gain: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
-    """FP8 codes and one scale a row, of `x` itself or, given a gain, of its RMSNorm."""
-    codes = torch.empty_like(x.total, dtype=FP8)
-    scales = x.total.new_empty(len(codes), dtype=torch.float32)
-    launch(x, gain, eps, codes, scales)
-    return codes, scales
+def quantize(
+    x: Residual, gain: Tensor | None, eps: float, anchor: Anchor | None = None
+) -> Quantized:
+    """Of `x` itself or, given a gain, of its RMSNorm."""
+    launch(x, gain, eps, out := blank_codes(x.total, x.total.shape[1], anchor), anchor)
+    return out

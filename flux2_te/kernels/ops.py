@@ -35,34 +35,35 @@ class TritonOps:
     def for_rows(self, count: int) -> "TritonOps | ThinOps":
         return self.thin if self.thin and count <= SIDE else self
 
-    def operand(
-        self, x: Residual, gain: Tensor | None, matrix: Matrix
-    ) -> tuple[Tensor, Tensor | None]:
-        """`x`, normed if there is a gain, in the type that `matrix` takes, and its FP8 scales."""
+    def operand(self, x: Residual, gain: Tensor | None, matrix: Matrix) -> Tensor | Quantized:
+        """`x`, normed if there is a gain, as `matrix` takes it."""
         if matrix.scales is not None:
-            return norm.quantize(x, gain, self.config.eps)
-        return self.read(x, gain), None
+            return norm.quantize(x, gain, self.config.eps, matrix.anchor)
+        return self.read(x, gain)
 
-    def cublas(self, h: Tensor, scales: Tensor | None, matrix: Matrix) -> Tensor | Unscaled:
-        if scales is None:
+    def cublas(self, h: Tensor | Quantized, matrix: Matrix) -> Tensor | Unscaled:
+        if not isinstance(h, Quantized):
             return F.linear(h, matrix.weight, matrix.bias)
         # With no scales cuBLAS is faster than with row scales, and it is built for every card.
         product = torch._scaled_mm(
-            h, matrix.weight.T, self._one, self._one, out_dtype=torch.bfloat16, use_fast_accum=True
+            h.codes,
+            matrix.weight.T,
+            self._one,
+            self._one,
+            out_dtype=torch.bfloat16,
+            use_fast_accum=True,
         )
-        return Unscaled(product, scales, matrix)
+        return Unscaled(product, h.scales, matrix, h.shares)
 
     def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor | Bounded:
-        matrix, card = layer.qkv, self.card
-        h, scales = self.operand(x, layer.attention_gain, matrix)
-        if matmul.suits(matrix, card) and (
-            scales is not None or matmul.fills_card(len(h), matrix, card)
-        ):
-            qkv = x.total.new_empty(len(h), len(matrix.weight))
-            matmul.qkv_matmul(h, scales, matrix, qkv, self.config.q_width, rows, card)
+        matrix, card, count = layer.qkv, self.card, len(x.total)
+        h, fp8 = self.operand(x, layer.attention_gain, matrix), matrix.scales is not None
+        if matmul.suits(matrix, card) and (fp8 or matmul.fills_card(count, matrix, card)):
+            qkv = x.total.new_empty(count, len(matrix.weight))
+            matmul.qkv_matmul(h, matrix, qkv, self.config.q_width, rows, card)
         else:
-            qkv = scaled(self.cublas(h, scales, matrix))
-        peaks = rotate_keys(qkv, layer.k_gain, rotary, rows, self.config, scales is not None)
+            qkv = scaled(self.cublas(h, matrix))
+        peaks = rotate_keys(qkv, layer.k_gain, rotary, rows, self.config, fp8)
         return qkv if peaks is None else Bounded(qkv, peaks)
 
     def attend(
@@ -72,20 +73,22 @@ class TritonOps:
         return attention(qkv, layer.q_gain, rotary, rows, self.config, None, layer.prefix, peaks)
 
     def gate(self, x: Residual, layer: Layer) -> Tensor | Quantized:
-        h, scales = self.operand(x, layer.mlp_gain, layer.gate_up)
-        if not matmul.suits(layer.gate_up, self.card):
-            return gated_activation(self.cublas(h, scales, layer.gate_up), self.config.activation)
-        out = h.new_empty(len(h), self.config.mlp_width)
-        return matmul.gated_matmul(h, scales, layer.gate_up, out, self.config.activation, self.card)
+        matrix, config = layer.gate_up, self.config
+        h = self.operand(x, layer.mlp_gain, matrix)
+        if not matmul.suits(matrix, self.card):
+            return gated_activation(self.cublas(h, matrix), config.activation, layer.down.anchor)
+        out = x.total.new_empty(len(x.total), config.mlp_width)
+        matmul.gated_matmul(h, matrix, out, config.activation, self.card)
+        return out
 
     def add_product(self, x: Residual, h: Tensor | Quantized, matrix: Matrix) -> None:
         total, card = norm.settle(x), self.card
-        h, scales = h if isinstance(h, Quantized) else self.operand(Residual(h), None, matrix)
-        if scales is None and matrix.bias is None:
+        h = h if isinstance(h, Quantized) else self.operand(Residual(h), None, matrix)
+        if not isinstance(h, Quantized) and matrix.bias is None:
             total.addmm_(h, matrix.weight.T)
-        elif matmul.suits(matrix, card) and matmul.fills_card(len(h), matrix, card):
-            matmul.add_matmul(h, scales, matrix, total, card)
-        elif isinstance(product := self.cublas(h, scales, matrix), Unscaled):
+        elif matmul.suits(matrix, card) and matmul.fills_card(len(total), matrix, card):
+            matmul.add_matmul(h, matrix, total, card)
+        elif isinstance(product := self.cublas(h, matrix), Unscaled):
             x.pending = product
         else:
             total += product

@@ -12,17 +12,18 @@ import torch
 
 from flux2_te.config.shapes import Config
 from flux2_te.kernels import matmul
-from flux2_te.kernels.activation import gated_activation, scaled
+from flux2_te.kernels.activation import blank_codes, gated_activation, scaled
 from flux2_te.kernels.attention import attention
 from flux2_te.kernels.card import card_of
 from flux2_te.kernels.ops import TritonOps
 from flux2_te.kernels.rotary import rotate_keys
 from flux2_te.kernels.thin_matmul import SIDE
 from flux2_te.kernels.thin_ops import ThinOps
-from flux2_te.model.forward import Residual, Unscaled
+from flux2_te.model.anchors import with_blank_anchors
+from flux2_te.model.forward import Quantized, Residual, Unscaled
 from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows, Span
-from flux2_te.model.weights import Layer
+from flux2_te.model.weights import Layer, Matrix
 
 _readied: set[object] = set()
 
@@ -30,49 +31,51 @@ _readied: set[object] = set()
 def every_launch(ops: TritonOps, rotary: Rotary, layer: Layer) -> list[Callable[[], object]]:
     """Calls that between them launch each variant, on one row whose values do not matter."""
     config, card, gain = ops.config, ops.card, layer.mlp_gain
-    rows = Rows.on(gain.device, [Span(0, 1, 1)])
-    fp8 = layer.qkv.scales is not None
-    scales = gain.new_empty(1, dtype=torch.float32) if fp8 else None
+    rows, layer = Rows.on(gain.device, [Span(0, 1, 1)]), with_blank_anchors(layer, config)
+    fp8, activation = layer.qkv.scales is not None, config.activation
 
-    def row(width: int, like: torch.Tensor = gain) -> torch.Tensor:
-        return like.new_empty(1, width)
+    def row(width: int) -> torch.Tensor:
+        return gain.new_empty(1, width)
+
+    def operand(matrix: Matrix) -> torch.Tensor | Quantized:
+        width = matrix.weight.shape[1]
+        return blank_codes(x, width, matrix.anchor) if fp8 else row(width)
+
+    def product(matrix: Matrix) -> torch.Tensor | Unscaled:
+        h, values = operand(matrix), row(len(matrix.weight))
+        return Unscaled(values, h.scales, matrix, h.shares) if isinstance(h, Quantized) else values
 
     x, qkv = row(config.hidden), row(len(layer.qkv.weight))
-    h = row(config.hidden, layer.qkv.weight)
+    peaks = gain.new_empty(1, 1, dtype=torch.float32) if fp8 else None
     calls: list[Callable[[], object]] = [
         partial(ops.read, Residual(x), gain),
         partial(rotate_keys, qkv, layer.k_gain, rotary, rows, config, fp8),
+        partial(attention, qkv, layer.q_gain, rotary, rows, config, peaks=peaks),
     ]
-    peaks = None if scales is None else scales[None]
-    calls.append(partial(attention, qkv, layer.q_gain, rotary, rows, config, peaks=peaks))
-    for matrix, gated in ((layer.qkv, False), (layer.gate_up, True)):
-        if not matmul.suits(matrix, card):
-            values = row(len(matrix.weight))
-            product = values if scales is None else Unscaled(values, scales, matrix)
-            gate = partial(gated_activation, product, config.activation)
-            calls.append(gate if gated else partial(scaled, product))
-        elif gated:
-            out = row(config.mlp_width, h)
-            fused = partial(matmul.gated_matmul, h, scales, matrix, out, config.activation, card)
-            calls += [
-                partial(fused, {tile: range(1)}) for tile in (matmul.GATED_WIDE, matmul.NARROW)
-            ]
-        else:
-            q_width = config.q_width
-            calls.append(partial(matmul.qkv_matmul, h, scales, matrix, qkv, q_width, rows, card))
+    if matmul.suits(matrix := layer.qkv, card):
+        calls.append(
+            partial(matmul.qkv_matmul, operand(matrix), matrix, qkv, config.q_width, rows, card)
+        )
+    else:
+        calls.append(partial(scaled, product(matrix)))
+    if matmul.suits(matrix := layer.gate_up, card):
+        out = row(config.mlp_width)
+        fused = partial(matmul.gated_matmul, operand(matrix), matrix, out, activation, card)
+        calls += [partial(fused, {tile: range(1)}) for tile in (matmul.GATED_WIDE, matmul.NARROW)]
+        calls.append(partial(ops.operand, Residual(out), None, layer.down))
+    else:
+        calls.append(partial(gated_activation, product(matrix), activation, layer.down.anchor))
     for matrix in (layer.attention_out, layer.down):
-        width = matrix.weight.shape[1]
         if matmul.suits(matrix, card) and (fp8 or matrix.bias is not None):
-            codes = row(width, matrix.weight)
-            calls.append(partial(matmul.add_matmul, codes, scales, matrix, x, card))
-        if scales is not None:
-            pending = Unscaled(row(config.hidden), scales, matrix)
-            calls += [
-                partial(ops.operand, Residual(x), gain, matrix),
-                partial(ops.operand, Residual(x, pending), gain, matrix),
-                partial(ops.read, Residual(x, pending), gain),
-                partial(ops.read, Residual(x, pending), None),
-            ]
+            calls.append(partial(matmul.add_matmul, operand(matrix), matrix, x, card))
+        if isinstance(pending := product(matrix), Unscaled):
+            calls.append(partial(ops.operand, Residual(x, pending), gain, layer.qkv))
+    if isinstance(pending := product(layer.down), Unscaled):
+        calls += [
+            partial(ops.operand, Residual(x), gain, layer.qkv),
+            partial(ops.read, Residual(x, pending), gain),
+            partial(ops.read, Residual(x, pending), None),
+        ]
     return calls
 
 

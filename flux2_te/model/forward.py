@@ -16,14 +16,16 @@ class Quantized(NamedTuple):
 
     codes: Tensor
     scales: Tensor
+    shares: Tensor | None = None  # how much of the matrix's anchor was taken from each row
 
 
 class Unscaled(NamedTuple):
-    """An FP8 product that still lacks its row scales, and its matrix's scales and bias."""
+    """An FP8 product that still lacks its row scales, and its matrix's scales, anchor and bias."""
 
     product: Tensor
     row_scales: Tensor
     matrix: Matrix
+    shares: Tensor | None = None
 
 
 @dataclass

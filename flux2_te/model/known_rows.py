@@ -3,6 +3,7 @@
 They are the template's leading tokens, and a pad row that sees no key, as in left padding. sdpa
 gives such a row zeros, so it is the pad embedding through the MLPs alone. Every row attends to the
 first token, so that one's rounding would reach them all, and no count of prompts averages it out.
+For FP8, a caption and some pad rows follow the prefix, and give the anchors.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flux2_te.config.shapes import Config
+from flux2_te.model.anchors import PAD_POSITIONS, anchored
 from flux2_te.model.rotary import Rotary
 from flux2_te.model.torch_ops import gated_activation, rms_norm, rotate
 from flux2_te.model.weights import Layer, Matrix, Prefix
@@ -23,26 +25,39 @@ class Known(NamedTuple):
     keys_and_values: Tensor  # [layers, prefix, 2 * KV width]
     peaks: Tensor  # fp32 [layers]: the largest magnitude among the values
     results: Tensor  # [2 + prefix, taps, hidden]: zeros, the blind row, and the prefix's rows
+    anchor_rows: Tensor  # from `blank_anchors`; outside FP8, of no layers
+    anchor_products: Tensor
 
     def to(self, device: torch.device | str) -> "Known":
         return Known(*(tensor.to(device) for tensor in self))
 
-    def beside(self, layers: Iterable[Layer]) -> Iterator[Layer]:
-        for layer, kept, peak in zip(layers, self.keys_and_values, self.peaks, strict=True):
-            yield replace(layer, prefix=Prefix(kept, peak))
+    def beside(self, layers: Iterable[Layer], config: Config) -> Iterator[Layer]:
+        for index, layer in enumerate(layers):
+            if len(self.anchor_rows):
+                layer = anchored(
+                    layer, self.anchor_rows[index], self.anchor_products[index], config
+                )
+            yield replace(layer, prefix=Prefix(self.keys_and_values[index], self.peaks[index]))
 
 
 def _project(x: Tensor, matrix: Matrix) -> Tensor:
+    """Fills the matrix's anchor, if it has one, from the last rows."""
+    if anchor := matrix.anchor:
+        usual = F.normalize(x[-len(PAD_POSITIONS) :]).sum(0)
+        x = torch.cat([x, anchor.row.copy_(F.normalize(usual, dim=0))[None].float()])
     step = max(2**22 // x.shape[1], 1)  # bounds the fp32 copies
     parts = (part for whole in matrix.pieces() for part in whole.split(step))
     product = torch.cat([F.linear(x, part.float()) for part in parts], 1)
     if matrix.scales is not None:
         product *= matrix.scales
+    if anchor:
+        anchor.product.copy_(product[-1])
+        product = product[:-1]
     return product if matrix.bias is None else product + matrix.bias
 
 
 def step(x: Tensor, layer: Layer, rotary: Rotary, config: Config) -> tuple[Tensor, Tensor]:
-    """`x` after the layer, and the prefix's K and V. Its first row is the blind one."""
+    """`x` after the layer, and K and V. Its first row is the blind one, which has neither."""
     count, group = len(x) - 1, config.heads // config.kv_heads
     qkv = _project(rms_norm(x[1:], layer.attention_gain, config.eps), layer.qkv)
     heads = qkv.unflatten(1, (-1, config.head_size))
@@ -50,8 +65,10 @@ def step(x: Tensor, layer: Layer, rotary: Rotary, config: Config) -> tuple[Tenso
     q = rotate(q, layer.q_gain, rotary, slice(count), config)
     k = rotate(k, layer.k_gain, rotary, slice(count), config)
     scores = torch.einsum("ihgd,jhd->hgij", q.unflatten(1, (-1, group)), k) / config.head_size**0.5
-    later = x.new_full((count, count), -torch.inf).triu(1)
-    mixed = torch.einsum("hgij,jhd->ihgd", (scores + later).softmax(-1), v)
+    unseen = x.new_full((count, count), -torch.inf).triu(1)
+    if layer.qkv.anchor:
+        unseen[:, -len(PAD_POSITIONS) :] = -torch.inf
+    mixed = torch.einsum("hgij,jhd->ihgd", (scores + unseen).softmax(-1), v)
     x = x + _project(F.pad(mixed.flatten(1), (0, 0, 1, 0)), layer.attention_out)
     gate_up = _project(rms_norm(x, layer.mlp_gain, config.eps), layer.gate_up)
     x = x + _project(gated_activation(gate_up, config.activation), layer.down)
@@ -69,15 +86,15 @@ def computing(
 ) -> Iterator[Layer]:
     """Passes the layers on, since they may come only once, and fills `known` ahead of each.
 
-    `vectors` are the pad token's embedding and the prefix's.
+    `vectors` are the pad token's embedding, the prefix's, and then those for the anchors.
     """
-    states = [vectors.float()]
-    for index, layer in enumerate(layers):
+    states, prefix = [vectors.float()], known.keys_and_values.shape[1]
+    for index, layer in enumerate(known.beside(layers, config)):
         x, kept = step(states[-1], layer, rotaries[index], config)
-        known.keys_and_values[index] = kept
+        known.keys_and_values[index] = kept = kept[:prefix]
         known.peaks[index] = F.pad(kept[:, config.kv_width :].flatten(), (0, 1)).abs().max()
         states.append(x)
         yield layer
     if final_gain is not None:
         states[-1] = rms_norm(states[-1], final_gain, config.eps)
-    known.results[1:] = torch.stack([states[tap] for tap in taps], 1)
+    known.results[1:] = torch.stack([states[tap][: 1 + prefix] for tap in taps], 1)

@@ -64,7 +64,9 @@ def rotary_tables(
     return {name: built[value] for name, value in thetas.items()}
 
 
-def layer_tables(config: Config, positions: int, device: torch.device | str) -> list[Rotary]:
+def layer_tables(
+    config: Config, positions: int | Sequence[int], device: torch.device | str
+) -> list[Rotary]:
     """For each layer, the table that its type names, or else the default one."""
     named = dict(config.named_thetas)
     tables = rotary_tables(config.head_size, positions, config.theta, named, device=device)

@@ -75,8 +75,13 @@ def project(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
         return torch.cat([F.linear(x.to(dtype), piece) for piece in matrix.pieces()], -1)
     if matrix.scales is None:
         return F.linear(x.to(dtype), matrix.weight, matrix.bias)
+    if anchor := matrix.anchor:
+        shares = (x.float() * anchor.row).sum(-1, keepdim=True)
+        x = x - shares * anchor.row
     codes, scales = quantize_rows(x)
     product = F.linear(codes.float(), matrix.weight.float()) * scales[:, None] * matrix.scales
+    if anchor:
+        product.addcmul_(shares, anchor.product)
     return (product if matrix.bias is None else product + matrix.bias).to(dtype)
 
 

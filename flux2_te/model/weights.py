@@ -10,16 +10,25 @@ from torch import Tensor
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
+class Anchor(NamedTuple):
+    """See `anchors.py`."""
+
+    row: Tensor  # bf16 [in], of length 1
+    product: Tensor  # fp32 [out], without the bias
+
+
 @dataclass(frozen=True)
 class Matrix:
     weight: Tensor  # [out, in]
     bias: Tensor | None = None
     scales: Tensor | None = None  # fp32 [out], where the weight holds FP8 codes
+    anchor: Anchor | None = None
 
     def part(self, start: int, end: int) -> "Matrix":
         """A view of some of the outputs."""
         bias, scales = (None if t is None else t[start:end] for t in (self.bias, self.scales))
-        return Matrix(self.weight[start:end], bias, scales)
+        anchor = self.anchor and self.anchor._replace(product=self.anchor.product[start:end])
+        return Matrix(self.weight[start:end], bias, scales, anchor)
 
     def pieces(self) -> tuple[Tensor, ...]:
         """The weight's rows, in order."""

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from flux2_te.model.anchors import CAPTION, PAD_POSITIONS, blank_anchors
 from flux2_te.model.forward import Ops, forward
 from flux2_te.model.known_rows import Known, computing
 from flux2_te.model.rotary import Rotary, layer_tables
@@ -49,6 +50,7 @@ class Engine:
             zeros(max(taps), count, 2 * config.kv_width, dtype=DTYPES[self.plan.arithmetic]),
             zeros(max(taps), dtype=torch.float32),
             zeros(FIRST_KNOWN + count, len(taps), config.hidden, dtype=DTYPES[self.plan.dtype]),
+            *blank_anchors(config, max(taps) * (self.plan.precision == "fp8"), self.device),
         )
 
     def learn_early(self) -> None:
@@ -57,17 +59,24 @@ class Engine:
             return
         torch.cuda.empty_cache()  # what quantising took is cached for other streams than this one
         layers = self.weights.unquantized()
-        self._embedder.pack([[self.spec.tokenize.pad_id]])
         with isolated(self.device, "fp32"):
             for _ in self._learning(layers):
                 pass
 
     def _learning(self, layers: Iterable[Layer]) -> Iterator[Layer]:
-        vectors, gain, spec = self._embedder.known_vectors(), self.weights.final_gain, self.spec
-        yield from computing(
-            self._known, vectors, layers, self.rotaries, gain, spec.taps, spec.config
-        )
+        spec, ids, rotaries = self.spec, list(self._prefix), self.rotaries
+        gain, pad = self.weights.final_gain, [spec.tokenize.pad_id]
+        if self.plan.precision == "fp8":
+            ids += spec.tokenize.after_prefix(CAPTION)
+            rotaries = layer_tables(spec.config, [*range(len(ids)), *PAD_POSITIONS], self.device)
+            ids += pad * len(PAD_POSITIONS)
+        vectors = self._embedder.look_up(pad + ids)
+        yield from computing(self._known, vectors, layers, rotaries, gain, spec.taps, spec.config)
         self.weights.kept.known[self._prefix], self._knows = self._known.to("cpu"), True
+
+    def layers(self) -> Iterator[Layer]:
+        """As the ops take them."""
+        return self._known.beside(self.weights.layers, self.spec.config)
 
     def variant(self, spec: Spec) -> "Engine":
         """For another length or template, on the same weights. The two must not run at once."""
@@ -106,12 +115,13 @@ class Engine:
 
     def _compute(self, batch: Batch, packed: Tensor, cut: Cut = int) -> Tensor:
         """The known rows' results, and then the batch's."""
-        taps, layers, gain = self.spec.taps, self.weights.layers, self.weights.final_gain
+        taps, gain = self.spec.taps, self.weights.final_gain
         known, rotaries, lead = self._known, self.rotaries, len(self._known.results)
         x, rows = self._embedder.unpack(batch, packed)
         out = known.results.new_empty(lead + len(x), len(taps), x.shape[1])
-        layers = layers if self._knows else self._learning(layers)
-        layers = with_head(known.beside(layers), cut)
+        layers = with_head(
+            self.layers() if self._knows else self._learning(self.weights.layers), cut
+        )
         with isolated(self.device, self.plan.arithmetic if self._knows else "fp32"):
             forward(self.ops, x, layers, rotaries, gain, rows, taps, out[lead:])
         out[:lead] = known.results

@@ -59,7 +59,7 @@ class Embedder:
         self._lone: dict[object, _Arranged] = {}  # the card idles while one prompt is laid out
         self._table = table if isinstance(table, Table) else None
         if isinstance(table, Table):
-            needed = max(plan.batch_size * self._usual, self._limit) + len(self._prefix) + 1
+            needed = max(plan.batch_size * self._usual, self._limit) + 1
             shape = min(max(plan.kept_vectors, needed), table.shape[0]), table.shape[1]
             table = torch.empty(shape, dtype=DTYPES[plan.arithmetic], device=plan.device)
         self.vectors, self._cuda = table, table.is_cuda
@@ -92,7 +92,7 @@ class Embedder:
 
     def pack(self, prompts: Sequence[Sequence[int]]) -> Batch:
         if self._table:
-            self._send_vectors(self._table, {self._pad_id}.union(self._prefix, *prompts))
+            self._send_vectors(self._table, {self._pad_id}.union(*prompts))
         key = tuple(map(len, prompts)), tuple([_in_common(self._prefix, ids) for ids in prompts])
         if (arranged := self._lone.get(key)) is None:
             arranged = self._arrange(*key)
@@ -105,9 +105,13 @@ class Embedder:
         packed = torch.frombuffer(table + places, dtype=torch.int32)
         return Batch(spans, layouts, rows, longest, packed)
 
-    def known_vectors(self) -> Tensor:
-        """The pad token's and the prefix's, once a batch has been packed."""
-        return torch.stack([self.vectors[n] for n in self._placed([self._pad_id, *self._prefix])])
+    def look_up(self, ids: list[int]) -> Tensor:
+        """Vectors on the device, apart from any batch."""
+        if self._table is None:
+            return torch.stack([self.vectors[n] for n in ids])
+        values = torch.empty(len(ids), self._table.shape[1], dtype=self._table.dtype, device="cpu")
+        self._table.take(ids, values)
+        return values.to(self.vectors, non_blocking=self._cuda)
 
     def unpack(self, batch: Batch, packed: Tensor) -> tuple[Tensor, Rows]:
         """Each row's embedding, and the rows, from the device's copy of `packed`."""

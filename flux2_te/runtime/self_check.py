@@ -14,7 +14,7 @@ _WORST = {"fp32": 1e-3, "bf16": 3e-2, "fp8": 0.2}  # of a row's change; a fault 
 def kernels_disagree(engine: Engine) -> bool:
     """On one layer, with text rows and pad rows."""
     config, device, count = engine.spec.config, engine.device, min(engine.spec.tokenize.limit, 96)
-    if (layer := next(iter(engine.weights.layers), None)) is None:
+    if (layer := next(engine.layers(), None)) is None:
         return False
     x = torch.randn(count, config.hidden, generator=torch.Generator().manual_seed(0), device="cpu")
     x, changes = (x / 50).to(layer.mlp_gain), []

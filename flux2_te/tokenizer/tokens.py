@@ -91,6 +91,12 @@ class PromptTokenizer:
     def _ids(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False).ids
 
+    def after_prefix(self, prompt: str) -> list[int]:
+        """The prompt and the template's end, whatever the length."""
+        ids = self._ids(prompt + self._recipe.after)
+        self._check_id(max(ids))
+        return ids
+
     def copy(self) -> Tokenizer:
         """The plain tokenizer, for a reference that sets its own padding."""
         return Tokenizer.from_str(self._tokenizer.to_str())

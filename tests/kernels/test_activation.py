@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from flux2_te.kernels.activation import activate_in_place, gated_activation, scaled
 from flux2_te.model.forward import Unscaled
 from flux2_te.model.fp8 import quantize_rows
-from flux2_te.model.weights import Matrix
+from flux2_te.model.weights import Anchor, Matrix
 from tests.kernels.devices import ACTIVATIONS, DEVICE, HALF, assert_rows_close, has_fp8, randn
 
 
@@ -35,11 +35,13 @@ def test_each_value_of_each_activation(name):
 def unscaled():
     torch.manual_seed(0)
     x, rows = randn(3, 2200, dtype=HALF), randn(3)
-    matrix = Matrix(x, randn(2200, dtype=HALF), randn(2200))
-    return Unscaled(x, rows, matrix), x.double() * rows[:, None] * matrix.scales + matrix.bias
+    matrix = Matrix(x, randn(2200, dtype=HALF), randn(2200), Anchor(x, randn(2200)))
+    expected = x.double() * rows[:, None] * matrix.scales + matrix.bias
+    shares = randn(3)
+    return Unscaled(x, rows, matrix, shares), expected + shares[:, None] * matrix.anchor.product
 
 
-def test_scales_and_bias():
+def test_scales_anchor_and_bias():
     product, expected = unscaled()
     assert_rows_close(scaled(product), expected)
 
@@ -48,7 +50,9 @@ def test_scales_and_bias():
 @has_fp8
 def test_an_fp8_product_gives_fp8_rows():
     product, y = unscaled()
-    codes, scales = gated_activation(product, "silu")
-    expected_codes, expected_scales = quantize_rows(F.silu(y[:, :1100]) * y[:, 1100:])
+    h, row = F.silu(y[:, :1100]) * y[:, 1100:], (randn(1100) / 33).to(HALF)
+    codes, scales, shares = gated_activation(product, "silu", Anchor(row, row))
+    torch.testing.assert_close(shares, (h @ row.double()).float(), rtol=1e-4, atol=1e-4)
+    expected_codes, expected_scales = quantize_rows(h - shares[:, None] * row)
     torch.testing.assert_close(scales, expected_scales, rtol=1e-5, atol=0)
     assert (codes.float() != expected_codes.float()).float().mean() < 0.01  # near ties

@@ -16,7 +16,7 @@ def test_kernels_compile_within_the_cards_shared_memory(capability):
     kernels = {"norm_kernel", "rotate_keys_kernel", "attention_kernel", "activation_kernel"}
     kernels |= {"strided_rotary_kernel", "unpack_kernel"}
     if capability == 90:
-        kernels |= {"matmul_kernel", "activated_matmul_kernel", "align_kernel"}
+        kernels |= {"matmul_kernel", "activated_matmul_kernel"}
         kernels |= {"thin_qkv_kernel", "thin_parts_kernel", "thin_gate_kernel"}
     assert shared.keys() == kernels
     assert shared["attention_kernel"] > 32 * 1024  # far less if pointers count as unaligned

@@ -6,9 +6,10 @@ import torch.nn.functional as F
 
 from flux2_te.kernels import matmul
 from flux2_te.kernels.card import Card
+from flux2_te.model.forward import Quantized
 from flux2_te.model.fp8 import quantize_rows
 from flux2_te.model.rows import Rows, Span
-from flux2_te.model.weights import Matrix
+from flux2_te.model.weights import Anchor, Matrix
 from tests.kernels.devices import (
     ACTIVATIONS,
     DEVICE,
@@ -29,12 +30,14 @@ def operands(m, n, k, scaled):
     torch.manual_seed(m + n + k)
     x, weight, bias = randn(m, k, dtype=HALF), randn(n, k, dtype=HALF) / 8, randn(n, dtype=HALF)
     if not scaled:
-        return x, None, Matrix(weight), x.double() @ weight.double().T
+        return x, Matrix(weight), x.double() @ weight.double().T
     (x, rows), (weight, columns) = quantize_rows(x), quantize_rows(weight)
     expected = x.double() @ weight.double().T * rows[:, None] * columns + bias
     if not ON_GPU:
         x, weight = x.to(HALF), weight.to(HALF)
-    return x, rows, Matrix(weight, bias, columns), expected
+    shares, anchor = randn(m), Anchor(randn(k, dtype=HALF), randn(n))
+    expected += shares[:, None] * anchor.product
+    return Quantized(x, rows, shares), Matrix(weight, bias, columns, anchor), expected
 
 
 def poisoned(*shape):
@@ -44,26 +47,26 @@ def poisoned(*shape):
 @pytest.mark.parametrize("scaled", [False, True])
 @pytest.mark.parametrize(("m", "n", "k"), [(77, 8, 16), (100, 464, 144), (2200, 136, 64)])
 def test_gated(m, n, k, scaled):
-    x, scales, matrix, product = operands(m, 2 * n, k, scaled)
+    x, matrix, product = operands(m, 2 * n, k, scaled)
     out = poisoned(m, n)
-    matmul.gated_matmul(x, scales, matrix, out, "silu", SMALL_HOPPER)
+    matmul.gated_matmul(x, matrix, out, "silu", SMALL_HOPPER)
     assert_rows_close(out, F.silu(product[:, :n]) * product[:, n:])
 
 
 @pytest.mark.parametrize("scaled", [False, True])
 @pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "relu"])
 def test_other_gates(name, scaled):
-    x, scales, matrix, product = operands(100, 288, 64, scaled)
-    matmul.gated_matmul(x, scales, matrix, out := poisoned(100, 144), name, SMALL_HOPPER)
+    x, matrix, product = operands(100, 288, 64, scaled)
+    matmul.gated_matmul(x, matrix, out := poisoned(100, 144), name, SMALL_HOPPER)
     assert_rows_close(out, ACTIVATIONS[name](product[:, :144]) * product[:, 144:])
 
 
 @pytest.mark.parametrize("scaled", [False, True])
 def test_only_blocks_with_keys_get_k_and_v(scaled):
     spans = [Span(0, 500, 20), Span(500, 400, 150), Span(900, 77, 1)]
-    x, scales, matrix, product = operands(977, 592, 48, scaled)
+    x, matrix, product = operands(977, 592, 48, scaled)
     out = poisoned(977, 592)
-    matmul.qkv_matmul(x, scales, matrix, out, 240, Rows.on(DEVICE, spans), SMALL_HOPPER)
+    matmul.qkv_matmul(x, matrix, out, 240, Rows.on(DEVICE, spans), SMALL_HOPPER)
     assert_rows_close(out[:, :240], product[:, :240])
     for start, _, keys, *_ in spans:
         assert_rows_close(out[start : start + keys], product[start : start + keys])
@@ -73,10 +76,10 @@ def test_only_blocks_with_keys_get_k_and_v(scaled):
 @pytest.mark.gpu  # the interpreter has no reduction through TMA
 @pytest.mark.parametrize("scaled", [False, True])
 def test_residual_add(scaled):
-    x, scales, matrix, product = operands(300, 272, 400, scaled)
+    x, matrix, product = operands(300, 272, 400, scaled)
     out = randn(300, 272, dtype=HALF)
     expected = out + product
-    matmul.add_matmul(x, scales, matrix, out, SMALL_HOPPER)
+    matmul.add_matmul(x, matrix, out, SMALL_HOPPER)
     assert_rows_close(out, expected)
 
 
@@ -91,18 +94,3 @@ def test_wide_and_narrow_tiles_cover_each_column_once():
             for start in range(some.start * tile.width // 2, some.stop * tile.width // 2, 64)
         ]
         assert [start for start in covered if start < width] == list(range(0, width, 64))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("m", "n", "k"), [(77, 16, 16), (100, 464, 144), (600, 9728, 64)])
-def test_gated_into_fp8_with_pieces_of_very_different_sizes(m, n, k):
-    x, scales, matrix, _ = operands(m, 2 * n, k, True)
-    matrix.scales[n + n // 2 : n + n // 2 + 3] *= 300
-    scales *= torch.logspace(-3, 3, m, device=DEVICE)
-    product = x.double() @ matrix.weight.double().T * scales[:, None] * matrix.scales + matrix.bias
-    truth = F.silu(product[:, :n]) * product[:, n:]
-    codes, row_scales = matmul.gated_matmul(
-        x, scales, matrix, x.new_empty(m, n), "silu", SMALL_HOPPER
-    )
-    errors = (codes.double() * row_scales[:, None] - truth).abs()
-    assert (errors <= truth.abs() / 15 + truth.abs().amax(1, keepdim=True) / 2**9).all()

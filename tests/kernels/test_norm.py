@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from flux2_te.kernels import norm
 from flux2_te.model.forward import Residual, Unscaled
 from flux2_te.model.fp8 import quantize_rows
-from flux2_te.model.weights import Matrix
+from flux2_te.model.weights import Anchor, Matrix
 from tests.kernels.devices import CARD, HALF, assert_rows_close, has_fp8, randn
 
 
@@ -24,16 +24,18 @@ def test_rms_norm(dtype, width):
 def test_a_pending_addition_is_made_once_whether_or_not_it_is_read_first():
     torch.manual_seed(0)
     x, product, gain = randn(5, 72, dtype=HALF), randn(5, 72, dtype=HALF), randn(72, dtype=HALF)
-    pending = Unscaled(product, randn(5), Matrix(x, randn(72, dtype=HALF), randn(72)))
+    matrix = Matrix(x, randn(72, dtype=HALF), randn(72), Anchor(gain, randn(72)))
+    pending = Unscaled(product, randn(5), matrix, randn(5))
     fused, apart = Residual(x.clone(), pending), Residual(x.clone(), pending)
-    scaled = product * pending.row_scales[:, None] * pending.matrix.scales
-    assert_rows_close(norm.settle(apart), x + scaled + pending.matrix.bias)
+    scaled = product * pending.row_scales[:, None] * matrix.scales
+    scaled += pending.shares[:, None] * matrix.anchor.product
+    assert_rows_close(norm.settle(apart), x + scaled + matrix.bias)
     assert torch.equal(*(norm.rms_norm(each, gain, 1e-6) for each in (fused, apart)))
     assert torch.equal(norm.settle(fused), apart.total)
 
 
 @pytest.mark.parametrize("normed", [False, True])
-def test_fp8_scales(normed):
+def test_fp8_scales_and_shares(normed):
     torch.manual_seed(0)
     x, gain = randn(4, 80, dtype=HALF), randn(80, dtype=HALF) if normed else None
     wide = F.rms_norm(x.float(), (80,), gain.float(), 1e-6) if normed else x.float()
@@ -41,6 +43,10 @@ def test_fp8_scales(normed):
         pytest.skip("needs sm_89")
     scales = norm.quantize(Residual(x), gain, 1e-6)[1]
     torch.testing.assert_close(scales, wide.abs().amax(1) / 448, rtol=1e-5, atol=0)
+    row = F.normalize(wide[0] + randn(80), dim=0).to(HALF)
+    _, scales, shares = norm.quantize(Residual(x), gain, 1e-6, Anchor(row, row))
+    torch.testing.assert_close(shares, (wide.double() @ row.double()).float())
+    torch.testing.assert_close(scales * 448, (wide - shares[:, None] * row).abs().amax(1))
 
 
 @pytest.mark.gpu

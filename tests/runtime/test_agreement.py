@@ -143,8 +143,6 @@ def test_trained_weights_with_other_first_tokens(smollm2, precision, quick_bf16,
         ratios = [(a.rows, a.mean / b.mean) for a, b in zip(*groups, strict=True)]
         print(repr(first), "mean error, ours/peer:", *(f"{rows} {n:.2f}" for rows, n in ratios))
         missed += [(first, rows, ratio) for rows, ratio in ratios if ratio > 1.25]
-    if precision == "fp8" and missed and all(rows == "pad" and n < 1.5 for _, rows, n in missed):
-        pytest.xfail(f"FP8's pad rows miss their limit, as docs/accuracy.md says: {missed}")
     assert missed == []
 
 

@@ -35,7 +35,7 @@ def test_every_row_gets_its_tokens_vector_as_the_kept_ones_turn_over(prefix, fix
         batch = embedder.pack(prompts)
         x, rows = embedder.unpack(batch, batch.packed.to(device))
         sources = landing(batch.spans, batch.layouts, len(prefix)).ravel() - FIRST_KNOWN
-        x = torch.cat([embedder.known_vectors()[1:], x])[sources.tolist()]
+        x = torch.cat([embedder.look_up([7, *prefix])[1:], x])[sources.tolist()]
         assert torch.equal(x.cpu(), table[[i for ids in prompts for i in [*ids, *[7] * 6][:6]]])
         _, _, keys, shared, *_ = rows.device_spans.view(-1, 6)[-len(prompts) :].T
         assert (keys + shared).tolist() == list(map(len, prompts)) and keys.min() > 0
