@@ -57,7 +57,8 @@ def attention_kernel(
     STRIDE: tl.constexpr = (HEADS + 2 * KV_HEADS) * HEAD
     kv_head = tl.program_id(0) % KV_HEADS
     tile = tl.program_id(0) // KV_HEADS
-    span = spans + SPAN * (tile // tiles)
+    number = (tl.num_programs(0) // KV_HEADS - 1 - tile) // tiles  # L2 still holds the last spans
+    span = spans + SPAN * number
     start, count, keys = tl.load(span).to(tl.int64), tl.load(span + 1), tl.load(span + 2)
     shared, rewind, unseen = tl.load(span + 3), tl.load(span + 4), tl.load(span + 5)
     first = (tiles - 1 - tile % tiles) * SLOTS  # late rows see the most keys, so they start first
@@ -82,7 +83,7 @@ def attention_kernel(
             bounds = tl.zeros([128], tl.float32) + tl.load(prefix_peak)
             for piece in range(0, pieces, 128):
                 some = piece + tl.arange(0, 128)
-                more = tl.load(peaks + tile // tiles * pieces + some, some < pieces, 0.0)
+                more = tl.load(peaks + number * pieces + some, some < pieces, 0.0)
                 bounds = tl.maximum(bounds, more)
             scale, widen = fp8_scale(tl.max(bounds))
             tl.store(out_scales + start + rows, scale, valid & (heads == 0))
@@ -121,12 +122,13 @@ class AttentionTile:
     slots: int
     keys: int
     stages: int
+    registers: int | None = None  # a thread's most
 
 
-def _tile_for(head_bytes: int) -> AttentionTile:
+def tile_for(head_bytes: int, hopper: bool = False) -> AttentionTile:
     """Each fits the 99 KiB of the smallest cards, and lets programs share a multiprocessor."""
     if head_bytes <= 256:
-        return AttentionTile(slots=64, keys=32, stages=2)
+        return AttentionTile(slots=64, keys=32, stages=2, registers=128 if hopper else None)
     return AttentionTile(slots=32, keys=16, stages=1)
 
 
@@ -146,7 +148,7 @@ def attention(
     With V's `peaks` it is FP8.
     """
     head_bytes = config.head_size * qkv.element_size()
-    tile = tile or _tile_for(head_bytes)
+    tile = tile or tile_for(head_bytes)
     kept = prefix.keys_and_values if prefix else qkv
     out = qkv.new_empty(len(qkv), config.q_width, dtype=qkv.dtype if peaks is None else FP8)
     scales = None if peaks is None else peaks.new_empty(len(qkv))
@@ -170,6 +172,7 @@ def attention(
         ALIGNMENT=math.gcd(16, head_bytes, qkv.data_ptr(), kept.data_ptr()),
         num_stages=tile.stages,
         num_warps=4,
+        **({"maxnreg": tile.registers} if tile.registers else {}),
         **head_constants(config),
         **launch_options(overlaps),
     )

@@ -18,12 +18,11 @@ from flux2_te.model.weights import Matrix
 
 
 @triton.jit
-def _place(tile, blocks, columns, key_blocks, KEY_COLUMNS: tl.constexpr):
+def _place(tile, blocks, columns, key_blocks, KEY_COLUMNS: tl.constexpr, BAND: tl.constexpr):
     """A tile's row block and column. Tiles go down bands of row blocks, which share L2.
 
     The tiles of the KEY_COLUMNS that only keys need come last.
     """
-    BAND: tl.constexpr = 16
     band = tl.minimum(tile // (BAND * columns), (blocks - 1) // BAND) * BAND
     height = tl.minimum(blocks - band, BAND)
     block = band + (tile - band * columns) % height
@@ -61,12 +60,13 @@ def matmul_kernel(
     BLOCK_K: tl.constexpr,
 ):
     WIDTH: tl.constexpr = 2 * BLOCK_N if GATED else BLOCK_N
+    BAND: tl.constexpr = 32 if x.dtype.is_fp8() and not ADD else 16  # about 10 MB of rows
     blocks = tl.cdiv(M, BLOCK_M)
     tiles = blocks * columns
     if KEY_COLUMNS > 0:
         tiles += tl.load(key_blocks) * KEY_COLUMNS
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        block, column = _place(tile, blocks, columns, key_blocks, KEY_COLUMNS)
+        block, column = _place(tile, blocks, columns, key_blocks, KEY_COLUMNS, BAND)
         m, n = block * BLOCK_M, (first_column + column) * BLOCK_N
         product = tl.zeros([BLOCK_M, WIDTH], tl.float32)
         for k in range(0, K, BLOCK_K):
@@ -85,7 +85,7 @@ def matmul_kernel(
         result = scale_and_shift(
             result, outputs, inside, scale, share, weight_scales, anchor_product, bias
         )
-        result = activate(result, ACTIVATION, x.dtype.is_fp8())
+        result = activate(result, ACTIVATION, out.dtype.is_bf16())
         if GATED:
             result *= scale_and_shift(
                 ups, N + outputs, inside, scale, share, weight_scales, anchor_product, bias

@@ -1,11 +1,14 @@
-"""One pass over each row: a pending addition, RMSNorm and FP8 quantisation, or any of them.
+"""One pass over each row: a pending addition, a tap, RMSNorm and FP8 quantisation, or any of them.
 
     x += product * scales + bias            (rounded, and stored in place; it may come in parts)
+    copy = x
     y = x / sqrt(mean(x^2) + eps) * gain
     y -= (y . anchor) anchor,  scale = max|y| / 448,  codes = y / scale
 
 Arithmetic is fp32, and y is rounded once.
 """
+
+from collections.abc import Callable
 
 import torch
 import triton
@@ -24,10 +27,10 @@ from flux2_te.kernels.overlap import admit_next, launch_options, prefetch, wait
 from flux2_te.model.forward import Quantized, Residual
 from flux2_te.model.weights import Anchor
 
-WIDE = 1024
+_WARP_VALUES = 3072  # the most that its registers hold; fewer warps wait less for each other
 
 
-@triton.jit(do_not_specialize=["out_step"])
+@triton.jit(do_not_specialize=["out_step", "copy_step"])
 def norm_kernel(
     x,
     product,
@@ -41,19 +44,23 @@ def norm_kernel(
     out_scales,
     out_shares,
     anchor_row,
+    copy,
     eps,
     out_step,
+    copy_step,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PARTS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.arange(0, BLOCK)
+    # Backwards, since L2 still holds the last rows of the matmul before, and then the first.
+    row = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)
+    # Eight to a thread in every type, or FP8's would go through shared memory.
+    columns = tl.max_contiguous(tl.arange(0, BLOCK), 8)
     inside = columns < WIDTH
     if gain is not None:
         lines = tl.arange(0, 128)
-        prefetch(gain, lines, (lines * 64 < WIDTH) & (row == 0), OVERLAP)
+        prefetch(gain, lines, (lines * 64 < WIDTH) & (tl.program_id(0) == 0), OVERLAP)
     wait(OVERLAP)
     admit_next(OVERLAP)
     y = tl.load(x + row * WIDTH + columns, inside, 0.0).to(tl.float32)
@@ -71,6 +78,8 @@ def norm_kernel(
         total = y.to(x.dtype.element_ty)
         tl.store(x + row * WIDTH + columns, total, inside)
         y = total.to(tl.float32)  # so that the choice of taps cannot change a bit
+    if copy_step > 0:
+        tl.store(copy + row * copy_step * WIDTH + columns, y.to(x.dtype.element_ty), inside)
     if gain is not None:
         y = y * tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * gains
     if out_scales is not None:
@@ -88,29 +97,41 @@ def launch(
     overlaps: bool = False,
     warps: int = 4,
 ) -> None:
-    """`out`'s rows may lie any whole number of rows apart."""
+    """The rows of `out` and of the copy may lie any whole number of rows apart."""
     rows, width = x.total.shape
-    block = triton.next_power_of_2(width)
     norm_kernel[(rows,)](
         x.total,
         *product_arguments(x.pending),
         gain,
         *out_arguments(out, anchor),
+        x.total if x.copy is None else x.copy,
         eps,
         out.stride(0) // width if isinstance(out, Tensor) else 1,
+        0 if x.copy is None else x.copy.stride(0) // width,
         width,
-        block,
+        triton.next_power_of_2(width),
         len(x.pending) if isinstance(x.pending, Tensor) else 1,
-        num_warps=max(warps, block // WIDE),
+        num_warps=max(warps, triton.next_power_of_2(triton.cdiv(width, _WARP_VALUES))),
         **launch_options(overlaps),
     )
-    x.pending = None
+    x.pending = x.copy = None
 
 
 def settle(x: Residual) -> Tensor:
     if x.pending is not None:
         launch(x, None, 0.0, None)
     return x.total
+
+
+def tap(x: Residual, out: Tensor, last: bool, write: Callable[[Tensor], None]) -> None:
+    """`write` launches the kernel for an `out` of the stream's type."""
+    if out.dtype != x.total.dtype:
+        write(narrow := torch.empty_like(x.total))
+        out.copy_(narrow)
+    elif last or x.copy is not None:
+        write(out)
+    else:
+        x.copy = out
 
 
 def rms_norm(x: Residual, gain: Tensor, eps: float) -> Tensor:

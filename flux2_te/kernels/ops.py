@@ -1,5 +1,6 @@
 """The trunk's ops on a GPU: Triton kernels, with cuBLAS for the matmuls where it is faster."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from flux2_te.config.shapes import Config
 from flux2_te.kernels import matmul, norm
 from flux2_te.kernels.activation import gated_activation, scaled
-from flux2_te.kernels.attention import attention
+from flux2_te.kernels.attention import attention, tile_for
 from flux2_te.kernels.card import Card
 from flux2_te.kernels.rotary import rotate_keys
 from flux2_te.kernels.thin_matmul import SIDE
@@ -30,6 +31,7 @@ class Bounded(NamedTuple):
 class TritonOps:
     def __init__(self, config: Config, example: Layer, card: Card) -> None:
         self.config, self.card, self.thin = config, card, ThinOps.of(config, example, card)
+        self.tile = tile_for(config.head_size * example.mlp_gain.element_size(), card.hopper)
         self._one = example.mlp_gain.new_ones((), dtype=torch.float32)
 
     def for_rows(self, count: int) -> "TritonOps | ThinOps":
@@ -58,7 +60,10 @@ class TritonOps:
     def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor | Bounded:
         matrix, card, count = layer.qkv, self.card, len(x.total)
         h, fp8 = self.operand(x, layer.attention_gain, matrix), matrix.scales is not None
-        if matmul.suits(matrix, card) and (fp8 or matmul.fills_card(count, matrix, card)):
+        padded = count == rows.longest * len(rows.spans)  # with no rows to skip, cuBLAS is faster
+        if matmul.suits(matrix, card) and (
+            fp8 or (padded and matmul.fills_card(count, matrix, card))
+        ):
             qkv = x.total.new_empty(count, len(matrix.weight))
             matmul.qkv_matmul(h, matrix, qkv, self.config.q_width, rows, card)
         else:
@@ -70,7 +75,9 @@ class TritonOps:
         self, qkv: Tensor | Bounded, layer: Layer, rotary: Rotary, rows: Rows
     ) -> Tensor | Quantized:
         qkv, peaks = qkv if isinstance(qkv, Bounded) else (qkv, None)
-        return attention(qkv, layer.q_gain, rotary, rows, self.config, None, layer.prefix, peaks)
+        return attention(
+            qkv, layer.q_gain, rotary, rows, self.config, self.tile, layer.prefix, peaks
+        )
 
     def gate(self, x: Residual, layer: Layer) -> Tensor | Quantized:
         matrix, config = layer.gate_up, self.config
@@ -98,5 +105,5 @@ class TritonOps:
             return norm.settle(x)
         return norm.rms_norm(x, gain, self.config.eps)
 
-    def tap(self, x: Residual, gain: Tensor | None, out: Tensor) -> None:
-        out.copy_(self.read(x, gain))
+    def tap(self, x: Residual, gain: Tensor | None, out: Tensor, last: bool = True) -> None:
+        norm.tap(x, out, last, partial(norm.launch, x, gain, self.config.eps))

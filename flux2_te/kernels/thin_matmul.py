@@ -133,7 +133,8 @@ def thin_parts_kernel(
 def _store_gated(out, product, n, M, N: tl.constexpr, ACTIVATION: tl.constexpr):
     gates, ups = _halves(product)
     rows, outputs = tl.arange(0, _SIDE)[:, None], n + tl.arange(0, gates.shape[1])[None, :]
-    result = (activate(gates, ACTIVATION, False) * ups).to(out.dtype.element_ty)
+    kind: tl.constexpr = out.dtype.element_ty
+    result = (activate(gates, ACTIVATION, kind.is_bf16()) * ups).to(kind)
     tl.store(out + rows * N + outputs, result, (rows < M) & (outputs < N))
 
 

@@ -1,6 +1,7 @@
 """The trunk's ops for at most 128 rows on Hopper: seven kernels a layer, which overlap."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import triton
 from torch import Tensor
@@ -66,11 +67,5 @@ class ThinOps:
             h, len(x.total), matrix.weight, self.card, self.overlaps
         )
 
-    def tap(self, x: Residual, gain: Tensor | None, out: Tensor) -> None:
-        if out.dtype != x.total.dtype:
-            self.tap(x, gain, narrow := x.total.new_empty(out.shape))
-            out.copy_(narrow)
-        elif gain is None and x.pending is None:
-            out.copy_(x.total)
-        else:
-            self._norm_into(x, gain, out)
+    def tap(self, x: Residual, gain: Tensor | None, out: Tensor, last: bool = True) -> None:
+        norm.tap(x, out, last, partial(self._norm_into, x, gain))

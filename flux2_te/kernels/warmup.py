@@ -49,8 +49,9 @@ def every_launch(ops: TritonOps, rotary: Rotary, layer: Layer) -> list[Callable[
     peaks = gain.new_empty(1, 1, dtype=torch.float32) if fp8 else None
     calls: list[Callable[[], object]] = [
         partial(ops.read, Residual(x), gain),
+        partial(ops.tap, Residual(x), None, row(config.hidden)),
         partial(rotate_keys, qkv, layer.k_gain, rotary, rows, config, fp8),
-        partial(attention, qkv, layer.q_gain, rotary, rows, config, peaks=peaks),
+        partial(attention, qkv, layer.q_gain, rotary, rows, config, ops.tile, peaks=peaks),
     ]
     if matmul.suits(matrix := layer.qkv, card):
         calls.append(
@@ -75,6 +76,7 @@ def every_launch(ops: TritonOps, rotary: Rotary, layer: Layer) -> list[Callable[
             partial(ops.operand, Residual(x), gain, layer.qkv),
             partial(ops.read, Residual(x, pending), gain),
             partial(ops.read, Residual(x, pending), None),
+            partial(ops.tap, Residual(x, pending), None, row(config.hidden)),
         ]
     return calls
 
@@ -94,6 +96,7 @@ def every_thin_launch(ops: ThinOps, rotary: Rotary, layer: Layer) -> list[Callab
         partial(ops.qkv, Residual(row()), layer, rotary, rows),
         partial(ops.attend, row(len(layer.qkv.weight)), layer, rotary, rows),
         partial(ops.gate, Residual(row()), layer),
+        partial(ops.tap, Residual(row()), None, row()),
         partial(added, gain),
         partial(added, None),
     ]

@@ -34,6 +34,7 @@ class Residual:
 
     total: Tensor  # [rows, hidden], updated in place
     pending: Unscaled | Tensor | None = None  # a tensor is [parts, rows, hidden], to be summed
+    copy: Tensor | None = None  # a tap that the next norm is to write
 
 
 # What one op of a backend hands to its next.
@@ -57,8 +58,11 @@ class Ops(Protocol[Projected, Operand]):
     def add_product(self, x: Residual, h: Operand, matrix: Matrix) -> None:
         """x += h @ weight.T + bias."""
 
-    def tap(self, x: Residual, gain: Tensor | None, out: Tensor) -> None:
-        """Writes the stream's value, under RMSNorm if there is a gain."""
+    def tap(self, x: Residual, gain: Tensor | None, out: Tensor, last: bool = True) -> None:
+        """Writes the stream's value, under RMSNorm if there is a gain.
+
+        Only the last has a gain, and the others may wait for the next layer.
+        """
 
 
 def attention_block(ops: Ops, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> None:
@@ -90,7 +94,8 @@ def forward(
 
     def tap(depth: int) -> None:
         for slot in (slot for slot, wanted in enumerate(taps) if wanted == depth):
-            ops.tap(x, final_gain if depth == max(taps) else None, out[:, slot])
+            last = depth == max(taps)
+            ops.tap(x, final_gain if last else None, out[:, slot], last)
 
     tap(0)
     for depth, layer in enumerate(layers, 1):

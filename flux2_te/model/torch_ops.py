@@ -154,5 +154,5 @@ class TorchOps:
         total = x.total
         return total if gain is None else rms_norm(total, gain, self.config.eps).to(total.dtype)
 
-    def tap(self, x: Residual, gain: Tensor | None, out: Tensor) -> None:
+    def tap(self, x: Residual, gain: Tensor | None, out: Tensor, last: bool = True) -> None:
         out.copy_(self.read(x, gain))
