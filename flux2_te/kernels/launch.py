@@ -11,11 +11,15 @@ from torch import Tensor
 
 from flux2_te.planning.machine import old_triton
 
+# For every launch. Left unsaid, Triton 3.9 warns, and 3.10 no longer fuses a multiply with an add.
+FUSING = {"enable_fp_fusion": True}
+
 
 class Launch:
     def __init__(self, kernel: Any, grid: tuple[int, int], *rest: Any, **options: int) -> None:
         """`rest` is the kernel's arguments after its tensors, constants included, in order."""
-        self._kernel, self._grid, self._rest, self._options = kernel, (*grid, 1), rest, options
+        self._kernel, self._grid, self._rest = kernel, (*grid, 1), rest
+        self._options = FUSING | options
         self._variants: dict[tuple[Any, ...], Callable[..., None]] = {}
 
     def __call__(self, *tensors: Tensor | None) -> None:

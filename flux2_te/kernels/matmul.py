@@ -12,6 +12,7 @@ from torch import Tensor
 
 from flux2_te.kernels.activation import activate, column_arguments, row_factors, scale_and_shift
 from flux2_te.kernels.card import Card
+from flux2_te.kernels.launch import FUSING
 from flux2_te.model.forward import Quantized
 from flux2_te.model.rows import KEY_BLOCK, Rows
 from flux2_te.model.weights import Matrix
@@ -161,6 +162,7 @@ def _launch(
         BLOCK_K=block_k,
         num_warps=8,
         num_stages=tile.stages,
+        **FUSING,
     )
 
 

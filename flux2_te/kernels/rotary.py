@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from flux2_te.config.shapes import Config
+from flux2_te.kernels.launch import FUSING
 from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows, Span
 
@@ -158,5 +159,6 @@ def rotate_keys(
         tiles,
         SLOTS=slots,
         **head_constants(config),
+        **FUSING,
     )
     return peaks

@@ -42,6 +42,7 @@ def compile_only(function, grid):
     def launch(*arguments, **options):
         kernel = function.run(*arguments, grid=grid, warmup=True, **options)
         assert kernel.asm["cubin"]
+        assert "enable_fp_fusion" in options, "Triton 3.9 warns, and 3.10 no longer fuses"
         if kernel.name == "attention_kernel":
             assert "ld.global.b16" not in kernel.asm["ptx"], "K and V load an element at a time"
         shared[kernel.name] = max(shared.get(kernel.name, 0), kernel.metadata.shared)
