@@ -155,16 +155,18 @@ def test_a_disk_that_fills_midway(cli):
 
 
 FAULT = """
-import itertools, time, torch, flux2_te.cli
+import itertools, torch, flux2_te.cli
 from flux2_te.runtime.engine import Engine
-run, calls = Engine.run, itertools.count()
+run, download, calls, copies = Engine.run, Engine.download, itertools.count(), []
+def keeping(self, results):  # torch aborts if it frees a copy's memory after the fault
+    copies.append(download(self, results))
+    return copies[-1]
 def faulty(self, prompts):
     if next(calls) == 20:
-        time.sleep(2)  # for the writers: torch aborts if it frees a copy's memory after the fault
         torch._assert_async(torch.zeros((), device="cuda"))
         torch.cuda.synchronize()
     return run(self, prompts)
-Engine.run = faulty
+Engine.run, Engine.download = faulty, keeping
 flux2_te.cli.run()
 """
 
