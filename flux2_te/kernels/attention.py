@@ -17,6 +17,7 @@ from torch import Tensor
 
 from flux2_te.config.shapes import Config
 from flux2_te.kernels.activation import fp8_scale
+from flux2_te.kernels.launch import launch
 from flux2_te.kernels.overlap import admit_next, launch_options, wait
 from flux2_te.kernels.rotary import SPAN, head_constants, load_pairs, load_rotated
 from flux2_te.model.forward import Quantized
@@ -153,7 +154,9 @@ def attention(
     out = qkv.new_empty(len(qkv), config.q_width, dtype=qkv.dtype if peaks is None else FP8)
     scales = None if peaks is None else peaks.new_empty(len(qkv))
     tiles = triton.cdiv(rows.longest * config.heads // config.kv_heads, tile.slots)
-    attention_kernel[(config.kv_heads * tiles * len(rows.spans),)](
+    launch(
+        attention_kernel,
+        (config.kv_heads * tiles * len(rows.spans),),
         qkv,
         out,
         scales,

@@ -1,25 +1,38 @@
-"""A launch that is made again and again with other tensors, outside any CUDA graph.
+"""Every kernel is launched through here."""
 
-Triton works out anew for each launch which compiled variant fits the arguments, and that takes the
-host longer than a small kernel takes the card. With the rest fixed, only the tensors can matter.
-"""
-
+import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
 
 from flux2_te.planning.machine import old_triton
 
-# For every launch. Left unsaid, Triton 3.9 warns, and 3.10 no longer fuses a multiply with an add.
-FUSING = {"enable_fp_fusion": True}
+# A variant's first launch loads it. Triton 3.6 gives all its launchers one module name, so two
+# threads that load at once can get each other's, and crash.
+_loading = threading.Lock()
+compiles_ahead = ContextVar("compiles_ahead", default=False)  # outside that lock, beside others
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> Any:
+    options.setdefault("enable_fp_fusion", True)  # unsaid, Triton 3.9 warns, and 3.10 does not fuse
+    if compiles_ahead.get():
+        kernel.run(*arguments, grid=grid, warmup=True, **options)
+    with _loading:
+        return kernel[grid](*arguments, **options)
 
 
 class Launch:
+    """One that is made again and again with other tensors, outside any CUDA graph.
+
+    Triton works out anew for each launch which compiled variant fits the arguments, and that takes
+    the host longer than a small kernel takes the card. With the rest fixed, only tensors matter.
+    """
+
     def __init__(self, kernel: Any, grid: tuple[int, int], *rest: Any, **options: int) -> None:
         """`rest` is the kernel's arguments after its tensors, constants included, in order."""
-        self._kernel, self._grid, self._rest = kernel, (*grid, 1), rest
-        self._options = FUSING | options
+        self._kernel, self._grid, self._rest, self._options = kernel, (*grid, 1), rest, options
         self._variants: dict[tuple[Any, ...], Callable[..., None]] = {}
 
     def __call__(self, *tensors: Tensor | None) -> None:
@@ -30,6 +43,6 @@ class Launch:
         if variant := self._variants.get(key):
             variant(*tensors, *self._rest)
             return
-        compiled = self._kernel[self._grid](*tensors, *self._rest, **self._options)
+        compiled = launch(self._kernel, self._grid, *tensors, *self._rest, **self._options)
         if compiled and not old_triton():  # an old Triton's takes other arguments
             self._variants[key] = compiled[self._grid]

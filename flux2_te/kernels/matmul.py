@@ -12,7 +12,7 @@ from torch import Tensor
 
 from flux2_te.kernels.activation import activate, column_arguments, row_factors, scale_and_shift
 from flux2_te.kernels.card import Card
-from flux2_te.kernels.launch import FUSING
+from flux2_te.kernels.launch import launch
 from flux2_te.model.forward import Quantized
 from flux2_te.model.rows import KEY_BLOCK, Rows
 from flux2_te.model.weights import Matrix
@@ -141,7 +141,9 @@ def _launch(
     block_n, block_k = tile.width // (1 + gated), _DEPTH_BYTES // x.element_size()
     weight = matrix.weight.view(2, n, k) if gated else matrix.weight
     tiles = triton.cdiv(m, KEY_BLOCK) * (len(columns) + keys[1])
-    matmul_kernel[(min(tiles, card.multiprocessors),)](
+    launch(
+        matmul_kernel,
+        (min(tiles, card.multiprocessors),),
         TensorDescriptor.from_tensor(x, [KEY_BLOCK, block_k]),
         TensorDescriptor.from_tensor(weight, [2] * gated + [block_n, block_k]),
         TensorDescriptor.from_tensor(out, [KEY_BLOCK, block_n]),
@@ -162,7 +164,6 @@ def _launch(
         BLOCK_K=block_k,
         num_warps=8,
         num_stages=tile.stages,
-        **FUSING,
     )
 
 

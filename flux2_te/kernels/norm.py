@@ -23,6 +23,7 @@ from flux2_te.kernels.activation import (
     scale_and_shift,
     to_fp8_range,
 )
+from flux2_te.kernels.launch import launch
 from flux2_te.kernels.overlap import admit_next, launch_options, prefetch, wait
 from flux2_te.model.forward import Quantized, Residual
 from flux2_te.model.weights import Anchor
@@ -88,7 +89,7 @@ def norm_kernel(
         tl.store(out + row * out_step * WIDTH + columns, y.to(out.dtype.element_ty), inside)
 
 
-def launch(
+def run(
     x: Residual,
     gain: Tensor | None,
     eps: float,
@@ -99,7 +100,9 @@ def launch(
 ) -> None:
     """The rows of `out` and of the copy may lie any whole number of rows apart."""
     rows, width = x.total.shape
-    norm_kernel[(rows,)](
+    launch(
+        norm_kernel,
+        (rows,),
         x.total,
         *product_arguments(x.pending),
         gain,
@@ -119,7 +122,7 @@ def launch(
 
 def settle(x: Residual) -> Tensor:
     if x.pending is not None:
-        launch(x, None, 0.0, None)
+        run(x, None, 0.0, None)
     return x.total
 
 
@@ -136,7 +139,7 @@ def tap(x: Residual, out: Tensor, last: bool, write: Callable[[Tensor], None]) -
 
 def rms_norm(x: Residual, gain: Tensor, eps: float) -> Tensor:
     out = torch.empty_like(x.total)
-    launch(x, gain, eps, out)
+    run(x, gain, eps, out)
     return out
 
 
@@ -144,5 +147,5 @@ def quantize(
     x: Residual, gain: Tensor | None, eps: float, anchor: Anchor | None = None
 ) -> Quantized:
     """Of `x` itself or, given a gain, of its RMSNorm."""
-    launch(x, gain, eps, out := blank_codes(x.total, x.total.shape[1], anchor), anchor)
+    run(x, gain, eps, out := blank_codes(x.total, x.total.shape[1], anchor), anchor)
     return out

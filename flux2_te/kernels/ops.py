@@ -106,4 +106,4 @@ class TritonOps:
         return norm.rms_norm(x, gain, self.config.eps)
 
     def tap(self, x: Residual, gain: Tensor | None, out: Tensor, last: bool = True) -> None:
-        norm.tap(x, out, last, partial(norm.launch, x, gain, self.config.eps))
+        norm.tap(x, out, last, partial(norm.run, x, gain, self.config.eps))

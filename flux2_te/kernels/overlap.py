@@ -7,13 +7,11 @@ anything, or reads what an earlier kernel wrote.
 import triton
 import triton.language as tl
 
-from flux2_te.kernels.launch import FUSING
-
 _LINE = tl.constexpr(64)  # 16-bit values in a cache line
 
 
 def launch_options(overlap: bool) -> dict[str, bool]:
-    return FUSING | ({"OVERLAP": True, "launch_pdl": True} if overlap else {"OVERLAP": False})
+    return {"OVERLAP": True, "launch_pdl": True} if overlap else {"OVERLAP": False}
 
 
 @triton.jit

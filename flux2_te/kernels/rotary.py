@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from flux2_te.config.shapes import Config
-from flux2_te.kernels.launch import FUSING
+from flux2_te.kernels.launch import launch
 from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows, Span
 
@@ -148,7 +148,9 @@ def rotate_keys(
     slots = 32
     tiles = triton.cdiv(rows.longest * config.kv_heads, slots)
     peaks = qkv.new_empty(len(rows.spans), tiles, dtype=torch.float32) if with_peaks else None
-    rotate_keys_kernel[(tiles * len(rows.spans),)](
+    launch(
+        rotate_keys_kernel,
+        (tiles * len(rows.spans),),
         qkv,
         peaks,
         rows.device_spans,
@@ -159,6 +161,5 @@ def rotate_keys(
         tiles,
         SLOTS=slots,
         **head_constants(config),
-        **FUSING,
     )
     return peaks

@@ -18,6 +18,7 @@ from torch import Tensor
 from flux2_te.config.shapes import Config
 from flux2_te.kernels.activation import activate
 from flux2_te.kernels.card import Card
+from flux2_te.kernels.launch import launch
 from flux2_te.kernels.overlap import admit_next, launch_options, prefetch, wait
 from flux2_te.kernels.rotary import SPAN, turn
 from flux2_te.model.rotary import Rotary
@@ -185,7 +186,9 @@ def qkv(
     """Q and K get their norm and rotary."""
     weight = layer.qkv.weight
     out = x.new_empty(SIDE, len(weight))
-    thin_qkv_kernel[(2 * len(weight) // SIDE,)](
+    launch(
+        thin_qkv_kernel,
+        (2 * len(weight) // SIDE,),
         _tiled(x, SIDE // 2, SIDE),
         _tiled(weight, SIDE, SIDE),
         weight,
@@ -222,7 +225,9 @@ def partial_sums(x: Tensor, count: int, weight: Tensor, card: Card, overlaps: bo
     n, k = weight.shape
     width, parts = split_of(n, card)
     out = x.new_empty(parts, count, n)
-    thin_parts_kernel[(parts * n // width,)](
+    launch(
+        thin_parts_kernel,
+        (parts * n // width,),
         _tiled(x, SIDE, SIDE),
         _tiled(weight, width, SIDE),
         weight,
@@ -254,7 +259,9 @@ def gated(
     both = weight.view(2, -1, x.shape[1])
     out, more = x.new_empty(SIDE, both.shape[1]), more_outputs(both.shape[1], card)
     depth, stages = (128, 3) if more < 32 else (64, 5)  # what shared memory holds
-    thin_gate_kernel[(triton.cdiv(out.shape[1], SIDE // 2 + more),)](
+    launch(
+        thin_gate_kernel,
+        (triton.cdiv(out.shape[1], SIDE // 2 + more),),
         _tiled(x, SIDE, depth),
         _tiled(both, 2, SIDE // 2, depth),
         _tiled(both, 2, more, depth) if more else None,

@@ -38,7 +38,7 @@ class ThinOps:
         return self
 
     def _norm_into(self, x: Residual, gain: Tensor | None, out: Tensor) -> None:
-        norm.launch(x, gain, self.config.eps, out, overlaps=self.overlaps, warps=8)
+        norm.run(x, gain, self.config.eps, out, overlaps=self.overlaps, warps=8)
 
     def _normed(self, x: Residual, gain: Tensor) -> Tensor:
         self._norm_into(x, gain, out := x.total.new_empty(SIDE, self.config.hidden))

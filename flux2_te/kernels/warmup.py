@@ -15,6 +15,7 @@ from flux2_te.kernels import matmul
 from flux2_te.kernels.activation import blank_codes, gated_activation, scaled
 from flux2_te.kernels.attention import attention
 from flux2_te.kernels.card import card_of
+from flux2_te.kernels.launch import compiles_ahead
 from flux2_te.kernels.ops import TritonOps
 from flux2_te.kernels.rotary import rotate_keys
 from flux2_te.kernels.thin_matmul import SIDE
@@ -119,7 +120,7 @@ def ready_ops(config: Config, rotary: Rotary, layer: Layer, fewest_rows: int) ->
     calls += every_thin_launch(thin, rotary, layer) if isinstance(thin, ThinOps) else []
     torch.cuda.current_stream(device).synchronize()
     launch(calls[0])  # alone, since Triton sets itself up in its first launch
-    with ThreadPoolExecutor(len(calls)) as pool:
+    with ThreadPoolExecutor(len(calls), initializer=partial(compiles_ahead.set, True)) as pool:
         runs = {pool.submit(launch, call): call for call in calls}
         x = layer.mlp_gain.new_empty(16, config.hidden)
         torch.mm(x, x.T)  # cuBLAS sets itself up meanwhile
