@@ -80,7 +80,7 @@ def test_fp8_results_are_scaled_by_their_own_prompts_values():
     )
     peaks = rotate_keys(qkv, None, rotary, rows, config, with_peaks=True)
     plain = attention(qkv, None, rotary, rows, config, None, prefix).float()
-    codes, scales = attention(qkv, None, rotary, rows, config, None, prefix, peaks)
+    codes, scales, _ = attention(qkv, None, rotary, rows, config, None, prefix, peaks)
     expected = torch.cat([qkv[589, -1].float().repeat(600), prefix.peak.repeat(50)]) / 448
     torch.testing.assert_close(scales, expected)
     assert ((codes.float() * scales[:, None] - plain).norm(dim=1) <= plain.norm(dim=1) / 16).all()

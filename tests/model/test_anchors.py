@@ -13,7 +13,7 @@ from flux2_te.verify.accuracy import row_errors
 from tests import references as ref
 
 
-@pytest.mark.parametrize("length", [4, 512])
+@pytest.mark.parametrize("length", [8, 512])
 def test_anchors_are_pad_rows_inputs_and_their_exact_products(tmp_path, length):
     biased = {"family": "llama", "attention_bias": True, "mlp_bias": True}
     ref.save_random_model(tmp_path, num_hidden_layers=3, **biased)

@@ -159,7 +159,7 @@ def test_waiting_prompts_share_batches_up_to_the_queues_limit(encoder, monkeypat
     with Batcher(engine.spec, lambda _: engine, print) as batcher:
         while batcher.spec is None:
             time.sleep(0.01)
-        monkeypatch.setattr(engine, "run", held)
+        monkeypatch.setitem(vars(engine), "run", held)
         futures = batcher.submit([Tokens("alone", [1], 1)])
         entered.wait()
         futures += [batcher.submit([Tokens("a", [n], 1)])[0] for n in range(MAX_WAITING)]
