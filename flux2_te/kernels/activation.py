@@ -194,11 +194,8 @@ def gated_activation(
 
     An FP8 product gives FP8 rows, for a matrix that has that anchor.
     """
-    fp8, values = (
-        isinstance(product, Unscaled),
-        product[0] if isinstance(product, Unscaled) else product,
-    )
-    rows, width = len(values), values.shape[1] // 2
+    values = product.product if isinstance(product, Unscaled) else product
+    rows, width, fp8 = len(values), values.shape[1] // 2, values is not product
     out = blank_codes(values, width, anchor) if fp8 else values.new_empty(rows, width)
     launch = _launch(rows, width, True, activation, fp8)
     launch(*product_arguments(product), *out_arguments(out, anchor))
