@@ -1,11 +1,12 @@
 """The torch ops for bf16 on a CPU with AMX, where the MLP's rows lie in columns.
 
 oneDNN rearranges a matmul's second operand in every call. This way round that is the rows, which
-are far smaller than the weights.
+are far smaller than the weights. Many cores share that work well, and then lose by this layout.
 """
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from flux2_te.model.forward import Residual
@@ -20,6 +21,10 @@ def _products(matrix: Matrix, columns: Tensor) -> list[Tensor]:
 
 @dataclass(frozen=True)
 class AmxOps(TorchOps):
+    def for_rows(self, count: int) -> TorchOps:
+        pays = count <= 128 or torch.get_num_threads() <= 2
+        return self if pays else TorchOps(self.config, self.wide_stream)
+
     def gate(self, x: Residual, layer: Layer) -> Tensor:
         h = rms_norm(x.total, layer.mlp_gain, self.config.eps).bfloat16()
         products = _products(layer.gate_up, h.T.contiguous())

@@ -29,3 +29,10 @@ def test_the_mlp_is_transformers(rows, kind):
     mlp_block(AmxOps(config, wide_stream=True), ours := Residual(x.clone()), layer)
     truth = theirs(torch.rms_norm(x, (64,), layer.mlp_gain.float(), config.eps))
     assert row_errors(ours.total - x, truth).max() < 0.015
+
+
+@pytest.mark.parametrize(("threads", "rows", "kept"), [(2, 512, 1), (16, 96, 1), (16, 512, 0)])
+def test_many_rows_on_many_cores_keep_the_usual_layout(monkeypatch, threads, rows, kept):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    ops = AmxOps(SHAPES["tiny"], wide_stream=True).for_rows(rows)
+    assert isinstance(ops, AmxOps) == kept and ops.wide_stream
