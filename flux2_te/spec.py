@@ -5,7 +5,7 @@ costs no download.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -173,12 +173,13 @@ def _served(options: Options) -> Spec:
     return Spec(options, checkpoint, service.recipe, ServedTokenizer(service), {}, service)
 
 
-def _local(options: Options, checkpoint: Checkpoint) -> Spec:
+def _local(options: Options, checkpoint: Checkpoint, ahead: Callable[[], object]) -> Spec:
     recipe = settle_recipe(options, checkpoint)
     if options.tokenizer is None:
         found = checkpoint.tokenizer(recipe)
     else:
         found = read_tokenizer(user_path(options.tokenizer))
+    ahead()
     tokenize = PromptTokenizer(*found, recipe, checkpoint.config, options.length_for(recipe))
     recipe = replace(recipe, dropped=tokenize.dropped)
     if recipe.family == "mistral":
@@ -205,13 +206,18 @@ def plan_for(
     return make_plan(options, machine, config, recipe, prompt_count, packed, sixteen_bits)
 
 
-def resolve(options: Options, checkpoint: Checkpoint | None = None, local: bool = False) -> Spec:
-    """With `local`, a service's URL is refused."""
+def resolve(
+    options: Options,
+    checkpoint: Checkpoint | None = None,
+    local: bool = False,
+    ahead: Callable[[], object] = int,
+) -> Spec:
+    """With `local`, a service's URL is refused. `ahead` is called before a tokenizer loads."""
     with naming_read_errors():
         if is_url(options.model_name) and not (local or checkpoint):
             spec = _served(options)
         else:
-            spec = _local(options, checkpoint or open_checkpoint(options.model_name))
+            spec = _local(options, checkpoint or open_checkpoint(options.model_name), ahead)
     checkpoint, recipe = spec.checkpoint, spec.recipe
     if checkpoint.notice:
         warn(checkpoint.notice, stacklevel=3)

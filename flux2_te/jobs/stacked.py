@@ -3,6 +3,7 @@
 import threading
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from flux2_te.errors import Flux2TEError, log
@@ -13,7 +14,7 @@ from flux2_te.outputs.checksums import checksum, of_embeddings
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.formats import CONDITIONING, FORMATS, Format
 from flux2_te.outputs.replacing import refuse_replacing_others
-from flux2_te.runtime.start import start_pipeline
+from flux2_te.runtime.start import import_ahead, start_pipeline
 from flux2_te.spec import resolve
 
 
@@ -46,7 +47,7 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
             check_name(output)
             if output.is_dir() or not output.parent.is_dir():
                 raise Flux2TEError(f"cannot write {output}: it is no file in an existing folder")
-        spec = resolve(options)
+        spec = resolve(options, ahead=int if job.dry_run else partial(import_ahead, options))
         if output and not job.overwrite:
             refuse_replacing_others(output, spec)
         sums = [""] * len(texts)
