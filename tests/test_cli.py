@@ -172,6 +172,23 @@ def test_help_and_early_errors_import_no_torch(folder, arguments, code):
     assert status == code and "typer" in modules and "torch" not in modules
 
 
+BROKEN_TORCH = """
+import sys, threading, flux2_te.cli
+class Finder:
+    def find_spec(self, name, *_):
+        if name == "torch":
+            raise OSError(f"torch is broken in {threading.current_thread().name}")
+sys.meta_path.insert(0, Finder())
+flux2_te.cli.run()
+"""
+
+
+def test_torch_is_imported_beside_the_tokenizer_and_its_fault_is_reported(folder, qwen):
+    command = ("-c", BROKEN_TORCH, "encode", "a", "--model", qwen)
+    assert "error: torch is broken in ThreadPool" in ref.run_python(*command).stderr
+    assert not list(folder.iterdir())
+
+
 def test_encoding_imports_no_reference(folder, qwen):
     status, modules = ref.imported("encode", "a", "--model", qwen, "--device", "cpu")
     assert status == 0 and "torch" in modules

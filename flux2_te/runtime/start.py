@@ -18,24 +18,19 @@ if TYPE_CHECKING:
     from flux2_te.runtime.engine import Engine
     from flux2_te.runtime.placement import Kept
 
-
 _importing: list[Future[ModuleType]] = []
-_letting_go: list[Callable[[], object]] = []
 
 
-def _get_ahead(options: Options, opens_card: bool) -> Callable[[], object]:
-    """Begins what needs no torch, and gives the rest of that, which holds the GIL."""
-    if options.device in ("cpu", "mps") or options.backend == "torch" or "torch" in sys.modules:
-        return int
-    index = int(options.device.partition(":")[2] or 0)
-    _letting_go.append(head_start.open_card(index if opens_card else None))
-    return head_start.hash_triton
+def _before_torch(options: Options) -> None:
+    may_use_triton = options.device not in ("cpu", "mps") and options.backend != "torch"
+    if may_use_triton and "torch" not in sys.modules:
+        head_start.begin()
 
 
 def import_ahead(options: Options) -> None:
     """For a command that will start unless a check fails. tokenizers 1.x loads meanwhile."""
     worker = ThreadPoolExecutor(1)
-    worker.submit(_get_ahead(options, opens_card=True))
+    worker.submit(_before_torch, options)
     _importing.append(worker.submit(import_module, "torch"))
     worker.shutdown(wait=False)
 
@@ -44,7 +39,7 @@ def settle_precision(spec: Spec) -> str:
     """What `auto` means on this machine. The card is not opened, so it may be full."""
     if spec.options.precision != "auto":
         return spec.options.precision
-    _get_ahead(spec.options, opens_card=False)()
+    _before_torch(spec.options)
     from flux2_te.planning.machine import probe
 
     return spec.plan(probe(spec.options.device, idle=True)).precision
@@ -54,15 +49,11 @@ def start(spec: Spec, prompt_count: int | None = None, kept: Kept | None = None)
     """`prompt_count` is given where it is known, so that a short job prepares less."""
     while _importing:
         _importing.pop().result()
-    _get_ahead(spec.options, opens_card=True)()
+    _before_torch(spec.options)
     from flux2_te.runtime.build import build_engine
     from flux2_te.runtime.placement import Kept
 
-    try:
-        return build_engine(spec, prompt_count, kept or Kept())
-    finally:
-        while _letting_go:
-            _letting_go.pop()()
+    return build_engine(spec, prompt_count, kept or Kept())
 
 
 def start_job(spec: Spec, prompt_count: int | None = None) -> Engine:
