@@ -11,7 +11,7 @@ GIVEN = Options("m", "t", "dev", (3, 1), 77, 5, "cuda:1", "torch", "fp8", "fp16"
 
 @pytest.fixture
 def received(monkeypatch):
-    def stop(options, *_):
+    def stop(options, *_, **__):
         got.append(options)
         raise SystemExit(0)
 
