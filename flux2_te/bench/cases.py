@@ -49,13 +49,14 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
     rows, count, keys = Rows.on(device, spans), sum(span.rows for span in spans), sum(key_counts)
     rotary, dtype = engine.rotaries[0], DTYPES[engine.plan.arithmetic]
     oracle, size, hidden = TorchOps(config), dtype.itemsize, config.hidden
+    ours, kernels = engine.ops.for_rows(count), engine.plan.backend == "triton"
     generator = torch.Generator(device).manual_seed(0)
 
     def random(width: int) -> Tensor:
         return torch.randn(count, width, generator=generator, device=device, dtype=dtype)
 
     def op(name: str, input: Tensor, call: Callable[..., object], **work: Any) -> Case:
-        return Case(name, input, partial(call, engine.ops), partial(call, oracle), **work)
+        return Case(name, input, partial(call, ours), partial(call, oracle), **work)
 
     def add(name: str, field: str) -> Case:
         h = random(getattr(layer, field).weight.shape[1])
@@ -80,9 +81,9 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
             return out
 
         moved = sum(matrix.weight.nbytes for matrix in matrices)
-        return Case(name, random(hidden), partial(call, few), partial(call, oracle), 0, moved)
+        return op(name, random(hidden), call, moved_bytes=moved)
 
-    if (few := engine.ops.for_rows(count)) is not engine.ops:  # its kernels only run together
+    if kernels and ours is not engine.ops:  # those for few rows only run together
         attend = partial(attention_block, rotary=rotary, rows=rows)
         return [
             block("attention block", attend, layer.qkv, layer.attention_out),
@@ -127,7 +128,7 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
         ),
         add("down matmul, add", "down"),
     ]
-    if engine.plan.backend == "triton":
+    if kernels:
         ops = cast("TritonOps", engine.ops)
         cases += _parts(ops, oracle, rotary, rows, qkv, random, layer.qkv.scales is not None)
     return cases

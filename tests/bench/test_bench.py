@@ -71,3 +71,16 @@ def test_no_encoder_is_timed_on_a_prompt_twice(cli, computed):
 def test_new_prompts_keep_their_lengths_while_they_can():
     prompts = list(islice(unseen(["a red fox", "an old owl"]), 50))
     assert [len(prompt) for prompt in prompts[:6]] == [9, 10] * 3 and len(set(prompts)) == 50
+
+
+@pytest.mark.parametrize("threads", [2, 16])
+def test_a_cpu_with_amx_gets_a_row_for_each_op_that_its_forward_runs(monkeypatch, threads):
+    from flux2_te import Encoder
+    from flux2_te.bench.cases import make_cases
+
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    engine = Encoder.load("tiny", device="cpu", precision="bf16", layers=(1,))._engine
+    cases = make_cases(engine, next(engine.layers()), [20])
+    assert len(cases) == 6
+    assert type(cases[0].ours.args[0]) is type(engine.ops.for_rows(512))
