@@ -35,8 +35,7 @@ def every_launch(ops: TritonOps, rotary: Rotary, layer: Layer) -> list[Callable[
     rows, layer = Rows.on(gain.device, [Span(0, 1, 1)]), with_blank_anchors(layer, config)
     fp8, activation = layer.qkv.scales is not None, config.activation
 
-    def row(width: int) -> torch.Tensor:
-        return gain.new_empty(1, width)
+    row = partial(gain.new_empty, 1)
 
     def operand(matrix: Matrix) -> torch.Tensor | Quantized:
         width = matrix.weight.shape[1]
@@ -85,9 +84,7 @@ def every_launch(ops: TritonOps, rotary: Rotary, layer: Layer) -> list[Callable[
 def every_thin_launch(ops: ThinOps, rotary: Rotary, layer: Layer) -> list[Callable[[], object]]:
     config, gain = ops.config, layer.mlp_gain
     rows = Rows.on(gain.device, [Span(0, 1, 1)])
-
-    def row(width: int = config.hidden) -> torch.Tensor:
-        return gain.new_empty(1, width)
+    row = partial(gain.new_empty, 1, config.hidden)
 
     def added(final_gain: torch.Tensor | None) -> None:
         ops.add_product(x := Residual(row()), gain.new_empty(SIDE, config.mlp_width), layer.down)
@@ -95,7 +92,7 @@ def every_thin_launch(ops: ThinOps, rotary: Rotary, layer: Layer) -> list[Callab
 
     return [
         partial(ops.qkv, Residual(row()), layer, rotary, rows),
-        partial(ops.attend, row(len(layer.qkv.weight)), layer, rotary, rows),
+        partial(ops.attend, gain.new_empty(1, len(layer.qkv.weight)), layer, rotary, rows),
         partial(ops.gate, Residual(row()), layer),
         partial(ops.tap, Residual(row()), None, row()),
         partial(added, gain),
@@ -103,7 +100,10 @@ def every_thin_launch(ops: ThinOps, rotary: Rotary, layer: Layer) -> list[Callab
     ]
 
 
-def ready_ops(config: Config, rotary: Rotary, layer: Layer, fewest_rows: int) -> TritonOps:
+def ready_ops(
+    config: Config, rotary: Rotary, layer: Layer, fewest_rows: int, meanwhile: Callable[[], object]
+) -> TritonOps:
+    """This thread calls `meanwhile`, if others have kernels to load."""
     device = rotary.cos.device
     ops = TritonOps(config, layer, card_of(device))
     thin = ops.for_rows(fewest_rows)
@@ -123,7 +123,8 @@ def ready_ops(config: Config, rotary: Rotary, layer: Layer, fewest_rows: int) ->
     with ThreadPoolExecutor(len(calls), initializer=partial(compiles_ahead.set, True)) as pool:
         runs = {pool.submit(launch, call): call for call in calls}
         x = layer.mlp_gain.new_empty(16, config.hidden)
-        torch.mm(x, x.T)  # cuBLAS sets itself up meanwhile
+        torch.mm(x, x.T)  # cuBLAS sets itself up
+        meanwhile()
     for run, call in runs.items():
         # Some CPython 3.11 and 3.12 releases can fail to parse source in two threads at once.
         if isinstance(run.exception(), SystemError):

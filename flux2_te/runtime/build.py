@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from flux2_te.errors import log
+from flux2_te.kernels import head_start
 from flux2_te.model.amx_ops import AmxOps
 from flux2_te.model.forward import Ops
 from flux2_te.model.known_rows import step
@@ -38,15 +39,21 @@ def _load(spec: Spec, plan: Plan, kept: Kept) -> Engine:
     with loading_weights(spec.config, spec.tensors, max(spec.taps), plan, kept) as weights:
         rotaries = layer_tables(spec.config, spec.tokenize.limit, plan.device)
         ops: Ops = (AmxOps if plan.amx else TorchOps)(spec.config, wide_stream=True)
+
+        def use_torchs_kernels() -> None:
+            """CUDA loads each at its first use, which can pass while the weights are read."""
+            if plan.device.startswith("cuda") and not kept.known:
+                x = rotaries[0].cos.new_zeros(1 + len(spec.tokenize.prefix), spec.config.hidden)
+                step(x, weights.example, rotaries[0], spec.config)
+
         if plan.backend == "triton":
             with trying_triton():
                 from flux2_te.kernels.warmup import ready_ops
 
-                ops = ready_ops(spec.config, rotaries[0], weights.example, 1 + spec.layout(1).pads)
-        if plan.device.startswith("cuda") and not kept.known:
-            # CUDA loads each of torch's kernels at its first use, which can pass meanwhile.
-            x = rotaries[0].cos.new_zeros(1 + len(spec.tokenize.prefix), spec.config.hidden)
-            step(x, weights.example, rotaries[0], spec.config)
+                rows = 1 + spec.layout(1).pads
+                ops = ready_ops(spec.config, rotaries[0], weights.example, rows, use_torchs_kernels)
+        else:
+            use_torchs_kernels()
         return Engine(spec, plan, weights, ops, rotaries)
 
 
@@ -63,6 +70,7 @@ def _checked_engine(engine: Engine) -> Engine:
 
 def build_engine(spec: Spec, prompt_count: int | None, kept: Kept) -> Engine:
     machine, engine, again = probe(spec.options.device), None, bool(kept.known)
+    head_start.end()
     try:
         engine = _checked_engine(_follow(spec, spec.plan(machine, prompt_count), kept))
     except TritonFailed as cause:

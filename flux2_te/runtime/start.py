@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 from flux2_te.config.options import Options
@@ -18,20 +18,33 @@ if TYPE_CHECKING:
     from flux2_te.runtime.engine import Engine
     from flux2_te.runtime.placement import Kept
 
-_importing: list[Future[ModuleType]] = []
+_importing: list[Future[None]] = []
 
 
-def _before_torch(options: Options) -> None:
+def _before_torch(options: Options, card: int | None = None) -> None:
     may_use_triton = options.device not in ("cpu", "mps") and options.backend != "torch"
     if may_use_triton and "torch" not in sys.modules:
-        head_start.begin()
+        head_start.begin(card)
+
+
+def _import_torch(options: Options) -> None:
+    gc.disable()  # it would go over torch's objects again and again, and they all stay
+    try:
+        _before_torch(options, int(options.device.partition(":")[2] or 0))
+        import_module("torch")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def import_ahead(options: Options) -> None:
     """For a command that will start unless a check fails. tokenizers 1.x loads meanwhile."""
+    if "torch" in sys.modules:  # then the process is not the command's own
+        return
+    # Threads that hash or read need the GIL after each chunk, and by default wait 5 ms for it.
+    sys.setswitchinterval(0.0002)
     worker = ThreadPoolExecutor(1)
-    worker.submit(_before_torch, options)
-    _importing.append(worker.submit(import_module, "torch"))
+    _importing.append(worker.submit(_import_torch, options))
     worker.shutdown(wait=False)
 
 
