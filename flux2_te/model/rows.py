@@ -40,7 +40,7 @@ def lay_out(layouts: Sequence[Layout], shared: Iterable[int], stride: int = 0) -
 
 def rounded_rows(rows: int) -> int:
     """So that a few CUDA graphs serve every count."""
-    step = 32 if rows <= 256 else 64 if rows <= 4096 else 128
+    step = 32 if rows <= 4096 else 128
     return -(-rows // step) * step
 
 

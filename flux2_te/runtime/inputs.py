@@ -8,6 +8,7 @@ import itertools
 import operator
 from array import array
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -51,7 +52,7 @@ class Embedder:
 
     def __init__(self, table: Table | Tensor, spec: Spec, plan: Plan) -> None:
         """A tensor is the whole table, on the device."""
-        self._layout, self._limit = spec.layout, spec.tokenize.limit
+        self._layout, self._limit = lru_cache(1024)(spec.layout), spec.tokenize.limit
         self._pad_id, self._prefix = spec.tokenize.pad_id, spec.tokenize.prefix
         self._stride = self._limit * spec.recipe.has_fixed_rows(self._limit)
         self._usual = spec.usual_tokens
@@ -64,15 +65,19 @@ class Embedder:
             table = torch.empty(shape, dtype=DTYPES[plan.arithmetic], device=plan.device)
         self.vectors, self._cuda = table, table.is_cuda
 
+    def _take(self, table: Table, ids: list[int]) -> Tensor:
+        shape = len(ids), table.shape[1]
+        pinned = self._cuda and shape[0] * shape[1] * table.dtype.itemsize > INLINE_BYTES
+        values = torch.empty(shape, dtype=table.dtype, device="cpu", pin_memory=pinned)
+        table.take(ids, values)
+        return values
+
     def _send_vectors(self, table: Table, ids: set[int]) -> None:
         new = list(ids.difference(self._places))
         if len(self._places) + len(new) > len(self.vectors):
             self._places, new = {}, list(ids)
         if new:
-            first, shape = len(self._places), (len(new), table.shape[1])
-            pinned = self._cuda and shape[0] * shape[1] * table.dtype.itemsize > INLINE_BYTES
-            values = torch.empty(shape, dtype=table.dtype, device="cpu", pin_memory=pinned)
-            table.take(new, values)
+            first, values = len(self._places), self._take(table, new)
             self.vectors[first : first + len(new)].copy_(values, non_blocking=self._cuda)
             self._places.update(zip(new, itertools.count(first)))
 
@@ -109,9 +114,7 @@ class Embedder:
         """Vectors on the device, apart from any batch."""
         if self._table is None:
             return torch.stack([self.vectors[n] for n in ids])
-        values = torch.empty(len(ids), self._table.shape[1], dtype=self._table.dtype, device="cpu")
-        self._table.take(ids, values)
-        return values.to(self.vectors, non_blocking=self._cuda)
+        return self._take(self._table, ids).to(self.vectors, non_blocking=self._cuda)
 
     def unpack(self, batch: Batch, packed: Tensor) -> tuple[Tensor, Rows]:
         """Each row's embedding, and the rows, from the device's copy of `packed`."""
