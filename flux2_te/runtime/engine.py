@@ -24,6 +24,13 @@ from flux2_te.runtime.placement import Weights
 from flux2_te.spec import Spec
 
 
+def _peaks(rows: Tensor) -> Tensor:
+    """NaN where a row has one."""
+    if rows.is_cpu:  # where the norm takes one value at a time, on one core
+        return torch.maximum(rows.amax(1), -rows.amin(1))
+    return torch.linalg.vector_norm(rows, torch.inf, 1)
+
+
 class Engine:
     def __init__(
         self, spec: Spec, plan: Plan, weights: Weights, ops: Ops, rotaries: Sequence[Rotary]
@@ -103,7 +110,7 @@ class Engine:
                 rows = self._compute(batch, self.send(batch.packed))
             sources = torch.from_numpy(landing(batch.spans, batch.layouts, len(self._prefix)))
             out = rows.index_select(0, self.send(sources).flatten()).view(*sources.shape, -1)
-        return out, torch.linalg.vector_norm(out.flatten(1), torch.inf, 1)
+        return out, _peaks(out.flatten(1))
 
     def _move_to(self, stream: torch.cuda.Stream) -> None:
         """Calls write to the same buffers, so they must not overlap, nor outlast those buffers."""
