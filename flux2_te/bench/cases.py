@@ -74,20 +74,22 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
             kept[start + some : start + all_rows, config.q_width :] = 0
         return kept
 
-    def block(name: str, run: Callable[..., None], *matrices: Matrix) -> Case:
+    def block(name: str, run: Callable[..., None], flops: float, *matrices: Matrix) -> Case:
         def call(ops: Ops, total: Tensor, layer: Layer) -> Tensor:
             run(ops, x := Residual(total), layer)
             ops.tap(x, None, out := torch.empty_like(total))
             return out
 
-        moved = sum(matrix.weight.nbytes for matrix in matrices)
-        return op(name, random(hidden), call, moved_bytes=moved)
+        moved = sum(piece.nbytes for matrix in matrices for piece in matrix.pieces())
+        return op(name, random(hidden), call, flops=flops, moved_bytes=moved)
 
-    if kernels and ours is not engine.ops:  # those for few rows only run together
+    if ours is not engine.ops:  # those for few rows, and for AMX, only run together
         attend = partial(attention_block, rotary=rotary, rows=rows)
+        flops = 4 * hidden * (count * config.q_width + keys * config.kv_width)
+        mlp_flops = 6 * hidden * count * config.mlp_width
         return [
-            block("attention block", attend, layer.qkv, layer.attention_out),
-            block("MLP block", mlp_block, layer.gate_up, layer.down),
+            block("attention block", attend, flops, layer.qkv, layer.attention_out),
+            block("MLP block", mlp_block, mlp_flops, layer.gate_up, layer.down),
         ]
 
     def with_anchor(result: object) -> Tensor:

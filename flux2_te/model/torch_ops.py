@@ -19,7 +19,7 @@ from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows
 from flux2_te.model.weights import Layer, Matrix, Stacked
 
-_MOST_SCORES = 2**23  # of one head at a time, so that memory is linear in the length
+MOST_SCORES = 2**23  # of one head at a time, so that memory is linear in the length
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
@@ -130,7 +130,7 @@ class TorchOps:
             k, v = k[None].transpose(1, 2), v[None].transpose(1, 2)
             places, step = (
                 torch.arange(shared + keys, device=qkv.device),
-                _MOST_SCORES // k.shape[2],
+                MOST_SCORES // k.shape[2],
             )
             parts = zip(q.split(step, 2), last_keys.repeat(group)[:, None].split(step), strict=True)
             pieces = [F.scaled_dot_product_attention(q, k, v, places <= last) for q, last in parts]

@@ -74,13 +74,19 @@ def test_new_prompts_keep_their_lengths_while_they_can():
 
 
 @pytest.mark.parametrize("threads", [2, 16])
-def test_a_cpu_with_amx_gets_a_row_for_each_op_that_its_forward_runs(monkeypatch, threads):
+def test_a_cpu_with_amx_is_timed_on_the_ops_that_its_forward_runs(monkeypatch, threads):
     from flux2_te import Encoder
     from flux2_te.bench.cases import make_cases
 
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     engine = Encoder.load("tiny", device="cpu", precision="bf16", layers=(1,))._engine
-    cases = make_cases(engine, next(engine.layers()), [20])
-    assert len(cases) == 6
-    assert type(cases[0].ours.args[0]) is type(engine.ops.for_rows(512))
+    cases = make_cases(engine, layer := next(engine.layers()), [20])
+    assert cases[0].ours.args[0] == engine.ops.for_rows(512)
+    for case in cases:
+        ours, theirs = (call(case.input.clone(), layer) for call in (case.ours, case.theirs))
+        assert torch.allclose(ours, theirs, 0.02, 0.05)
+    matrices = layer.qkv, layer.attention_out, layer.gate_up, layer.down
+    values = sum(matrix.weight.numel() for matrix in matrices)
+    pad_keys = (512 - 20) * 2 * engine.spec.config.kv_width * engine.spec.config.hidden
+    assert sum(case.flops for case in cases) == 2 * (512 * values - pad_keys)

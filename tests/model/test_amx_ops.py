@@ -1,5 +1,6 @@
 """They run on any CPU, only more slowly."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -7,32 +8,92 @@ import torch
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaMLP
 
+from flux2_te import Encoder
 from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
+from flux2_te.model import amx_ops
 from flux2_te.model.amx_ops import AmxOps
-from flux2_te.model.forward import Residual, mlp_block
-from flux2_te.model.weights import Stacked
+from flux2_te.model.forward import Residual, attention_block, mlp_block
+from flux2_te.model.rotary import layer_tables
+from flux2_te.model.rows import Rows, Span
+from flux2_te.model.torch_ops import TorchOps
+from flux2_te.model.weights import DTYPES, Prefix, Stacked
 from flux2_te.runtime.loading import blank_layer, fill_layer
 from flux2_te.verify.accuracy import row_errors
+from tests import references as ref
+from tests.runtime.test_agreement import CAPTIONS, prompts_of_lengths
+
+CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("rows", [1, 37])
-@pytest.mark.parametrize("kind", ["merged", "stacked", "biased"])
-def test_the_mlp_is_transformers(rows, kind):
-    config = replace(SHAPES["tiny"], mlp_bias=kind == "biased")
+@pytest.fixture(params=[2, 16], ids=["columns", "rows"])
+def amx(request, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: request.param)
+
+
+@pytest.mark.parametrize(("rows", "in_columns"), [(1, True), (37, True), (37, False)])
+@pytest.mark.parametrize("kind", ["merged", "stacked", "biased", "gelu"])
+@pytest.mark.parametrize(("precision", "limit"), [("bf16", 0.015), ("fp32", 1e-5)])
+def test_the_mlp_is_transformers(rows, in_columns, kind, precision, limit):
+    """Only in fp32 does every CPU run oneDNN's fused matmuls."""
+    activation, bias = "gelu" if kind == "gelu" else "silu", kind == "biased"
+    config = replace(SHAPES["tiny"], mlp_bias=bias, activation=activation)
     tensors = RandomCheckpoint("m", config).tensors(1)
-    layer = fill_layer(blank_layer(config, "bf16", torch.device("cpu")), tensors, 0)
+    layer = fill_layer(blank_layer(config, precision, CPU), tensors, 0)
     if kind == "stacked":
         layer = replace(layer, gate_up=Stacked.of(list(layer.gate_up.weight.chunk(2))))
-    theirs = LlamaMLP(LlamaConfig(hidden_size=64, intermediate_size=160, mlp_bias=config.mlp_bias))
+    sizes = {"hidden_size": 64, "intermediate_size": 160}
+    theirs = LlamaMLP(LlamaConfig(**sizes, mlp_bias=bias, hidden_act=activation))
     theirs.load_state_dict({n: tensors[f"layers.0.mlp.{n}"].read() for n in theirs.state_dict()})
     x = torch.randn(rows, 64, generator=torch.Generator().manual_seed(rows))
-    mlp_block(AmxOps(config, wide_stream=True), ours := Residual(x.clone()), layer)
+    mlp_block(AmxOps(config, True, in_columns), ours := Residual(x.clone()), layer)
     truth = theirs(torch.rms_norm(x, (64,), layer.mlp_gain.float(), config.eps))
-    assert row_errors(ours.total - x, truth).max() < 0.015
+    assert row_errors(ours.total - x, truth).max() < limit
 
 
 @pytest.mark.parametrize(("threads", "rows", "kept"), [(2, 512, 1), (16, 96, 1), (16, 512, 0)])
 def test_many_rows_on_many_cores_keep_the_usual_layout(monkeypatch, threads, rows, kept):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     ops = AmxOps(SHAPES["tiny"], wide_stream=True).for_rows(rows)
-    assert isinstance(ops, AmxOps) == kept and ops.wide_stream
+    assert ops.in_columns == kept and ops.wide_stream
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_attention_is_the_plain_ops_for_any_spans_and_tables(seed, monkeypatch):
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    family = "llama" if seed % 2 else "qwen3"  # only Qwen's heads have norms
+    kinds = {"family": family, "attention_bias": seed % 3 == 0, "interleaved": seed == 5}
+    config, spans, count = replace(SHAPES["tiny"], **kinds), [], 0
+    if seed == 7:  # as for a very long prompt
+        monkeypatch.setattr(amx_ops, "MOST_SCORES", 0)
+    for _ in range(rng.randint(1, 3)):
+        keys, pads, shared = rng.randint(1, 70), rng.choice([0, 1, 40]), rng.randint(0, 5)
+        rewind, unseen = rng.randint(0, keys), rng.randrange(keys)
+        spans.append(Span(count, keys + pads, keys, shared, rewind, unseen))
+        count += keys + pads + rng.randint(0, 3)
+    tensors = RandomCheckpoint("m", config).tensors(1)
+    prefix = Prefix(torch.randn(5, 2 * config.kv_width, generator=generator), torch.ones(()))
+    layer = replace(fill_layer(blank_layer(config, "fp32", CPU), tensors, 0), prefix=prefix)
+    x, rows = torch.randn(count, 64, generator=generator), Rows.on(CPU, spans)
+    tables = [layer_tables(replace(config, theta=theta), 128, CPU)[0] for theta in (10.0, 1e6)]
+    results = []
+    for ops in (AmxOps(config).for_rows(count), TorchOps(config)):
+        stream = Residual(x.clone())
+        for rotary in tables:
+            attention_block(ops, stream, layer, rotary, rows)
+        results.append(torch.cat([(stream.total - x)[s.start : s.start + s.rows] for s in spans]))
+    assert row_errors(*results).max() < 1e-5
+
+
+def test_bf16_meets_its_limit_and_neighbours_change_no_bit(qwen, amx):
+    tokenizer = ref.load_tokenizer(qwen)
+    prompts = ["", *CAPTIONS, *prompts_of_lengths(tokenizer, "x", [500, 511, 512, 600])[0]]
+    peer, truth = (
+        ref.diffusers_embeds(ref.load_model(qwen, DTYPES[kind]), tokenizer, prompts)
+        for kind in ("bf16", "fp32")
+    )
+    encoder = Encoder.load(qwen, device="cpu", precision="bf16")
+    assert isinstance(encoder._engine.ops, AmxOps)
+    ref.assert_as_close_as(encoder.encode(prompts), peer, truth)
+    first, second = (encoder.encode([other, CAPTIONS[0]]) for other in ("a", CAPTIONS[1]))
+    assert torch.equal(first.prompt_embeds[1], second.prompt_embeds[1])

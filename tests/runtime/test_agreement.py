@@ -123,9 +123,11 @@ def test_trained_weights_in_low_precision(smollm2, trained, precision, quick_bf1
     ref.assert_as_close_as(out, peer, truth[:count])
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp8"])
-def test_trained_weights_with_other_first_tokens(smollm2, precision, quick_bf16, monkeypatch):
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+@pytest.mark.parametrize(("precision", "amx"), [("bf16", False), ("fp8", False), ("bf16", True)])
+def test_trained_weights_with_other_first_tokens(smollm2, precision, amx, quick_bf16, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
+    device = "cuda" if torch.cuda.is_available() and not amx else "cpu"
     model, peer = ref.load_model(smollm2, device=device), peer_model(smollm2, precision, device)
     tokenizer, depth = ref.load_tokenizer(smollm2), model.config.num_hidden_layers
     taps = [min(tap, depth - 1) for tap in (9, 18, 27)]
@@ -133,7 +135,7 @@ def test_trained_weights_with_other_first_tokens(smollm2, precision, quick_bf16,
     for first in ["<|im_end|>", "A", "\n", "7", "The"]:
         monkeypatch.setitem(RECIPES, "klein", replace(KLEIN, before=first + KLEIN.before))
         tokenizer.chat_template = f"{{{{ {first!r} }}}}{ref.CHAT_TEMPLATE}"
-        flags = {"layers": taps, "max_length": 112, "precision": precision}
+        flags = {"layers": taps, "max_length": 112, "precision": precision, "device": device}
         out = Encoder.load(smollm2, recipe="klein", **flags).encode(CAPTIONS)
         embeds = (ref.diffusers_embeds(m, tokenizer, CAPTIONS, taps, 112) for m in (peer, model))
         theirs, truth = embeds

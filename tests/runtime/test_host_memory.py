@@ -18,7 +18,7 @@ def test_attention_takes_rows_in_pieces_and_gives_the_same(monkeypatch):
         masks.append(mask.numel())
         return attend(q, k, v, mask)
 
-    monkeypatch.setattr("flux2_te.model.torch_ops._MOST_SCORES", 9999)
+    monkeypatch.setattr("flux2_te.model.torch_ops.MOST_SCORES", 9999)
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noted)
     torch.testing.assert_close(encoder.encode(text).prompt_embeds, whole)
     assert max(masks) <= 9999 < sum(masks)
