@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from flux2_te.checkpoint.layout import needed_shapes
 from flux2_te.checkpoint.synthetic import SHAPES, RandomTensor
 from flux2_te.checkpoint.vocabulary import read_tokenizer
-from flux2_te.config.recipes import choose_recipe
+from flux2_te.config.recipe_choice import choose_recipe
 from tests.quantized import gguf_blocks
 
 shape, kind, tokenizer, file = sys.argv[1:]
