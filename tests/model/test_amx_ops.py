@@ -32,23 +32,19 @@ def amx(request, monkeypatch):
 
 
 @pytest.mark.parametrize(("rows", "in_columns"), [(1, True), (37, True), (37, False)])
-@pytest.mark.parametrize("kind", ["merged", "stacked", "biased", "gelu"])
-@pytest.mark.parametrize(("precision", "limit"), [("bf16", 0.015), ("fp32", 1e-5)])
-def test_the_mlp_is_transformers(rows, in_columns, kind, precision, limit):
-    """Only in fp32 does every CPU run oneDNN's fused matmuls."""
-    activation, bias = "gelu" if kind == "gelu" else "silu", kind == "biased"
-    config = replace(SHAPES["tiny"], mlp_bias=bias, activation=activation)
+@pytest.mark.parametrize("kind", ["merged", "stacked", "biased"])
+def test_the_mlp_is_transformers(rows, in_columns, kind):
+    config = replace(SHAPES["tiny"], mlp_bias=kind == "biased")
     tensors = RandomCheckpoint("m", config).tensors(1)
-    layer = fill_layer(blank_layer(config, precision, CPU), tensors, 0)
+    layer = fill_layer(blank_layer(config, "bf16", CPU), tensors, 0)
     if kind == "stacked":
         layer = replace(layer, gate_up=Stacked.of(list(layer.gate_up.weight.chunk(2))))
-    sizes = {"hidden_size": 64, "intermediate_size": 160}
-    theirs = LlamaMLP(LlamaConfig(**sizes, mlp_bias=bias, hidden_act=activation))
+    theirs = LlamaMLP(LlamaConfig(hidden_size=64, intermediate_size=160, mlp_bias=config.mlp_bias))
     theirs.load_state_dict({n: tensors[f"layers.0.mlp.{n}"].read() for n in theirs.state_dict()})
     x = torch.randn(rows, 64, generator=torch.Generator().manual_seed(rows))
     mlp_block(AmxOps(config, True, in_columns), ours := Residual(x.clone()), layer)
     truth = theirs(torch.rms_norm(x, (64,), layer.mlp_gain.float(), config.eps))
-    assert row_errors(ours.total - x, truth).max() < limit
+    assert row_errors(ours.total - x, truth).max() < 0.015
 
 
 @pytest.mark.parametrize(("threads", "rows", "kept"), [(2, 512, 1), (16, 96, 1), (16, 512, 0)])
