@@ -79,9 +79,20 @@ class PromptTokenizer:
         self._recipe, self.dropped = recipe, len(self._ids(recipe.drops))
         self.limit = length + self.dropped  # the most tokens
         self.prefix = self._ids(recipe.before)[: self.limit]
+        self._head_length, self._head = self._fixed_head(recipe)
         self.kept_end = self._ids(recipe.after * recipe.keeps_after)
         if length < len(self.kept_end):
             raise Flux2TEError(f"--max-length for {recipe.name} is {len(self.kept_end)} at least")
+
+    def _fixed_head(self, recipe: Recipe) -> tuple[int, list[int]]:
+        """The length and ids of what precedes the last marker before the prompt.
+
+        No prompt can change those ids, so a system message is tokenized once.
+        """
+        before = recipe.before
+        cut = max(0, *map(before.rfind, recipe.markers))
+        head = self._ids(before[:cut])
+        return (cut, head) if head + self._ids(before[cut:]) == self._ids(before) else (0, [])
 
     def variant(self, length: int, recipe: Recipe) -> "PromptTokenizer":
         other = copy(self)
@@ -126,7 +137,7 @@ class PromptTokenizer:
             raise self._misfit(f"it has {last + 1} tokens, and the model {self._config.vocabulary}")
 
     def __call__(self, prompts: Sequence[str]) -> list[Tokens]:
-        texts = [self._recipe.render(prompt) for prompt in prompts]
+        texts = [self._recipe.render(prompt)[self._head_length :] for prompt in prompts]
         if image := self._recipe.image_token:
             for prompt in (prompt for prompt in prompts if image in prompt):
                 raise Flux2TEError(f"{quote(prompt)} holds {image}, and {NO_IMAGES}")
@@ -138,6 +149,7 @@ class PromptTokenizer:
         tokens = []
         for prompt, ids in zip(prompts, found, strict=True):
             assert ids
+            ids = self._head + ids
             if self.sha256 != KLEINS:  # a vocabulary with gaps passes the check of its size
                 self._check_id(max(ids))
             long, end = len(ids) > self.limit, self.kept_end

@@ -1,11 +1,13 @@
 import json
+import random
 from dataclasses import replace
 
 import pytest
+from tokenizers import Tokenizer
 
 from flux2_te import Flux2TEError
 from flux2_te.checkpoint.synthetic import SHAPES, byte_tokenizer
-from flux2_te.config.recipes import KLEIN
+from flux2_te.config.recipes import KLEIN, KREA_2, QWEN_IMAGE
 from flux2_te.tokenizer.tokens import PromptTokenizer
 
 
@@ -20,6 +22,31 @@ def test_ids_equal_those_of_transformers(data):
     assert len(cases) == 31
     assert [t.ids for t in tokenize([c["prompt"] for c in cases])] == [c["ids"] for c in cases]
     assert tokenize.pad_id == 151643
+
+
+def whole_ids(definition, texts):
+    tokenizer = Tokenizer.from_str(definition.decode())
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    return [tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
+
+
+@pytest.mark.parametrize("recipe", [KREA_2, QWEN_IMAGE], ids=lambda recipe: recipe.name)
+def test_a_system_message_that_is_tokenized_once_changes_no_id(data, recipe):
+    definition, rng = (data / "qwen3-tokenizer/tokenizer.json").read_bytes(), random.Random(0)
+    pieces = ["\n", " ", "user", "<|im_start|>", "<|im_", "\u0301", "狐", "'s", "a fox", "."]
+    prompts = ["".join(rng.choices(pieces, k=rng.randint(0, 6))) for _ in range(500)]
+    tokenize = PromptTokenizer(definition, "the.json", recipe, SHAPES["klein-4b"], 512)
+    assert len(tokenize._head) > 10
+    assert [t.ids for t in tokenize(prompts)] == whole_ids(definition, map(recipe.render, prompts))
+
+
+def test_a_marker_that_takes_the_space_before_it_keeps_the_template_whole():
+    saved = json.loads(byte_tokenizer())
+    for token in saved["added_tokens"]:
+        token["lstrip"] = True
+    definition = json.dumps(saved).encode()
+    (tokens,) = PromptTokenizer(definition, "the.json", KREA_2, SHAPES["tiny"], 512)(["a fox"])
+    assert [tokens.ids] == whole_ids(definition, [KREA_2.render("a fox")])
 
 
 def test_padding_and_truncation_saved_in_the_file_are_ignored():
