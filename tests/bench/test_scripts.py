@@ -1,0 +1,21 @@
+"""Most scripts in benchmarks/ need a GPU, so nothing else would notice a name that has moved."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+SCRIPTS = sorted((Path(__file__).parents[2] / "benchmarks").glob("*.py"))
+
+
+def test_every_name_that_they_take_from_the_project_exists():
+    pytest.importorskip("gguf")
+    imports = [
+        node
+        for script in SCRIPTS
+        for node in ast.walk(ast.parse(script.read_bytes()))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith(("flux2_te", "tests"))
+    ]
+    assert len(imports) > len(SCRIPTS)
+    for node in imports:
+        exec(ast.unparse(node), {})
