@@ -1,13 +1,12 @@
-"""The torch ops for bf16 on a CPU with AMX: a leaner attention, and the MLP's rows in columns.
+"""The torch ops for bf16 on a CPU with AMX: a leaner attention, and for few rows another layout.
 
-oneDNN rearranges a matmul's second operand in every call. This way round that is the rows, which
-are far smaller than the weights. Many cores share that work well, and then lose by this layout.
+oneDNN rearranges a matmul's second operand in every call. With the MLP's rows in columns, that is
+the rows, which are far smaller than the weights. For many rows, turning them costs more.
 """
 
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from flux2_te.model.amx_attention import Geometry, Raw, attention
@@ -30,7 +29,7 @@ class AmxOps(TorchOps):
 
     def for_rows(self, count: int) -> "AmxOps":
         """They then serve that one batch."""
-        return AmxOps(self.config, self.wide_stream, count <= 128 or torch.get_num_threads() <= 2)
+        return AmxOps(self.config, self.wide_stream, count <= 128)
 
     def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Any:
         config, dtype = self.config, layer.attention_gain.dtype

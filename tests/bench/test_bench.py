@@ -73,13 +73,11 @@ def test_new_prompts_keep_their_lengths_while_they_can():
     assert [len(prompt) for prompt in prompts[:6]] == [9, 10] * 3 and len(set(prompts)) == 50
 
 
-@pytest.mark.parametrize("threads", [2, 16])
-def test_a_cpu_with_amx_is_timed_on_the_ops_that_its_forward_runs(monkeypatch, threads):
+def test_a_cpu_with_amx_is_timed_on_the_ops_that_its_forward_runs(monkeypatch):
     from flux2_te import Encoder
     from flux2_te.bench.cases import make_cases
 
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     engine = Encoder.load("tiny", device="cpu", precision="bf16", layers=(1,))._engine
     cases = make_cases(engine, layer := next(engine.layers()), [20])
     assert cases[0].ours.args[0] == engine.ops.for_rows(512)

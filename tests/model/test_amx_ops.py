@@ -25,12 +25,6 @@ from tests.runtime.test_agreement import CAPTIONS, prompts_of_lengths
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(params=[2, 16], ids=["columns", "rows"])
-def amx(request, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: request.param)
-
-
 @pytest.mark.parametrize(("rows", "in_columns"), [(1, True), (37, True), (37, False)])
 @pytest.mark.parametrize("kind", ["merged", "stacked", "biased"])
 def test_the_mlp_is_transformers(rows, in_columns, kind):
@@ -47,11 +41,10 @@ def test_the_mlp_is_transformers(rows, in_columns, kind):
     assert row_errors(ours.total - x, truth).max() < 0.015
 
 
-@pytest.mark.parametrize(("threads", "rows", "kept"), [(2, 512, 1), (16, 96, 1), (16, 512, 0)])
-def test_many_rows_on_many_cores_keep_the_usual_layout(monkeypatch, threads, rows, kept):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+@pytest.mark.parametrize(("rows", "in_columns"), [(128, True), (129, False)])
+def test_many_rows_keep_the_usual_layout(rows, in_columns):
     ops = AmxOps(SHAPES["tiny"], wide_stream=True).for_rows(rows)
-    assert ops.in_columns == kept and ops.wide_stream
+    assert ops.in_columns == in_columns and ops.wide_stream
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -81,15 +74,17 @@ def test_attention_is_the_plain_ops_for_any_spans_and_tables(seed, monkeypatch):
     assert row_errors(*results).max() < 1e-5
 
 
-def test_bf16_meets_its_limit_and_neighbours_change_no_bit(qwen, amx):
-    tokenizer = ref.load_tokenizer(qwen)
-    prompts = ["", *CAPTIONS, *prompts_of_lengths(tokenizer, "x", [500, 511, 512, 600])[0]]
+@pytest.mark.parametrize("length", [64, 512])
+def test_bf16_meets_its_limit_and_neighbours_change_no_bit(qwen, length, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
+    tokenizer, edges = ref.load_tokenizer(qwen), [length + n for n in (-12, -1, 0, 88)]
+    prompts = ["", *CAPTIONS, *prompts_of_lengths(tokenizer, "x", edges)[0]]
     peer, truth = (
-        ref.diffusers_embeds(ref.load_model(qwen, DTYPES[kind]), tokenizer, prompts)
+        ref.diffusers_embeds(ref.load_model(qwen, DTYPES[kind]), tokenizer, prompts, length=length)
         for kind in ("bf16", "fp32")
     )
-    encoder = Encoder.load(qwen, device="cpu", precision="bf16")
+    encoder = Encoder.load(qwen, device="cpu", precision="bf16", max_length=length, batch_size=2)
     assert isinstance(encoder._engine.ops, AmxOps)
     ref.assert_as_close_as(encoder.encode(prompts), peer, truth)
-    first, second = (encoder.encode([other, CAPTIONS[0]]) for other in ("a", CAPTIONS[1]))
+    first, second = (encoder.encode([other, "a red fox"]) for other in ("a", CAPTIONS[1]))
     assert torch.equal(first.prompt_embeds[1], second.prompt_embeds[1])

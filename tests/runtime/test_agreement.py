@@ -126,7 +126,6 @@ def test_trained_weights_in_low_precision(smollm2, trained, precision, quick_bf1
 @pytest.mark.parametrize(("precision", "amx"), [("bf16", False), ("fp8", False), ("bf16", True)])
 def test_trained_weights_with_other_first_tokens(smollm2, precision, amx, quick_bf16, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
     device = "cuda" if torch.cuda.is_available() and not amx else "cpu"
     model, peer = ref.load_model(smollm2, device=device), peer_model(smollm2, precision, device)
     tokenizer, depth = ref.load_tokenizer(smollm2), model.config.num_hidden_layers
