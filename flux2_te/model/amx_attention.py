@@ -13,6 +13,7 @@ from torch import Tensor
 from flux2_te.config.shapes import Config
 from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows
+from flux2_te.model.torch_ops import inverse_rms
 from flux2_te.model.weights import Layer
 
 _STEP = 32  # counts of keys are rounded to it, since oneDNN compiles anew for each size
@@ -68,9 +69,7 @@ def _rotated(rows: Tensor, gain: Tensor | None, turns: Turns, config: Config) ->
     """[rows, heads, head size] under the norm and rotary. `rows` is overwritten."""
     heads = rows.unflatten(1, (-1, config.head_size)).to(turns.cos.dtype)
     if gain is not None:
-        squares = torch.linalg.vector_norm(heads, dim=-1, keepdim=True).float().square_()
-        scales = (squares / config.head_size + config.eps).rsqrt_()
-        heads.mul_(scales.to(heads.dtype)).mul_(gain.to(heads.dtype))
+        heads.mul_(inverse_rms(heads, config.eps).to(heads.dtype)).mul_(gain.to(heads.dtype))
     (a, b), (first, second) = heads.chunk(2, -1), (turned := heads * turns.cos).chunk(2, -1)
     first.addcmul_(b, turns.sin, value=-1)
     second.addcmul_(a, turns.sin)

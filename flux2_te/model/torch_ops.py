@@ -28,11 +28,17 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def inverse_rms(x: Tensor, eps: float) -> Tensor:
+    """Of the last axis, as fp32, with no copy of `x`. A bf16 `x` has its norm rounded."""
+    norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True).float()
+    return (norms.square_() / x.shape[-1] + eps).rsqrt_()
+
+
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     """In fp32, whatever `x` is."""
     if x.is_cpu:  # where torch's own makes three temporaries
-        norms = torch.linalg.vector_norm(x := x.float(), dim=-1, keepdim=True)
-        return (x * (norms.square_() / len(gain) + eps).rsqrt_()).mul_(gain.float())
+        x = x.float()
+        return (x * inverse_rms(x, eps)).mul_(gain.float())
     return F.rms_norm(x.float(), gain.shape, gain.float(), eps)
 
 
