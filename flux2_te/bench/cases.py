@@ -49,7 +49,7 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
     rows, count, keys = Rows.on(device, spans), sum(span.rows for span in spans), sum(key_counts)
     rotary, dtype = engine.rotaries[0], DTYPES[engine.plan.arithmetic]
     oracle, size, hidden = TorchOps(config), dtype.itemsize, config.hidden
-    ours, kernels = engine.ops.for_rows(count), engine.plan.backend == "triton"
+    ours = engine.ops.for_rows(count)
     generator = torch.Generator(device).manual_seed(0)
 
     def random(width: int) -> Tensor:
@@ -130,7 +130,7 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
         ),
         add("down matmul, add", "down"),
     ]
-    if kernels:
+    if engine.plan.backend == "triton":
         ops = cast("TritonOps", engine.ops)
         cases += _parts(ops, oracle, rotary, rows, qkv, random, layer.qkv.scales is not None)
     return cases
