@@ -8,12 +8,13 @@ import hashlib
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from flux2_te.cached import cached_property
 from flux2_te.checkpoint.base import Checkpoint, ServedCheckpoint
 from flux2_te.checkpoint.decoded import packed_sizes, sixteen_bit_type
 from flux2_te.checkpoint.dev_doubts import warn_of_pad_side, warn_of_stand_in

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 
+from flux2_te.cached import cached_property
 from flux2_te.checkpoint import bnb
 from flux2_te.checkpoint.decoded import (
     FP8_BLOCK,

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Callable, Collection
-from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from flux2_te.cached import cached_property
 from flux2_te.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, with_adapter
 from flux2_te.checkpoint.assemble import TensorSet
 from flux2_te.checkpoint.base import Checkpoint

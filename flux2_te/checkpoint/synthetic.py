@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import zlib
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from flux2_te.cached import cached_property
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.layout import EMBEDDING, needed_shapes
 from flux2_te.checkpoint.tensors import Stamp, Stored, Table

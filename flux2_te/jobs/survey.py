@@ -6,9 +6,9 @@ import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
+from flux2_te.cached import cached_property
 from flux2_te.config.options import Options
 from flux2_te.errors import Flux2TEError, log, printable, size_text, warn
 from flux2_te.prompts.prompt import ARGUMENT, Prompt

@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from flux2_te.cached import cached_property
 from flux2_te.config.layouts import BLIND, Layout
 
 KEY_BLOCK = 128  # rows; K and V are computed only for the blocks that hold a key

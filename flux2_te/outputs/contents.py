@@ -4,8 +4,8 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
+from flux2_te.cached import cached_property
 from flux2_te.config.options import DTYPE_BYTES, join_taps
 from flux2_te.spec import Spec
 from flux2_te.version import VERSION
