@@ -18,6 +18,7 @@ from flux2_te import Encoder
 from flux2_te.bench.prompts import unseen
 from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options
+from flux2_te.config.recipes import RECIPES
 from flux2_te.prompts.read import read_prompts
 from flux2_te.runtime.start import start
 from flux2_te.spec import resolve
@@ -31,8 +32,9 @@ options = Options(
     tokenizer=tokenizer, **{k: int(v) if v.isdigit() else v for k, v in given.items()}
 )
 texts = unseen([prompt.text for prompt in read_prompts(file)])
-calls_each = 300 if options.batch_size == 1 else 60  # of which the last third counts
-engine = start(resolve(options, RandomCheckpoint("klein-4b", SHAPES["klein-4b"])))
+calls_each = 300 if options.batch_size == 1 else 90  # of which the last third counts
+trunk = RECIPES[options.recipe or "klein"].trunk or "klein-4b"
+engine = start(resolve(options, RandomCheckpoint(trunk, SHAPES[trunk])))
 encoder, ends = Encoder(engine), {}
 
 

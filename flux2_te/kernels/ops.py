@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flux2_te.config.shapes import Config
-from flux2_te.kernels import matmul, norm
+from flux2_te.kernels import landing, matmul, norm
 from flux2_te.kernels.activation import gated_activation, scaled
 from flux2_te.kernels.attention import attention, tile_for
 from flux2_te.kernels.card import Card
@@ -107,3 +107,5 @@ class TritonOps:
 
     def tap(self, x: Residual, gain: Tensor | None, out: Tensor, last: bool = True) -> None:
         norm.tap(x, out, last, partial(norm.run, x, gain, self.config.eps))
+
+    land = staticmethod(landing.land)

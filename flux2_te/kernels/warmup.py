@@ -29,7 +29,9 @@ from flux2_te.model.weights import Layer, Matrix
 _readied: set[object] = set()
 
 
-def every_launch(ops: TritonOps, rotary: Rotary, layer: Layer) -> list[Callable[[], object]]:
+def every_launch(
+    ops: TritonOps, rotary: Rotary, layer: Layer, result: torch.dtype
+) -> list[Callable[[], object]]:
     """Calls that between them launch each variant, on one row whose values do not matter."""
     config, card, gain = ops.config, ops.card, layer.mlp_gain
     rows, layer = Rows.on(gain.device, [Span(0, 1, 1)]), with_blank_anchors(layer, config)
@@ -52,6 +54,7 @@ def every_launch(ops: TritonOps, rotary: Rotary, layer: Layer) -> list[Callable[
         partial(ops.tap, Residual(x), None, row(config.hidden)),
         partial(rotate_keys, qkv, layer.k_gain, rotary, rows, config, fp8),
         partial(attention, qkv, layer.q_gain, rotary, rows, config, ops.tile, peaks=peaks),
+        partial(ops.land, row(1, config.hidden, dtype=result), rows.table.new_zeros(1, 1)),
     ]
     if matmul.suits(matrix := layer.qkv, card):
         calls.append(
@@ -101,13 +104,18 @@ def every_thin_launch(ops: ThinOps, rotary: Rotary, layer: Layer) -> list[Callab
 
 
 def ready_ops(
-    config: Config, rotary: Rotary, layer: Layer, fewest_rows: int, meanwhile: Callable[[], object]
+    config: Config,
+    rotary: Rotary,
+    layer: Layer,
+    fewest_rows: int,
+    result: torch.dtype,
+    meanwhile: Callable[[], object],
 ) -> TritonOps:
     """This thread calls `meanwhile`, if others have kernels to load."""
     device = rotary.cos.device
     ops = TritonOps(config, layer, card_of(device))
     thin = ops.for_rows(fewest_rows)
-    variants = (config, device, ops.card, layer.qkv.weight.dtype, thin is ops)
+    variants = (config, device, ops.card, layer.qkv.weight.dtype, result, thin is ops)
     if device.type != "cuda" or variants in _readied:  # the interpreter compiles nothing
         return ops
 
@@ -116,7 +124,7 @@ def ready_ops(
             torch.cuda.current_stream().synchronize()  # gives this thread the CUDA context
             call()
 
-    calls = every_launch(ops, rotary, layer)
+    calls = every_launch(ops, rotary, layer, result)
     calls += every_thin_launch(thin, rotary, layer) if isinstance(thin, ThinOps) else []
     torch.cuda.current_stream(device).synchronize()
     launch(calls[0])  # alone, since Triton sets itself up in its first launch

@@ -162,3 +162,10 @@ class TorchOps:
 
     def tap(self, x: Residual, gain: Tensor | None, out: Tensor, last: bool = True) -> None:
         out.copy_(self.read(x, gain))
+
+    def land(self, rows: Tensor, sources: Tensor) -> tuple[Tensor, Tensor]:
+        out = rows.index_select(0, sources.flatten()).view(*sources.shape, -1)
+        flat = out.flatten(1)
+        if flat.is_cpu:  # where the norm takes one value at a time, on one core
+            return out, torch.maximum(flat.amax(1), -flat.amin(1))
+        return out, torch.linalg.vector_norm(flat, torch.inf, 1)

@@ -9,13 +9,13 @@ import torch
 from flux2_te.errors import log
 from flux2_te.kernels import head_start
 from flux2_te.model.amx_ops import AmxOps
-from flux2_te.model.forward import Ops
 from flux2_te.model.known_rows import step
 from flux2_te.model.rotary import layer_tables
 from flux2_te.model.torch_ops import TorchOps
+from flux2_te.model.weights import DTYPES
 from flux2_te.planning.machine import old_triton, probe
 from flux2_te.planning.plan import Plan
-from flux2_te.runtime.engine import Engine
+from flux2_te.runtime.engine import Backend, Engine
 from flux2_te.runtime.fallback import TritonFailed, trying_triton
 from flux2_te.runtime.loop import explaining_gpu_errors
 from flux2_te.runtime.placement import Kept, loading_weights
@@ -38,7 +38,7 @@ def _follow(spec: Spec, plan: Plan, kept: Kept) -> Engine:
 def _load(spec: Spec, plan: Plan, kept: Kept) -> Engine:
     with loading_weights(spec.config, spec.tensors, max(spec.taps), plan, kept) as weights:
         rotaries = layer_tables(spec.config, spec.tokenize.limit, plan.device)
-        ops: Ops = (AmxOps if plan.amx else TorchOps)(spec.config, wide_stream=True)
+        ops: Backend = (AmxOps if plan.amx else TorchOps)(spec.config, wide_stream=True)
 
         def use_torchs_kernels() -> None:
             """CUDA loads each at its first use, which can pass while the weights are read."""
@@ -50,8 +50,8 @@ def _load(spec: Spec, plan: Plan, kept: Kept) -> Engine:
             with trying_triton():
                 from flux2_te.kernels.warmup import ready_ops
 
-                rows = 1 + spec.layout(1).pads
-                ops = ready_ops(spec.config, rotaries[0], weights.example, rows, use_torchs_kernels)
+                layer, rows, dtype = weights.example, 1 + spec.layout(1).pads, DTYPES[plan.dtype]
+                ops = ready_ops(spec.config, rotaries[0], layer, rows, dtype, use_torchs_kernels)
         else:
             use_torchs_kernels()
         return Engine(spec, plan, weights, ops, rotaries)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -24,16 +25,17 @@ from flux2_te.runtime.placement import Weights
 from flux2_te.spec import Spec
 
 
-def _peaks(rows: Tensor) -> Tensor:
-    """NaN where a row has one."""
-    if rows.is_cpu:  # where the norm takes one value at a time, on one core
-        return torch.maximum(rows.amax(1), -rows.amin(1))
-    return torch.linalg.vector_norm(rows, torch.inf, 1)
+class Backend(Ops, Protocol):
+    def land(self, rows: Tensor, sources: Tensor) -> tuple[Tensor, Tensor]:
+        """`rows[sources]` with the taps joined, and a peak for each prompt.
+
+        That is NaN if the prompt has one, or else infinity if it has that, or else finite.
+        """
 
 
 class Engine:
     def __init__(
-        self, spec: Spec, plan: Plan, weights: Weights, ops: Ops, rotaries: Sequence[Rotary]
+        self, spec: Spec, plan: Plan, weights: Weights, ops: Backend, rotaries: Sequence[Rotary]
     ) -> None:
         self.spec, self.plan = spec.using(precision=plan.precision, dtype=plan.dtype), plan
         self.weights, self.ops, self.rotaries = weights, ops, rotaries
@@ -96,7 +98,7 @@ class Engine:
         return engine
 
     def run(self, prompts: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
-        """Embeddings [prompts, rows, width], and each prompt's largest magnitude.
+        """Embeddings [prompts, rows, width], and peaks, as `Backend.land` gives them.
 
         It takes up to the plan's batch size, and on a GPU returns before they are computed.
         """
@@ -109,8 +111,8 @@ class Engine:
             else:
                 rows = self._compute(batch, self.send(batch.packed))
             sources = torch.from_numpy(landing(batch.spans, batch.layouts, len(self._prefix)))
-            out = rows.index_select(0, self.send(sources).flatten()).view(*sources.shape, -1)
-        return out, _peaks(out.flatten(1))
+            with isolated(self.device, self.plan.arithmetic):
+                return self.ops.land(rows, self.send(sources))
 
     def _move_to(self, stream: torch.cuda.Stream) -> None:
         """Calls write to the same buffers, so they must not overlap, nor outlast those buffers."""

@@ -60,7 +60,7 @@ more = {80: [], 89: [SHAPES["dev"]], 90: [SHAPES["dev"], largest_heads]}
 for config in (SHAPES["klein-4b"], *more.get(card.capability, [largest_heads])):
     for precision in ("bf16", "fp32", "fp8")[: 3 if card.capability >= 89 else 2]:
         layer, rotary = blank_layer(config, precision, CPU), layer_tables(config, 8, CPU)[0]
-        calls = every_launch(ops := TritonOps(config, layer, card), rotary, layer)
+        calls = every_launch(ops := TritonOps(config, layer, card), rotary, layer, torch.bfloat16)
         for call in calls + (every_thin_launch(ops.thin, rotary, layer) if ops.thin else []):
             call()
 x, table = torch.zeros(2, 8, 4, 128, dtype=torch.bfloat16), torch.zeros(8, 1, 64)

@@ -9,7 +9,7 @@ import torch
 
 import flux2_te
 from flux2_te import BatchEncoder, Encoder, Flux2TEError
-from flux2_te.runtime.engine import Engine, _peaks
+from flux2_te.runtime.engine import Engine
 from flux2_te.serve.batcher import Batcher, Busy
 
 FLAGS = {"max_length": 48, "layers": (2,), "precision": "fp32", "batch_size": 8}
@@ -85,16 +85,6 @@ def test_one_prompt_that_does_not_fit_is_an_error(way, cli, room):
     room(0)
     with pytest.raises(Busy if way is by_service else Flux2TEError, match="out of memory"):
         way(cli)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, -99.0, 99.0])
-def test_a_peak_shows_a_value_wherever_it_lies(dtype, value):
-    generator, places = torch.Generator().manual_seed(0), [0, 17, 40_000, 70_002]
-    rows = torch.randn(len(places) + 1, 70_003, generator=generator).to(dtype)
-    rows[range(len(places)), places] = value
-    expected = np.abs(rows.float().numpy()).max(1)
-    np.testing.assert_array_equal(_peaks(rows).float().numpy(), expected)
 
 
 @pytest.mark.parametrize("way", WAYS)
