@@ -102,7 +102,7 @@ def thin_qkv_kernel(
     tl.store(out + _HALF, b.to(out.dtype.element_ty), rows < M)
 
 
-@triton.jit(do_not_specialize=["M"])
+@triton.jit(do_not_specialize=["M", "most_lines"])
 def thin_parts_kernel(
     x,
     weight,
@@ -110,18 +110,20 @@ def thin_parts_kernel(
     out,
     M,
     K,
+    most_lines,
     N: tl.constexpr,
     WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     parts = tl.num_programs(0) // (N // WIDTH)
     n, part = tl.program_id(0) // parts * WIDTH, tl.program_id(0) % parts
-    begin, end = part * (K // _SIDE) // parts * _SIDE, (part + 1) * (K // _SIDE) // parts * _SIDE
-    lines = tl.minimum(8, (end - begin) // _HALF)
+    begin, end = part * (K // DEPTH) // parts * DEPTH, (part + 1) * (K // DEPTH) // parts * DEPTH
+    lines = tl.minimum(most_lines, (end - begin) // _HALF)
     _prefetch_rows(stored + n * K + begin, K, WIDTH, lines, OVERLAP)
     wait(OVERLAP)
     product = tl.zeros([_SIDE, WIDTH], tl.float32)
-    for k in range(begin, end, _SIDE):
+    for k in range(begin, end, DEPTH):
         w = weight.load([n, k])
         product = tl.dot(x.load([0, k]), w.T, product)
     admit_next(OVERLAP)
@@ -220,24 +222,32 @@ def split_of(outputs: int, card: Card) -> tuple[int, int]:
     return max(ways, key=lambda way: way[1] / way[0])
 
 
-def partial_sums(x: Tensor, count: int, weight: Tensor, card: Card, overlaps: bool) -> Tensor:
-    """[parts, count, outputs], whose sum is the product."""
+def partial_sums(
+    x: Tensor, count: int, weight: Tensor, card: Card, overlaps: bool, after_gate: bool
+) -> Tensor:
+    """[parts, count, outputs], whose sum is the product.
+
+    The gate's programs fill shared memory until they end, so a long prefetch then only delays.
+    """
     n, k = weight.shape
     width, parts = split_of(n, card)
+    depth, stages = (128, 4) if width < SIDE else (64, 7)  # small steps keep more loads in flight
     out = x.new_empty(parts, count, n)
     launch(
         thin_parts_kernel,
         (parts * n // width,),
-        _tiled(x, SIDE, SIDE),
-        _tiled(weight, width, SIDE),
+        _tiled(x, SIDE, depth),
+        _tiled(weight, width, depth),
         weight,
         out,
         count,
         k,
+        2 if after_gate else 8,
         N=n,
         WIDTH=width,
+        DEPTH=depth,
         num_warps=8,
-        num_stages=4 if width < SIDE else 3,
+        num_stages=stages,
         **launch_options(overlaps),
     )
     return out

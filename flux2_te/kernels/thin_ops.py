@@ -63,8 +63,9 @@ class ThinOps:
 
     def add_product(self, x: Residual, h: Tensor, matrix: Matrix) -> None:
         norm.settle(x)
+        after_gate = h.shape[1] == self.config.mlp_width
         x.pending = thin_matmul.partial_sums(
-            h, len(x.total), matrix.weight, self.card, self.overlaps
+            h, len(x.total), matrix.weight, self.card, self.overlaps, after_gate
         )
 
     def tap(self, x: Residual, gain: Tensor | None, out: Tensor, last: bool = True) -> None:
