@@ -39,9 +39,12 @@ def lay_out(layouts: Sequence[Layout], shared: Iterable[int], stride: int = 0) -
 
 
 def rounded_rows(rows: int) -> int:
-    """So that a few CUDA graphs serve every count."""
-    step = 32 if rows <= 4096 else 128
-    return -(-rows // step) * step
+    """So that a few CUDA graphs serve every count.
+
+    Past one block they stop short of a round number, for which cuBLAS picks slower tiles on Hopper.
+    """
+    step, short = 32 if rows <= 4096 else 128, 8 * (rows > KEY_BLOCK)
+    return rows + -(rows + short) % step
 
 
 def landing(spans: Sequence[Span], layouts: Sequence[Layout], prefix: int) -> NDArray[np.int32]:

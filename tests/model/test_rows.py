@@ -1,6 +1,6 @@
 import random
 
-from flux2_te.model.rows import KEY_BLOCK, Rows, Span
+from flux2_te.model.rows import KEY_BLOCK, Rows, Span, rounded_rows
 
 
 def test_the_table_lists_exactly_the_blocks_that_hold_a_key():
@@ -16,3 +16,10 @@ def test_the_table_lists_exactly_the_blocks_that_hold_a_key():
         assert rows.table[: len(blocks) + 1].tolist() == [len(blocks), *sorted(blocks)]
         assert rows.device_spans.view(-1, 6).tolist() == [list(span) for span in spans]
         assert rows.device_spans.data_ptr() % 16 == 0
+
+
+def test_rounded_counts_hold_their_rows_are_few_and_are_round_only_within_one_block():
+    counts = {rows: rounded_rows(rows) for rows in range(1, 9000)}
+    assert all(0 <= count - rows < (32 if rows <= 4096 else 128) for rows, count in counts.items())
+    assert {count for count in counts.values() if count % 32 == 0} == {32, 64, 96, 128}
+    assert len(set(counts.values())) <= 4096 // 32 + 5000 // 128 + 2
