@@ -19,11 +19,12 @@ def kernels_disagree(engine: Engine) -> bool:
     x = torch.randn(count, config.hidden, generator=torch.Generator().manual_seed(0), device="cpu")
     x, changes = (x / 50).to(layer.mlp_gain), []
     rows = Rows.on(device, [Span(0, count, count // 2 + 1)])
+    backwards = torch.arange(count - 1, -1, -1, dtype=torch.int32, device=device)[None]
     with isolated(device, engine.plan.arithmetic):
         for ops in (engine.ops, TorchOps(config)):
             out = x.new_empty(count, 1, config.hidden, dtype=torch.float32)
             forward(ops, x.clone(), [layer], engine.rotaries, None, rows, [1], out)
-            changes.append(out[:, 0] - x)
+            changes.append(ops.land(out, backwards)[0][0] - x.flip(0))
     errors = (changes[0] - changes[1]).norm(dim=1) / changes[1].norm(dim=1)
     return bool(errors.max() > _WORST[engine.plan.precision]) or bool(
         changes[0].isnan().any() > changes[1].isnan().any()

@@ -82,14 +82,14 @@ def test_real_shapes_agree_with_diffusers(data, tmp_path, name):
     assert held["bf16"] - held["fp8"] >= 0.495 * bf16_weights
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", None), ("fp8", None), ("bf16", "fp16")])
 def test_no_length_or_batch_compiles_anew_and_graphs_wait_for_a_repeat(
-    data, precision, monkeypatch
+    data, precision, dtype, monkeypatch
 ):
     import triton
 
     need(10, (8, 9) if precision == "fp8" else (8, 0))
-    engine = two_layers(data, precision=precision, backend="triton")
+    engine = two_layers(data, precision=precision, dtype=dtype, backend="triton")
     encoder, compiled = Encoder(engine), []
     hook = lambda **details: compiled.append(details["repr"])  # noqa: E731
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)

@@ -32,3 +32,9 @@ def test_kernels_that_are_wrong_or_fail_give_way_to_torch(monkeypatch, caplog, f
     monkeypatch.setattr(TritonOps, "attend", lambda *given: fault(attend(*given)))
     assert Encoder.load("tiny", **FLAGS)._engine.plan.backend == "torch"
     assert "with torch ops: Triton failed to start" in caplog.text
+
+
+def test_rows_that_land_in_the_wrong_places_give_way_to_torch(monkeypatch):
+    land = TritonOps.land
+    monkeypatch.setattr(TritonOps, "land", lambda _, rows, sources: land(rows, sources // 2))
+    assert Encoder.load("tiny", **FLAGS)._engine.plan.backend == "torch"
