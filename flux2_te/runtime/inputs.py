@@ -40,7 +40,7 @@ class Batch(NamedTuple):
         return len(self.spans), self.rows, self.longest
 
 
-def _in_common(prefix: list[int], ids: Sequence[int]) -> int:
+def _in_common(prefix: "array[int]", ids: Sequence[int]) -> int:
     """A prompt's start can merge with the prefix's end, and each prompt keeps a row of its own."""
     if len(ids) > len(prefix) and ids[: len(prefix)] == prefix:
         return len(prefix)
@@ -53,7 +53,7 @@ class Embedder:
     def __init__(self, table: Table | Tensor, spec: Spec, plan: Plan) -> None:
         """A tensor is the whole table, on the device."""
         self._layout, self._limit = lru_cache(1024)(spec.layout), spec.tokenize.limit
-        self._pad_id, self._prefix = spec.tokenize.pad_id, spec.tokenize.prefix
+        self._pad_id, self._prefix = spec.tokenize.pad_id, array("i", spec.tokenize.prefix)
         self._stride = self._limit * spec.recipe.has_fixed_rows(self._limit)
         self._usual = spec.usual_tokens
         self._places: dict[int, int] = {}

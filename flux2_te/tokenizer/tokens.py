@@ -1,6 +1,7 @@
 """Prompts to token ids: the recipe's template, tokenized as one string and cut at the right."""
 
 import hashlib
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ NO_IMAGES = "prompts with images are not implemented: they need the vision tower
 
 class Tokens(NamedTuple):
     text: str  # the prompt, without the template
-    ids: list[int]  # cut to the length, not padded
+    ids: Sequence[int]  # cut to the length, not padded; an array of int32s is laid out fastest
     uncut: int  # how many there were
 
 
@@ -84,7 +85,7 @@ class PromptTokenizer:
         if length < len(self.kept_end):
             raise Flux2TEError(f"--max-length for {recipe.name} is {len(self.kept_end)} at least")
 
-    def _fixed_head(self, recipe: Recipe) -> tuple[int, list[int]]:
+    def _fixed_head(self, recipe: Recipe) -> tuple[int, "array[int]"]:
         """The length and ids of what precedes the last marker before the prompt.
 
         No prompt can change those ids, so a system message is tokenized once.
@@ -92,7 +93,8 @@ class PromptTokenizer:
         before = recipe.before
         cut = max(0, *map(before.rfind, recipe.markers))
         head = self._ids(before[:cut])
-        return (cut, head) if head + self._ids(before[cut:]) == self._ids(before) else (0, [])
+        apart = head + self._ids(before[cut:]) == self._ids(before)
+        return (cut, array("i", head)) if apart else (0, array("i"))
 
     def variant(self, length: int, recipe: Recipe) -> "PromptTokenizer":
         other = copy(self)
@@ -145,17 +147,16 @@ class PromptTokenizer:
         if None in found:
             others = [text for text, ids in zip(texts, found, strict=True) if ids is None]
             slow = iter(self._encode_batch(others, add_special_tokens=False))
-            found = [ids or next(slow).ids for ids in found]
+            found = [ids or array("i", next(slow).ids) for ids in found]
         tokens = []
         for prompt, ids in zip(prompts, found, strict=True):
             assert ids
             ids = self._head + ids
             if self.sha256 != KLEINS:  # a vocabulary with gaps passes the check of its size
                 self._check_id(max(ids))
-            long, end = len(ids) > self.limit, self.kept_end
-            tokens.append(
-                Tokens(prompt, ids[: self.limit - len(end)] + end if long else ids, len(ids))
-            )
+            if (uncut := len(ids)) > self.limit:
+                ids[self.limit - len(self.kept_end) :] = array("i", self.kept_end)
+            tokens.append(Tokens(prompt, ids, uncut))
         return tokens
 
     def in_steps(self, prompts: Sequence[str], step: int) -> Iterator[Tokens]:

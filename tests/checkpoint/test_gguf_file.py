@@ -122,7 +122,9 @@ def test_the_qwen_tokenizer_inside_gives_kleins_ids(tmp_path, data):
     tokenize = resolve(Options(model=str(path), layers=(1,))).tokenize
     with (data / "klein-token-ids.jsonl").open(encoding="utf-8") as file:
         cases = [json.loads(line) for line in file]
-    assert [t.ids for t in tokenize([c["prompt"] for c in cases])] == [c["ids"] for c in cases]
+    assert [list(t.ids) for t in tokenize([c["prompt"] for c in cases])] == [
+        c["ids"] for c in cases
+    ]
     assert tokenize.pad_id == 151643
 
 

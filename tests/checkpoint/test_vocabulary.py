@@ -81,5 +81,5 @@ def test_a_folder_with_only_a_tekken_file(tmp_path):
     folder = mistral.save(tmp_path, num_hidden_layers=1, vocab_size=1500)
     (folder / "tokenizer.json").unlink()
     (folder / "tekken.json").write_bytes(mistral.small_tekken())
-    ids = resolve(Options(str(folder), layers=(1,))).tokenize(["a"])[0].ids
+    ids = list(resolve(Options(str(folder), layers=(1,))).tokenize(["a"])[0].ids)
     assert ids[:2] + ids[-3:] == [1, 17, 3, 1000 + ord("a"), 4]

@@ -92,7 +92,7 @@ def test_devs_words_are_split_as_comfyui_splits_them(weights, load_clip):
     tensors = model.model.state_dict(prefix="model.") | {"tekken_model": tekken}
     save_file(tensors, weights / "dev.safetensors")
     (tokens,) = load_clip("dev.safetensors")._recent.holder.spec.tokenize(["'The End'"])
-    assert tokens.ids[32:-1] == [1039, 1084, 1268, 7114, 1039]
+    assert list(tokens.ids[32:-1]) == [1039, 1084, 1268, 7114, 1039]
 
 
 def test_gguf_files_are_listed_and_read(klein, weights, load_clip, qwen):

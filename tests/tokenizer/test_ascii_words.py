@@ -4,6 +4,8 @@ import hashlib
 import json
 import random
 import tracemalloc
+from array import array
+from itertools import product
 
 import pytest
 from tokenizers import Tokenizer, normalizers, pre_tokenizers
@@ -17,6 +19,10 @@ from flux2_te.tokenizer.definition import byte_level_bpe
 @pytest.fixture
 def tokenizer(data):
     return Tokenizer.from_file(str(data / "qwen3-tokenizer/tokenizer.json"))
+
+
+def encoded(words, texts):
+    return [words.encode(text).tolist() for text in texts]
 
 
 def test_seeded_text_gets_the_same_ids(tokenizer):
@@ -38,15 +44,21 @@ def test_seeded_text_gets_the_same_ids(tokenizer):
     pieces = [*map(chr, range(32, 127)), *awkward * 8]
     texts = ["".join(rng.choices(pieces, k=rng.randint(0, 24))) for _ in range(20_000)]
     texts += [KLEIN.render(text) for text in texts[:5000]]
-    assert list(map(words.encode, texts)) == [e.ids for e in tokenizer.encode_batch(texts)]
+    assert encoded(words, texts) == [e.ids for e in tokenizer.encode_batch(texts)]
 
 
 def test_a_few_other_characters_get_the_same_ids(tokenizer):
     rng, words = random.Random(1), AsciiWords(tokenizer, KLEINS)
-    others = [*"é’“—狐🦊\u017f\u0301\u0338\u212a\u0663½\u1100\u1161", "e\u0301"]  # noqa: RUF001
+    others = [*"é’“—狐🦊\u017f\u0301\u0338\u212a\u0663½\u1100\u1161\u0958", "e\u0301"]  # noqa: RUF001
     pieces = [*others, *"ae1'.>\n", *[" "] * 6, "'s", "<think>", " fox"]
     texts = ["".join(rng.choices(pieces, k=rng.randint(1, 6))) for _ in range(20_000)]
-    assert list(map(words.encode, texts)) == [e.ids for e in tokenizer.encode_batch(texts)]
+    assert encoded(words, texts) == [e.ids for e in tokenizer.encode_batch(texts)]
+
+
+def test_every_short_run_of_white_space_and_its_neighbours_gets_the_same_ids(tokenizer):
+    pieces = [" ", "\n", "a", ".", "1", "<think>"]
+    texts = ["".join(run) for count in range(7) for run in product(pieces, repeat=count)]
+    assert encoded(AsciiWords(tokenizer), texts) == [e.ids for e in tokenizer.encode_batch(texts)]
 
 
 def test_real_captions_get_the_same_ids(tokenizer, data):
@@ -55,7 +67,7 @@ def test_real_captions_get_the_same_ids(tokenizer, data):
     texts += (data / "prompts/PartiPrompts.tsv").read_text("utf-8").replace("\t", " ").split("\n")
     texts = [KLEIN.render(text) for text in texts if text.isascii()]
     assert len(texts) > 2500
-    ours = list(map(AsciiWords(tokenizer).encode, texts))
+    ours = encoded(AsciiWords(tokenizer), texts)
     assert ours == [e.ids for e in tokenizer.encode_batch(texts)]
 
 
@@ -67,12 +79,12 @@ def test_kleins_merges_reach_every_token(tokenizer, data):
     assert max(vocabulary.values()) == len(vocabulary) - 1
 
 
-@pytest.mark.parametrize("added", ["<s>", "b a"])
+@pytest.mark.parametrize("added", ["<s>", "b a", "b", "b,", ","])
 def test_another_tokenizers_words_are_merged_and_its_added_tokens_stay_whole(added):
     ids = {word: i for i, word in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"])}
     tokenizer = Tokenizer.from_buffer(byte_level_bpe(ids, [], [added], QWEN_SPLIT))
-    expected = tokenizer.encode("ab,b a").ids if added == "<s>" else None
-    assert AsciiWords(tokenizer).encode("ab,b a") == expected
+    expected = array("i", tokenizer.encode("a ab, b a").ids) if added == "<s>" else None
+    assert AsciiWords(tokenizer).encode("a ab, b a") == expected
 
 
 def test_other_text_and_other_tokenizers_are_declined(tokenizer):

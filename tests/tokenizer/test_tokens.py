@@ -20,7 +20,9 @@ def test_ids_equal_those_of_transformers(data):
     with (data / "klein-token-ids.jsonl").open(encoding="utf-8") as file:
         cases = [json.loads(line) for line in file]
     assert len(cases) == 31
-    assert [t.ids for t in tokenize([c["prompt"] for c in cases])] == [c["ids"] for c in cases]
+    assert [list(t.ids) for t in tokenize([c["prompt"] for c in cases])] == [
+        c["ids"] for c in cases
+    ]
     assert tokenize.pad_id == 151643
 
 
@@ -37,7 +39,9 @@ def test_a_system_message_that_is_tokenized_once_changes_no_id(data, recipe):
     prompts = ["".join(rng.choices(pieces, k=rng.randint(0, 6))) for _ in range(500)]
     tokenize = PromptTokenizer(definition, "the.json", recipe, SHAPES["klein-4b"], 512)
     assert len(tokenize._head) > 10
-    assert [t.ids for t in tokenize(prompts)] == whole_ids(definition, map(recipe.render, prompts))
+    assert [list(t.ids) for t in tokenize(prompts)] == whole_ids(
+        definition, map(recipe.render, prompts)
+    )
 
 
 def test_a_marker_that_takes_the_space_before_it_keeps_the_template_whole():
@@ -46,7 +50,7 @@ def test_a_marker_that_takes_the_space_before_it_keeps_the_template_whole():
         token["lstrip"] = True
     definition = json.dumps(saved).encode()
     (tokens,) = PromptTokenizer(definition, "the.json", KREA_2, SHAPES["tiny"], 512)(["a fox"])
-    assert [tokens.ids] == whole_ids(definition, [KREA_2.render("a fox")])
+    assert [list(tokens.ids)] == whole_ids(definition, [KREA_2.render("a fox")])
 
 
 def test_padding_and_truncation_saved_in_the_file_are_ignored():
