@@ -22,10 +22,12 @@ from flux2_te.model.weights import Matrix
 def _place(tile, blocks, columns, key_blocks, KEY_COLUMNS: tl.constexpr, BAND: tl.constexpr):
     """A tile's row block and column. Tiles go down bands of row blocks, which share L2.
 
-    The tiles of the KEY_COLUMNS that only keys need come last.
+    Each band reads all the weights, so a few blocks more than BAND are still one. The tiles of the
+    KEY_COLUMNS that only keys need come last.
     """
-    band = tl.minimum(tile // (BAND * columns), (blocks - 1) // BAND) * BAND
-    height = tl.minimum(blocks - band, BAND)
+    most = tl.where(blocks <= BAND + BAND // 2, blocks, BAND)
+    band = tl.minimum(tile // (most * columns), (blocks - 1) // most) * most
+    height = tl.minimum(blocks - band, most)
     block = band + (tile - band * columns) % height
     column = (tile - band * columns) // height
     if KEY_COLUMNS > 0:

@@ -45,7 +45,9 @@ def poisoned(*shape):
 
 
 @pytest.mark.parametrize("scaled", [False, True])
-@pytest.mark.parametrize(("m", "n", "k"), [(77, 8, 16), (100, 464, 144), (2200, 136, 64)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(77, 8, 16), (100, 464, 144), (2200, 136, 64), (3300, 136, 16)]
+)
 def test_gated(m, n, k, scaled):
     x, matrix, product = operands(m, 2 * n, k, scaled)
     out = poisoned(m, n)
