@@ -35,16 +35,19 @@ class PromptRow:
 def unseen(texts: Sequence[str]) -> Iterator[str]:
     """Prompts without end, of which none comes twice.
 
-    Each round moves one more word to the end, which keeps their lengths. A repeat is numbered.
+    Each round moves one more word to the end, which keeps their lengths. A repeat is numbered. A
+    round is made all at once, so that the median call is not timed with the making of its prompts.
     """
     seen: set[str] = set()
     for turn in itertools.count():
+        made = []
         for words in [text.split(" ") for text in dict.fromkeys(texts)]:
             text = " ".join(words[turn:] + words[:turn])
             while text in seen:
                 text = f"{len(seen)}. {text}"
             seen.add(text)
-            yield text
+            made.append(text)
+        yield from made
 
 
 def _matrices(engine: Engine) -> list[torch.Tensor]:
@@ -109,7 +112,8 @@ def measure_prompts(
             for _ in range(_WARM_UP if engine.plan.graphs and not fixed else 0):
                 encoders[name](list(itertools.islice(streams[name], size)))
         floors = {MATMULS: _bare_matmuls(matrices, size * prompt_rows), WEIGHT_READ: read}
-        rows += _race(encoders, floors, streams, size, device)
+        turns = 5 if fixed or size == 1 else 15  # a turn has few batches, and their times vary
+        rows += _race(encoders, floors, streams, size, device, turns)
     return rows
 
 
@@ -123,6 +127,7 @@ def _race(
     streams: MutableMapping[str, Iterator[str]],
     size: int,
     device: torch.device,
+    turns: int,
 ) -> list[PromptRow]:
     def fed(name: str) -> Work:
         return lambda: encoders[name](list(itertools.islice(streams[name], size)))
@@ -133,7 +138,7 @@ def _race(
     differences = dict(zip(list(encoders)[1:], errors, strict=True))
     del ours, others
     works = {**floors, **{name: fed(name) for name in encoders}}
-    times = race(works, device, *((5, 0.4) if device.type == "cuda" else (3, 0.1)))
+    times = race(works, device, *((turns, 0.4) if device.type == "cuda" else (3, 0.1)))
     matmuls, read = times[MATMULS], times[WEIGHT_READ]
     return [
         PromptRow(name, size, took / size, took / matmuls, differences.get(name), took / read)
