@@ -99,7 +99,7 @@ def measure_prompts(
         encoders["diffusers"] = peers.diffusers_peer(spec, model, tokenizer)
     matrices, rows = _matrices(first), []
     fixed, layouts = spec.recipe.has_fixed_rows(spec.tokenize.limit), map(spec.layout, counts)
-    prompt_rows = round(statistics.mean(layout.tokens + layout.pads for layout in layouts))
+    prompt_rows = statistics.mean(layout.tokens + layout.pads for layout in layouts)
     prompt_rows = prompt_rows if fixed else max(prompt_rows - len(spec.tokenize.prefix), 1)
     mixed = list(dict.fromkeys(texts))
     random.Random(0).shuffle(mixed)  # so that those that are timed have the whole file's lengths
@@ -111,7 +111,7 @@ def measure_prompts(
         for engine, name in zip(engines, encoders, strict=False):
             for _ in range(_WARM_UP if engine.plan.graphs and not fixed else 0):
                 encoders[name](list(itertools.islice(streams[name], size)))
-        floors = {MATMULS: _bare_matmuls(matrices, size * prompt_rows), WEIGHT_READ: read}
+        floors = {MATMULS: _bare_matmuls(matrices, round(size * prompt_rows)), WEIGHT_READ: read}
         turns = 5 if fixed or size == 1 else 15  # a turn has few batches, and their times vary
         rows += _race(encoders, floors, streams, size, device, turns)
     return rows

@@ -68,6 +68,18 @@ def test_no_encoder_is_timed_on_a_prompt_twice(cli, computed):
     assert len(set(map(tuple, computed))) == len(computed) > 20
 
 
+def test_the_bare_matmuls_have_the_mean_batchs_rows_without_the_prefix(monkeypatch):
+    from flux2_te import Encoder
+    from flux2_te.bench import prompts
+
+    engine, rows = Encoder.load("tiny", recipe="z-image", layers=(1,), device="cpu")._engine, []
+    monkeypatch.setattr(prompts, "_bare_matmuls", lambda _, count: rows.append(count))
+    monkeypatch.setattr(prompts, "_race", lambda *_: [])
+    counts = [len(engine.spec.tokenize.prefix) + own for own in (20, 20, 20, 21)]
+    prompts.measure_prompts([engine], ["a"], counts, [1, 32], False)
+    assert rows == [20, 8 * 81]
+
+
 def test_new_prompts_keep_their_lengths_while_they_can():
     prompts = list(islice(unseen(["a red fox", "an old owl"]), 50))
     assert [len(prompt) for prompt in prompts[:6]] == [9, 10] * 3 and len(set(prompts)) == 50
