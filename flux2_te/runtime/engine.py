@@ -111,7 +111,7 @@ class Engine:
             else:
                 rows = self._compute(batch, self.send(batch.packed))
             sources = torch.from_numpy(landing(batch.spans, batch.layouts, len(self._prefix)))
-            with isolated(self.device, self.plan.arithmetic):
+            with torch.cuda.device_of(rows):  # Triton launches on the current card
                 return self.ops.land(rows, self.send(sources))
 
     def _move_to(self, stream: torch.cuda.Stream) -> None:
