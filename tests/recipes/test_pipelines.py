@@ -6,6 +6,7 @@ import pickle
 import diffusers
 import pytest
 import torch
+from diffusers.modular_pipelines.qwenimage21.encoders import QwenImage21TextEncoderStep
 from PIL import Image
 
 from flux2_te import Encoder, Flux2TEError
@@ -78,7 +79,7 @@ def test_images_are_refused(made, recipe, kind):
 
 def test_a_text_block_alone_copied_and_attached_again(made, computed):
     case = made("qwen-image-2.1")
-    block = diffusers.modular_pipelines.qwenimage21.encoders.QwenImage21TextEncoderStep()
+    block = QwenImage21TextEncoderStep()
     encoder = Encoder.load(case.folder, precision="fp32")
     pipe, other = encoder.attach(block.init_pipeline()), block.init_pipeline()
     other.update_components(text_encoder=case.model, processor=case.pipe.processor)

@@ -29,6 +29,7 @@ def call(port, body=None, path="/predict", **headers):
 @contextmanager
 def service(*flags, key=KEY, wait=True, before=""):
     """`before` is code for its process to run first."""
+    pytest.importorskip("fastapi")
     command = (
         "-c",
         f"{before}\nfrom flux2_te.cli import run\nrun()",
