@@ -6,9 +6,11 @@ costs no download.
 
 import hashlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,20 +19,21 @@ from numpy.typing import NDArray
 from flux2_te.cached import cached_property
 from flux2_te.checkpoint.base import Checkpoint, ServedCheckpoint
 from flux2_te.checkpoint.decoded import packed_sizes, sixteen_bit_type
-from flux2_te.checkpoint.dev_doubts import warn_of_pad_side, warn_of_stand_in
 from flux2_te.checkpoint.files import FileCheckpoint
 from flux2_te.checkpoint.gguf_file import GgufFile
 from flux2_te.checkpoint.identity import WeightFiles
+from flux2_te.checkpoint.json_object import read_json_object
 from flux2_te.checkpoint.layout import FINAL_NORM
 from flux2_te.checkpoint.single import SingleFile
-from flux2_te.checkpoint.sources import PRESETS, open_source
+from flux2_te.checkpoint.sources import OTHER_PRESETS, PRESETS, open_source
 from flux2_te.checkpoint.synthetic import BUILT_IN, RandomCheckpoint
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.vocabulary import read_tokenizer
+from flux2_te.client.protocol import MAX_PROMPTS
 from flux2_te.client.service import ServedTokenizer, Service
 from flux2_te.config.layouts import Layout
 from flux2_te.config.options import Options, is_url, join_taps, parse_layers, user_path
-from flux2_te.config.recipe_choice import check_trunk, choose_recipe, padded_on
+from flux2_te.config.recipe_choice import Clue, check_trunk, choose_recipe, padded_on
 from flux2_te.config.recipes import RECIPES, Recipe
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, naming_read_errors, warn
@@ -156,17 +159,20 @@ def recipe_name(options: Options) -> str:
     if is_url(options.model_name):
         return Service(options.model_name).recipe.name
     with naming_read_errors():
-        return _own_recipe(open_checkpoint(options.model_name)).name
+        return _own_recipe(options, open_checkpoint(options.model_name)).name
 
 
-def _own_recipe(checkpoint: Checkpoint) -> Recipe:
-    pipeline = str(checkpoint.pipeline().get("_class_name") or "")
-    return choose_recipe(checkpoint.config.family, pipeline)
+def _own_recipe(options: Options, checkpoint: Checkpoint) -> Recipe:
+    clue = checkpoint.clue()
+    if clue is None and (preset := options.model_name) in OTHER_PRESETS:  # a folder of that name
+        clue = Clue(OTHER_PRESETS[preset], f"the model is {preset}")
+    return choose_recipe(checkpoint.config.family, clue)
 
 
 def _served(options: Options) -> Spec:
     service = Service(options.model_name)
     service.refuse_others(options)
+    service.prompts_a_request = min(options.batch_size or service.prompts_a_request, MAX_PROMPTS)
     usual = "fp32" if service.precision == "fp32" else "bf16"
     dtype = options.dtype or (usual if usual in service.dtypes else service.dtypes[0])
     options = replace(options, precision=service.precision, dtype=dtype)
@@ -181,13 +187,35 @@ def _local(options: Options, checkpoint: Checkpoint, ahead: Callable[[], object]
     else:
         found = read_tokenizer(user_path(options.tokenizer))
     ahead()
-    tokenize = PromptTokenizer(*found, recipe, checkpoint.config, options.length_for(recipe))
+    definition, origin = found
+    if options.pad_side is None:
+        recipe = _padded_as_configured(recipe, checkpoint, origin)
+    length = options.length_for(recipe)
+    tokenize = PromptTokenizer(definition, origin, recipe, checkpoint.config, length)
     recipe = replace(recipe, dropped=tokenize.dropped)
-    if recipe.family == "mistral":
-        warn_of_stand_in(tokenize.origin)
-    if recipe.pad_side == "left" and options.pad_side is None:
-        warn_of_pad_side(checkpoint, tokenize.origin)
+    from_tekken = origin.startswith("inside ") or Path(origin).name.startswith("tekken")
+    if recipe.family == "mistral" and from_tekken:
+        warn(
+            f"the tekken tokenizer {origin} stands in for dev's tokenizer.json, and may split "
+            "some words otherwise. To be sure of diffusers' ids, pass that file with --tokenizer"
+        )
     return Spec(options, checkpoint, recipe, tokenize, needed_tensors(checkpoint, recipe))
+
+
+def _padded_as_configured(recipe: Recipe, checkpoint: Checkpoint, origin: str) -> Recipe:
+    """diffusers pads FLUX.2's prompts on the side that the tokenizer's config names."""
+    if recipe.varies or recipe.name.endswith("-right") or recipe.family != checkpoint.config.family:
+        return recipe
+    path = checkpoint.beside_tokenizer(origin, "tokenizer_config.json", not recipe.has_two_sides)
+    side = read_json_object(path).get("padding_side") if path else None
+    if side in (None, recipe.pad_side):
+        return recipe
+    if side == "right":
+        return replace(padded_on(side, recipe), taps=recipe.taps)
+    raise Flux2TEError(
+        f"{path} has padding_side {side!r}, and {recipe.name} was trained with "
+        f"{recipe.pad_side!r}. To pad as in training, pass --pad-side {recipe.pad_side}"
+    )
 
 
 def needed_tensors(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Stored]:
@@ -222,7 +250,10 @@ def resolve(
     checkpoint, recipe = spec.checkpoint, spec.recipe
     if checkpoint.notice:
         warn(checkpoint.notice, stacklevel=3)
-    if recipe.taps != (usual := _usual_taps(RECIPES[recipe.name], checkpoint)):
+    usual = RECIPES[recipe.name].taps_of(checkpoint.config)
+    with suppress(Flux2TEError):  # --layers needs no index, so one that is out of reach is no fault
+        usual = _usual_taps(RECIPES[recipe.name], checkpoint)
+    if recipe.taps != usual:
         model = recipe.title or f"FLUX.2 [{recipe.name}]"
         trained = f"the {join_taps(usual)} that {model} was trained on"
         warn(f"layers {join_taps(recipe.taps)} are not {trained}", stacklevel=3)
@@ -231,13 +262,14 @@ def resolve(
 
 def _usual_taps(recipe: Recipe, checkpoint: Checkpoint) -> tuple[int, ...]:
     """A pipeline's index may name its own, as Krea 2's does."""
-    own = checkpoint.pipeline().get("text_encoder_select_layers") if recipe.trunk else None
+    index = checkpoint.pipeline_index() if recipe.taps_key else None
+    own = read_json_object(index).get(recipe.taps_key) if index else None
     return parse_layers(own) or recipe.taps_of(checkpoint.config)
 
 
 def settle_recipe(options: Options, checkpoint: Checkpoint) -> Recipe:
     config, name = checkpoint.config, options.recipe
-    recipe = _own_recipe(checkpoint) if name is None else RECIPES[name]
+    recipe = _own_recipe(options, checkpoint) if name is None else RECIPES[name]
     check_trunk(recipe, config, checkpoint.name)
     taps, length = options.layers or _usual_taps(recipe, checkpoint), options.length_for(recipe)
     recipe = padded_on(options.pad_side, recipe)

@@ -75,7 +75,7 @@ def test_default_names_overwrite_nothing_and_stay_here(cli, folder):
 def test_the_model_comes_from_the_environment(cli, monkeypatch, qwen):
     monkeypatch.setenv("FLUX2_TE_MODEL", str(qwen))
     about = metadata(cli("encode", "a", "--max-length", 32).out.strip())
-    assert about["model"] == str(qwen) and "warning" not in about
+    assert about["model"] == qwen.name and "warning" not in about
 
 
 def test_the_fingerprint_follows_the_weights_not_their_path(cli, qwen, own_qwen):
@@ -197,7 +197,7 @@ def test_encoding_imports_no_reference(folder, qwen):
 
 def test_the_command_reference_is_current(cli, monkeypatch):
     """Run with FLUX2_TE_WRITE_DOCS=1 to write it anew."""
-    from flux2_te.cli import app
+    from flux2_te.commands.app import app
 
     monkeypatch.setenv("COLUMNS", "80")
     page = "# Commands\n\nGenerated from `--help`.\n"

@@ -65,7 +65,7 @@ def print_report(report: Report) -> None:
     console.print(table)
 
 
-def draw_report(report: Report, file: BinaryIO, kind: str) -> None:
+def draw_report(report: Report, file: BinaryIO, kind: str, description: str) -> None:
     from matplotlib.figure import Figure
 
     sizes = sorted({row.prompts for row in report.whole_prompts})
@@ -86,4 +86,4 @@ def draw_report(report: Report, file: BinaryIO, kind: str) -> None:
         axes.set(title="one prompt" if size == 1 else f"batch of {size}", xticks=[])
         axes.margins(x=0.18)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.savefig(file, format=kind)
+    figure.savefig(file, format=kind, metadata={"Description": description})

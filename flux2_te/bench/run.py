@@ -15,6 +15,7 @@ from flux2_te.bench.cases import make_cases
 from flux2_te.bench.kernels import Ceilings, KernelRow, measure_ceilings, measure_kernel
 from flux2_te.bench.library import LibraryRow, measure_part, parts
 from flux2_te.bench.prompts import PromptRow, measure_prompts
+from flux2_te.checkpoint.base import public_name
 from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import RECIPES
@@ -106,7 +107,7 @@ def run_benchmark(
             some = parts(device, DTYPES[kind])
             library[kind] = [measure_part(part, kind, limits, with_peers) for part in some]
     return Report(
-        model=spec.checkpoint.name,
+        model=public_name(spec.checkpoint.name),
         device=machine.gpu.name if machine.gpu else f"{device.type} ({platform.machine()})",
         backend=engines[0].plan.backend,
         prompts=f"{len(texts):,} {source}",

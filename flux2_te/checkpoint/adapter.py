@@ -16,7 +16,7 @@ from flux2_te.errors import Flux2TEError, log
 if TYPE_CHECKING:
     from torch import Tensor
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")  # others change the base too
 _VARIANTS = re.compile(
     r"use_(?!rslora$).*|.*_config|alora_.*|fan_in_fan_out|lora_bias|layer_replication"

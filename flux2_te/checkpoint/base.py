@@ -1,11 +1,22 @@
 """What every kind of checkpoint offers."""
 
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
+from flux2_te.checkpoint.sources import OTHER_PRESETS, PRESETS
 from flux2_te.checkpoint.tensors import Stored
+from flux2_te.config.recipe_choice import Clue
 from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import Config
+
+
+def public_name(name: str) -> str:
+    """A model's name for others to see: a hub id as it is, and only the last part of a path."""
+    if Path(name).is_absolute():
+        name = Path(name).name
+        if name in PRESETS or name in OTHER_PRESETS or name.startswith("tiny"):
+            name = f"./{name}"
+    return name.encode(errors="replace").decode()
 
 
 class Checkpoint(Protocol):
@@ -13,15 +24,19 @@ class Checkpoint(Protocol):
     config: Config
     notice: str | None = None  # what users must be told of every result from these weights
 
-    def pipeline(self) -> dict[str, Any]:
+    def clue(self) -> Clue | None:
+        """What says which image model these weights belong to, if anything does."""
+        return None
+
+    def pipeline_index(self) -> Path | None:
         """The index of the diffusers pipeline that it is part of, if any."""
-        return {}
+        return None
 
     def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
         """The model's own tokenizer.json, and a name for it."""
 
-    def beside_tokenizer(self, origin: str, name: str, download: bool = False) -> Path | None:
-        """A file that belongs with the tokenizer of that name."""
+    def beside_tokenizer(self, origin: str, name: str, unusual: bool = False) -> Path | None:
+        """A file that belongs with the tokenizer of that name. See `Source.find_unusual`."""
         path = Path(origin).parent / name
         return path if Path(origin).is_file() and path.is_file() else None
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from flux2_te.config.shapes import QWENS, Config
-from flux2_te.errors import Flux2TEError, warn
+from flux2_te.errors import Flux2TEError
 
 FAMILIES = ("qwen3", "qwen3_vl", "llama", "mistral")
 _TEXT_MODELS = {"mistral3": "mistral", "qwen3_vl": "qwen3_vl"}
@@ -31,6 +31,10 @@ def text_section(raw: dict[str, Any]) -> dict[str, Any]:
         outer = {"quantization_config": raw.get("quantization_config")}
         raw = {"model_type": _TEXT_MODELS[str(kind)], **outer, **text}
     return raw | {"model_type": "qwen3_vl"} if raw.get("model_type") == "qwen3_vl_text" else raw
+
+
+def describes_trunk(raw: dict[str, Any]) -> bool:
+    return text_section(raw).get("model_type") in FAMILIES
 
 
 def parse_config(raw: dict[str, Any], origin: str) -> Config:
@@ -146,9 +150,9 @@ def _thetas(raw: dict[str, Any], depth: int, sliding: set[int]) -> dict[str, Any
         except ValueError as error:
             raise ValueError(f"rope_parameters for {kind}: {error}") from None
     if "rope_type" in rope and any(theta != shared for theta in thetas.values()):
-        warn(
-            f"rope_parameters has thetas for layer types, which are used. transformers' "
-            f"{raw['model_type']} would give every layer the outer one, {shared}"
+        raise ValueError(
+            f"rope_parameters has thetas for layer types, and transformers' {raw['model_type']} "
+            f"would give every layer the outer one, {shared}. Delete whichever is not meant"
         )
     theta = thetas[kinds[0]]
     named = tuple((kind, other) for kind, other in thetas.items() if other != theta)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from flux2_te.checkpoint.files import list_tensors
+from flux2_te.checkpoint.hub import Hub, is_hub_id
 from flux2_te.checkpoint.shard import read_shard
 from flux2_te.checkpoint.single import with_siblings
-from flux2_te.checkpoint.sources import Folder, Hub, is_hub_id
+from flux2_te.checkpoint.sources import Folder
 from flux2_te.checkpoint.tensors import FileTensor
 from flux2_te.config.options import user_path
 from flux2_te.errors import Flux2TEError, naming_read_errors

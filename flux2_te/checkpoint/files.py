@@ -1,64 +1,66 @@
 """A checkpoint in the diffusers or the transformers layout, sharded or not."""
 
-import json
 from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
-from typing import Any
 
-from flux2_te.cached import cached_property
-from flux2_te.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, with_adapter
+from flux2_te.checkpoint.adapter import ADAPTER_WEIGHTS, with_adapter
 from flux2_te.checkpoint.assemble import TensorSet
 from flux2_te.checkpoint.base import Checkpoint
-from flux2_te.checkpoint.config_json import parse_config
+from flux2_te.checkpoint.clues import clue_around, clue_in_pipeline, pipeline_index, pipeline_root
+from flux2_te.checkpoint.config_json import describes_trunk, parse_config
+from flux2_te.checkpoint.hub import ADAPTER_CONFIG
+from flux2_te.checkpoint.json_object import read_json_object
 from flux2_te.checkpoint.layout import FINAL_NORM, needed_shapes
-from flux2_te.checkpoint.shard import read_shard, read_shard_and_metadata, refuse_lfs_pointer
+from flux2_te.checkpoint.shard import read_shard, read_shard_and_metadata
 from flux2_te.checkpoint.sources import Folder, Source
 from flux2_te.checkpoint.tensors import FileTensor, Stored
 from flux2_te.checkpoint.vocabulary import TOKENIZER_FILES, read_tokenizer
+from flux2_te.config.recipe_choice import Clue, recipes_known_as
 from flux2_te.config.recipes import Recipe
 from flux2_te.errors import Flux2TEError
 
-_INDEXES = ("model_index.json", "modular_model_index.json")
+_NESTED_CONFIG = "text_encoder/config.json"
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    data = path.read_bytes()
-    refuse_lfs_pointer(path, data)
-    try:
-        value = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise Flux2TEError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise Flux2TEError(f"{path} must hold a JSON object")
-    return value
+def _find_config(source: Source) -> Path:
+    """The encoder's config.json. One at the top may be the image model's, as FLUX.3's is."""
+    path = source.find(_NESTED_CONFIG, "config.json")
+    if path and not describes_trunk(raw := read_json_object(path)):
+        path = source.find(_NESTED_CONFIG) or path
+        if "model_type" not in raw and path.parent.name != "text_encoder":
+            raise Flux2TEError(
+                f"{path} has no model_type, so it is not a text encoder's config, and "
+                f"{source.name} has no {_NESTED_CONFIG}"
+            )
+    if path is None and source.find(ADAPTER_CONFIG):
+        raise Flux2TEError(
+            f"{source.name} is an adapter alone; put its files in the model's folder"
+        )
+    if path is None:
+        raise Flux2TEError(f"{source.name} has neither {_NESTED_CONFIG} nor config.json")
+    return path
 
 
 class FileCheckpoint(Checkpoint):
     def __init__(self, source: Source) -> None:
         self.name, self.source = source.name, source
-        path = source.find("text_encoder/config.json", "config.json")
-        if path is None and source.find_rare(ADAPTER_CONFIG):
-            raise Flux2TEError(
-                f"{self.name} is an adapter alone; put its files in the model's folder"
-            )
-        if path is None:
-            raise Flux2TEError(f"{self.name} has neither text_encoder/config.json nor config.json")
+        path = _find_config(source)
         nested = path.parent.name == "text_encoder" and str(path.parent) != source.name
         self._folder = "text_encoder/" if nested else ""
         self.folder = path.parent
-        self.config = parse_config(read_json(path), str(path))
+        self.config = parse_config(read_json_object(path), str(path))
 
-    def pipeline(self) -> dict[str, Any]:
-        return self._pipeline
+    def clue(self) -> Clue | None:
+        if isinstance(self.source, Folder):
+            return clue_around(self.source.given / self._folder) or clue_around(self.folder)
+        if recipes_known_as(self.name):
+            return Clue(self.name, f"the model is {self.name}")
+        return clue_in_pipeline(self.source) if self._folder else None
 
-    @cached_property
-    def _pipeline(self) -> dict[str, Any]:
-        ask = self._folder and not self.name.startswith("black-forest-labs/FLUX.2-")
-        for name in _INDEXES if self.folder.name == "text_encoder" else ():
-            found = self.source.find_rare(name, download=True) if ask else None
-            if (path := found or self.folder.parent / name).is_file():
-                return read_json(path)
-        return {}
+    def pipeline_index(self) -> Path | None:
+        if isinstance(self.source, Folder):
+            return pipeline_index(Folder(pipeline_root(self.source.given / self._folder)))
+        return pipeline_index(self.source) if self._folder else None
 
     def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
         if self._folder:
@@ -76,11 +78,12 @@ class FileCheckpoint(Checkpoint):
             raise Flux2TEError(f"{self.name} has no tokenizer.json; pass one with --tokenizer")
         return read_tokenizer(path)
 
-    def beside_tokenizer(self, origin: str, name: str, download: bool = False) -> Path | None:
+    def beside_tokenizer(self, origin: str, name: str, unusual: bool = False) -> Path | None:
         root, path = self.folder.parent if self._folder else self.folder, Path(origin).parent / name
-        if path.is_relative_to(root):
-            return self.source.find_rare(path.relative_to(root).as_posix(), download)
-        return super().beside_tokenizer(origin, name)
+        if not path.is_relative_to(root):
+            return super().beside_tokenizer(origin, name)
+        inside = path.relative_to(root).as_posix()
+        return self.source.find_unusual(inside) if unusual else self.source.find(inside)
 
     def tensors(self, last_tap: int) -> dict[str, Stored]:
         """The checked tensors up to `last_tap`. No other shard is fetched or opened."""
@@ -96,9 +99,11 @@ class FileCheckpoint(Checkpoint):
 
 def adapted(weights: dict[str, Stored], source: Source, folder: str = "") -> dict[str, Stored]:
     """With the folder's adapter, which transformers would apply."""
-    if (path := source.find_rare(folder + ADAPTER_CONFIG)) is None:
+    if (path := source.find_unusual(folder + ADAPTER_CONFIG)) is None:
         return weights
-    return with_adapter(weights, path, read_json(path), source.find(folder + ADAPTER_WEIGHTS))
+    return with_adapter(
+        weights, path, read_json_object(path), source.find(folder + ADAPTER_WEIGHTS)
+    )
 
 
 def list_tensors(
@@ -131,7 +136,7 @@ def list_tensors(
 
 
 def _read_index(path: Path) -> dict[str, str]:
-    files = read_json(path).get("weight_map")
+    files = read_json_object(path).get("weight_map")
     if not isinstance(files, dict):
         raise Flux2TEError(f"{path} has no weight_map")
     for name, file in files.items():

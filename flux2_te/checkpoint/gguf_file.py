@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from flux2_te.checkpoint.base import Checkpoint
+from flux2_te.checkpoint.clues import clue_around, clue_inside, pipeline_index, pipeline_root
 from flux2_te.checkpoint.config_json import parse_config
 from flux2_te.checkpoint.decoded import Decoded
 from flux2_te.checkpoint.gguf_header import GgufEntry, read_header
@@ -22,12 +23,14 @@ from flux2_te.checkpoint.layout import (
     refuse_unread,
 )
 from flux2_te.checkpoint.single import with_siblings
+from flux2_te.checkpoint.sources import Folder
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.vocabulary import (
     TEKKEN_SPLIT,
     from_tekken,
     lone_files_tokenizer,
 )
+from flux2_te.config.recipe_choice import Clue
 from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import QWENS, Config
 from flux2_te.errors import Flux2TEError, need_extra
@@ -160,6 +163,12 @@ class GgufFile(Checkpoint):
             raise Flux2TEError(
                 f"{self.name}: its tokenizer cannot be read ({error}); pass one with --tokenizer"
             ) from None
+
+    def clue(self) -> Clue | None:
+        return clue_inside(self._all, self._path) or clue_around(self._path.parent)
+
+    def pipeline_index(self) -> Path | None:
+        return pipeline_index(Folder(pipeline_root(self._path.parent)))
 
     def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
         if "tekken_model" in self._all:

@@ -5,14 +5,17 @@ from pathlib import Path
 
 from flux2_te.checkpoint.assemble import TensorSet
 from flux2_te.checkpoint.base import Checkpoint
+from flux2_te.checkpoint.clues import clue_around, clue_inside, pipeline_index, pipeline_root
 from flux2_te.checkpoint.config_json import parse_config, text_section
-from flux2_te.checkpoint.files import adapted, read_json
+from flux2_te.checkpoint.files import adapted
 from flux2_te.checkpoint.inferred import infer_config
+from flux2_te.checkpoint.json_object import read_json_object
 from flux2_te.checkpoint.layout import EMBEDDING, FINAL_NORM, needed_shapes
 from flux2_te.checkpoint.shard import read_shard_and_metadata
 from flux2_te.checkpoint.sources import Folder
 from flux2_te.checkpoint.tensors import FileTensor, Stored
 from flux2_te.checkpoint.vocabulary import from_tekken, lone_files_tokenizer
+from flux2_te.config.recipe_choice import Clue
 from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import Config
 
@@ -47,10 +50,16 @@ class SingleFile(Checkpoint):
         path = self._path.with_name("config.json")
         if not path.is_file():
             return None
-        raw = read_json(path)
+        raw = read_json_object(path)
         sizes = [text_section(raw).get(key) for key in ("vocab_size", "hidden_size")]
         ours = [self._set.length(EMBEDDING), self._set.length("layers.0.input_layernorm.weight")]
         return parse_config(raw, str(path)) if sizes == ours else None
+
+    def clue(self) -> Clue | None:
+        return clue_inside(self._all, self._path) or clue_around(self._path.parent)
+
+    def pipeline_index(self) -> Path | None:
+        return pipeline_index(Folder(pipeline_root(self._path.parent)))
 
     def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
         tekken = self._all.get("tekken_model")

@@ -5,8 +5,9 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
+from flux2_te.checkpoint.hub import Hub
 from flux2_te.checkpoint.shard import refuse_lfs_pointer
-from flux2_te.checkpoint.sources import PRESETS, Folder, Hub
+from flux2_te.checkpoint.sources import PRESETS, Folder
 from flux2_te.config.recipes import Recipe
 from flux2_te.errors import Flux2TEError
 from flux2_te.tokenizer.ascii_words import QWEN_SPLIT
@@ -73,6 +74,8 @@ def lone_files_tokenizer(
     hub = Hub(repository, f"get {TOKENIZER_FILES[0]} of {repository}, and pass it with --tokenizer")
     if (found := hub.find(TOKENIZER_FILES[0])) is None:
         raise Flux2TEError(f"{path} has no tokenizer; pass one with --tokenizer")
+    if recipe.has_two_sides:
+        hub.find("tokenizer/tokenizer_config.json")  # it says which side
     return read_tokenizer(found)
 
 

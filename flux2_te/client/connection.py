@@ -8,20 +8,30 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
 from flux2_te.client.protocol import api_key
+from flux2_te.client.watch import watching
 from flux2_te.errors import Flux2TEError, log
 
 PATIENCE_SECONDS = 300  # for a service that is loading or busy
-_SILENCE_SECONDS = 3600  # a CPU can take this long over a queue
+ANSWER_SECONDS = 20.0  # for a connection, for /health, and for the next byte of a reply
 _LONGEST_JSON = 2**20
 _ADVICE = {
     401: "set FLUX2_TE_API_KEY to its key",
     404: "it is not flux2-te's, or is an earlier release that needs upgrading",
     412: "run the command again, or load the encoder again, to use the new one",
 }
+
+
+def _shut(link: socket.socket) -> None:
+    """Wakes the thread that waits on it."""
+    with suppress(OSError):
+        link.shutdown(socket.SHUT_RDWR)
+        if sys.platform == "win32":  # where only closing it wakes a reader
+            socket.close(link.detach())
 
 
 class Connection:
@@ -44,22 +54,37 @@ class Connection:
         """Ends what other threads are waiting for, and all that they would ask."""
         self._aborted = True
         for each in list(self._sockets):
-            with suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
-                if sys.platform == "win32":  # where only closing it wakes a reader
-                    socket.close(each.detach())
+            _shut(each)
+
+    def _connection(self) -> http.client.HTTPConnection:
+        kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
+        return kind(self._host, self._port, timeout=ANSWER_SECONDS)
+
+    def _finished_batches(self) -> object:
+        """None if the service does not say, as while it ends. Raises if it gives no answer."""
+        try:
+            with closing(self._connection()) as link:
+                link.request("GET", f"{self._root}/health")
+                return read_json(link.getresponse()).get("batches")
+        except TimeoutError:
+            raise
+        except (OSError, http.client.HTTPException, ValueError, AttributeError):
+            return None
 
     @contextmanager
     def _open(self, route: str, body: bytes | None, headers: dict[str, Any]) -> Iterator[Any]:
-        kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
-        with closing(kind(self._host, self._port, timeout=10)) as link:
+        with closing(self._connection()) as link:
             link.connect()
-            self._sockets.add(link.sock)
+            self._sockets.add(sock := link.sock)
             if self._aborted:
                 raise ConnectionAbortedError
-            link.sock.settimeout(_SILENCE_SECONDS)
-            link.request("POST" if body else "GET", self._root + route, body, headers)
-            with link.getresponse() as reply:
+            with watching(self.url, self._finished_batches, partial(_shut, sock)):
+                link.request("POST" if body else "GET", self._root + route, body, headers)
+                sock.settimeout(None)
+                reply = link.getresponse()
+            with reply:
+                if not reply.isclosed():
+                    sock.settimeout(ANSWER_SECONDS)
                 yield reply
 
     @contextmanager

@@ -5,6 +5,7 @@ import os
 VERSION = 1
 MAX_BODY_BYTES = 2**20
 MAX_PROMPTS = 32
+MAX_REPLY_BYTES = 2**29  # of several prompts, padded to their longest
 MAX_COUNTED = 4096  # prompts in one request for token counts
 SAFETENSORS = "application/x-safetensors"
 

@@ -11,13 +11,14 @@ from typing import Any
 from flux2_te.client import protocol
 from flux2_te.client.connection import Connection, read_json
 from flux2_te.config.options import DTYPE_BYTES, Options, join_taps
-from flux2_te.config.recipe_choice import padded_on
 from flux2_te.config.recipes import RECIPES
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError
 from flux2_te.tokenizer.tokens import PromptTokenizer, places_of
 
 _PROMPTS_A_REQUEST = 8
+_BYTES_A_REQUEST = 2**27  # of its reply, padding included, unless it has only one prompt
+_SKIP_BYTES = 2**20
 _REQUESTS = 4  # at once, which fills the service's batches while replies travel
 
 
@@ -33,6 +34,23 @@ def _split(texts: Sequence[str], most: int) -> Iterator[list[str]]:
         some.append(text)
         size += more
     yield from [some] if some else []
+
+
+def _split_by_rows(texts: list[str], rows: list[int], most_rows: int) -> Iterator[list[str]]:
+    """Into lists that have at most that many rows, once padded to their longest."""
+    first = 0
+    for end in range(2, len(texts) + 1):
+        if (end - first) * max(rows[first:end]) > most_rows:
+            yield texts[first : end - 1]
+            first = end - 1
+    yield texts[first:]
+
+
+def _read_exactly(reply: Any, size: int) -> memoryview:
+    data = bytearray(size)
+    if reply.readinto(data) != size:
+        raise OSError("the reply was cut short")
+    return memoryview(data)
 
 
 def _tuples(value: object) -> Any:
@@ -51,7 +69,7 @@ class Service:
 
     def __init__(self, url: str) -> None:
         self._link = Connection(url)
-        self.url = self._link.url
+        self.url, self.prompts_a_request = self._link.url, _PROMPTS_A_REQUEST
         with self._link.ask("/model") as reply:
             about = read_json(reply)
             if about["protocol"] != protocol.VERSION or about["recipe"] not in RECIPES:
@@ -65,14 +83,13 @@ class Service:
             self.tokenizer_sha256, self.dtypes = about["tokenizer_sha256"], about["dtypes"]
 
     def refuse_others(self, options: Options) -> None:
-        """The service's flags decide the values. Those about memory mean nothing here."""
+        """The service's flags decide the values, so asking for others is an error."""
+        recipe = options.recipe
+        if recipe and recipe == self.recipe.name.removesuffix("-right"):
+            recipe = self.recipe.name  # --pad-side tells those two apart
         for flag, asked, served in (
             ("--pad-side", options.pad_side, self.recipe.pad_side),
-            (
-                "--recipe",
-                options.recipe and padded_on(options.pad_side, RECIPES[options.recipe]).name,
-                self.recipe.name,
-            ),
+            ("--recipe", recipe, self.recipe.name),
             ("--layers", options.layers and join_taps(options.layers), join_taps(self.taps)),
             ("--max-length", options.length_for(self.recipe), self.length),
             ("--precision", options.precision, self.precision),
@@ -83,8 +100,9 @@ class Service:
                     f"the service at {self.url} runs with {flag} {served}, not {asked}. "
                     "Pass the same here, or start it with yours"
                 )
-        if options.tokenizer:
-            raise Flux2TEError(f"--tokenizer: the service at {self.url} uses its own")
+        if options.tokenizer or options.backend != "auto":
+            flag = "--tokenizer" if options.tokenizer else "--backend"
+            raise Flux2TEError(f"{flag}: the service at {self.url} uses its own")
 
     @property
     def limit(self) -> int:
@@ -124,10 +142,21 @@ class Service:
             ):
                 raise ValueError("the reply holds other embeddings than were asked for")
             reply.read(mask_bytes)
-            results = [bytearray(shape[0] * row_bytes) for _ in texts]
-            if any(reply.readinto(result) != len(result) for result in results):
-                raise OSError("the reply was cut short")
-        return [memoryview(one)[: n * row_bytes] for one, n in zip(results, counts, strict=True)]
+            results = []
+            for rows in counts:
+                results.append(_read_exactly(reply, rows * row_bytes))
+                for left in range((shape[0] - rows) * row_bytes, 0, -_SKIP_BYTES):  # its padding
+                    _read_exactly(reply, min(left, _SKIP_BYTES))
+        return results
+
+    def _requests(self, texts: list[str], dtype: str) -> Iterator[list[str]]:
+        """The prompts of each request."""
+        most_rows = _BYTES_A_REQUEST // (len(self.taps) * self.config.hidden * DTYPE_BYTES[dtype])
+        for some in _split(texts, self.prompts_a_request):
+            rows = [self.length] * len(some)
+            if self.recipe.varies and sum(rows) > most_rows:
+                rows = self.recipe.row_counts(self.count(some), self.limit)
+            yield from _split_by_rows(some, rows, most_rows)
 
     def encode(
         self,
@@ -147,7 +176,7 @@ class Service:
 
         with ThreadPoolExecutor(_REQUESTS) as pool, ExitStack() as stack:
             stack.callback(link.abort)  # or Ctrl-C would wait for a service that has stalled
-            for some in _split(list(places), _PROMPTS_A_REQUEST):
+            for some in self._requests(list(places), dtype):
                 running.append(pool.submit(request, some))
                 if len(running) == _REQUESTS:
                     advance(_result(running.popleft()))

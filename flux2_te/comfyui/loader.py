@@ -10,6 +10,7 @@ from flux2_te.checkpoint.tensors import Stored, stamp_of
 from flux2_te.client.service import Service
 from flux2_te.comfyui import host
 from flux2_te.config.options import LEAST_MEMORY, PRECISIONS, Options, is_url, parse_size
+from flux2_te.config.recipe_choice import Clue
 from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import QWENS
 from flux2_te.errors import Flux2TEError, naming_read_errors
@@ -38,6 +39,9 @@ class _ComfyMistral(Checkpoint):
         split = QWEN_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
         return with_split(definition, split), f"that ComfyUI makes of the one {origin}"
 
+    def clue(self) -> Clue | None:
+        return self._file.clue()
+
     def tensors(self, last_tap: int) -> dict[str, Stored]:
         return self._file.tensors(last_tap)
 
@@ -50,7 +54,7 @@ def _memory_cap(gpu_memory: str) -> int | None:
         return parse_size(word)
     except Flux2TEError:
         raise Flux2TEError(
-            f"gpu_memory is none, all or a size such as 4GiB, not {word!r}"
+            f"gpu_memory is none, all or a size with its unit, such as 4GiB, not {word!r}"
         ) from None
 
 
@@ -69,7 +73,9 @@ def _local(clip_name: str, precision: str, gpu_memory: str, recipe: str | None) 
     if checkpoint.config.family == "qwen3_vl" and not recipe:
         raise Flux2TEError(f"{clip_name} is Qwen3-VL: set recipe to krea-2, if it is for that")
     if checkpoint.config.family in QWENS:
-        return resolve(replace(options, tokenizer=host.qwen_tokenizer()), checkpoint)
+        return resolve(
+            replace(options, tokenizer=host.qwen_tokenizer(), pad_side="right"), checkpoint
+        )
     return resolve(replace(options, pad_side="left"), _ComfyMistral(checkpoint))
 
 

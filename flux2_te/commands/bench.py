@@ -9,10 +9,12 @@ from flux2_te.checkpoint.synthetic import SHAPES
 from flux2_te.commands.flags import flag, switch, with_model_flags
 from flux2_te.config.options import PRECISIONS, Options, check_choice
 from flux2_te.errors import Flux2TEError, need_extra
-from flux2_te.outputs.atomic import open_output
+from flux2_te.outputs.replacing import open_report
 from flux2_te.prompts.read import read_prompts
 
 _REPORT_VERSION = 1
+_REPORT_MARKS = (b'{\n "format_version": ', b'\n "median_tokens": ')
+_CHART = "A chart from flux2-te bench"  # in its metadata
 
 
 @with_model_flags("model", "layers", "precision", "dtype")
@@ -28,6 +30,7 @@ def bench(
     peers: bool = switch("--peers", "Also time diffusers and torch.compile."),
     json_path: Path | None = flag("PATH", "Save everything as JSON.", "--json"),
     plot: Path | None = flag("PATH", "Draw whole prompts as a .png or .svg."),
+    overwrite: bool = switch("--overwrite", "Let --json and --plot replace any file."),
     precision: str = flag(
         "auto|bf16|fp32|fp8", "The arithmetic; bf16,fp8 times both in one run.", default="auto"
     ),
@@ -46,11 +49,17 @@ def bench(
     if plot:
         check_choice("--plot's ending", plot.suffix.lower(), (".png", ".svg"))
         need_extra("--plot", "bench", "matplotlib")
+    if overwrite and not (json_path or plot):
+        raise Flux2TEError("--overwrite needs --json or --plot")
+    if json_path and plot and json_path.resolve() == plot.resolve():
+        raise Flux2TEError(f"--json and --plot both name {plot}")
     texts = [prompt.text for prompt in read_prompts(file)] if file else None
     with ExitStack() as stack:
-        saved, drawn = (
-            stack.enter_context(open_output(p)) if p else None for p in (json_path, plot)
-        )
+        saved = drawn = None
+        if json_path:
+            saved = stack.enter_context(open_report("--json", json_path, _REPORT_MARKS, overwrite))
+        if plot:
+            drawn = stack.enter_context(open_report("--plot", plot, [_CHART.encode()], overwrite))
 
         from flux2_te.bench.report import draw_report, print_report
         from flux2_te.bench.run import run_benchmark
@@ -61,7 +70,7 @@ def bench(
             record = {"format_version": _REPORT_VERSION, **asdict(report)}
             saved.file.write(json.dumps(record, indent=1).encode())
         if drawn:
-            draw_report(report, drawn.file, drawn.path.suffix.lower()[1:])
+            draw_report(report, drawn.file, drawn.path.suffix.lower()[1:], _CHART)
     wrong = {row.name for rows in report.kernels.values() for row in rows if not row.seconds}
     wrong |= {row.name for rows in report.library.values() for row in rows if not row.seconds}
     if wrong:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from flux2_te.checkpoint.files import FileCheckpoint
-from flux2_te.checkpoint.sources import Hub
+from flux2_te.checkpoint.hub import Hub
 from flux2_te.client.service import Service
 from flux2_te.config.options import Options, parse_layers
 from flux2_te.errors import Flux2TEError, naming_read_errors

@@ -8,7 +8,7 @@ import typer
 
 from flux2_te.commands.flags import flag, switch, with_model_flags
 from flux2_te.commands.inputs import Inputs
-from flux2_te.config.options import Options, check_choice
+from flux2_te.config.options import Options, check_choice, is_url
 from flux2_te.errors import Flux2TEError, need_extra, printable
 from flux2_te.exports.ai_toolkit import AI_TOOLKIT, ARCHITECTURES
 from flux2_te.jobs.export import TOOLS, encode_export
@@ -16,6 +16,7 @@ from flux2_te.jobs.folder import encode_folder
 from flux2_te.jobs.stacked import encode_stacked
 from flux2_te.jobs.survey import Job, Workers
 from flux2_te.outputs.formats import FORMATS
+from flux2_te.prompts.reading import Reading
 
 
 def _workers(count: int | None, address: str | None, device: str) -> Workers | None:
@@ -61,9 +62,15 @@ def encode(
     ),
     trigger: str | None = flag("WORD", "ai-toolkit's trigger word."),
     overwrite: bool = switch(
-        "--overwrite", "Replace what is no embedding, the tool's own files, or another input's."
+        "--overwrite", "Replace, or with --prune delete, what this input did not write."
     ),
     check: bool = switch("--check", "Read the files in DIR/, and encode the damaged ones again."),
+    input_format: str | None = flag(
+        "NAME",
+        "How to read --file, where its name does not say. lines: a prompt on each. whole: the "
+        "file is one prompt. csv, tsv (whose quotes are text), jsonl, json, json-ids (an object "
+        "of ids and prompts), parquet or tar. For a folder: captions, metadata, tar or parquet.",
+    ),
     caption_ext: str | None = flag(
         "ENDING", "Of caption files in folders and shards. By default txt."
     ),
@@ -74,10 +81,12 @@ def encode(
     id_column: str | None = flag(
         "NAME|N", "A table's ids. By default id or file_name; '' for none."
     ),
-    encoding: str = flag("NAME", "Of input files that have no BOM.", default="utf-8"),
+    header_line: int | None = flag("N", "The line that holds a table's header, from 1."),
+    delimiter: str | None = flag("CHAR", "What separates a table's cells: , ; | or tab."),
+    encoding: str | None = flag("NAME", "Of input files that have no BOM. By default utf-8."),
     on_long: str = flag("warn|error", "What to do about prompts that get cut.", default="warn"),
     dry_run: bool = switch("--dry-run", "Print counts, lengths and disk use; write nothing."),
-    prune: bool = switch("--prune", "Delete the embeddings in DIR/ that the job does not list."),
+    prune: bool = switch("--prune", "Delete this input's files in DIR/ that it no longer needs."),
     workers: int | None = flag(
         "N",
         "Spread a DIR/ job over N Ray workers: one a GPU, or CPU workers where there is "
@@ -94,7 +103,10 @@ def encode(
         check_choice("--format", format, [*FORMATS, *TOOLS])
     if arch is not None:
         check_choice("--arch", arch, ARCHITECTURES)
-    inputs = Inputs(prompt, file or [], column, id_column, encoding, caption_ext, trigger)
+    reading = Reading(
+        input_format, column, id_column, header_line, delimiter, encoding, caption_ext
+    )
+    inputs = Inputs(prompt, file or [], reading, trigger)
     tool = TOOLS.get(format or "")
     if tool is AI_TOOLKIT and not inputs.are_folders and not trainer_config:
         raise Flux2TEError("--format ai-toolkit needs --file with the folder of images")
@@ -106,19 +118,19 @@ def encode(
         ("--workers", workers is not None, "a folder: -o DIR/", folder),
         ("--ray-address", ray_address is not None, "a folder: -o DIR/", folder),
         ("--trigger", trigger is not None, "--format ai-toolkit", tool is AI_TOOLKIT),
-        ("--arch", arch, "a tool's --format", tool),
-        ("--overwrite", overwrite, "a tool's --format or -o FILE", tool or (output and not folder)),
+        ("--arch", arch, "a tool's --format and a folder", tool and folder),
+        ("--overwrite", overwrite, "-o", output or folder),
     ):
         if given and not (met or trainer_config):
             raise Flux2TEError(f"{name} needs {needs}")
+    if is_url(options.model_name) and options.device not in ("auto", "cpu"):
+        raise Flux2TEError("--device: the service has its own, and this command only writes files")
     spread = _workers(workers, ray_address, options.device)
     job = Job([], options, format, on_long, dry_run, spread, overwrite, prune, check)
 
     written: list[Path | None]
     if trainer_config:
-        export = inputs.trainers_export(trainer_config, options, format, output, arch)
-        if export.arch and options.model is None and not os.environ.get("FLUX2_TE_MODEL"):
-            job = replace(job, options=replace(options, model=export.arch))
+        job, export = inputs.from_trainer_config(trainer_config, job, output, arch)
         encode_export(job, export)
         written = list(export.caches)
     elif tool and folder:

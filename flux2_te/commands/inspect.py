@@ -12,7 +12,7 @@ import typer
 from flux2_te.commands.describe import describe_embeddings, describe_model, describe_service
 from flux2_te.commands.flags import switch, with_model_flags
 from flux2_te.config.options import Options, is_url, user_path
-from flux2_te.errors import printable, size_text
+from flux2_te.errors import Flux2TEError, printable, size_text
 from flux2_te.outputs.stored import open_embeddings
 
 _BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "12345678"
@@ -66,10 +66,13 @@ def inspect(
     as_json: bool = switch("--json", "Print JSON."),
 ) -> None:
     """Describe a model and how it would run here, or a file of embeddings."""
-    options = replace(options, model=path)
+    stored = None if is_url(path) else open_embeddings(user_path(path))
+    if (stored or is_url(path)) and options != Options():
+        raise Flux2TEError(f"the model flags apply to weights, and {path} is described as it is")
     if is_url(path):
         about = describe_service(path)
     else:
-        stored = open_embeddings(user_path(path))
-        about = describe_embeddings(stored) if stored else describe_model(options)
+        about = (
+            describe_embeddings(stored) if stored else describe_model(replace(options, model=path))
+        )
     print(json.dumps(about, indent=1) if as_json else printable("\n".join(_lines(about))))

@@ -14,6 +14,9 @@ def serve(
     host: str = flag("HOST", "Where to listen.", "--host", default="127.0.0.1"),
     port: int = typer.Option(8000, metavar="N", min=0, max=65535, help="0 picks a free one."),
     no_key: bool = switch("--no-key", "Allow a host other than loopback without FLUX2_TE_API_KEY."),
+    allow_host: list[str] | None = flag(
+        "NAME", "Without a key, also answer under this host name. May be repeated."
+    ),
     idle_unload: float | None = flag(
         "SECONDS",
         "Give the GPU's memory back after this long with no request. The next one loads it again.",
@@ -25,4 +28,4 @@ def serve(
     need_extra("serve", "serve", "fastapi", "uvicorn")
     from flux2_te.serve.run import run_service
 
-    run_service(options, host, port, api_key(), no_key, idle_unload)
+    run_service(options, host, port, api_key(), no_key, allow_host or [], idle_unload)

@@ -1,20 +1,29 @@
 """`flux2-te verify`."""
 
 import json
+import os
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import typer
 
-from flux2_te.commands.flags import flag, with_model_flags
+from flux2_te.checkpoint.hub import is_hub_id
+from flux2_te.checkpoint.synthetic import SHAPES
+from flux2_te.commands.flags import flag, switch, with_model_flags
 from flux2_te.config.options import Options, join_taps
 from flux2_te.errors import Flux2TEError, need_extra, printable, warn
-from flux2_te.outputs.atomic import open_output
 from flux2_te.outputs.checksums import is_damaged
+from flux2_te.outputs.replacing import open_report
 from flux2_te.outputs.stored import StoredEmbeddings, open_embeddings
 from flux2_te.runtime.start import settle_precision
 from flux2_te.spec import Spec, resolve
 
+if TYPE_CHECKING:
+    from flux2_te.verify.report import Report
+
+_REPORT_MARKS = (b'{\n "format_version": ', b'\n "passed": ', b'\n "model_fingerprint": ')
 # Of several lengths, since a pad row's value depends on where the text ends.
 _PROMPTS = (
     "",
@@ -30,18 +39,34 @@ def _stated_length(about: dict[str, str]) -> int:
     return int(length) if (length := about.get("max_length", "")).isdecimal() else 0
 
 
+def _model_of(stored: StoredEmbeddings) -> str:
+    """A file names a hub id in full, and local weights only by their last name."""
+    name = stored.metadata["model"]
+    if is_hub_id(name) or name in SHAPES or os.path.exists(name):  # noqa: PTH110 (it never raises)
+        return name
+    if usual := os.environ.get("FLUX2_TE_MODEL"):
+        return usual
+    raise Flux2TEError(f"{stored.path} was made with {name}; pass its path with --model")
+
+
 def _spec_of(stored: StoredEmbeddings, options: Options) -> Spec:
-    """The file's settings, except its layers: a file with other layers than FLUX.2's is wrong."""
+    """The file's settings, except its layers and padding, which must be the model's own."""
     about = stored.metadata
-    spec = resolve(
-        replace(
-            options,
-            model=about["model"] if options.model is None else options.model,
-            recipe=options.recipe or about["recipe"],
-            max_length=_stated_length(about) if "row_counts" in about else stored.shape[1],
-        ),
-        local=True,
-    )
+    length = _stated_length(about) if "row_counts" in about else stored.shape[1]
+    for name, given, stated in (
+        ("--max-length", options.max_length, length),
+        ("--precision", options.precision, about["precision"]),
+    ):
+        if given not in (None, "auto", stated):
+            raise Flux2TEError(f"{name} {given}: {stored.path} was made with {stated}")
+    model = _model_of(stored) if options.model is None else options.model
+    recipe = options.recipe or about["recipe"]
+    spec = resolve(replace(options, model=model, recipe=recipe, max_length=length), local=True)
+    if spec.recipe.name == f"{about['recipe']}-right":
+        raise Flux2TEError(
+            f"{stored.path} is padded on the left, not on the right. "
+            "If that is meant, pass --pad-side left"
+        )
     if about["layers"] != join_taps(spec.taps):
         raise Flux2TEError(
             f"{stored.path} holds layers {about['layers']}, not {join_taps(spec.taps)}. "
@@ -64,8 +89,22 @@ def verify(
         None, metavar="FILE", help="A stored .safetensors embedding to check."
     ),
     json_path: Path | None = flag("PATH", "Save a report, with the card and versions.", "--json"),
+    overwrite: bool = switch("--overwrite", "Let --json replace a file that is no such report."),
 ) -> None:
     """Compare a few prompts, or a stored file, with transformers in fp32."""
+    if overwrite and not json_path:
+        raise Flux2TEError("--overwrite needs --json")
+    opened = open_report("--json", json_path, _REPORT_MARKS, overwrite) if json_path else None
+    with opened or nullcontext():
+        report = _check(options, file)
+        if opened:
+            opened.file.write(json.dumps(report.record(), indent=1).encode() + b"\n")
+    if report.failure:
+        raise Flux2TEError(report.failure)
+
+
+def _check(options: Options, file: Path | None) -> "Report":
+    """Makes the comparison, and prints its table."""
     stored = open_embeddings(file) if file else None
     if file and not (stored and stored.prompts):
         raise Flux2TEError(
@@ -92,8 +131,4 @@ def verify(
     damaged = bool(stored and is_damaged(stored))
     report = Report(spec, made_in, judge(spec, prompts, embeds, made_in), damaged)
     print(printable("\n".join([f"checked: {what}, in {made_in}", *report.lines()])))
-    if json_path:
-        with open_output(json_path) as saved:
-            saved.file.write(json.dumps(report.record(), indent=1).encode() + b"\n")
-    if report.failure:
-        raise Flux2TEError(report.failure)
+    return report

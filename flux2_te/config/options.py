@@ -16,6 +16,7 @@ BACKENDS = ("auto", "triton", "torch")
 PRECISIONS = ("auto", "bf16", "fp32", "fp8")
 DTYPE_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
 LONGEST_LENGTH = 32768  # keeps offsets within one prompt inside 32 bits
+_LEAST_PLAIN_BYTES = 2**20  # a smaller number with no unit was meant as a share, or as GiB
 LEAST_MEMORY = 0  # as max_memory, which users cannot give: no layer stays on the card
 
 
@@ -63,7 +64,9 @@ class Options:
     max_memory: int | None = _flag(
         "SIZE", "GPU memory to use at most, as in 6GiB. What does not fit is streamed."
     )
-    pad_side: str | None = _flag("left|right", "Where dev's pad rows go. By default left.")
+    pad_side: str | None = _flag(
+        "left|right", "Where dev's pad rows go. By default as its tokenizer's config says, or left."
+    )
 
     @classmethod
     def parse(cls, layers: Any = None, max_memory: Any = None, **others: Any) -> "Options":
@@ -131,10 +134,12 @@ def parse_size(size: str | int | None) -> int | None:
     if size is None:
         return None
     found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(ib|b|i)?)?", str(size).lower())
-    if not found or not float(found[1]):
-        raise Flux2TEError(f"--max-memory must be a size such as 6GiB, not {size!r}")
-    power = "kmgt".index(found[2]) + 1 if found[2] else 0
-    return int(float(found[1]) * (1000 if found[3] == "b" else 1024) ** power)
+    if found:
+        power = "kmgt".index(found[2]) + 1 if found[2] else 0
+        count = int(float(found[1]) * (1000 if found[3] == "b" else 1024) ** power)
+        if count >= _LEAST_PLAIN_BYTES or (power and count):
+            return count
+    raise Flux2TEError(f"--max-memory must be a size with its unit, such as 6GiB, not {size!r}")
 
 
 def is_url(model: str) -> bool:

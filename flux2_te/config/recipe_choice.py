@@ -1,12 +1,23 @@
 """Which recipe a checkpoint gets, and whether it can serve the one that was asked for."""
 
-import re
+from typing import NamedTuple
 
 from flux2_te.config.recipes import CHOICES, DEV, KLEIN, RECIPES, Recipe
 from flux2_te.config.shapes import Config
-from flux2_te.errors import Flux2TEError, warn
+from flux2_te.errors import Flux2TEError
 
 _UNASKED = {"qwen3": KLEIN, "mistral": DEV}  # for a checkpoint that names no pipeline
+
+
+class Clue(NamedTuple):
+    """Something in or beside the weights that names their image model."""
+
+    name: str  # a class, a hub id or a tensor's name, as in `Recipe.known_as`
+    finding: str  # for messages: what was found, and where
+
+
+def recipes_known_as(name: str) -> list[Recipe]:
+    return [recipe for recipe in CHOICES.values() if recipe.is_known_as(name)]
 
 
 def padded_on(side: str | None, recipe: Recipe) -> Recipe:
@@ -35,22 +46,22 @@ def check_trunk(recipe: Recipe, config: Config, origin: str) -> None:
         )
 
 
-def choose_recipe(family: str, pipeline: str) -> Recipe:
-    """By the pipeline that a checkpoint is part of, or else by its family."""
-    for recipe in RECIPES.values():
-        if recipe.family == family and re.fullmatch(recipe.pipelines, pipeline):
-            return recipe
+def choose_recipe(family: str, clue: Clue | None) -> Recipe:
+    """The recipe that the clue names. With no clue, Qwen3 is klein and Mistral is dev."""
+    choices = _made_for(family) or "klein"
+    if clue:
+        for recipe in recipes_known_as(clue.name):
+            if recipe.family == family:
+                return recipe
+        raise Flux2TEError(
+            f"{clue.finding}, for which no recipe is known with a {family} encoder. "
+            f"If it reads the same embeddings as a known model, pass --recipe {choices}"
+        )
     if family == "qwen3_vl":
-        raise Flux2TEError(f"several image models read Qwen3-VL; pass --recipe {_made_for(family)}")
+        raise Flux2TEError(f"several image models read Qwen3-VL; pass --recipe {choices}")
     if family not in _UNASKED:
         raise Flux2TEError(
             f"no FLUX.2 recipe follows from a {family} checkpoint; "
             "pass --recipe klein to run it anyway"
         )
-    recipe = _UNASKED[family]
-    if pipeline:
-        warn(
-            f"the model is part of a {pipeline}, and gets the recipe of FLUX.2 [{recipe.name}]; "
-            f"pass --recipe {recipe.name} if that is meant"
-        )
-    return recipe
+    return _UNASKED[family]

@@ -1,5 +1,6 @@
 """What each image model asks of its text encoder: template, taps and layout."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -23,7 +24,8 @@ def _text_rows(layout: Callable[[int, int], Layout], tokens: int, length: int) -
 class Recipe:
     name: str
     family: str  # the kind of trunk that it was made for
-    pipelines: str  # a pattern for the names of diffusers' pipelines that use it
+    # Patterns for what names its image model: diffusers' classes, hub ids, and a tensor of its own.
+    known_as: tuple[str, ...]
     before: str
     after: str
     taps: tuple[int, ...]  # until a model settles them, -1 may stand for its last layer
@@ -41,6 +43,7 @@ class Recipe:
     dropped: int = 0  # how many those are, once a tokenizer has counted them
     keeps_after: bool = False  # a cut shortens the prompt, and not the template's end
     final_norm: bool = True  # on a tap at the model's depth, as in transformers
+    taps_key: str = ""  # where a pipeline's index may name other taps
     image_token: str = ""  # text that the image model would take for a place for an image
 
     def render(self, prompt: str) -> str:
@@ -81,16 +84,25 @@ class Recipe:
         """Whether every prompt computes `length` rows."""
         return self.layout(1, length).pads == length - 1
 
+    def is_known_as(self, name: str) -> bool:
+        return any(re.fullmatch(pattern, name, re.IGNORECASE) for pattern in self.known_as)
+
+    @property
+    def has_two_sides(self) -> bool:
+        """Whether the tokenizer's config or --pad-side may move its pad rows."""
+        return f"{self.name}-right" in RECIPES
+
     @property
     def pad_side(self) -> str:
         """As transformers is told it."""
         return "left" if self.layout is padded_left else "right"
 
 
+_FLUX2_IMAGE_MODEL = ("Flux2Transformer2DModel", r"(.*\.)?double_stream_modulation_img\..*")
 KLEIN = Recipe(
     name="klein",
     family="qwen3",
-    pipelines="Flux2Klein.*",
+    known_as=("Flux2Klein.*", r"black-forest-labs/FLUX\.2-klein.*", *_FLUX2_IMAGE_MODEL),
     before="<|im_start|>user\n",
     after="<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n",
     taps=(9, 18, 27),
@@ -108,7 +120,7 @@ _DEV_SYSTEM_MESSAGE = (  # what the image model was trained with, line break inc
 DEV = Recipe(
     name="dev",
     family="mistral",
-    pipelines="Flux2(Modular)?Pipeline",
+    known_as=("Flux2(Modular)?Pipeline", r"black-forest-labs/FLUX\.2-dev.*", *_FLUX2_IMAGE_MODEL),
     before=f"<s>[SYSTEM_PROMPT]{_DEV_SYSTEM_MESSAGE}[/SYSTEM_PROMPT][INST]",
     after="[/INST]",
     taps=(10, 20, 30),
@@ -120,7 +132,7 @@ DEV = Recipe(
     removes="[IMG]",
 )
 DEV_SIMPLETUNER = replace(  # its system message has a space for the line break
-    DEV, name="dev-simpletuner", pipelines="(?!)", before=DEV.before.replace("\n", " ")
+    DEV, name="dev-simpletuner", known_as=(), before=DEV.before.replace("\n", " ")
 )
 
 Z_IMAGE = replace(
@@ -128,7 +140,7 @@ Z_IMAGE = replace(
     name="z-image",
     title="Z-Image",
     trunk="klein-4b",
-    pipelines="ZImage(?!Omni).*",
+    known_as=("ZImage(?!Omni).*", "Tongyi-MAI/Z-Image.*", r"(.*\.)?cap_embedder\.1\.weight"),
     after="<|im_end|>\n<|im_start|>assistant\n",
     taps=(-2,),
     layout=text_only,
@@ -139,7 +151,7 @@ FLUX3 = replace(
     title="FLUX.3",
     family="qwen3_vl",
     trunk="qwen3-vl-4b",
-    pipelines="Flux3.*",
+    known_as=("Flux3.*", "black-forest-labs/flux-3-image.*"),
     taps=tuple(range(4, 33, 4)),
     layout=padded_to_80s,
     length=8192,
@@ -154,7 +166,8 @@ KREA_2 = replace(  # its pad rows are masked and take no position, so it has non
     title="Krea 2",
     family="qwen3_vl",
     trunk="qwen3-vl-4b",
-    pipelines="Krea2.*",
+    known_as=("Krea2.*", "krea/Krea-2.*", r"(.*\.)?(txtfusion|text_fusion)\.projector\.weight"),
+    taps_key="text_encoder_select_layers",
     before=_KREA_START,
     drops=_KREA_START,
     keeps_after=True,
@@ -167,7 +180,7 @@ QWEN_IMAGE = replace(
     title="Qwen-Image 2.1",
     family="qwen3_vl",
     trunk="qwen3-vl-8b",
-    pipelines="QwenImage21.*",
+    known_as=("QwenImage21.*", r"Qwen/Qwen-Image-2\.1.*"),
     before=_QWEN_IMAGE_SYSTEM + KLEIN.before,
     drops=_QWEN_IMAGE_SYSTEM,
     for_empty=" ",
@@ -181,7 +194,7 @@ _ALL = (KLEIN, DEV, DEV_SIMPLETUNER, Z_IMAGE, FLUX3, KREA_2, QWEN_IMAGE)
 CHOICES = {recipe.name: recipe for recipe in _ALL}
 # Files and services know a recipe by its name alone, so the other padding has names of its own.
 RECIPES = CHOICES | {
-    f"{name}-right": replace(recipe, name=f"{name}-right", pipelines="(?!)", layout=padded_right)
+    f"{name}-right": replace(recipe, name=f"{name}-right", known_as=(), layout=padded_right)
     for name, recipe in CHOICES.items()
     if recipe.pad_side == "left"
 }

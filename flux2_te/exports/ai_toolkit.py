@@ -10,6 +10,7 @@ from flux2_te.exports.captions import as_text_mode_reads, captioned_images
 from flux2_te.exports.tool import MISTRAL_3_1, Tool
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.formats import lone_tensor_header
+from flux2_te.outputs.stored import stored_prompts
 from flux2_te.prompts.prompt import Collector, Prompt
 
 _IMAGES = (".jpg", ".jpeg", ".png", ".webp")
@@ -67,20 +68,27 @@ def _read_folder(root: Path, ending: str, trigger: str | None) -> list[Prompt]:
     return read_images(root, Rules(ending, trigger))
 
 
+def _ending(caption: str, arch: str) -> str:
+    key = {
+        "caption": caption,
+        "text_embedding_space_version": ARCHITECTURES[arch],
+        "text_embedding_version": 1,
+    }
+    digest = hashlib.md5(json.dumps(key, sort_keys=True).encode(), usedforsecurity=False)
+    return f"_{base64.urlsafe_b64encode(digest.digest()).decode().rstrip('=')}.safetensors"
+
+
 def _place(prompts: list[Prompt], arch: str) -> list[tuple[str, Prompt]]:
     placed: dict[str, Prompt] = {}
     for prompt in prompts:
-        key = {
-            "caption": prompt.text,
-            "text_embedding_space_version": ARCHITECTURES[arch],
-            "text_embedding_version": 1,
-        }
-        digest = hashlib.md5(json.dumps(key, sort_keys=True).encode(), usedforsecurity=False)
-        code = base64.urlsafe_b64encode(digest.digest()).decode().rstrip("=")
         image = PurePosixPath(prompt.id)
-        name = image.parent / "_t_e_cache" / f"{image.stem}_{code}.safetensors"
+        name = image.parent / "_t_e_cache" / (image.stem + _ending(prompt.text, arch))
         placed.setdefault(str(name), prompt)
     return list(placed.items())
+
+
+def _is_for(path: Path, arch: str) -> bool:
+    return any(path.name.endswith(_ending(caption, arch)) for caption in stored_prompts(path))
 
 
 def _serialize(contents: Contents, data: memoryview, arch: str) -> list[bytes | memoryview]:
@@ -96,6 +104,7 @@ AI_TOOLKIT = Tool(
     _read_folder,
     _place,
     _serialize,
+    _is_for,
     needs_arch=True,
     beside_images=True,
     dev_weights=MISTRAL_3_1,

@@ -2,6 +2,7 @@
 
 import re
 
+from flux2_te.config.recipes import CHOICES
 from flux2_te.exports.tool import Tool
 from flux2_te.outputs.atomic import slug
 from flux2_te.outputs.contents import Contents
@@ -25,5 +26,11 @@ def _serialize(contents: Contents, data: memoryview, arch: str) -> list[bytes | 
 
 
 COMFYUI = Tool(
-    "comfyui", None, _place, _serialize, names_by_id=True, others={"z-image": 512, "krea-2": 512}
+    "comfyui",
+    None,
+    _place,
+    _serialize,
+    lambda path, arch: True,  # its names are the same for every model
+    names_by_id=True,
+    others={recipe.name: recipe.length for recipe in CHOICES.values() if recipe.trunk},
 )

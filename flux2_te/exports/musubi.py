@@ -63,6 +63,7 @@ MUSUBI = Tool(
     read_images,
     _place,
     _serialize,
+    lambda path, arch: path.name.endswith(f"_{_ARCHITECTURES[arch][0]}_te.safetensors"),
     ("bf16",),
     needs_arch=True,
     names_by_id=True,

@@ -63,6 +63,7 @@ SIMPLETUNER = Tool(
     lambda root, ending, trigger: read_images(root, ending),
     lambda prompts, arch: place_captions([*prompts, DROPOUT], arch),
     _serialize,
+    lambda path, arch: path.name.endswith(f"-{family_of(arch)}.pt"),
     dev_weights=MISTRAL_3_1,
     dev_recipe="dev-simpletuner",
     others={"z-image": 512, "krea-2": 512},

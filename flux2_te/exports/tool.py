@@ -19,6 +19,8 @@ class Tool:
     place: Callable[[list[Prompt], str], list[tuple[str, Prompt]]]
     # One prompt's file, given its embedding's bytes and the model.
     serialize: Callable[[Contents, memoryview, str], list[bytes | memoryview]]
+    # Whether one of our files is named for this model, and not for another in the same cache.
+    is_for: Callable[[Path, str], bool]
     dtypes: tuple[str, ...] = ("bf16", "fp16", "fp32")
     needs_arch: bool = False
     beside_images: bool = False  # so that one cache can lie within another

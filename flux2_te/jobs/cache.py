@@ -1,19 +1,25 @@
-"""One folder of another program's cache: what it holds, and what a job must change there."""
+"""One folder of another program's cache: what it holds, and what a job must change there.
+
+Each of our files belongs to the inputs that need it. Without --overwrite, a job replaces and
+deletes only the files that belong to its own inputs alone, and only those of its own model.
+"""
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from flux2_te.errors import Flux2TEError
 from flux2_te.exports.tool import Tool
 from flux2_te.outputs.atomic import naming_errors, remove_partials
-from flux2_te.outputs.checksums import Findings, opens
+from flux2_te.outputs.checksums import Findings, is_whole_archive, opens
 from flux2_te.outputs.directory import file_names
-from flux2_te.outputs.journal import Journal
+from flux2_te.outputs.journal import Journal, Note
 from flux2_te.outputs.names import name_problem
+from flux2_te.outputs.stored import stored_prompts
 from flux2_te.prompts.prompt import Collector, Prompt
 
 
@@ -29,18 +35,33 @@ def by_name(placed: Sequence[tuple[str, Prompt]]) -> dict[str, Prompt]:
     return dict(placed)
 
 
+def _is_damage(path: Path, note: Note) -> bool:
+    """Whether a file that no longer matches its note is ours, and not one that the tool wrote."""
+    if not note.checksum:
+        return False
+    with path.open("rb") as file:
+        if b'"producer": "flux2-te ' in file.read(128):
+            return True
+    whole = is_whole_archive(path) if path.suffix == ".pt" else opens(path)
+    return path.stat().st_size == note.size and not whole
+
+
 class Cache:
-    def __init__(self, tool: Tool, root: Path, prompts: dict[str, Prompt]) -> None:
-        self.root, self.prompts, self._tool = root, prompts, tool
+    def __init__(
+        self, tool: Tool, arch: str, root: Path, prompts: dict[str, Prompt], inputs: Collection[str]
+    ) -> None:
+        self.root, self.prompts, self._tool, self._arch = root, prompts, tool, arch
+        self._inputs = frozenset(filter(None, inputs))  # stdin and a PROMPT have no name
+        self._exists = cache(os.path.lexists)
         self.journal = Journal(root, tool.name)
         self._follow_changes_of_case()
         if tool.beside_images:
             self._take_from_other_journals()
-        self.unlisted = sorted(self.journal.ours.keys() - prompts.keys())
         self.keys: dict[str, str] = {}
         self.todo: list[str] = []
         self.stale: set[str] = set()
-        self._sources: dict[str, str] = {}
+        self.dropped: list[str] = []  # this job's own files, whose captions have left its input
+        self.others: list[str] = []  # ours too, but of other inputs or models
 
     def _follow_changes_of_case(self) -> None:
         """Where `A` and `a` are one file, pruning the old name would delete the new one."""
@@ -66,66 +87,112 @@ class Cache:
         keys = file_names(settings, (prompt.text for prompt in self.prompts.values()), "")
         return not {note.key for note in self.journal.ours.values()}.isdisjoint(keys)
 
-    def source(self, name: str) -> str:
-        """From the cache's folder, so that the two can move together."""
-        source = self.prompts[name].source if self._tool.names_by_id else ""
-        if source not in self._sources:
-            near = Path(source).anchor == self.root.resolve().anchor
-            way = Path(os.path.relpath(source, self.root.resolve())).as_posix() if near else ""
-            self._sources[source] = f"./{way}" if near else source
-        return self._sources[source]
+    def is_this_models(self, name: str) -> bool:
+        return self._tool.is_for(self.root / name, self._arch)
 
-    def _place_of(self, source: str) -> str:
-        return str((self.root.resolve() / source).resolve()) if source.startswith("./") else source
+    def inputs_of(self, name: str) -> frozenset[str]:
+        """The inputs that need a listed file, once this job is done."""
+        note = self.journal.ours.get(name)
+        if not self._tool.names_by_id:  # equal captions share a file, whichever input has them
+            return self._inputs | self._rivals(note)
+        own = self._inputs & {self.prompts[name].source}
+        return own | self._rivals(note) if note and note.key == self.keys[name] else own
 
-    def settle(self, settings: dict[str, Any], overwrite: bool, findings: Findings | None) -> None:
-        """Works out what to write. With `findings`, the files that seem done are read."""
+    def _rivals(self, note: Note | None) -> frozenset[str]:
+        """The other inputs that need a file, and still exist."""
+        return frozenset(filter(self._exists, note.inputs - self._inputs if note else ()))
+
+    def settle(
+        self, settings: dict[str, Any], overwrite: bool, check: bool, findings: Findings
+    ) -> None:
+        """Works out what to write and to delete. With `check`, every listed file is read."""
         ours, texts = self.journal.ours, (prompt.text for prompt in self.prompts.values())
         self.keys = dict(zip(self.prompts, file_names(settings, texts, ""), strict=True))
-        done = {name for name in self.prompts if name in ours and ours[name].key == self.keys[name]}
-        damaged = self._damaged(done, findings) if findings else set()
-        self.todo = [name for name in self.prompts if name not in done or name in damaged]
-        self.stale = damaged | (ours.keys() & self.todo)
-        sources = {note.source for note in ours.values()}
-        gone = {source for source in sources if not os.path.lexists(self._place_of(source))}
-        moved = {ours[name].source: self.source(name) for name in done if ours[name].source in gone}
-        for name in self.prompts.keys() & ours.keys():  # an input that was renamed, or not noted
-            if moved.get(ours[name].source) == self.source(name):
-                ours[name] = ours[name]._replace(source=self.source(name))
+        damaged = self._find_damage(check, findings)
+        outdated = [n for n in self.prompts if n in ours and ours[n].key != self.keys[n]]
+        self.stale = damaged.union(outdated)
+        self.todo = [name for name in self.prompts if name not in ours or name in self.stale]
         if not overwrite:
-            self._refuse_others([name for name in self.todo if name not in damaged])
+            self._refuse_the_tools_files()
+            self._refuse_other_inputs_files(outdated)
+        for name in sorted(ours.keys() - self.prompts.keys()):
+            inputs = ours[name].inputs
+            if not (inputs & self._inputs and self.is_this_models(name)):
+                self.others.append(name)
+            elif inputs <= self._inputs:
+                self.dropped.append(name)
+            else:
+                ours[name] = ours[name]._replace(inputs=inputs - self._inputs)
+                self.others.append(name)
+        for name in self.prompts.keys() & ours.keys():
+            ours[name] = ours[name]._replace(inputs=self.inputs_of(name))
 
-    def _damaged(self, done: set[str], findings: Findings) -> set[str]:
-        """A changed file that is whole and of another size is the tool's own."""
-        notes = [self.journal.ours[name] for name in sorted(done)]
-        for note in (n for n in self.journal.changed.values() if n.name in self.prompts):
-            same_size = (self.root / note.name).stat().st_size == note.size
-            if (same_size and note.checksum) or not opens(self.root / note.name):
+    def _find_damage(self, check: bool, findings: Findings) -> set[str]:
+        """The listed files that are ours and damaged. The journal then counts them as ours."""
+        ours, changed = self.journal.ours, self.journal.changed
+        notes = [ours[name] for name in self.prompts if check and name in ours]
+        for note in (changed[name] for name in self.prompts if name in changed):
+            path = self.root / note.name
+            if _is_damage(path, note) or (check and not opens(path)):
                 notes.append(note)
-        bad = findings.check({self.root / n.name: [n.checksum] * bool(n.checksum) for n in notes})
-        return {note.name for note in notes if self.root / note.name in bad}
+        bad = findings.check(
+            {self.root / note.name: [note.checksum] if note.checksum else [] for note in notes}
+        )
+        damaged = {note.name: note for note in notes if self.root / note.name in bad}
+        for name, note in damaged.items():
+            ours[name] = note
+            changed.pop(name, None)
+        return set(damaged)
 
-    def _refuse_others(self, names: list[str]) -> None:
+    def _refuse_the_tools_files(self) -> None:
         ours = self.journal.ours
-        if theirs := [n for n in names if n not in ours and os.path.lexists(self.root / n)]:
-            check = ", and --check those that are damaged" * (theirs[0] in self.journal.changed)
+        if theirs := [n for n in self.todo if n not in ours and os.path.lexists(self.root / n)]:
+            advice = "--overwrite replaces them"
+            if theirs[0] in self.journal.changed:
+                advice += ", and --check those that are damaged"
             raise Flux2TEError(
                 f"files that flux2-te did not write are in the way ({len(theirs):,}), such as "
-                f"{self.root / theirs[0]}; --overwrite replaces them{check}"
-            )
-        if taken := [n for n in names if n in ours and ours[n].source not in ("", self.source(n))]:
-            raise Flux2TEError(
-                f"files that were made from {self._place_of(ours[taken[0]].source)} would be "
-                f"replaced from {self.prompts[taken[0]].source} ({len(taken):,}), such as "
-                f"{self.root / taken[0]}. Give each input its own -o, or pass --overwrite"
+                f"{self.root / theirs[0]}; {advice}"
             )
 
-    def size(self, names: Sequence[str] | set[str]) -> int:
+    def _has_same_caption(self, name: str) -> bool:
+        if not self._tool.names_by_id or self.journal.ours[name].key == self.keys[name]:
+            return True
+        return stored_prompts(self.root / name) == [self.prompts[name].text]
+
+    def _is_renamed(self, inputs: frozenset[str]) -> bool:
+        """Whether inputs that are gone, or were never noted, are this job's under another name.
+
+        They are if this job lists all of their files, and has not changed every caption.
+        """
+        notes = self.journal.ours.items()
+        names = [n for n, note in notes if note.inputs == inputs and self.is_this_models(n)]
+        return self.prompts.keys() >= set(names) and any(map(self._has_same_caption, names))
+
+    def _refuse_other_inputs_files(self, outdated: list[str]) -> None:
+        ours, is_renamed = self.journal.ours, cache(self._is_renamed)
+
+        def may_replace(name: str) -> bool:
+            inputs = ours[name].inputs
+            if self._rivals(ours[name]):
+                return False
+            return bool(inputs & self._inputs) or self._has_same_caption(name) or is_renamed(inputs)
+
+        if taken := [name for name in outdated if not may_replace(name)]:
+            theirs = min(ours[taken[0]].inputs - self._inputs, default="an input that is not noted")
+            prompt = self.prompts[taken[0]]
+            raise Flux2TEError(
+                f"files that were made from {theirs} would be replaced from "
+                f"{prompt.source or prompt.where} ({len(taken):,}), such as "
+                f"{self.root / taken[0]}. Give each input its own cache, or pass --overwrite"
+            )
+
+    def size(self, names: Collection[str]) -> int:
         return sum((self.root / name).stat().st_size for name in names)
 
-    def begin(self, prune: bool) -> None:
-        # Stale files go first, so that the tool cannot find one after an interrupted job.
-        for name in self.stale.union(self.unlisted if prune else ()):
+    def begin(self, unwanted: Collection[str]) -> None:
+        """Deletes stale files first, so that the tool cannot find one after an interrupted job."""
+        for name in self.stale.union(unwanted):
             self.journal.delete(name)
         self.journal.save()
         for folder in {(self.root / name).parent for name in self.todo} - {self.root}:

@@ -34,6 +34,7 @@ class Export:
     caches: Mapping[Path, Sequence[Prompt]]
     arch: str | None
     arch_from: str = "--arch"
+    length: int | None = None  # the most rows, where a trainer's config sets them
 
 
 def _architecture(spec: Spec, export: Export) -> str:
@@ -87,9 +88,9 @@ def _store(
 ) -> None:
     """Each name is a whole path, and belongs to the first of `roots` that it begins with."""
     parts = tool.serialize(contents, data, arch)
-    for path, source in zip(task.names, task.sources, strict=True):
+    for path, inputs in zip(task.names, task.inputs, strict=True):
         root = next(root for root in roots if path.startswith(root))
-        write_noted(Path(root), tool.name, path.removeprefix(root), task.key, source, parts)
+        write_noted(Path(root), tool.name, path.removeprefix(root), task.key, inputs, parts)
 
 
 def _prefix(cache: Cache) -> str:
@@ -97,14 +98,14 @@ def _prefix(cache: Cache) -> str:
 
 
 def _tasks(caches: list[Cache], tokens: Mapping[str, int]) -> list[Task]:
-    sharing: dict[tuple[str, str], list[tuple[str, str]]] = {}
+    sharing: dict[tuple[str, str], list[tuple[str, list[str]]]] = {}
     for cache in caches:
         prefix = _prefix(cache)
         for name in cache.todo:
             files = sharing.setdefault((cache.prompts[name].text, cache.keys[name]), [])
-            files.append((prefix + name, cache.source(name)))
+            files.append((prefix + name, cache.journal.noted(cache.inputs_of(name))))
     return [
-        Task(text, tokens[text], [name for name, _ in some], key, [source for _, source in some])
+        Task(text, tokens[text], [name for name, _ in some], key, [inputs for _, inputs in some])
         for (text, key), files in sharing.items()
         for some in (files[first : first + _COPIES] for first in range(0, len(files), _COPIES))
     ]
@@ -127,38 +128,51 @@ def encode_export(job: Job, export: Export) -> None:
     recipe = job.options.recipe or (export.arch if export.arch in tool.others else None)
     spec = resolve(replace(job.options, dtype=dtype, recipe=recipe))
     arch = _architecture(spec, export)
-    if arch in tool.others and not job.options.max_length:
-        spec = spec.variant(tool.others[arch], spec.recipe)
+    if export.length and job.options.max_length not in (None, export.length):
+        raise Flux2TEError(
+            f"--max-length contradicts --trainer-config, which needs {export.length}"
+        )
+    if not job.options.max_length:
+        spec = spec.variant(export.length or tool.others.get(arch, spec.length), spec.recipe)
     placed = {root: by_name(tool.place(list(some), arch)) for root, some in export.caches.items()}
     with running(job, spec, *placed) as (spec, executor):
-        caches = [Cache(tool, root, prompts) for root, prompts in placed.items()]
+        caches = [
+            Cache(tool, arch, root, placed[root], {prompt.source for prompt in prompts})
+            for root, prompts in export.caches.items()
+        ]
         digests = {k: v for cache in caches for k, v in cache.journal.weights.items()}
         spec = _with_tools_dev(spec, tool, caches, digests)
-        settings, findings = settings_of(spec, digests), Findings() if job.check else None
+        settings, findings = settings_of(spec, digests), Findings()
         for cache in caches:
             cache.journal.weights = digests
-            cache.settle(settings, job.overwrite, findings)
-        if findings:
-            findings.report()
+            cache.settle(settings, job.overwrite, job.check, findings)
+        findings.report()
 
         prompts = [prompt for cache in caches for prompt in cache.prompts.values()]
         distinct = list(dict.fromkeys(prompt.text for prompt in prompts))
         tokens = dict(zip(distinct, spec.tokenize.count(distinct), strict=True))
         count = sum(len(cache.todo) for cache in caches)
-        needs = {
-            c.root: max(_bytes_to_do(spec, tool, c, tokens) - c.size(c.stale), 0) for c in caches
-        }
-        unlisted = [cache.root / name for cache in caches for name in cache.unlisted]
+        needs, obsolete, prunable = {}, list[Path](), list[Path]()
+        for cache in caches:
+            freed = cache.size(cache.stale) + cache.size(_obsolete(tool, cache))
+            needs[cache.root] = max(_bytes_to_do(spec, tool, cache, tokens) - freed, 0)
+            obsolete += [cache.root / name for name in _obsolete(tool, cache)]
+            prunable += [cache.root / name for name in _prunable(job, tool, cache)]
         counts = [tokens[prompt.text] for prompt in prompts]
-        survey = Survey(
-            replace(job, prompts=prompts), spec.tokenize.limit, counts, count, needs, unlisted
-        )
+        job = replace(job, prompts=prompts)
+        survey = Survey(job, spec.tokenize.limit, counts, count, needs, prunable, obsolete)
         if not survey.approve():
             return
 
         def begin() -> None:
             for cache in caches:
-                cache.begin(job.prune)
+                pruned = _prunable(job, tool, cache) if job.prune else []
+                cache.begin([*_obsolete(tool, cache), *pruned])
+            if obsolete:
+                log.info(
+                    f"deleted the files of captions that have left the input ({len(obsolete):,}), "
+                    f"such as {obsolete[0]}, since {tool.name} would go on training with them"
+                )
 
         if tasks := _tasks(caches, tokens):
             store = partial(_store, tool, arch, sorted(map(_prefix, caches), key=len, reverse=True))
@@ -170,11 +184,34 @@ def encode_export(job: Job, export: Export) -> None:
         else:
             begin()
     log.info(f"{len(prompts):,} files: {count:,} written, {len(prompts) - count:,} already there")
-    if unlisted and job.prune:
-        log.info(f"deleted {len(unlisted):,} files of earlier jobs")
-    elif unlisted:
-        harm = f" {tool.name} goes on training with them;" * tool.keeps_using_files
-        warn(
-            f"files of earlier jobs are not listed by this one ({len(unlisted):,}), such as "
-            f"{unlisted[0]}.{harm} --prune deletes them"
+    if prunable and job.prune:
+        log.info(f"deleted {len(prunable):,} files of earlier jobs")
+    elif prunable:
+        log.info(
+            f"files of captions that have left the input are still there ({len(prunable):,}), "
+            f"such as {prunable[0]}; --prune deletes them"
         )
+    if not (job.prune and job.overwrite):
+        _tell_of_others(tool, caches)
+
+
+def _obsolete(tool: Tool, cache: Cache) -> list[str]:
+    """The files that a job always deletes, since the tool would go on using them."""
+    return cache.dropped if tool.keeps_using_files else []
+
+
+def _prunable(job: Job, tool: Tool, cache: Cache) -> list[str]:
+    """The files that --prune deletes besides."""
+    own = [] if tool.keeps_using_files else cache.dropped
+    return own + cache.others if job.prune and job.overwrite else own
+
+
+def _tell_of_others(tool: Tool, caches: list[Cache]) -> None:
+    others = [(cache, name) for cache in caches for name in cache.others]
+    if tool.keeps_using_files and (used := [c.root / n for c, n in others if c.is_this_models(n)]):
+        warn(
+            f"the cache also holds files that are not from this input ({len(used):,}), such as "
+            f"{used[0]}. They are left as they are, and {tool.name} trains on them too"
+        )
+    elif others:
+        log.info(f"{len(others):,} files of other inputs or models are left as they are")

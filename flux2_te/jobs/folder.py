@@ -1,5 +1,7 @@
 """Prompts to a dataset folder, encoding only what is not there yet."""
 
+import os
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -9,10 +11,13 @@ from flux2_te.jobs.run import FILE_OVERHEAD, running
 from flux2_te.jobs.survey import Job, Survey
 from flux2_te.jobs.writer import Destination, Task, settings_of
 from flux2_te.outputs.atomic import PendingFile, delete, naming_errors
+from flux2_te.outputs.checksum_list import ChecksumList, add_entry
 from flux2_te.outputs.checksums import Findings, checksum
 from flux2_te.outputs.contents import Contents
-from flux2_te.outputs.directory import Directory, checksums_in, file_names
+from flux2_te.outputs.directory import Directory, Listed, file_names
 from flux2_te.outputs.formats import FORMATS, Format
+from flux2_te.outputs.inputs import located, noted
+from flux2_te.prompts.prompt import ARGUMENT, Prompt
 from flux2_te.spec import resolve
 
 
@@ -21,28 +26,31 @@ def _store(kind: Format, root: Path, task: Task, contents: Contents, data: memor
     parts: list[bytes | memoryview] = [*kind.preamble(contents), data]
     with naming_errors(path), PendingFile(path) as pending:
         pending.file.writelines(parts)
-        checksums_in(root).add([path.name, checksum(parts)])
+        pending.file.flush()
+        add_entry(path, checksum(parts), os.fstat(pending.file.fileno()))
 
 
 def encode_folder(job: Job, root: Path) -> None:
     kind = FORMATS[job.format or "safetensors"]
     options = replace(job.options, dtype=kind.choose_dtype(job.options.dtype))
     with running(job, resolve(options), root) as (spec, executor):
-        folder = Directory(root)
-        record, tokens = folder.record, folder.known_tokens()
+        folder, sums = Directory(root), ChecksumList(root)
+        record, listed = folder.record, folder.manifest()
+        if not job.overwrite:
+            _refuse_another_inputs_folder(folder, listed, job.prompts)
+        record.inputs = _noted_inputs(job.prompts, root)
         record.settings = settings_of(spec, record.weights)
         size_for = cache(lambda count: kind.data_bytes(Contents(spec, [""], [count])))
 
         names = file_names(record.settings, (prompt.text for prompt in job.prompts), kind.suffix)
         texts = {name: prompt.text for name, prompt in zip(names, job.prompts, strict=True)}
-        stored = folder.stored_names()
-        intact = folder.intact(set(tokens), stored)
+        tokens = {row.file: row.tokens for row in listed}
         new = [name for name in texts if name not in tokens]
         tokens.update(zip(new, spec.tokenize.count([texts[name] for name in new]), strict=True))
-        damaged = _damaged(folder, stored.intersection(texts)) if job.check else set()
-        unsure = {n: size_for(tokens[n]) for n in texts if n not in intact and n not in damaged}
-        wrong = damaged.union(_unfinished(folder, unsure, stored, kind))
-        todo = [name for name in texts if name in wrong]
+        stored = folder.stored_names()
+        present = [name for name in texts if name in stored]
+        damaged = _damaged(job, folder, sums, present, kind, lambda name: size_for(tokens[name]))
+        todo = [name for name in texts if name not in stored or name in damaged]
         unlisted = [root / name for name in sorted(folder.claimed(stored.difference(texts)))]
         unlisted = [p for p in unlisted if FORMATS[p.suffix[1:]].data_size(str(p)) is not None]
 
@@ -62,14 +70,15 @@ def encode_folder(job: Job, root: Path) -> None:
                 _delete(unlisted)
             _delete([root / name for name in damaged])  # before their checksums go
             folder.claim(todo)
-            kept = stored - wrong
-            checksums_in(root).save(row for row in checksums_in(root).read()[1] if row[0] in kept)
+            sums.save(stored - damaged)
 
         if todo:
             tasks = [Task(texts[name], tokens[name], (name,)) for name in todo]
             destination = Destination(root, partial(_store, kind), record.settings, record.weights)
             executor.encode(spec, destination, tasks, begin)
-            checksums_in(root).gather()
+            sums.gather()
+        else:
+            sums.save(stored)
         folder.finish(
             {
                 "id": prompt.id,
@@ -92,32 +101,76 @@ def encode_folder(job: Job, root: Path) -> None:
             log.info(f"{what} are not in the manifest; --prune deletes them")
 
 
-def _damaged(folder: Directory, names: set[str]) -> set[str]:
-    sums = {name: set[str]() for name in sorted(folder.claimed(names))}
-    for name, *known in checksums_in(folder.root).read()[1]:
-        sums.get(name, set()).update(known)
-    findings = Findings()
-    bad = findings.check({folder.root / name: known for name, known in sums.items()})
-    findings.report()
-    return {path.name for path in bad}
+def _noted_inputs(prompts: Sequence[Prompt], root: Path) -> list[str]:
+    if prompts[0].where == ARGUMENT:
+        return []
+    return sorted(source and noted(source, root) for source in {p.source for p in prompts})
 
 
-def _unfinished(
-    folder: Directory, whole: dict[str, int], stored: set[str], kind: Format
-) -> list[str]:
-    """Those that are missing, or were cut short by something else, such as a copy."""
-    sizes = {n: kind.data_size(f"{folder.root}/{n}") if n in stored else 0 for n in whole}
-    todo = [name for name, size in sizes.items() if size != whole[name]]
-    ours = folder.claimed(stored.intersection(todo))
-    for name in stored.intersection(todo):
-        if name not in ours or (size := sizes[name]) is None or size > whole[name]:
+def _refuse_another_inputs_folder(
+    folder: Directory, listed: list[Listed], prompts: Sequence[Prompt]
+) -> None:
+    """A job may go on if it has the folder's own inputs, or drops nothing from the manifest."""
+    theirs = [located(note, folder.root) for note in folder.record.inputs]
+    if theirs and set(theirs) <= {prompt.source for prompt in prompts}:
+        return
+    if not theirs and len(listed) == 1 and prompts[0].where == ARGUMENT:
+        return  # one prompt after another
+    texts, ids = {prompt.text for prompt in prompts}, {prompt.id for prompt in prompts}
+    dropped = [
+        row
+        for position, row in enumerate(listed)
+        if row.prompt not in texts or (row.id not in ids and row.id != str(position))
+    ]
+    named = " and ".join(filter(None, theirs))
+    if dropped:
+        holds = f"the prompts of {named}" if named else "prompts of an input that is not noted"
+        cause = (
+            f"holds {holds}, and this job would drop {len(dropped):,} of them from its manifest, "
+            f"such as the id {dropped[0].id[:80]!r}"
+        )
+    elif named and not folder.record.complete:
+        cause = f"holds an unfinished job on {named}"
+    else:
+        return
+    raise Flux2TEError(
+        f"{folder.root} {cause}. Choose another -o, or give each input a --file to keep them all. "
+        "If this input takes the other's place, pass --overwrite: no prompt is encoded twice"
+    )
+
+
+def _damaged(
+    job: Job,
+    folder: Directory,
+    sums: ChecksumList,
+    names: Collection[str],
+    kind: Format,
+    data_size: Callable[[str], int],
+) -> set[str]:
+    """The damaged files. Without --check, only those with a new size or time are read."""
+    root, findings = folder.root, Findings()
+    changed = {}
+    for name in names:
+        status = folder.status(name)
+        if job.check or not sums.is_untouched(name, status):
+            changed[name] = status
+    bad = findings.check({root / name: sums.checksums(name) for name in changed})
+    damaged, ours = set(), folder.claimed(changed)
+    for name, status in changed.items():
+        size = kind.data_size(f"{root}/{name}")
+        if root / name not in bad and size == data_size(name):
+            sums.note_sound(name, status)
+            continue
+        like_ours = size is not None and size <= data_size(name)
+        like_ours = like_ours or sums.has_size(name, status.st_size)
+        if not (job.overwrite or (name in ours and (like_ours or job.check))):
             raise Flux2TEError(
-                f"{folder.root / name} is not a file that flux2-te wrote. "
-                "It will not be overwritten: move it away"
-                + ", or pass --check if it is one of ours that was damaged"
-                * (name in ours)
+                f"{root / name} is damaged, or is not a file that flux2-te wrote. "
+                "Move it away, or pass --overwrite to encode it again"
             )
-    return todo
+        damaged.add(name)
+    findings.report()
+    return damaged
 
 
 def _delete(paths: list[Path]) -> None:

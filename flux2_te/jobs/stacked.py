@@ -7,13 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from flux2_te.errors import Flux2TEError, log
+from flux2_te.jobs.export import TOOLS
 from flux2_te.jobs.progress import progress
 from flux2_te.jobs.survey import Job, Survey
 from flux2_te.outputs.atomic import check_name, naming_errors, open_output, open_unused_name
 from flux2_te.outputs.checksums import checksum, of_embeddings
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.formats import CONDITIONING, FORMATS, Format
-from flux2_te.outputs.replacing import refuse_replacing_others
+from flux2_te.outputs.replacing import input_hash, note_npy_input, refuse_replacing_others
 from flux2_te.runtime.start import import_ahead, start_pipeline
 from flux2_te.spec import resolve
 
@@ -49,9 +50,10 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
                 raise Flux2TEError(f"cannot write {output}: it is no file in an existing folder")
         spec = resolve(options, ahead=int if job.dry_run else partial(import_ahead, options))
         if output and not job.overwrite:
-            refuse_replacing_others(output, spec)
+            refuse_replacing_others(output, spec, job.prompts, TOOLS)
         sums = [""] * len(texts)
-        contents = Contents(spec, texts, spec.tokenize.count(texts), of_embeddings(sums))
+        input = input_hash(job.prompts, output.parent if output else Path())
+        contents = Contents(spec, texts, spec.tokenize.count(texts), of_embeddings(sums), input)
         needed = len(next(kind.preamble(contents))) + kind.data_bytes(contents)
         folder = output.parent if output else Path()
         if not Survey(
@@ -79,4 +81,6 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
             file.write(
                 next(kind.preamble(replace(contents, spec=spec, checksum=of_embeddings(sums))))
             )
+    if input and kind.suffix == ".npy":
+        note_npy_input(path, input)
     return path

@@ -67,7 +67,8 @@ class Survey:
     token_counts: Sequence[int]
     to_encode: int
     needs: Mapping[Path, int]  # bytes, for each folder
-    unlisted: Sequence[Path] = ()  # ours, from earlier jobs
+    unlisted: Sequence[Path] = ()  # ours, from earlier jobs, which --prune deletes
+    obsolete: Sequence[Path] = ()  # which the job deletes with or without --prune
 
     def _cuts(self) -> list[str]:
         length = self.limit
@@ -91,9 +92,8 @@ class Survey:
 
     def describe(self) -> list[str]:
         prompts, counts, cuts = self.job.prompts, self.token_counts, self._cuts()
-        pruned = self.unlisted if self.job.prune else ()
-        unlisted = f"{'to delete' if pruned else '--prune would delete'}: {len(self.unlisted):,}"
-        return [
+        deleted = [*self.obsolete, *(self.unlisted if self.job.prune else ())]
+        lines = [
             f"prompts: {len(prompts):,}",
             *(f"  {_quote(prompt)}" for prompt in prompts[:3]),
             f"duplicates: {len(prompts) - len({prompt.text for prompt in prompts}):,}",
@@ -101,10 +101,14 @@ class Survey:
             f"tokens: {min(counts)} to {max(counts)}, median {statistics.median(counts):g}",
             f"cut: {len(cuts):,}",
             *(f"  {cut}" for cut in cuts),
-            *[unlisted] * bool(self.unlisted),
-            *(f"  {path}" for path in pruned),
-            *(f"disk: {size_text(d.needed)} needed, {size_text(d.free)} free" for d in self.disks),
         ]
+        if deleted:
+            lines += [f"to delete: {len(deleted):,}", *(f"  {path}" for path in deleted)]
+        if self.unlisted and not self.job.prune:
+            lines.append(f"--prune would delete: {len(self.unlisted):,}")
+        for disk in self.disks:
+            lines.append(f"disk: {size_text(disk.needed)} needed, {size_text(disk.free)} free")
+        return lines
 
     def approve(self) -> bool:
         """Whether to go on. A dry run prints the survey, and fails where the real run would."""

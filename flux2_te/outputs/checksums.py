@@ -32,6 +32,11 @@ def checksum_of(path: Path) -> str | None:
         return None
 
 
+def same_time(one: int, other: int) -> bool:
+    """Whether two modification times in nanoseconds agree, as finely as NTFS keeps them."""
+    return one // 100 == other // 100
+
+
 def of_embeddings(each: Iterable[str]) -> str:
     """For a file that is written in any order, from each prompt's own."""
     return checksum(one.encode() for one in each)
@@ -54,6 +59,15 @@ def opens(path: Path) -> bool:
             return zipfile.is_zipfile(path)
         return bool(open_embeddings(path) if path.suffix == ".npy" else read_shard(path))
     except (OSError, Flux2TEError):
+        return False
+
+
+def is_whole_archive(path: Path) -> bool:
+    """Whether a file from torch.save matches the checksums that it holds itself."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (OSError, ValueError, EOFError, NotImplementedError, zipfile.BadZipFile):
         return False
 
 
@@ -86,7 +100,8 @@ class Findings:
         return bad
 
     def report(self) -> None:
-        log.info(f"checked {self.read:,} files: {len(self.damaged):,} damaged")
+        if self.read:
+            log.info(f"checked {self.read:,} files: {len(self.damaged):,} damaged")
         if self.damaged:
             shown = ", ".join(map(str, self.damaged[:20])) + ", ..." * bool(self.damaged[20:])
             warn(f"damaged, and to be encoded again: {shown}")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from flux2_te.cached import cached_property
+from flux2_te.checkpoint.base import public_name
 from flux2_te.config.options import DTYPE_BYTES, join_taps
 from flux2_te.spec import Spec
 from flux2_te.version import VERSION
@@ -22,6 +23,7 @@ class Contents:
     prompts: Sequence[str]
     token_counts: Sequence[int]  # with the template, before any cut
     checksum: str = ""  # for a file that no folder keeps one for
+    input: str = ""  # for a stack, a hash of where its prompts came from
 
     @property
     def dtype(self) -> str:
@@ -53,7 +55,7 @@ class Contents:
             "producer": f"flux2-te {VERSION}",
             "prompts": json.dumps(list(self.prompts), ensure_ascii=False),
             "token_counts": json.dumps(list(self.token_counts)),
-            "model": spec.checkpoint.name.encode(errors="replace").decode(),
+            "model": public_name(spec.checkpoint.name),
             "model_fingerprint": spec.fingerprint,
             "tokenizer_sha256": spec.tokenize.sha256,
             "recipe": spec.recipe.name,
@@ -62,5 +64,6 @@ class Contents:
             **({"row_counts": json.dumps(self.row_counts)} if spec.recipe.varies else {}),
             "precision": spec.options.precision,
             **({"checksum": self.checksum} if self.checksum else {}),
+            **({"input": self.input} if self.input else {}),
             **({"warning": notice} if notice else {}),
         }

@@ -1,25 +1,68 @@
 """Reads the folders that `flux2-te encode -o DIR/` writes."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from flux2_te.checkpoint.shard import read_shard_and_metadata
 from flux2_te.config.recipes import RECIPES, Recipe
 from flux2_te.errors import Flux2TEError
-from flux2_te.outputs.directory import FILE_NAME, MANIFEST, RECORD, read_record
+from flux2_te.outputs.checksum_list import ChecksumList
+from flux2_te.outputs.checksums import checksum
+from flux2_te.outputs.directory import (
+    FILE_NAME,
+    MANIFEST,
+    RECORD,
+    Listed,
+    parse_listed,
+    read_record,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def _read_npy(path: Path) -> tuple[Tensor, str]:
+    """The embedding, and the checksum of the whole file."""
+    import torch
+
+    with path.open("rb") as file:
+        array = np.load(file)
+        header_size, rest = file.tell() - array.nbytes, file.read()
+        file.seek(0)
+        found = checksum([file.read(header_size), array.reshape(-1).data.cast("B"), rest])
+    return torch.from_numpy(array)[0], found
+
+
+def _read_safetensors(path: Path, prompt: str) -> tuple[Tensor, str]:
+    """The same. The file is mapped, so the bytes that were checked are not read a second time."""
+    import torch
+
+    tensors, metadata = read_shard_and_metadata(path)
+    if json.loads(metadata["prompts"]) != [prompt]:
+        raise ValueError("it holds another prompt")
+    stored = tensors["prompt_embeds"]
+    stored.check("prompt_embeds", stored.shape, may_be_zeros=True)
+    whole = torch.from_file(str(path), size=path.stat().st_size, dtype=torch.uint8)
+    values = whole[stored.start : stored.start + stored.size].view(getattr(torch, stored.kind))
+    return values.view(stored.shape)[0], checksum([whole.numpy().data])
 
 
 class EmbeddingFolder(Sequence[Any]):
     """Holds no open file, so a DataLoader's workers can share it."""
 
-    def __init__(self, root: Path, recipe: Recipe, rows: list[tuple[str, str, str, int]]) -> None:
-        self._root, self._recipe, self._rows = root, recipe, rows
-        self._positions = {row[0]: position for position, row in enumerate(rows)}
+    def __init__(
+        self, root: Path, recipe: Recipe, rows: list[Listed], sums: dict[str, tuple[str, ...]]
+    ) -> None:
+        self._root, self._recipe, self._rows, self._sums = root, recipe, rows, sums
+        self._positions = {row.id: position for position, row in enumerate(rows)}
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -30,27 +73,31 @@ class EmbeddingFolder(Sequence[Any]):
     def __getitem__(self, key: int | str | slice) -> Any:
         """By position or by id: `id`, `prompt`, `prompt_embeds` [rows, D], `attention_mask`."""
         import torch
-        from safetensors import SafetensorError, safe_open
 
         if isinstance(key, slice):
-            return EmbeddingFolder(self._root, self._recipe, self._rows[key])
+            return EmbeddingFolder(self._root, self._recipe, self._rows[key], self._sums)
         id, prompt, name, tokens = self._rows[self._positions[key] if isinstance(key, str) else key]
-        path = self._root / name
-        try:
-            if path.suffix == ".npy":
-                embeds = torch.from_numpy(np.load(path))[0]
-            else:
-                with safe_open(path, "pt") as file:
-                    embeds = file.get_tensor("prompt_embeds")[0]
-                    prompts = (file.metadata() or {})["prompts"]
-                if json.loads(prompts) != [prompt]:
-                    raise ValueError("it holds another prompt, so delete it")
-        except (OSError, ValueError, EOFError, KeyError, SafetensorError) as error:
-            raise Flux2TEError(
-                f"cannot read {path}, the embedding of {id!r} ({error}); run its job again"
-            ) from None
+        embeds = self._read(id, prompt, name)
         mask = torch.from_numpy(self._recipe.mask([tokens], len(embeds))[0])
         return {"id": id, "prompt": prompt, "prompt_embeds": embeds, "attention_mask": mask}
+
+    def _read(self, id: str, prompt: str, name: str) -> Tensor:
+        path, known = self._root / name, self._sums[name]
+        try:
+            if path.suffix == ".npy":
+                embeds, found = _read_npy(path)
+            else:
+                embeds, found = _read_safetensors(path, prompt)
+            if known and found not in known:
+                raise ValueError("it does not match its checksum")
+            if not known and not embeds[-1].any():  # no real row is all zeros
+                raise ValueError("it ends in zeros")
+        except (OSError, ValueError, EOFError, KeyError, RuntimeError, Flux2TEError) as error:
+            raise Flux2TEError(
+                f"cannot read {path}, the embedding of {id!r} ({error}); "
+                "run its job again with --check"
+            ) from None
+        return embeds
 
 
 def load(folder: str | os.PathLike[str]) -> EmbeddingFolder:
@@ -73,9 +120,10 @@ def load(folder: str | os.PathLike[str]) -> EmbeddingFolder:
                     "edited. Delete it, and run the job again"
                 )
             file.seek(0)
-            rows = [(r["id"], r["prompt"], r["file"], r["tokens"]) for r in map(json.loads, file)]
+            rows = list(map(parse_listed, file))
         if stray := [name for _, _, name, _ in rows if not FILE_NAME.fullmatch(name)]:
             raise ValueError(f"{stray[0]} is not a name that flux2-te gives")
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Flux2TEError(f"cannot read {root / MANIFEST}: {error!r}") from None
-    return EmbeddingFolder(root, recipe, rows)
+    sums = ChecksumList(root)
+    return EmbeddingFolder(root, recipe, rows, {row.file: sums.checksums(row.file) for row in rows})

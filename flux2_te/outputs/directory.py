@@ -12,16 +12,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, cause_of
 from flux2_te.outputs.atomic import PendingFile, naming_errors, remove_partials
-from flux2_te.outputs.paged import Paged
 
 MANIFEST = "manifest.jsonl"
 RECORD = "flux2-te.json"
 LEDGER = ".flux2-te-files"  # every name that a job here set out to write
-FOLDER_VERSION = 1
+FOLDER_VERSION = 2
 FILE_NAME = re.compile(r"[0-9a-f]{32}\.(safetensors|npy)")
 
 
@@ -31,8 +30,22 @@ class Record:
     complete: bool = False  # false from a job's first change to the folder until its manifest
     settings: dict[str, Any] = field(default_factory=dict)
     manifest_sha256: list[str] = field(default_factory=list)  # the old and the new, during a change
-    listed_bytes: int = 0  # of the manifest's files together
     weights: dict[str, str] = field(default_factory=dict)  # the files' stamp -> their digest
+    inputs: list[str] = field(default_factory=list)  # as `noted` gives them; "" stands for stdin
+
+
+class Listed(NamedTuple):
+    """One line of the manifest."""
+
+    id: str
+    prompt: str
+    file: str
+    tokens: int
+
+
+def parse_listed(line: bytes) -> Listed:
+    row = json.loads(line)
+    return Listed(row["id"], row["prompt"], row["file"], row["tokens"])
 
 
 def read_record(root: Path) -> Record | None:
@@ -41,16 +54,13 @@ def read_record(root: Path) -> Record | None:
         raw = json.loads(path.read_bytes())
         if raw["format_version"] > FOLDER_VERSION:
             raise Flux2TEError(f"{path} is from a later flux2-te; upgrade to read it")
+        if raw["format_version"] == 1:
+            raw |= {"format_version": FOLDER_VERSION, "inputs": []}
         return Record(**{name: raw[name] for name in vars(Record())})
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Flux2TEError(f"{path} is not a record that flux2-te wrote ({error!r})") from None
-
-
-def checksums_in(root: Path) -> Paged:
-    """Rows of a file's name and its checksum, added before the file gets that name."""
-    return Paged(root / ".flux2-te-sums.jsonl", version=1)
 
 
 def file_names(settings: dict[str, Any], texts: Iterable[str], suffix: str) -> list[str]:
@@ -63,11 +73,11 @@ class Directory:
         self.root = root
         self.record = read_record(root) or Record()
 
-    def known_tokens(self) -> dict[str, int]:
-        """The manifest's token counts, by file. A manifest that we did not write is refused."""
-        path, digest, tokens = self.root / MANIFEST, hashlib.sha256(), {}
+    def manifest(self) -> list[Listed]:
+        """The last job's prompts. A manifest that we did not write is refused."""
+        path, digest = self.root / MANIFEST, hashlib.sha256()
         if not path.exists() and not path.is_symlink():
-            return {}
+            return []
         with naming_errors(path), path.open("rb") as file:
             for line in file:
                 digest.update(line)
@@ -77,24 +87,19 @@ class Directory:
                     "It will not be overwritten: move it, or choose another folder"
                 )
             file.seek(0)
-            for row in map(json.loads, file):
-                tokens[row["file"]] = row["tokens"]
+            rows = list(map(parse_listed, file))
         self.record.manifest_sha256 = [digest.hexdigest()]
-        return tokens
+        return rows
 
     def stored_names(self) -> set[str]:
         names = os.listdir(self.root) if self.root.is_dir() else ()  # noqa: PTH208 (far quicker)
         return set(filter(FILE_NAME.fullmatch, names))
 
-    def _size(self, names: Iterable[str]) -> int:
-        with naming_errors(self.root):
-            return sum(os.stat(f"{self.root}/{name}").st_size for name in names)  # noqa: PTH116
-
-    def intact(self, listed: set[str], stored: set[str]) -> set[str]:
-        """The manifest's files, if none is missing or has changed size: none need be opened."""
-        return (
-            listed if listed <= stored and self._size(listed) == self.record.listed_bytes else set()
-        )
+    def status(self, name: str) -> os.stat_result:
+        try:
+            return os.stat(f"{self.root}/{name}")  # noqa: PTH116 (a Path doubles the time)
+        except OSError as error:
+            raise Flux2TEError(f"cannot read {self.root / name}: {cause_of(error)}") from None
 
     def claim(self, names: Iterable[str]) -> None:
         with naming_errors(self.root / LEDGER), (self.root / LEDGER).open("ab") as file:
@@ -114,17 +119,15 @@ class Directory:
 
     def finish(self, rows: Iterable[dict[str, Any]]) -> None:
         """The record learns the manifest's hash first, so that a kill cannot make it foreign."""
-        digest, names = hashlib.sha256(), set()
+        digest = hashlib.sha256()
         with naming_errors(self.root / MANIFEST), PendingFile(self.root / MANIFEST) as pending:
             for row in rows:
                 line = json.dumps(row).encode() + b"\n"
                 digest.update(line)
                 pending.file.write(line)
-                names.add(row["file"])
             self.record.manifest_sha256.append(digest.hexdigest())
             self.record.complete = False
             self.save_record()
-        self.record.listed_bytes = self._size(names)
         self.record.manifest_sha256, self.record.complete = [digest.hexdigest()], True
         self.save_record()
 

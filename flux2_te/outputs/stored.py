@@ -82,3 +82,12 @@ def open_embeddings(path: Path) -> StoredEmbeddings | None:
     return StoredEmbeddings(
         path, shape, dtype, metadata, prompts, tensor, tensors.get("attention_mask")
     )
+
+
+def stored_prompts(path: Path) -> list[str]:
+    """The prompts that one of our .safetensors files names. Any other file names none."""
+    try:
+        stored = open_embeddings(path)
+    except Flux2TEError:
+        return []
+    return stored.prompts if stored else []

@@ -19,6 +19,19 @@ def matches(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
     return [i for i, name in enumerate(names) if name.strip().casefold() in folded]
 
 
+def names_ids(names: Sequence[str]) -> bool:
+    return any(_LIKE_IDS.fullmatch(name.strip()) for name in names) or bool(
+        matches(names, ID_NAMES)
+    )
+
+
+def names_prompts_surely(names: Sequence[str]) -> bool:
+    """`text` alone is as likely a tag or a class as a column's name."""
+    return bool(
+        matches(names, ("prompt", "caption")) or (matches(names, ["text"]) and names_ids(names))
+    )
+
+
 def column_number(given: str | None) -> int | None:
     """From "2" or "#2". The second form is for a first row that holds a 2."""
     found = re.fullmatch(r"#?([0-9]{1,6})", given or "")
@@ -42,12 +55,17 @@ class Columns:
         exact = [i for i, name in enumerate(names) if name == given]
         return exact or matches(names, usual if given is None else [given])
 
-    def choose(self, names: Sequence[str], file: str, found: Collector) -> tuple[int, int | None]:
+    def choose(
+        self, names: Sequence[str], file: str, found: Collector, advice: str = ""
+    ) -> tuple[int, int | None]:
+        """The places of the prompt and of the id. `advice` follows the error for no prompt."""
+
         def one(places: list[int], what: str, flag: str) -> int:
             if len(places) != 1:
                 raise Flux2TEError(
                     f"{file}: {'several columns could be' if places else 'no column is'} {what}. "
                     f"The columns found are {listed(names)}; name one with {flag}"
+                    + (advice if flag == "--column" and not places else "")
                 )
             return places[0]
 

@@ -1,55 +1,70 @@
-"""What a folder holds: caption files, Hugging Face's metadata, or shards."""
+"""What a folder holds: caption files, Hugging Face's metadata, or shards.
+
+A folder is read as the one kind that it has. If it has several, a flag must choose.
+"""
 
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from flux2_te.prompts.kinds import IMAGES
+from flux2_te.config.options import check_choice
+from flux2_te.errors import Flux2TEError
 from flux2_te.prompts.prompt import Collector
-from flux2_te.prompts.sidecars import files_in, read_sidecars
-from flux2_te.prompts.text import Reading
+from flux2_te.prompts.reading import FOLDER_FORMATS, Reading
+from flux2_te.prompts.sidecars import caption_files, files_in, read_sidecars
 
 _METADATA = re.compile(r"metadata\.(jsonl|csv|parquet)(\.gz)?", re.IGNORECASE)
-_ABOUT = re.compile(r"(readme|licen[cs]e|copying|notice|requirements)\b", re.IGNORECASE)
 
 
-def _kinds(files: Sequence[Path], reading: Reading) -> dict[str, list[Path]]:
-    """Each kind's files, with the kind to read first."""
-
-    def ending_in(ending: str) -> list[Path]:
-        return [path for path in files if path.name.lower().endswith(ending.lower())]
-
+def _files_by_kind(files: Sequence[Path], reading: Reading) -> dict[str, list[Path]]:
     metadata = [path for path in files if _METADATA.fullmatch(path.name)]
-    kinds = {
-        "caption": [path for path in ending_in(reading.ending) if not _ABOUT.match(path.name)],
+    shards = [path for path in files if path.suffix.lower() == ".tar"]
+    return {
+        "captions": caption_files(files, reading.ending),
         "metadata": metadata,
-        "tar": ending_in(".tar"),
-        "Parquet": [path for path in ending_in(".parquet") if not _METADATA.fullmatch(path.name)],
+        "tar": shards,
+        "parquet": [p for p in files if p.suffix.lower() == ".parquet" and p not in metadata],
     }
-    images = {n for path in files if path.suffix.lower() in IMAGES for n in (path.stem, path.name)}
-    beside = any(path.stem in images for path in kinds["caption"])
-    if reading.caption_ending:
-        # img2dataset puts a .json of its figures beside each shard.
-        first = ["caption", "tar"] if beside or not reading.has_records else ["tar", "caption"]
-    elif reading.columns.prompt is not None or reading.columns.id:
-        first = ["metadata", "Parquet"]
+
+
+def _choose_kind(root: Path, kinds: dict[str, list[Path]], reading: Reading) -> str:
+    if reading.input_format:
+        check_choice("--input-format for a folder", reading.input_format, FOLDER_FORMATS)
+        return reading.input_format
+    if reading.caption_ext:
+        allowed = ["captions", "tar"]
+    elif reading.column is not None or reading.id_column:
+        allowed = ["metadata", "parquet"]
     else:
-        first = ["metadata"] if images and not beside else []
-    return {kind: kinds[kind] for kind in (*first, *kinds) if kinds[kind]}
+        allowed = list(FOLDER_FORMATS)
+    # img2dataset puts a table and a .json of figures beside each shard, under the shard's name.
+    shards = {path.with_suffix("") for path in kinds["tar"] if "tar" in allowed}
+    present = [
+        kind
+        for kind in allowed
+        if any(
+            kind == "tar" or path.with_name(path.stem.removesuffix("_stats")) not in shards
+            for path in kinds[kind]
+        )
+    ]
+    if present[1:]:
+        sources = " and in ".join(str(kinds[kind][0]) for kind in present)
+        ways = " or ".join(f"--input-format {kind}" for kind in present)
+        raise Flux2TEError(f"{root} has prompts in {sources}. Choose with {ways}")
+    return present[0] if present else next((k for k in kinds if kinds[k]), "captions")
 
 
 def read_folder(
     root: Path, reading: Reading, found: Collector, read_file: Callable[[Path], None]
 ) -> None:
     files = files_in(root, found)
-    kinds = _kinds(files, reading)
-    kind = next(iter(kinds), "caption")
-    for other in list(kinds)[1:]:
-        for path in kinds[other]:
-            found.doubt(str(path), f"not read, since the folder's {kind} files are")
-    if kind == "caption" or (reading.caption_ending and kind != "tar"):
-        return read_sidecars(root, files, reading, found)
-    found.chose(f"{len(kinds[kind]):,} {kind} file{'s' * bool(kinds[kind][1:])}")
+    kinds = _files_by_kind(files, reading)
+    kind = _choose_kind(root, kinds, reading)
+    if kind == "captions" or (reading.caption_ext and not (reading.input_format or kind == "tar")):
+        return read_sidecars(root, files, kinds["captions"], reading, found)
+    if not kinds[kind]:
+        raise Flux2TEError(f"--input-format {kind}: {root} has no such file")
+    found.chose(f"its {kind} files ({len(kinds[kind]):,})")
     for path in kinds[kind]:
         if kind == "metadata":  # its file names are from its own folder
             found.id_prefix = "".join(f"{part}/" for part in path.parent.relative_to(root).parts)

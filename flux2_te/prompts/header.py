@@ -1,4 +1,8 @@
-"""Where a table of text begins, and which of its cells are read."""
+"""Where a table of text begins, and which of its cells are read.
+
+The header is the first line that names the prompts' column, at whichever delimiter splits it so.
+Unless it also names ids, the lines above it must look like a title, or --header-line is needed.
+"""
 
 import csv
 import re
@@ -6,10 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from flux2_te.errors import Flux2TEError
-from flux2_te.prompts.columns import ID_NAMES, PROMPT_NAMES, Columns, column_number, matches
+from flux2_te.prompts.columns import Columns, listed, matches, names_ids, names_prompts_surely
 from flux2_te.prompts.prompt import Collector
 
 TOP_LINES = 21
+_YEAR = re.compile(r"\b20\d\d\b(?!\.\w)")
+_OTHER_COLUMN = "name one with --column, or by its number if there is no header"
 
 
 @dataclass(frozen=True)
@@ -28,121 +34,73 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _width(line: str, delimiter: str) -> int:
-    """Up to the last cell that holds anything."""
+    """The count of cells, up to the last that holds anything."""
     return max((n for n, cell in enumerate(_cells(line, delimiter), 1) if cell.strip()), default=0)
 
 
-def names_prompts_surely(cells: Sequence[str]) -> bool:
-    """`text` alone is as likely a tag or a class."""
-    sure = matches(cells, ("prompt", "caption"))
-    return bool(sure or (matches(cells, ["text"]) and matches(cells, (*ID_NAMES, "image"))))
+def _delimiter(line: str, delimiters: str, columns: Columns) -> str:
+    """The one at which a line names the column, or else the one that splits it most."""
+    naming = (each for each in delimiters if columns.prompt_candidates(_cells(line, each)))
+    return next(naming, None) or max(delimiters, key=lambda each: _width(line, each))
 
 
-def _only_titles_above(top: list[str], place: int, delimiter: str) -> bool:
-    """Whether the lines above are unlike a table's first rows."""
+def _is_below_a_title(top: list[str], place: int, delimiter: str) -> bool:
+    """Whether the lines above are narrower, comments, dated, or set off by an empty line."""
     header, spaced = top[place], f"{delimiter} "
-    prose = [line if spaced in header else line.replace(spaced, " ") for line in top[:place]]
-    above = [_width(line, delimiter) for line in prose]
-    below = [_width(line, delimiter) for line in top[place + 1 : place + 2]]
-    remarks = all(w < 2 and line[0] in "#\n" for line, w in zip(prose, above, strict=True))
-    unlike_names = max(above, default=0) < 2 or bool(re.search(r"\d{4}", top[0]))
-    return (
-        max(above, default=0) < _width(header, delimiter)
-        or sum(above) == 1
-        or remarks
-        or (not above[-1] and all(below))
-        or bool(matches(_cells(header, delimiter), ID_NAMES))
-        or (unlike_names and names_prompts_surely(_cells(header, delimiter)))
-    )
+    above = [line for line in top[:place] if not line.startswith(("# ", "sep="))]
+    widths = [
+        _width(line if spaced in header else line.replace(spaced, " "), delimiter) for line in above
+    ]
+    if not any(widths) or names_ids(_cells(header, delimiter)):
+        return True
+    if not widths[-1] and all(_width(line, delimiter) for line in top[place + 1 : place + 2]):
+        return True
+    if names_prompts_surely(_cells(header, delimiter)) and (
+        max(widths) == 1 or _YEAR.search(top[0])
+    ):
+        return True
+    return max(widths) < _width(header, delimiter)
 
 
-def _find_header(top: list[str], delimiters: str, columns: Columns) -> tuple[int, str] | None:
-    splits = ((place, delimiter) for place in range(len(top)) for delimiter in delimiters)
-    named = [(i, d) for i, d in splits if columns.prompt_candidates(_cells(top[i], d))]
-    if not (named and _only_titles_above(top, *named[0])):
-        return None
-    first, delimiter = named[0]
-    # A lone word such as "Caption" is a title if a header and its table follow it.
-    for place, other in named if _width(top[first], delimiter) == 1 else ():
-        header = _cells(top[place], other)
-        widths = {len(row) for row in csv.reader(top[place:], delimiter=other) if any(row)}
-        table = _width(top[place], other) > 1 and widths == {len(header)} and top[place + 1 :]
-        if place > first and table and (columns.prompt or names_prompts_surely(header)):
-            return place, other
-    return first, delimiter
-
-
-def _widest(top: list[str], delimiters: str) -> tuple[int, str]:
-    """The first line that splits, or else the first that holds anything."""
-    splits = ((place, delimiter) for place in range(len(top)) for delimiter in delimiters)
-    return max(splits, key=lambda split: min(_width(top[split[0]], split[1]), 2))
-
-
-def _first_rows(top: list[str], delimiter: str) -> list[list[str]]:
-    """Those that end within `top`."""
-    reader = csv.reader(
-        top, delimiter=delimiter, quoting=csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
-    )
-    rows = [row for row in reader if any(row)]
-    return rows[:-1] if len(top) == TOP_LINES and rows[1:] else rows or [[""]]
-
-
-def _even_delimiter(top: list[str], name: str, delimiters: str, found: Collector) -> str:
-    """With no header to show it: the one that splits every row alike, or else the usual one."""
-    widths = {each: set(map(len, _first_rows(top, each))) for each in delimiters}
-    even = [each for each, some in widths.items() if len(some) == 1 and some != {1}]
-    if not even or even[0] == delimiters[0] == "\t":
-        return delimiters[0]
-    if even[1:]:
-        raise Flux2TEError(f"{name} could be split at {even[0]!r} or {even[1]!r}; give it a header")
-    if even[0] != delimiters[0]:
-        found.doubt(name, f"its rows are split at {even[0]!r}")
-    return even[0]
-
-
-def numbered_table(
-    top: list[str], name: str, delimiters: str, columns: Columns, found: Collector
-) -> Table:
-    delimiter = _even_delimiter(top, name, delimiters, found)
-    cells, prompt = _first_rows(top, delimiter)[0], column_number(columns.prompt)
-    width = len(cells)
-    id = column_number(columns.id)
-    for flag, given, number in (("column", columns.prompt, prompt), ("id-column", columns.id, id)):
-        if given and not 1 <= (number or 0) <= width:
-            raise Flux2TEError(f"--{flag} {given}: {name} has columns from 1 to {width}")
-    assert prompt
-    if matches(named := cells[prompt - 1 : prompt], PROMPT_NAMES):
-        raise Flux2TEError(f"{name} has a header: pass --column {named[0]}, and not its number")
-    found.chose(f"column {prompt} of every line" + f", with ids from column {id}" * bool(id))
-    return Table(0, delimiter, "", width, prompt - 1, id and id - 1)
-
-
-def find_table(
-    top: list[str], name: str, delimiters: str, columns: Columns, found: Collector
-) -> Table:
-    header, number = _find_header(top, delimiters, columns), column_number(columns.prompt)
-    place, delimiter = _widest(top, delimiters)
-    in_a_later_row = header and header[0] > place and (number or 0) <= _width(top[place], delimiter)
-    if number is not None and (header is None or in_a_later_row):
-        return numbered_table(top, name, delimiters, columns, found)
-    place, delimiter = header or (place, delimiter)
-    names = _cells(top[place], delimiter)
-    if header is None and columns.prompt_candidates(names):
-        place = next(place for place, line in enumerate(top) if line.strip())
-        names = _cells(top[place], delimiter)
-    try:
-        prompt_at, id_at = columns.choose(names, name, found)
-    except Flux2TEError as error:
+def find_header(top: list[str], name: str, delimiters: str, columns: Columns) -> int:
+    """The header's place among the first lines."""
+    splits = [_delimiter(line, delimiters, columns) for line in top]
+    rows = [_cells(line, split) for line, split in zip(top, splits, strict=True)]
+    wide = [place for place, line in enumerate(top) if _width(line, splits[place]) > 1]
+    naming = [place for place, row in enumerate(rows) if columns.prompt_candidates(row)]
+    if not naming:
+        wanted = "the prompt" if columns.prompt is None else repr(columns.prompt)
+        names = listed(rows[min(wide, default=0)])
         raise Flux2TEError(
-            f"{error}{', or by its number if there is no header' * (not header)}"
-        ) from None
-    if titles := [line.strip() for line in top[:place] if re.search(r"\w", line)]:
-        skipped = f"the text above it is skipped: {' / '.join(titles)[:80]!r}"
-        found.doubt(name, f"the header is on line {place + 1}, and {skipped}")
-    if number is not None and number <= len(names):
-        found.doubt(
-            f"{name}, line {place + 1}",
-            f"this is taken for a header. If there is none, pass --column '#{number}'",
+            f"{name}: no column is {wanted}. The columns found are {names}; {_OTHER_COLUMN}"
         )
+    first = naming[0]
+    if first not in wide:  # a lone word, such as "Caption", may be the title of a wider header
+        for place in (place for place in naming if place in wide):
+            if names_ids(rows[place]):
+                return place
+            if columns.prompt or matches(rows[place], ("prompt", "caption")):
+                raise Flux2TEError(
+                    f"{name}: line {first + 1} or line {place + 1} could be the header; "
+                    "name one with --header-line"
+                )
+    if not _is_below_a_title(top, first, splits[first]):
+        names = listed(next(row for row in rows if any(row)))
+        raise Flux2TEError(
+            f"{name}: if line {first + 1} is the header, pass --header-line {first + 1}. "
+            f"Otherwise the columns found are {names}; {_OTHER_COLUMN}"
+        )
+    return first
+
+
+def headed_table(
+    top: list[str], place: int, name: str, delimiters: str, columns: Columns, found: Collector
+) -> Table:
+    """The table whose header is `top[place]`."""
+    delimiter = _delimiter(top[place], delimiters, columns)
+    names = _cells(top[place], delimiter)
+    prompt_at, id_at = columns.choose(names, name, found)
+    if place:
+        found.chose(f"the table below line {place + 1}")
     nameless = [n for n in range(prompt_at + 1, len(names)) if not names[n].strip()]
     return Table(place + 1, delimiter, top[place], len(names), prompt_at, id_at, nameless)

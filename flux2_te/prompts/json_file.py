@@ -1,109 +1,95 @@
-"""A whole JSON file: a list, an object around a list of prompts, one record, or ids to prompts."""
+"""A whole JSON file.
 
-from collections.abc import Iterable
-from dataclasses import replace
+A list holds a prompt or a record in each item. An object is one record, a wrapper of such a list,
+or ids with their prompts, and it is an error where it could be two of those, or a structured
+prompt.
+"""
+
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from flux2_te.errors import Flux2TEError
 from flux2_te.prompts.columns import ID_NAMES, PROMPT_NAMES, Columns, listed, matches
-from flux2_te.prompts.kinds import CONFIG
+from flux2_te.prompts.kinds import refuse_config
 from flux2_te.prompts.prompt import Collector
-from flux2_te.prompts.records import add_records, parse_json
+from flux2_te.prompts.records import Record, add_records, parse_json
 
-MAX_JSON_CHARACTERS = 2**31
 _LIST_NAMES = (*PROMPT_NAMES, *(f"{name}s" for name in PROMPT_NAMES))
-_CONFIG_KEYS = {"dataset_type", "instance_data_dir", "datasets", "job", "model_type", "_class_name"}
-_CONFIG_KEYS |= {"data_backend_config", "--data_backend_config", "model_family", "--model_family"}
+_LIKE_AN_ID = re.compile(r"\d|\.\w{2,5}$")  # a number, or a file's name
 
 
-def _is_config(document: Any, columns: Columns) -> bool:
-    first = document[0] if isinstance(document, list) and document else document
-    if not isinstance(first, dict) or columns.prompt_candidates(list(first)):
-        return False
-    plain = all(isinstance(value, str) for value in first.values()) and first is document
-    # "job" could well be an id, where the longer names could not.
-    marks = {key for key in _CONFIG_KEYS.intersection(first) if "_" in key or not plain}
-    return bool(marks) and not _holds_prompts(first, columns)
+def _names_in(value: Any, columns: Columns) -> list[str]:
+    """The fields that could be the prompt, in a record or in the first record of a list."""
+    record = value[0] if isinstance(value, list) and value else value
+    names = list(record) if isinstance(record, dict) else []
+    return [names[place] for place in columns.prompt_candidates(names)]
 
 
-def _holds_prompts(value: Any, columns: Columns) -> bool:
-    """Whether the prompts' column is named anywhere within."""
-    waiting = [value]
-    while waiting:
-        inner = waiting.pop()
-        if isinstance(inner, dict) and columns.prompt_candidates(list(inner)):
-            return True
-        if isinstance(inner, dict | list):
-            waiting += inner.values() if isinstance(inner, dict) else inner
-    return False
-
-
-def _choose_list(document: dict[str, Any], name: str, columns: Columns) -> str | None:
-    """The one that is asked for, holds records with prompts, or is named for prompts."""
-    lists = [key for key, value in document.items() if isinstance(value, list)]
-    keys = [key for key in lists if _holds_prompts(document[key][:1], columns)]
-    if not keys or columns.prompt is None:
-        named = matches(lists, _LIST_NAMES if columns.prompt is None else [columns.prompt])
-        keys = list(dict.fromkeys(keys + [lists[place] for place in named]))
-    if keys[1:]:
-        raise Flux2TEError(f"{name} has prompts in {listed(keys)}; name one list with --column")
-    if keys or len(lists) != 1:
-        return next(iter(keys), None)
+def _settle(document: dict[str, Any], name: str, columns: Columns) -> list[Any] | str | None:
+    """The object as a list of one record, or the key of its list, or None if its keys are ids."""
     texts = [key for key, value in document.items() if isinstance(value, str)]
-    records = all(isinstance(item, dict) for item in document[lists[0]])
-    return lists[0] if not texts or (records and not columns.prompt_candidates(texts)) else None
-
-
-def _unwrap(
-    document: dict[str, Any], name: str, columns: Columns, found: Collector
-) -> tuple[Any, Columns]:
-    keys = list(document)
-    texts = [key for key in keys if isinstance(document[key], str)]
-    named = [texts[place] for place in columns.prompt_candidates(texts)]
-    key = _choose_list(document, name, columns)
-    if (
-        key
-        and named
-        and (matches(keys, ID_NAMES) or not _holds_prompts(document[key], Columns(named[0])))
+    lists = [key for key, value in document.items() if isinstance(value, list)]
+    own = [texts[place] for place in columns.prompt_candidates(texts)]
+    inner = [key for key, value in document.items() if _names_in(value, columns)]
+    named = [lists[n] for n in matches(lists, [columns.prompt] if columns.prompt else _LIST_NAMES)]
+    if columns.prompt and (named or own):
+        return named[0] if named else [document]
+    if not own and (
+        len(inner) == len(document) > 0 == len(lists) or all(map(_LIKE_AN_ID.search, document))
     ):
-        key = None  # it is one record's list of parts, and not a list of records like this one
-    if key is None and not named:
-        return document, columns
-    others = [other for other in keys if other != key]
-    unread = [other for other in others if _holds_prompts(document[other], columns)]
-    if key is None:
-        if texts[1:] and columns == Columns() and not matches(keys, ID_NAMES):
-            raise Flux2TEError(
-                f"{name} could be one record, or ids with their prompts. Put records in a list"
-            )
-        inner, what = [document], "the object is read as one record"
-    else:
-        inner, what = document[key], f"the list {key!r} is read"
-        unread += named
-        found.chose(f"the list {key!r}" + f" (and not {listed(others)})" * bool(others))
-        if matches([key], [columns.prompt or ""]) and not _holds_prompts(inner[:1], columns):
-            columns = replace(columns, prompt=None)
-    if unread:
-        found.doubt(name, f"{what}, and not the prompts in {listed(unread)}")
-    return inner, columns
+        return None
+    holders = list(dict.fromkeys(inner + named)) or (lists if len(document) == 1 else [])
+    if (
+        own
+        and not holders
+        and len(texts) - len(matches(texts, (*ID_NAMES, "negative_prompt"))) == 1
+    ):
+        return [document]
+    if not own and len(holders) == 1 and (key := holders[0]) in lists:
+        # A structured prompt may list the text that its image shows.
+        is_text = matches(_names_in(document[key], columns) or [key], ("text", "texts"))
+        if not (is_text and texts and columns.prompt is None):
+            return key
+    ways = [
+        f"--column {key[:40]} reads only that" for key in own + holders[:5] if key in texts + lists
+    ]
+    ways += ["--input-format json-ids takes each key for an id"]
+    ways += ["--input-format whole takes the file as one prompt"]
+    raise Flux2TEError(
+        f"{name} is an object with the keys {listed(list(document))}, and could be read in "
+        f"several ways: {'; '.join(ways)}"
+    )
 
 
-def read_json(lines: Iterable[str], name: str, columns: Columns, found: Collector) -> None:
-    text = "".join(lines)
+def _by_id(document: dict[str, Any], name: str) -> Iterator[Record]:
+    """An id may have a list of prompts, which are numbered after a `#`."""
+    for key, value in document.items():
+        where = f"{name}, key {key[:80]!r}"
+        if isinstance(value, list) and value:
+            yield from ((f"{where}, item {n + 1}", v, f"{key}#{n}") for n, v in enumerate(value))
+        else:
+            yield where, value, key
+
+
+def read_json(text: str, name: str, columns: Columns, by_id: bool, found: Collector) -> None:
     try:
         document = parse_json(text) if text.strip() else []
     except ValueError as error:
-        hint = "; name JSON Lines files .jsonl" if "Extra data" in str(error) else ""
+        hint = "; for JSON Lines, pass --input-format jsonl" if "Extra data" in str(error) else ""
         raise Flux2TEError(f"{name}: bad JSON ({error}){hint}") from None
-    if _is_config(document, columns):
-        raise Flux2TEError(f"{name} is {CONFIG}")
+    if not isinstance(document, dict if by_id else dict | list):
+        raise Flux2TEError(f"{name} must hold a JSON {'object' if by_id else 'list or object'}")
+    if not (by_id or columns.prompt or _names_in(document, columns)):
+        refuse_config(name, document)
     if isinstance(document, dict):
-        document, columns = _unwrap(document, name, columns, found)
-    records: Iterable[tuple[str, Any, str | None]]
-    if isinstance(document, dict):
-        records = ((f"{name}, key {key!r}", value, key) for key, value in document.items())
-    elif isinstance(document, list):
-        records = ((f"{name}, item {n}", value, None) for n, value in enumerate(document, 1))
-    else:
-        raise Flux2TEError(f"{name} must hold a JSON list or object")
+        items = None if by_id else _settle(document, name, columns)
+        if items is None:
+            return add_records(_by_id(document, name), name, columns, found)
+        if isinstance(items, str):
+            found.chose(f"the list {items!r}")
+            if matches([items], [columns.prompt or ""]) and not _names_in(document[items], columns):
+                columns = Columns(None, columns.id)  # --column named the list, and not a field
+        document = document[items] if isinstance(items, str) else items
+    records = ((f"{name}, item {n}", value, None) for n, value in enumerate(document, 1))
     add_records(records, name, columns, found)

@@ -39,6 +39,8 @@ _BY_START = {
     b"SQLite": _DATABASE,
     b"": "binary, not text. Captions are read from text, CSV, TSV, JSON, Parquet and tar files",
 }
+_CONFIG_KEYS = {"dataset_type", "instance_data_dir", "data_backend_config", "model_family"}
+_CONFIG_KEYS |= {"model_type", "_class_name"}
 _CONTROL = re.compile("[\0-\x08\x0e-\x19]")
 
 
@@ -49,6 +51,14 @@ def holds_no_captions(ending: str) -> bool:
 def refuse_by_ending(name: str, ending: str) -> None:
     if ending in _BY_ENDING:
         raise Flux2TEError(f"{name} is {_BY_ENDING[ending]}")
+
+
+def refuse_config(name: str, document: object) -> None:
+    """Refuses parsed JSON that has the keys of a trainer's or a model's config."""
+    first = document[0] if isinstance(document, list) and document else document
+    keys = {key.removeprefix("--") for key in first} if isinstance(first, dict) else set()
+    if keys & _CONFIG_KEYS or {"job", "config"} <= keys:
+        raise Flux2TEError(f"{name} is {CONFIG}")
 
 
 def _is_binary(head: bytes, encoding: str) -> bool:

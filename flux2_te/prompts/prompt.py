@@ -4,6 +4,7 @@ import reprlib
 from typing import NamedTuple
 
 from flux2_te.errors import Flux2TEError, log, warn
+from flux2_te.prompts.allowance import Allowance
 from flux2_te.tokenizer.tokens import check_prompt
 
 MAX_PROMPT_BYTES = 2**20
@@ -15,7 +16,7 @@ class Prompt(NamedTuple):
     id: str
     text: str
     where: str  # for messages: "captions.txt, line 3"
-    source: str = ""  # the whole input that it is from
+    source: str = ""  # the absolute path of its input; stdin and a PROMPT have none
 
 
 def from_source(prompts: list[Prompt], source: str) -> list[Prompt]:
@@ -32,6 +33,19 @@ class Collector:
         self._problems = 0
         self._doubts: dict[str, tuple[str, int]] = {}
         self._choices: dict[str, None] = {}
+        self.begin_file("", None)
+
+    def begin_file(self, name: str, stored_bytes: int | None) -> None:
+        """`stored_bytes` is given for a kind of file that can hold more than its size."""
+        self.allowance, self._file = Allowance(stored_bytes or 0), name
+        self._rows = self._characters = 0
+        self._limited = stored_bytes is not None
+
+    def _count_row(self, characters: int) -> None:
+        if self._limited:
+            self._rows += 1
+            self._characters += characters
+            self.allowance.check(self._file, self._rows, self._characters)
 
     def problem(self, message: str) -> None:
         self._problems += 1
@@ -48,6 +62,7 @@ class Collector:
 
     def add(self, text: object, where: str, id: str | None = None) -> None:
         """Without an id, a prompt gets its position."""
+        self._count_row(len(id or "") + (len(text) if isinstance(text, str) else 0))
         if not isinstance(text, str):
             found = "null" if text is None else f"{type(text).__name__} ({reprlib.repr(text)})"
             return self.problem(f"{where}: the prompt is {found}, not text")
@@ -60,7 +75,7 @@ class Collector:
         id = str(len(self._prompts)) if id is None else self.id_prefix + id
         if id in self._prompts:
             return self.problem(
-                f"{where}: the id {id!r} is also at {self._prompts[id].where}. "
+                f"{where}: the id {id[:80]!r} is also at {self._prompts[id].where}. "
                 "Choose another column with --id-column, or number the rows with --id-column ''"
             )
         self._prompts[id] = Prompt(id, text, where)

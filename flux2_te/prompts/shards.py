@@ -9,15 +9,35 @@ from typing import Any, BinaryIO, cast
 from flux2_te.errors import Flux2TEError
 from flux2_te.prompts.kinds import IMAGES
 from flux2_te.prompts.prompt import Collector
+from flux2_te.prompts.reading import Reading
 from flux2_te.prompts.sidecars import add_captions, check_caption_size, no_captions, read_caption
-from flux2_te.prompts.text import Reading
+
+_MAX_HEADER_BYTES = 2**15  # tarfile's time for one grows with the square of its size
+
+
+class _Bounded:
+    """A file that refuses a large read while tarfile is at a header, whose size it trusts."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.seek, self.tell = file, file.seek, file.tell
+        self.at_header = True
+
+    def read(self, size: int) -> bytes:
+        if self.at_header and not 0 <= size <= _MAX_HEADER_BYTES:
+            raise tarfile.TarError(
+                f"a member's header may have at most {_MAX_HEADER_BYTES:,} bytes"
+            )
+        return self._file.read(size)
 
 
 def _members(file: BinaryIO) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
-    with tarfile.open(fileobj=file, mode="r:") as shard:
+    bounded = _Bounded(file)
+    with tarfile.open(fileobj=cast(BinaryIO, bounded), mode="r:") as shard:
         while member := shard.next():
             shard.members.clear()  # type: ignore[attr-defined]
+            bounded.at_header = False
             yield shard, member
+            bounded.at_header = True
         file.seek(shard.offset)  # tarfile takes a cut or damaged header for the end
         if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise tarfile.ReadError("it is cut short or damaged")
@@ -53,7 +73,7 @@ def read_shard(path: Path, reading: Reading, found: Collector) -> None:
     try:
         with path.open("rb") as file:
             add_captions(captions(file), str(path), reading, found)
-    except tarfile.TarError as error:
+    except (tarfile.TarError, RecursionError, ValueError, OverflowError) as error:
         raise Flux2TEError(f"{path} cannot be read as a tar file: {error}") from None
     if not endings[reading.ending.lower()]:
         raise no_captions(path, reading.ending, endings.elements())

@@ -1,16 +1,21 @@
 """Caption files beside their images: `a.png` and `a.txt`."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from flux2_te.errors import Flux2TEError, cause_of, too_long, warn
+from flux2_te.prompts.columns import Columns
 from flux2_te.prompts.kinds import IMAGES, holds_no_captions
 from flux2_te.prompts.prompt import MAX_PROMPT_BYTES, Collector
+from flux2_te.prompts.reading import Reading
 from flux2_te.prompts.records import add_records, parse_json
-from flux2_te.prompts.text import Reading, read_lines
+from flux2_te.prompts.text import read_lines
+
+_ABOUT = re.compile(r"readme.*|licen[cs]e.*|copying|notice|requirements", re.IGNORECASE)
 
 
 def files_in(root: Path, found: Collector) -> list[Path]:
@@ -32,6 +37,24 @@ def files_in(root: Path, found: Collector) -> list[Path]:
                     f"cannot read {path}: it is a link that leads nowhere{too_long(path)}"
                 )
     return files
+
+
+def caption_files(files: Sequence[Path], ending: str) -> list[Path]:
+    """The files with that ending, less those that are no captions.
+
+    Beside images, or above them, a caption is named after one. Elsewhere only a README and its like
+    are left out.
+    """
+    images = [path for path in files if path.suffix.lower() in IMAGES]
+    names = {name for path in images for name in (path.stem, path.name)}
+    folders = {above for folder in {path.parent for path in images} for above in folder.parents}
+    folders |= {path.parent for path in images}
+
+    def is_caption(path: Path) -> bool:
+        stem = path.name[: -len(ending)]
+        return stem in names or not (path.parent in folders or _ABOUT.fullmatch(stem))
+
+    return [p for p in files if p.name.lower().endswith(ending.lower()) and is_caption(p)]
 
 
 def check_caption_size(name: object, size: int, regular: bool) -> None:
@@ -67,7 +90,7 @@ def note_ending(ending: str, others: Sequence[str], found: Collector) -> None:
 
 def read_caption(file: BinaryIO, name: str, reading: Reading, found: Collector) -> Any:
     """Its text, stripped, or the record in a .json file."""
-    text = "".join(read_lines(file, name, reading.encoding, found)).strip()
+    text = "".join(read_lines(file, name, reading.text_encoding, found)).strip()
     try:
         return parse_json(text) if reading.has_records else text
     except ValueError as error:
@@ -78,21 +101,40 @@ def add_captions(
     captions: Iterable[tuple[str, Any, str]], name: str, reading: Reading, found: Collector
 ) -> None:
     """Each is (where, what `read_caption` gave, its id)."""
-    numbered = reading.columns.id == ""
+    reading.refuse_all_but(
+        "input_format",
+        "column",
+        "id_column",
+        "encoding",
+        "caption_ext",
+        what=f"the caption files of {name}",
+    )
+    numbered = reading.id_column == ""
     records = ((where, caption, None if numbered else id) for where, caption, id in captions)
     if reading.has_records:
-        return add_records(records, name, reading.record_columns, found)
+        # A caption file's name is its id, unless a field is asked for.
+        return add_records(records, name, Columns(reading.column, reading.id_column or ""), found)
     if reading.columns.prompt is not None or reading.columns.id:
         raise Flux2TEError(f"--column and --id-column need a table, and {name} has caption files")
     for where, text, id in records:
         found.add(text, where, id)
 
 
-def read_sidecars(root: Path, files: Sequence[Path], reading: Reading, found: Collector) -> None:
-    ending = reading.ending
-    paths = [path for path in files if path.name.lower().endswith(ending.lower())]
+def read_sidecars(
+    root: Path, files: Sequence[Path], paths: Sequence[Path], reading: Reading, found: Collector
+) -> None:
+    """Reads `paths`, which are the `caption_files` among the folder's `files`."""
+    ending, taken = reading.ending, set(paths)
+    left = [p for p in files if p.name.lower().endswith(ending.lower()) and p not in taken]
+    if left and not paths:
+        raise Flux2TEError(
+            f"no {ending} file in {root} is named after an image. If {left[0]} holds prompts, "
+            "give it to --file itself"
+        )
     if not paths:
         raise no_captions(root, ending, (path.suffix for path in files))
+    for path in left:
+        found.doubt(str(path), "it belongs to no image, so it is no caption")
 
     def captions() -> Iterator[tuple[str, Any, str]]:
         for path in paths:

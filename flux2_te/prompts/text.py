@@ -3,77 +3,36 @@
 import codecs
 import gzip
 import io
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from typing import BinaryIO
 
 import webencodings
 
 from flux2_te.errors import Flux2TEError
-from flux2_te.prompts.columns import Columns
+from flux2_te.prompts.allowance import Allowance
 from flux2_te.prompts.kinds import refuse_by_start
 from flux2_te.prompts.prompt import Collector
 
 MAX_LINE_CHARACTERS = 2**24
-MOST_EXPANSION, _ANY_EXPANSION_BYTES = 200, 2**26
+_LINES_FOR_A_ROW = 8  # as in indented JSON
 
 # Undecodable bytes become NUL, which no caption holds, so that every bad line can be named.
 codecs.register_error("flux2-te-nul", lambda error: ("\0", error.end))
 
 
-@dataclass(frozen=True)
-class Reading:
-    """The flags that say how an input is read."""
-
-    columns: Columns
-    encoding: webencodings.Encoding
-    caption_ending: str | None
-
-    @property
-    def ending(self) -> str:
-        return self.caption_ending or ".txt"
-
-    @property
-    def has_records(self) -> bool:
-        return self.ending.lower().endswith(".json")
-
-    @property
-    def record_columns(self) -> Columns:
-        """A caption file's name is its id, unless a field is asked for."""
-        return replace(self.columns, id=self.columns.id or "")
-
-
-def caption_ending(given: str | None) -> str | None:
-    if given is not None and not re.fullmatch(r"\.?[^./\\*\s][^/\\*\s]*", given):
-        raise Flux2TEError(
-            f"--caption-ext must be an ending such as txt or .caption, not {given!r}"
-        )
-    return given and "." + given.removeprefix(".")
-
-
 class Gunzipped:
-    """Captions shrink some tenfold, so a file that unfolds far more is refused at once."""
+    """A gzip file that is refused as soon as it unpacks to more than its allowance so far."""
 
     def __init__(self, raw: BinaryIO, name: str) -> None:
         self._raw, self._file, self._name = raw, gzip.GzipFile(fileobj=raw), name
+        self._lines = 0
 
     def read(self, size: int) -> bytes:
         data = self._file.read(size)
-        if self._file.tell() > max(_ANY_EXPANSION_BYTES, MOST_EXPANSION * self._raw.tell()):
-            raise Flux2TEError(
-                f"{self._name} unpacks to over {MOST_EXPANSION} times its size; "
-                "if that is right, unpack it first"
-            )
+        self._lines += max(data.count(b"\n"), data.count(b"\r"))
+        rows = self._lines // _LINES_FOR_A_ROW
+        Allowance(self._raw.tell()).check(self._name, rows, self._file.tell())
         return data
-
-
-def find_encoding(name: str) -> webencodings.Encoding:
-    try:
-        "a".encode(name)
-    except (LookupError, ValueError):
-        raise Flux2TEError(f"--encoding {name!r} is not a text encoding") from None
-    return webencodings.lookup(name) or webencodings.Encoding(name, codecs.lookup(name))
 
 
 def read_lines(

@@ -3,8 +3,10 @@
 import asyncio
 import hmac
 import json
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
@@ -12,7 +14,14 @@ from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from flux2_te.client.protocol import MAX_BODY_BYTES, MAX_COUNTED, MAX_PROMPTS, SAFETENSORS
+from flux2_te.checkpoint.base import public_name
+from flux2_te.client.protocol import (
+    MAX_BODY_BYTES,
+    MAX_COUNTED,
+    MAX_PROMPTS,
+    MAX_REPLY_BYTES,
+    SAFETENSORS,
+)
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.formats import FORMATS
@@ -56,13 +65,25 @@ async def _read_prompts(request: Request, most: int) -> list[str]:
     return prompts
 
 
-async def _tokenized(tokenize: Callable[[list[str]], list[Any]], prompts: list[str]) -> list[Any]:
+def _without_folders(message: str, spec: Spec) -> str:
+    """An error for a client, which is not told where this machine keeps its files."""
+    files = {path for tensor in spec.tensors.values() for path in tensor.files()}
+    paths = [Path(spec.checkpoint.name), Path(spec.tokenize.origin.removeprefix("inside ")), *files]
+    folders = {str(path.parent) for path in paths if path.is_absolute() and path.parent.name}
+    for folder in sorted(folders, key=len, reverse=True):
+        message = message.replace(folder + os.sep, "")
+    return message
+
+
+async def _tokenized(
+    tokenize: Callable[[list[str]], list[Any]], prompts: list[str], spec: Spec
+) -> list[Any]:
     try:
         if sum(map(len, prompts)) + len(prompts) <= _QUICK_CHARACTERS:
             return tokenize(prompts)
         return await asyncio.to_thread(tokenize, prompts)
     except Flux2TEError as error:
-        raise HTTPException(422, str(error)) from None
+        raise HTTPException(422, _without_folders(str(error), spec)) from None
 
 
 class _Reply(Response):
@@ -92,7 +113,7 @@ def make_app(
 
     @app.exception_handler(Flux2TEError)
     async def failed(_: Request, error: Flux2TEError) -> Response:
-        return JSONResponse({"detail": str(error)}, 500)
+        return JSONResponse({"detail": _without_folders(str(error), spec)}, 500)
 
     def check_key(request: Request) -> None:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
@@ -117,7 +138,8 @@ def make_app(
         about = {
             "ready": ready is not None,
             "loaded": batcher.engine is not None,
-            "model": spec.checkpoint.name.encode(errors="replace").decode(),
+            "batches": batcher.finished,
+            "model": public_name(spec.checkpoint.name),
             "recipe": spec.recipe.name,
             "layers": spec.taps,
             "precision": ready and ready.options.precision,
@@ -135,7 +157,7 @@ def make_app(
         check_key(request)
         prompts = await _read_prompts(request, MAX_COUNTED)
         ready = await served(request)
-        return JSONResponse({"counts": await _tokenized(ready.tokenize.count, prompts)})
+        return JSONResponse({"counts": await _tokenized(ready.tokenize.count, prompts, spec)})
 
     @app.post("/predict")
     async def predict(request: Request) -> Response:
@@ -145,12 +167,18 @@ def make_app(
         dtype = request.headers.get("x-dtype") or spec.options.dtype or "bf16"
         if dtype not in (offered := offered_dtypes(ready)):
             raise HTTPException(422, f"dtype must be {' or '.join(offered)} on this service")
-        tokens = await _tokenized(spec.tokenize, prompts)
-        results = await asyncio.gather(*map(asyncio.wrap_future, batcher.submit(tokens)))
+        tokens = await _tokenized(spec.tokenize, prompts, spec)
         counts = [each.uncut for each in tokens]
+        contents = Contents(ready.using(dtype=dtype), prompts, counts)
+        if prompts[1:] and (size := len(prompts) * contents.prompt_bytes) > MAX_REPLY_BYTES:
+            raise HTTPException(
+                413,
+                f"the reply would have {size:,} bytes, and the limit for several prompts is "
+                f"{MAX_REPLY_BYTES:,}; send fewer at once",
+            )
+        results = await asyncio.gather(*map(asyncio.wrap_future, batcher.submit(tokens)))
         if (most := max(counts)) > spec.tokenize.limit:
             log.warning("a prompt of %d tokens was cut to %d", most, spec.tokenize.limit)
-        contents = Contents(ready.using(dtype=dtype), prompts, counts)
         with ExitStack() as held:
             held.enter_context(connections.holding(results))
             if dtype != (kept := str(ready.options.dtype)):

@@ -11,6 +11,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
+from flux2_te.config.options import DTYPE_BYTES
 from flux2_te.errors import Flux2TEError, NoRoom, OutOfMemory, log
 from flux2_te.spec import Spec
 from flux2_te.tokenizer.tokens import Tokens
@@ -25,6 +26,7 @@ MAX_WAITING = 256  # prompts
 # Every size up to this gets a graph, so that launches need not compete with replies for Python. It
 # also leaves the card work to do while the last batch's clients read their replies and ask again.
 _GRAPHED_BATCH = 4
+_BATCH_BYTES = 2**28  # of results, past which a batch takes no further prompt
 _AHEAD = 2  # batches on the card
 
 
@@ -49,6 +51,7 @@ class Batcher:
         self._wait_for_room = wait_for_room  # for more results, beside those not yet sent
         self.spec: Spec | None = None  # the engine's, from when it is first ready
         self.engine: Engine | None = None  # while it is loaded
+        self.finished = 0  # batches, by which a client tells a slow service from a stalled one
         self.failure: BaseException | None = None
         self._asked, self._load, self._on_failure, self._idle = spec, load, on_failure, idle_seconds
         self._waiting: queue.SimpleQueue[_Item | None] = queue.SimpleQueue()
@@ -87,12 +90,20 @@ class Batcher:
             log.info("idle: the model is unloaded")
         return self._waiting.get()
 
+    def _result_bytes(self, item: _Item | None) -> int:
+        if item is None or self.spec is None:
+            return 0
+        (rows,) = self.spec.row_counts([item.prompt.uncut])
+        return rows * self.spec.width * DTYPE_BYTES[str(self.spec.options.dtype)]
+
     def _take(self, most: int) -> list[_Item] | None:
         """None once it is time to stop. What a client has cancelled is dropped."""
         items = [self._next()]
         self._wait_for_room()
-        while len(items) < most and not self._waiting.empty():
+        size = self._result_bytes(items[0])
+        while len(items) < most and size < _BATCH_BYTES and not self._waiting.empty():
             items.append(self._waiting.get())
+            size += self._result_bytes(items[-1])
         if items[-1] is None:
             self._waiting.put(None)
         if items == [None]:
@@ -152,6 +163,7 @@ class Batcher:
                 else:
                     result.set_result(outcome)
             outcomes.clear()
+            self.finished += 1
             taken[:] = [item for item in taken if not item.result.done()]
 
     def _work(self) -> None:

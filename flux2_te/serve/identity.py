@@ -6,6 +6,7 @@ import threading
 from dataclasses import asdict
 from typing import Any
 
+from flux2_te.checkpoint.base import public_name
 from flux2_te.client import protocol
 from flux2_te.config.options import DTYPE_BYTES
 from flux2_te.spec import Spec
@@ -46,7 +47,7 @@ def _describe(spec: Spec) -> dict[str, Any]:
     }
     return about | {
         "tag": f'"{hashlib.sha256(json.dumps(about).encode()).hexdigest()}"',
-        "model": spec.checkpoint.name.encode(errors="replace").decode(),
+        "model": public_name(spec.checkpoint.name),
         "dtypes": offered_dtypes(spec),
         "warning": spec.checkpoint.notice,
     }

@@ -9,10 +9,12 @@ from contextlib import ExitStack
 from types import FrameType
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from flux2_te.config.options import Options
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.runtime.start import start_job
+from flux2_te.serve.access import refusing_web_pages
 from flux2_te.serve.app import make_app
 from flux2_te.serve.batcher import Batcher
 from flux2_te.serve.connections import Connections
@@ -42,8 +44,20 @@ def _listen(host: str, port: int, may_be_public: bool) -> socket.socket:
     return listener
 
 
+def _unkeyed(app: ASGIApp, listener: socket.socket, names: list[str]) -> ASGIApp:
+    public = not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    own = [socket.gethostname(), f"{socket.gethostname()}.local"] if public else []
+    return refusing_web_pages(app, [*names, *own], public)
+
+
 def run_service(
-    options: Options, host: str, port: int, api_key: str | None, no_key: bool, idle: float | None
+    options: Options,
+    host: str,
+    port: int,
+    api_key: str | None,
+    no_key: bool,
+    other_names: list[str],
+    idle: float | None,
 ) -> None:
     with _listen(host, port, bool(api_key) or no_key) as listener:
         spec = resolve(options, local=True)
@@ -63,8 +77,11 @@ def run_service(
         batcher = Batcher(spec, start_job, stop, idle, connections.wait_for_room)
         deadline = threading.Timer(_ENDING_SECONDS, _give_up, [batcher])
         deadline.daemon = True
+        app: ASGIApp = make_app(spec, batcher, connections, api_key)
+        if not api_key:
+            app = _unkeyed(app, listener, [host, *other_names])
         settings = uvicorn.Config(
-            connections.around(make_app(spec, batcher, connections, api_key)),
+            connections.around(app),
             http=connections.protocol(),
             loop="asyncio",  # uvloop holds writes back, which keeps `Bypassed` from its threads
             access_log=False,

@@ -14,6 +14,7 @@ from flux2_te.errors import Flux2TEError, warn
 from flux2_te.tokenizer.ascii_words import KLEINS, AsciiWords, added_tokens
 
 NO_IMAGES = "prompts with images are not implemented: they need the vision tower"
+_CHARACTERS_AT_ONCE = 2**21  # `tokenizers` takes a few hundred bytes of memory for each token
 
 
 class Tokens(NamedTuple):
@@ -165,7 +166,11 @@ class PromptTokenizer:
 
     def count(self, prompts: Sequence[str]) -> list[int]:
         """With the template, before any cut."""
-        return [tokens.uncut for tokens in self.in_steps(prompts, 1024)]
+        distinct = list(dict.fromkeys(prompts))
+        longest = max(map(len, distinct), default=0)
+        step = min(max(_CHARACTERS_AT_ONCE // max(longest, 1), 1), 1024)
+        counts = {tokens.text: tokens.uncut for tokens in self.in_steps(distinct, step)}
+        return [counts[prompt] for prompt in prompts]
 
     def warn_of_cuts(self, counted: Iterable[tuple[str, int]], noun: str) -> None:
         """The warnings point at the caller's caller."""

@@ -5,24 +5,15 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from flux2_te.errors import Flux2TEError, warn
+from flux2_te.config.options import LONGEST_LENGTH
+from flux2_te.errors import warn
 from flux2_te.exports.ai_toolkit import AI_TOOLKIT, ARCHITECTURES, Rules, read_images
 from flux2_te.prompts.prompt import Prompt
 from flux2_te.trainers.section import Section
-from flux2_te.trainers.setup import UNKNOWABLE, Setup
+from flux2_te.trainers.setup import UNKNOWABLE, Model, Setup
 
-
-def with_variables(text: str) -> str:
-    """The trainer puts each ${NAME} into the file's text, before it is parsed."""
-
-    def value(found: re.Match[str]) -> str:
-        if found[1] not in os.environ:
-            raise Flux2TEError(
-                f"the config uses the environment variable {found[1]}, which is not set"
-            )
-        return os.environ[found[1]]
-
-    return re.sub(r"\$\{([^}]+)\}", value, text)
+_MAX_NAME = 255  # it names a folder
+_KREA_END_TOKENS = 5  # the template's end, which follows the cut
 
 
 def _arch(process: Section) -> str:
@@ -32,6 +23,37 @@ def _arch(process: Section) -> str:
             f"arch {arch!r} is none of FLUX.2's, nor another that is read: {', '.join(ours)}"
         )
     return ours[arch]
+
+
+def _z_image_encoder(model: Section) -> str | None:
+    """A whole pipeline's folder has its own. Any other model takes that of its extras."""
+    name = model.get("name_or_path", str)
+    if name and os.path.isdir(f"{name}/text_encoder"):  # noqa: PTH112 (it never raises)
+        return name
+    base = model.get("extras_name_or_path", str, name)
+    return None if base is None or base.endswith(".safetensors") else base
+
+
+def _model(process: Section) -> Model:
+    arch, model = _arch(process), process.table("model")
+    if arch == "z-image":
+        return Model(arch, _z_image_encoder(model))
+    if arch != "krea-2":
+        return Model(arch)
+    more = model.table("model_kwargs")
+    more.refuse("edit", "puts images into the prompt, so only the trainer can encode it")
+    length = more.get("max_text_length", float, 512)
+    if not 1 <= length <= LONGEST_LENGTH - _KREA_END_TOKENS:
+        raise more.error(f"max_text_length must be from 1 to {LONGEST_LENGTH - _KREA_END_TOKENS}")
+    return Model(arch, more.get("text_encoder_path", str), length=int(length) + _KREA_END_TOKENS)
+
+
+def _name(config: Section) -> str:
+    name = config.values.get("name")
+    name = str(name) if type(name) in (int, float) else config.need("name", str)
+    if len(name) > _MAX_NAME:
+        raise config.error(f"name may have at most {_MAX_NAME} characters")
+    return name
 
 
 def _rules(process: Section, dataset: Section) -> Rules:
@@ -66,16 +88,16 @@ def _folder(dataset: Section) -> Path:
 
 
 def read_ai_toolkit(document: Section) -> Setup:
-    name = document.table("config").need("name", str)
+    name = _name(document.table("config"))
     config = replace(document, fill=lambda text: text.replace("[name]", name)).table("config")
     setup, folders = Setup(AI_TOOLKIT), list[tuple[Path, list[Prompt]]]()
     for process in config.tables("process"):
         for dataset in process.tables("datasets"):
-            if setup.arch not in (None, arch := _arch(process)):
-                raise process.error(f"it trains {arch} and another {setup.arch}; give each a file")
+            if setup.model not in (Model(), model := _model(process)):
+                raise process.error("it trains another model than an earlier one; give each a file")
             folder, rules = _folder(dataset), _rules(process, dataset)
             folders.append((folder, read_images(folder, rules)))
-            setup.arch = arch
+            setup.model = model
             setup.sources.add(folder)
             setup.endings.add(rules.ending)
             setup.triggers.add(rules.trigger or "")

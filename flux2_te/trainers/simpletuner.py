@@ -19,9 +19,14 @@ from flux2_te.prompts.kinds import IMAGES
 from flux2_te.prompts.prompt import Collector, Prompt
 from flux2_te.prompts.sidecars import files_in
 from flux2_te.trainers.section import Section
-from flux2_te.trainers.setup import Setup
+from flux2_te.trainers.setup import Model, Setup
+from flux2_te.trainers.simpletuner_model import read_model
 
 _BY_HAND = "Pass its captions with --file and --format simpletuner"
+_NO_MODEL = (
+    "SimpleTuner gives every FLUX.2 model the same file names, and its data backends name no "
+    "model. Pass its main config.json as --trainer-config, or pass --model"
+)
 _WITHOUT_CAPTIONS = (
     "text_embeds",
     "image_embeds",
@@ -63,12 +68,21 @@ def _cache(backend: Section | None, config: Section, output: str | None) -> Path
     return Path(folder)
 
 
-def _instance_prompts(backend: Section) -> list[Prompt]:
-    given, found = backend.values.get("instance_prompt"), Collector()
-    for text in given if isinstance(given, list) else [backend.need("instance_prompt", str)]:
-        found.add(backend.fill(str(text)), f"{backend.file}, {backend.place}")
-    found.chose(f"the instance_prompt of {backend.place}")
-    return found.finish(str(backend.file))
+def _written_prompts(section: Section, key: str) -> list[Prompt]:
+    """The prompt, or the list of prompts, that the config itself holds."""
+    given, found = section.values.get(key), Collector()
+    for text in given if isinstance(given, list) else [section.need(key, str)]:
+        found.add(section.fill(str(text)), f"{section.file}, {section.place}")
+    found.chose(f"the {key} of {section.place}")
+    return found.finish(str(section.file))
+
+
+def _conditioning_captions(backend: Section) -> list[Prompt]:
+    """Those of the conditioning images that the trainer makes from this backend's."""
+    one = isinstance(backend.values.get("conditioning"), dict)
+    parts = [backend.table("conditioning")] if one else backend.tables("conditioning")
+    with_captions = (part for part in parts if part.values.get("captions"))
+    return [prompt for part in with_captions for prompt in _written_prompts(part, "captions")]
 
 
 def _from_names(folder: Path, lead: str) -> list[Prompt]:
@@ -84,13 +98,15 @@ def _captions(backend: Section, setup: Setup) -> list[Prompt]:
         raise backend.error("caption_strategy is left to the trainer's main config; set it here")
     if strategy not in ("textfile", "filename", "instanceprompt"):
         raise backend.error(f"caption_strategy {strategy!r} is not supported. {_BY_HAND}")
-    _need_local(backend)
     backend.table("caption_shuffle").refuse(
         "enable", "makes captions that only the trainer's own shuffle knows. Turn it off"
     )
-    setup.sources.add(folder := backend.path("instance_data_dir"))
+    is_local = backend.get("type", str, "local") == "local"
+    if is_local:
+        setup.sources.add(folder := backend.path("instance_data_dir"))
     if strategy == "instanceprompt" or backend.get("only_instance_prompt", bool):
-        return _instance_prompts(backend)
+        return _written_prompts(backend, "instance_prompt")  # wherever the images are
+    _need_local(backend)
     prepends = backend.get("prepend_instance_prompt", bool)
     lead = backend.need("instance_prompt", str) + " " if prepends else ""
     if strategy == "filename":
@@ -116,7 +132,14 @@ def _has_captions(backend: Section) -> bool:
     return kind not in _WITHOUT_CAPTIONS and not unset
 
 
-def read_simpletuner(config: Section, output: str | None, model: Callable[[], str]) -> Setup:
+def read_simpletuner(
+    config: Section, main: Section | None, output: str | None, given_model: Callable[[], str]
+) -> Setup:
+    trained = read_model(main) if main else Model()
+
+    def model() -> str:
+        return trained.arch or given_model()
+
     backends = [
         replace(backend, fill=partial(_fill, backend.values.get("id"), model))
         for backend in config.tables("backends")
@@ -125,12 +148,12 @@ def read_simpletuner(config: Section, output: str | None, model: Callable[[], st
     embeds = [backend for backend in backends if backend.get("dataset_type", str) == "text_embeds"]
     by_id = {backend.get("id", str): backend for backend in embeds}
     default = max(embeds, key=lambda backend: backend.get("default", bool, False), default=None)
-    setup = Setup(replace(SIMPLETUNER, place=place_captions))
+    setup = Setup(replace(SIMPLETUNER, place=place_captions), model=trained, no_model=_NO_MODEL)
     for backend in filter(_has_captions, backends):
         id = backend.get("text_embeds", str, backend.get("text_embed_cache", str))
         if id is not None and id not in by_id:
             raise backend.error(f"no text_embeds backend has the id {id!r}")
-        prompts = _captions(backend, setup)
+        prompts = _captions(backend, setup) + _conditioning_captions(backend)
         cache = _cache(default if id is None else by_id[id], config, output)
         setup.add(cache, [prompt for prompt in prompts if prompt.text.strip()])
     if setup.caches:

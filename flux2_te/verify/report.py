@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from flux2_te.checkpoint.base import public_name
 from flux2_te.planning.machine import probe
 from flux2_te.planning.versions import versions
 from flux2_te.spec import Spec
@@ -56,7 +56,7 @@ class Report:
             "format_version": _REPORT_VERSION,
             "passed": self.failure is None,
             "failure": self.failure,
-            "model": Path(name).name if Path(name).is_absolute() else name,
+            "model": public_name(name),
             "model_fingerprint": spec.fingerprint,
             "matrices": sorted({t.kind for t in spec.tensors.values() if len(t.shape) == 2}),
             "recipe": spec.recipe.name,

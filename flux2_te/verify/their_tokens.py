@@ -143,7 +143,7 @@ class TheirTokens:
         if not origin.is_file():  # built in
             return _fast(Tokenizer.from_str(checkpoint.tokenizer(spec.recipe)[0].decode())), {}
         config, jinja, in_json = (
-            checkpoint.beside_tokenizer(str(origin), name, download=True)
+            checkpoint.beside_tokenizer(str(origin), name)
             for name in ("tokenizer_config.json", "chat_template.jinja", "chat_template.json")
         )
         if config and origin.name in ("tokenizer.json", "vocab.json"):

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flux2_te.checkpoint.adapter import ADAPTER_CONFIG, Merged
+from flux2_te.checkpoint.adapter import Merged
 from flux2_te.checkpoint.config_json import has_nested_rope
-from flux2_te.checkpoint.files import FileCheckpoint, read_json
+from flux2_te.checkpoint.files import FileCheckpoint
 from flux2_te.checkpoint.gguf_file import COPIED, GgufFile
+from flux2_te.checkpoint.hub import ADAPTER_CONFIG
+from flux2_te.checkpoint.json_object import read_json_object
 from flux2_te.checkpoint.single import SingleFile, with_siblings
 from flux2_te.checkpoint.tensors import FileTensor
 from flux2_te.errors import Flux2TEError, need_extra
@@ -28,7 +30,7 @@ class NoReference(Flux2TEError):
 def _their_config(folder: Path, last_tap: int) -> Any:
     from transformers import AutoConfig
 
-    if has_nested_rope(read_json(folder / "config.json")):
+    if has_nested_rope(read_json_object(folder / "config.json")):
         raise NoReference("transformers has only one rope theta for this kind of model")
     config = AutoConfig.from_pretrained(folder)
     text = config.get_text_config()

@@ -34,6 +34,8 @@ class Handler(BaseHTTPRequestHandler):
             status, error = 404, "RepoNotFound"
         elif hub.gated:
             status, error = 401, "GatedRepo"
+        elif name in hub.broken:
+            status, error = 403, "Broken"
         self.send_response(hub.status or status)
         self.send_header("X-Repo-Commit", COMMIT)
         if error and not (hub.status or hub.mirror):
@@ -56,6 +58,7 @@ def hub(tmp_path, folder):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files, server.requests, server.gated = {}, [], False
     server.status, server.mirror, server.repository = None, False, REPOSITORY
+    server.broken = ()
     threading.Thread(target=server.serve_forever, daemon=True).start()
     environment = {
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
@@ -68,9 +71,15 @@ def hub(tmp_path, folder):
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
 
-    def encode(model, *flags):
+    def encode(model, *flags, offline=False):
         arguments = ("encode", "a fox", "--model", model, "--device", "cpu", "--max-length", 32)
-        return ref.run_python("-c", NO_WAITING, *arguments, *flags, **environment)
+        return ref.run_python(
+            "-c",
+            NO_WAITING,
+            *arguments,
+            *flags,
+            **environment | {"HF_HUB_OFFLINE": str(int(offline))},
+        )
 
     server.encode = encode
     yield server
@@ -115,17 +124,18 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, data, tmp_path):
 
 
 @pytest.mark.parametrize("mirror", [False, True])
-def test_a_repository_in_the_transformers_layout_in_one_file(hub, tmp_path, mirror):
-    hub.mirror = mirror
+@pytest.mark.parametrize("repository", [REPOSITORY, "someone/encoder"])
+def test_a_repository_in_the_transformers_layout_in_one_file(hub, tmp_path, mirror, repository):
+    hub.mirror, hub.repository = mirror, repository
     local = ref.save_random_model(tmp_path / "local")
     hub.files = {path.name: path.read_bytes() for path in local.iterdir()}
-    assert hub.encode(REPOSITORY).returncode == 0
+    assert hub.encode(repository).returncode == 0
     hub.requests.clear()
     if mirror:  # and another program has moved on to a later commit
         (main,) = tmp_path.glob("hf/hub/*/refs/main")
         main.write_text("2" * 40)
         (main.parents[1] / "snapshots" / ("2" * 40)).mkdir()
-    assert hub.encode(REPOSITORY).returncode == 0
+    assert hub.encode(repository).returncode == 0
     assert hub.requests == []
 
 
@@ -174,3 +184,79 @@ def test_a_preset_gets_its_pipelines_recipe_and_no_vision_tower(hub):
     assert run.returncode == 0, run.stderr
     assert open_embeddings(Path("a.safetensors")).metadata["recipe"] == "qwen-image-2.1"
     assert not any("vision" in name for *_, name in hub.requests)
+
+
+def as_pipeline(folder):
+    """A model's files, as a diffusers repository has them."""
+    places = {"tokenizer.json": "tokenizer"}
+    return {
+        f"{places.get(p.name, 'text_encoder')}/{p.name}": p.read_bytes() for p in folder.iterdir()
+    }
+
+
+def put_in_cache(hub, tmp_path, *names):
+    """As `hf download` does for some of a repository's files. It notes nothing as missing."""
+    root = tmp_path / f"hf/hub/models--{hub.repository.replace('/', '--')}"
+    for name, data in {f"snapshots/{COMMIT}/{n}": hub.files[n] for n in names}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(data)
+    (root / "refs").mkdir()
+    (root / "refs/main").write_text(COMMIT)
+    return root / "snapshots" / COMMIT
+
+
+def recipe_of(hub, model, **how):
+    run = hub.encode(model, "--layers", 1, **how)
+    assert run.returncode == 0, run.stderr
+    return open_embeddings(Path(run.stdout.strip())).metadata["recipe"]
+
+
+def test_a_preset_settles_the_recipe_with_no_index_and_no_network(hub, qwen, tmp_path):
+    hub.repository, hub.files = "Tongyi-MAI/Z-Image-Turbo", as_pipeline(qwen)
+    snapshot = put_in_cache(hub, tmp_path, *hub.files)
+    assert recipe_of(hub, "z-image", offline=True) == recipe_of(hub, snapshot) == "z-image"
+    assert hub.requests == []
+
+
+def test_another_repositorys_index_is_fetched_or_asked_for(hub, qwen, tmp_path):
+    hub.repository, hub.files = "someone/turbo", as_pipeline(qwen)
+    snapshot = put_in_cache(hub, tmp_path, *hub.files)
+    hub.files["model_index.json"] = b'{"_class_name": "ZImagePipeline"}'
+    assert "model_index.json of" in hub.encode(hub.repository, offline=True).stderr
+    assert "--recipe" in hub.encode(snapshot).stderr
+    assert (
+        recipe_of(hub, hub.repository) == recipe_of(hub, hub.repository, offline=True) == "z-image"
+    )
+
+
+@pytest.mark.parametrize("repository", [REPOSITORY, "someone/tuned"])
+def test_a_download_that_breaks_at_the_adapter_never_runs_without_it(hub, tmp_path, repository):
+    peft = pytest.importorskip("peft")
+    local = ref.save_random_model(tmp_path / "local")
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(ref.load_model(local), lora).save_pretrained(local)
+    hub.repository, hub.files = repository, {p.name: p.read_bytes() for p in local.iterdir()}
+    hub.broken = ["adapter_config.json"]
+    assert hub.encode(repository).returncode == hub.encode(repository, offline=True).returncode == 1
+    hub.broken = ()
+    assert hub.encode(repository, "-o", "a.safetensors").returncode == 0
+    expected = Encoder.load(local, device="cpu", max_length=32, dtype="bf16").encode("a fox")
+    assert torch.equal(load_file("a.safetensors")["prompt_embeds"], expected.prompt_embeds)
+
+
+def test_the_image_models_config_at_the_top_is_not_the_encoders(hub, qwen, tmp_path):
+    hub.repository = "black-forest-labs/flux-3-image-klein"
+    hub.files = as_pipeline(qwen) | {"config.json": b'{"hidden_size": 3072}'}
+    put_in_cache(hub, tmp_path, "config.json")
+    run = hub.encode("flux3", "--recipe", "klein", "--dry-run")
+    assert run.returncode == 0, run.stderr
+
+
+def test_devs_tokenizer_config_is_fetched_for_its_side(hub, tmp_path):
+    from tests import mistral
+
+    hub.repository = "black-forest-labs/FLUX.2-dev"
+    hub.files = as_pipeline(mistral.save(tmp_path / "dev", num_hidden_layers=2))
+    put_in_cache(hub, tmp_path, *hub.files)
+    hub.files["tokenizer/tokenizer_config.json"] = b'{"padding_side": "right"}'
+    assert recipe_of(hub, "dev") == "dev-right"

@@ -267,7 +267,10 @@ def test_a_pickle_is_not_loaded(refused, tmp_path, name, message):
 def test_an_all_in_one_checkpoint(model, tmp_path, marking):
     tensors, _ = comfy_tensors(model, ["float8_e4m3fn", None], marking)
     tensors = {f"text_encoders.qwen3_4b.transformer.{name}": t for name, t in tensors.items()}
-    others = ("model.diffusion_model.double_blocks.0.w", "vae.decoder.conv_in.weight")
+    others = (
+        "model.diffusion_model.double_stream_modulation_img.lin.weight",
+        "vae.decoder.conv_in.weight",
+    )
     save_file(tensors | {name: torch.ones(1) for name in others}, tmp_path / "all.safetensors")
     assert_equals_diffusers(tmp_path / "all.safetensors", model, tmp_path)
 

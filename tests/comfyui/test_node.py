@@ -167,6 +167,7 @@ def test_a_replaced_file_is_a_change(klein, weights, name):
     ("inputs", "message"),
     [
         ({"clip_name": "gone.safetensors"}, "not in ComfyUI's models/text_encoders"),
+        ({"gpu_memory": "4"}, "a size with its unit"),
         ({"gpu_memory": "lots"}, "gpu_memory is none, all or a size"),
         ({"service_url": "localhost:8000"}, "must begin with http"),
     ],

@@ -2,9 +2,12 @@ import json
 import warnings
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from flux2_te import Encoder, Flux2TEError, Flux2TEWarning
-from flux2_te.config.recipe_choice import choose_recipe
+from flux2_te.config.recipe_choice import Clue, choose_recipe
+from tests import references as ref
 
 
 @pytest.fixture
@@ -29,9 +32,9 @@ def test_the_pipeline_chooses_among_a_familys_recipes(pipeline):
     assert pipeline(named("ZImagePipeline"), recipe="klein") == "klein"
 
 
-def test_another_models_folder_draws_a_warning_until_the_recipe_is_named(pipeline):
-    with pytest.warns(Flux2TEWarning, match="part of a ZImageOmniPipeline.*--recipe klein"):
-        assert pipeline(named("ZImageOmniPipeline")) == "klein"
+def test_another_models_folder_is_an_error_until_the_recipe_is_named(pipeline):
+    with pytest.raises(Flux2TEError, match=r"names OvisImagePipeline.*--recipe klein or z-image"):
+        pipeline(named("OvisImagePipeline"))
     with pytest.raises(Flux2TEError, match=r"model_index\.json is not valid JSON"):
         pipeline("{")
     with warnings.catch_warnings():
@@ -47,4 +50,53 @@ def test_every_flux2_pipeline_of_diffusers_is_known():
     assert len(names) > 4
     for name in names:
         family, recipe = ("qwen3", "klein") if "Klein" in name else ("mistral", "dev")
-        assert choose_recipe(family, name).name == recipe
+        assert choose_recipe(family, Clue(name, "")).name == recipe
+
+
+def recipe_of(cli, model):
+    result = cli("inspect", model, "--json")
+    assert result.code == 0, result.err
+    return json.loads(result.out)["recipe"]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("model_index.json", "ZImagePipeline"),
+        ("transformer/config.json", "ZImageTransformer2DModel"),
+    ],
+)
+def test_every_path_into_a_pipeline_gets_its_recipe(cli, own_qwen, tmp_path, name, kind):
+    encoder = own_qwen.rename(tmp_path / "text_encoder")
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text(named(kind))
+    for path in (tmp_path, encoder, min(encoder.glob("*.safetensors"))):
+        assert recipe_of(cli, path) == "z-image"
+
+
+def test_a_link_to_another_pipelines_encoder_and_a_presets_name(cli, qwen, folder, symlinks):
+    (folder / "turbo").mkdir()
+    (folder / "turbo/model_index.json").write_text(named("ZImagePipeline"))
+    for name in ("turbo/text_encoder", "z-image"):
+        (folder / name).symlink_to(qwen)
+        assert recipe_of(cli, name) == "z-image"
+
+
+@pytest.mark.parametrize(
+    ("tensor", "recipe"),
+    [
+        ("model.diffusion_model.cap_embedder.1.weight", "z-image"),
+        ("model.diffusion_model.double_stream_modulation_img.lin.weight", "klein"),
+        ("vae.decoder.conv_in.weight", "klein"),
+        ("model.diffusion_model.llm_adapter.weight", None),
+    ],
+)
+def test_an_all_in_one_file_gets_its_image_models_recipe(cli, refused, tensor, recipe):
+    tensors = ref.random_model().model.state_dict(
+        prefix="text_encoders.qwen3_4b.transformer.model."
+    )
+    save_file(tensors | {tensor: torch.ones(1)}, "all.safetensors")
+    if recipe:
+        assert recipe_of(cli, "all.safetensors") == recipe
+    else:
+        assert "--recipe" in refused("inspect", "all.safetensors")

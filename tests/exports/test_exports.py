@@ -47,7 +47,7 @@ def written(result):
 MUSUBI = ("musubi", "--file", "data", "-o", "cache/", "--arch", "klein-9b")
 
 
-def test_musubi(export, expected, cli):
+def test_musubi(export, expected, cli, own_qwen):
     dataset(
         a_dot_1_dot_png="", a_dot_1_dot_txt=" a cat,\r\nred \n", bare_dot_jpg="", lone_dot_txt="x"
     )
@@ -64,7 +64,10 @@ def test_musubi(export, expected, cli):
             "format_version": "1.0.1",
         }
         assert theirs.items() <= file.metadata().items()
-    assert cli("verify", "cache/a.1_f2k9b_te.safetensors", "--layers", "1,2").code == 0
+    assert (
+        cli("verify", "cache/a.1_f2k9b_te.safetensors", "--layers", "1,2", "--model", own_qwen).code
+        == 0
+    )
 
 
 def test_musubi_from_its_own_json_lines(export):
@@ -161,8 +164,7 @@ def test_a_file_is_written_again_when_its_name_would_hide_a_change(export, expec
     ref.edit_tensor(own_qwen, "model.layers.1.mlp.up_proj.weight", lambda w: w * 2)
     assert written(export(*MUSUBI)) == 2
     Path("data/b.png").unlink()
-    assert "--prune" in export(*MUSUBI).err and len(visible("cache")) == 2
-    assert written(export(*MUSUBI, "--prune")) == 0 and len(visible("cache")) == 1
+    assert "left the input (1)" in export(*MUSUBI).err and len(visible("cache")) == 1
 
 
 def test_an_interrupted_job_leaves_nothing_stale_and_resumes(export, monkeypatch):

@@ -201,7 +201,7 @@ def test_load_refuses_what_it_cannot_trust(encoded):
     ref.edit_json(Path("out/flux2-te.json"), manifest_sha256=[digest])
     with pytest.raises(Flux2TEError, match="not a name that flux2-te gives"):
         flux2_te.load("out")
-    ref.edit_json(Path("out/flux2-te.json"), format_version=2)
+    ref.edit_json(Path("out/flux2-te.json"), format_version=3)
     with pytest.raises(Flux2TEError, match="later flux2-te"):
         flux2_te.load("out")
 

@@ -116,5 +116,5 @@ def test_another_theta_or_activation_is_never_taken_for_done(cli, tmp_path):
 
     both = {"rope_type": "default", "rope_theta": 1e4, FULL: {"rope_theta": 1e6}}
     ref.edit_json(model / "config.json", rope_parameters=both, layer_types=[FULL] * 3)
-    checked = cli("verify", *flags, "--precision", "bf16")
+    checked = cli("encode", "a fox", *flags)
     assert checked.code == 1 and "would give every layer the outer one, 10000" in checked.err

@@ -165,18 +165,21 @@ def test_load_refuses_a_cut_manifest(cli):
 
 
 @pytest.mark.parametrize("format", ["safetensors", "musubi"])
-def test_a_job_that_fits_after_pruning_prunes_first(cli, refused, computed, monkeypatch, format):
+def test_a_taking_overthat_fits_after_pruning_prunes_first(
+    cli, refused, computed, monkeypatch, format
+):
     images("old", **{f"old{n}": f"old {n}" for n in range(9)})
     images("in", a="a fox")
     cli(*job(format, "old"))
     old = files()
+    taking_over = (*job(format), "--overwrite")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
-    assert "--prune frees" in refused(*job(format))
-    listed = cli(*job(format), "--prune", "--dry-run").out
+    assert "the output needs" in refused(*taking_over)
+    listed = cli(*taking_over, "--prune", "--dry-run").out
     assert all(str(path) in listed for path in old) and files() == old
     left = []
     monkeypatch.setattr(os, "fsync", lambda _: computed[9:] and left.append(len(files())))
-    assert cli(*job(format), "--prune").code == 0 and left[0] == 0 and len(files()) == 1
+    assert cli(*taking_over, "--prune").code == 0 and left[0] == 0 and len(files()) == 1
 
 
 def test_a_killed_runs_partial_file_is_cleared_and_a_live_ones_is_not(cli, folder):

@@ -1,6 +1,7 @@
 import pytest
 
 from flux2_te.prompts.read import read_prompts
+from flux2_te.prompts.reading import Reading
 
 
 @pytest.fixture
@@ -17,6 +18,6 @@ def read(folder):
 
     def run(name, content, **options):
         write(folder / name, content)
-        return [(prompt.id, prompt.text) for prompt in read_prompts(name, **options)]
+        return [(prompt.id, prompt.text) for prompt in read_prompts(name, Reading(**options))]
 
     return run

@@ -83,20 +83,40 @@ def test_what_a_folder_holds(read, files, options, expected):
 
 
 @pytest.mark.parametrize(
-    ("files", "options", "expected", "unread"),
+    ("files", "kinds"),
     [
-        ({**BOTH, "metadata.csv": "text\nm"}, {}, "tags", "metadata.csv"),
-        ({**BOTH, "metadata.csv": "text\nm"}, {"column": "text"}, "m", "a.txt"),
-        ({"a.png": "", "classes.txt": "c", "metadata.csv": "text\nm"}, {}, "m", "classes.txt"),
-        ({"i/a.png": "", "c/a.png.txt": "c", "metadata.csv": "n\n1"}, {}, "c", "metadata.csv"),
-        ({"p.txt": "p", "old.tar": SHARD}, {}, "p", "old.tar"),
-        ({"0.tar": SHARD, "0.parquet": parquet(text=["q"])}, {}, "a", "0.parquet"),
+        ({**BOTH, "metadata.csv": "text\nm"}, {"captions": "tags", "metadata": "m"}),
+        (
+            {"i/a.png": "", "c/a.png.txt": "c", "metadata.csv": "text\nm"},
+            {"captions": "c", "metadata": "m"},
+        ),
+        ({"p.txt": "p", "old.tar": SHARD}, {"captions": "p", "tar": "a"}),
+        ({"0.tar": SHARD, "new.parquet": parquet(text=["q"])}, {"tar": "a", "parquet": "q"}),
     ],
-    ids=range(6),
+    ids=range(4),
 )
-def test_of_two_kinds_the_one_that_is_not_read_is_named(read, files, options, expected, unread):
-    with pytest.warns(Flux2TEWarning, match=f"{unread}: not read"):
-        assert [text for _, text in read("in", files, **options)] == [expected]
+def test_of_two_kinds_a_flag_must_choose(read, files, kinds):
+    with pytest.raises(Flux2TEError, match=" or ".join(f"--input-format {k}" for k in kinds)):
+        read("in", files)
+    for kind, expected in kinds.items():
+        assert [text for _, text in read("in", files, input_format=kind)] == [expected]
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "expected"),
+    [
+        ({**BOTH, "metadata.csv": "text\nm"}, {"column": "text"}, "m"),
+        ({**BOTH, "metadata.csv": "text\nm"}, {"caption_ext": "txt"}, "tags"),
+        ({"a.png": "", "classes.txt": "c", "metadata.csv": "text\nm"}, {}, "m"),
+        ({"0.tar": SHARD, "0.parquet": parquet(text=["q"])}, {}, "a"),
+        ({"notes.txt": "n", "d/a.png": "", "d/a.txt": "a"}, {}, "a"),
+        ({"README.txt": "n", "notice board.txt": "a"}, {}, "a"),
+        ({"license.png": "", "license.txt": "a"}, {}, "a"),
+    ],
+    ids=range(7),
+)
+def test_what_is_no_second_kind_and_no_caption(read, files, options, expected):
+    assert [text for _, text in read("in", files, **options)] == [expected]
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,12 @@ def test_parti_prompts_read_exactly(data):
         ("p.jsonl", json.dumps({"text": "[" * 500}), {}, [("0", "[" * 500)]),
         ("p.json", '["a", "b"]', {}, [("0", "a"), ("1", "b")]),
         ("p.json", '{"v": 1, "data": [{"file_name": "x", "caption": "a"}]}', {}, [("x", "a")]),
-        ("p.json", '{"x": "a", "y": {"caption": "b"}}', {}, [("x", "a"), ("y", "b")]),
+        (
+            "p.json",
+            '{"x": "a", "y": {"caption": "b"}}',
+            {"input_format": "json-ids"},
+            [("x", "a"), ("y", "b")],
+        ),
         ("p.json", '{"id": "x", "prompt": "a", "tags": ["t"]}', {}, [("x", "a")]),
     ],
 )
@@ -97,9 +102,7 @@ def test_tables(read, name, content, options, expected):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("p.csv", "Title\nid,text\na,b", "header is on line 2"),
         ("p.csv", "id,text\na,\nb,", "line 2 and 1 more: an empty cell"),
-        ("p.tsv", 'id\ttext\na\t"say ""hi"""', "if a spreadsheet added them"),
     ],
 )
 def test_doubtful_tables_draw_a_warning(read, name, content, message):
@@ -116,7 +119,7 @@ def test_doubtful_tables_draw_a_warning(read, name, content, message):
         ("p.csv", 'id,text\na,"open\nb,c', "line 2: a quoted cell"),
         ("p.csv", "id,text\na,b\na,c", "line 3: the id 'a' is also at p.csv, line 2"),
         ("p.csv", "id,text\n", "no prompts"),
-        ("p.tsv", 'text\tn\n"two\nlines"\t1', "line 2: a TSV cell cannot go on"),
+        ("p.tsv", 'text\tn\n"two\nlines"\t1', "line 2: a cell is in quotes"),
         (
             "p.jsonl",
             '{"text": null}\n{"text": 3}\n{"x": 1}\n{',
@@ -125,9 +128,9 @@ def test_doubtful_tables_draw_a_warning(read, name, content, message):
         ("p.jsonl", '{"id": null, "text": "a"}', "an id must be"),
         ("p.jsonl", '{"text": "\\ud800"}', "line 1 .* not valid Unicode"),
         ("p.json", '{"x": "a", "x": "b"}', "'x' stands twice"),
-        ("p.json", '{"text": "a"}\n{"text": "b"}', r"\.jsonl"),
-        ("p.json", '{"a.png": "a", "tags": ["x"]}', "key 'tags': the prompt is list"),
-        ("p.json", '{"cat": "a", "text": "b"}', "one record, or ids"),
+        ("p.json", '{"text": "a"}\n{"text": "b"}', "--input-format jsonl"),
+        ("p.json", '{"a.png": "a", "tags": ["x"]}', "several ways.*json-ids"),
+        ("p.json", '{"cat": "a", "text": "b"}', "--column text reads only that.*json-ids"),
         ("p.json", '"a"', "list or object"),
         ("p.parquet", "PAR1 but no more", "as Parquet"),
         ("p.txt", "\n \n", "no prompts"),
@@ -164,6 +167,7 @@ def test_sidecars(folder, symlinks):
         "bare.JPG": b"",
         "sub/b.webp": b"",
         "sub/b.TXT": b"",
+        "sub/c.jpg": b"",
         "sub/c.txt": "é".encode("utf-16"),
         "._a.txt": b"\0\5",
         ".cache/d.txt": b"hidden",

@@ -7,13 +7,12 @@ import json
 import logging
 import random
 import re
-import warnings
 import zipfile
 from functools import partial
 
 import pytest
 
-from flux2_te import Flux2TEError, Flux2TEWarning
+from flux2_te import Flux2TEError
 
 FOX, OWL = {"file_name": "a.png", "caption": "a fox"}, {"file_name": "b.png", "caption": "an owl"}
 COCO = {
@@ -45,7 +44,12 @@ def numbered(*texts):
         ("p.csv", "Report,2024\nname,caption\n1,a\n", {}, numbered("a")),
         ("p.csv", "prompt\nlogo,text\nfox,red\n", {}, numbered("logo,text", "fox,red")),
         ("p.txt", 'image,caption\n1.jpg,"a, b"\n', {"column": "caption"}, numbered("a, b")),
-        ("p.json", '{"caption": "a", "regions": [{"text": "STOP"}]}', {}, numbered("a")),
+        (
+            "p.json",
+            '{"caption": "a", "regions": [{"text": "STOP"}]}',
+            {"column": "caption"},
+            numbered("a"),
+        ),
         ("p.csv", "Title\nprompt\na, b\n", {}, numbered("a, b")),
         ("p.csv", "prompt\nlogo, text\nfox, red\n", {}, numbered("logo, text", "fox, red")),
         (
@@ -55,7 +59,7 @@ def numbered(*texts):
             [("1", "a, b"), ("2", "c")],
         ),
         ("p.csv", "a,1\nb,2\n", {"column": "#1"}, numbered("a", "b")),
-        ("p.csv", "0,1\nx,a\n", {"column": "1"}, numbered("a")),
+        ("p.csv", "0,1\nx,a\n", {"column": "1", "header_line": 1}, numbered("a")),
         ("p.csv", "By year, all\nid,2024\nx,a\n", {"column": "2024"}, [("x", "a")]),
         ("p.tsv", TOKENS, {"column": "2"}, numbered("A fox, red .", '"An" owl .')),
         (
@@ -67,7 +71,12 @@ def numbered(*texts):
         ("p.txt", TOKENS, {"column": "0"}, numbered(*TOKENS.splitlines())),
         ("p.txt", "\ta\t\nBMW, GIF8 and PK\x01\n", {}, numbered("a", "BMW, GIF8 and PK\x01")),
         ("p.json", json.dumps(COCO), {}, [("71", "fox 71"), ("72", "fox 72")]),
-        ("p.json", json.dumps({"caption": "Album", "images": [FOX]}), {}, [("a.png", "a fox")]),
+        (
+            "p.json",
+            json.dumps({"caption": "Album", "images": [FOX]}),
+            {"column": "images"},
+            [("a.png", "a fox")],
+        ),
         ("p.json", '{"name": "birds", "prompts": ["a", "b"]}', {}, numbered("a", "b")),
         ("p.json", '{"name": "birds", "mine": ["a"]}', {"column": "mine"}, numbered("a")),
         ("p.json", json.dumps({"a": [FOX], "b": [OWL]}), {"column": "b"}, [("b.png", "an owl")]),
@@ -75,9 +84,29 @@ def numbered(*texts):
         (
             "p.json",
             '{"job": "a baker", "pet": "a cat"}',
-            {},
+            {"input_format": "json-ids"},
             [("job", "a baker"), ("pet", "a cat")],
         ),
+        ("p.txt", "a\nb\tc\nd", {}, numbered("a", "b\tc", "d")),
+        (
+            "p.txt",
+            '{red|blue} fox\n[trigger] a\n["x"] marks it',
+            {},
+            numbered("{red|blue} fox", "[trigger] a", '["x"] marks it'),
+        ),
+        (
+            "p.txt",
+            '{"scene": "a"}\n{"scene": "b"}',
+            {},
+            numbered('{"scene": "a"}', '{"scene": "b"}'),
+        ),
+        ("p.txt", '"a"\n"b"', {"input_format": "lines"}, numbered('"a"', '"b"')),
+        ("p.yaml", "\ufeffa: b\r\nc: d\r\n", {"input_format": "whole"}, numbered("a: b\nc: d")),
+        ("p.csv", "a;b\nc;d", {"column": "2"}, numbered("b", "d")),
+        ("p.csv", "a;b\nc;d", {"column": "1", "delimiter": ","}, numbered("a;b", "c;d")),
+        ("p.csv", "a,b\nc,text\nd,e", {"header_line": 2}, numbered("e")),
+        ("p.json", json.dumps({"img_1": "a", "img_2": "b"}), {}, [("img_1", "a"), ("img_2", "b")]),
+        ("p.json", json.dumps({"x": FOX | {"id": "y"}}), {"id_column": ""}, [("x", "a fox")]),
         ("p.CSV.GZ", compress("id,text\r\nx,é".encode("utf-16")), {}, [("x", "é")]),
         ("p.json.gz", compress(b'["a"]'), {}, numbered("a")),
         ("p.gz", compress(b"a\n") + compress(b"b"), {}, numbered("a", "b")),
@@ -90,24 +119,21 @@ def test_what_is_read(read, name, content, options, expected):
 @pytest.mark.parametrize(
     ("name", "content", "options", "message"),
     [
-        ("p.tsv", 'id\tprompt\n1\t"a fox, red"', {}, "line 2: quotes in a TSV file"),
-        ("p.tsv", 'prompt\n"two\nlines"', {}, "line 2: quotes in a TSV file"),
-        ("p.tsv", 'prompt\tnote\na\t"two\nlines"', {}, "line 2: quotes in a TSV file"),
-        ("p.txt", "a\nb\tc\nd", {}, "line 2: a tab"),
-        ("p.csv", "a,1\nb,2", {"column": "1"}, "taken for a header.*'#1'"),
-        ("p.json", json.dumps({"caption": "Album", "images": [FOX]}), {}, "prompts in 'caption'"),
-        ("p.json", json.dumps({"data": [FOX], "more": OWL}), {}, "prompts in 'more'"),
-        ("p.json", json.dumps({"text": "a", "by": {"x": OWL}}), {}, "one record.* 'by'"),
-    ],
-)
-def test_what_is_left_out_or_doubtful_is_named(read, name, content, options, message):
-    with pytest.warns(Flux2TEWarning, match=message):
-        read(name, content, **options)
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "options", "message"),
-    [
+        ("p.tsv", 'id\tprompt\n1\t"a fox, red"', {}, "line 2: a cell is in quotes"),
+        ("p.tsv", 'prompt\n"two\nlines"', {}, "line 2: a cell is in quotes"),
+        ("p.tsv", 'prompt\tnote\na\t"two\nlines"', {}, "line 2: a cell is in quotes"),
+        ("p.csv", "a,1\nb,2", {"column": "1"}, "--header-line 1.*'#1'"),
+        ("p.csv", "a;b\nc;d", {"column": "1"}, "split at ',' or ';'.*--delimiter"),
+        ("p.csv", "a fox\ntext\na barn", {}, "--header-line 2"),
+        ("p.csv", "prompt\nmeme,caption\nfox,red", {}, "line 1 or line 2.*--header-line"),
+        ("p.txt", "prompt\na fox", {}, "header.*--column prompt"),
+        ("p.txt", '"a fox"\n"an owl"', {}, "in quotes.*--input-format lines"),
+        ("p.txt", '["a fox", "an owl"]', {}, "--input-format json"),
+        ("p.txt", 'a fox\n{"scene": "a",\n"mood": "b"}', {}, "line 2 begins JSON"),
+        ("p.json", json.dumps({"caption": "Album", "images": [FOX]}), {}, "--column images"),
+        ("p.json", json.dumps({"data": [FOX], "more": OWL}), {}, "--column data"),
+        ("p.json", json.dumps({"scene": "a shop", "texts": ["OPEN"]}), {}, "whole"),
+        ("p.json", json.dumps({"scene": "a shop", "text": "OPEN", "seed": 1}), {}, "whole"),
         ("p.csv", "image,about,type\na,b,photo\nc,d,text\ne,f,g", {}, "'image', 'about', 'type'"),
         ("p.csv", "image,type\n\na,text\n\nb,photo\n", {}, "found are 'image', 'type'"),
         ("p.csv", ",about,type\n0,a,text\n1,b,photo", {}, "found are '', 'about', 'type'"),
@@ -117,11 +143,11 @@ def test_what_is_left_out_or_doubtful_is_named(read, name, content, options, mes
         ("p.csv", "x,a\ny,b, c", {"column": "2"}, "line 2: 3 cells, where the first row has 2"),
         ("p.csv", "x;a, b\ny;c, d", {"column": "2"}, "could be split at ',' or ';'"),
         ("p.txt", TOKENS, {"column": "3"}, "columns from 1 to 2"),
-        ("p.txt", TOKENS, {}, "tabs in 2 of.*--column 2 --id-column 1.*--column 0"),
-        ("p.txt", "a", {"id_column": "1"}, "needs a table"),
-        ("p.txt", "image,caption\n1.jpg,a", {}, "header.*--column caption.*--column 0"),
-        ("p.txt", "a", {"caption_ext": "txt"}, "needs a folder or a .tar"),
-        ("p.json", json.dumps({"a": [FOX], "b": [OWL]}), {}, "prompts in 'a', 'b'.*--column"),
+        ("p.txt", TOKENS, {}, "tabs in 2 of.*--column 2 --id-column 1.*--input-format lines"),
+        ("p.txt", "a", {"id_column": "1"}, "--id-column does not apply"),
+        ("p.txt", "image,caption\n1.jpg,a", {}, "header.*--column caption.*--input-format lines"),
+        ("p.txt", "a", {"caption_ext": "txt"}, "--caption-ext does not apply"),
+        ("p.json", json.dumps({"a": [FOX], "b": [OWL]}), {}, "--column a reads.*--column b reads"),
         ("p.gz", b"plain", {}, "cannot read p.gz"),
         ("p.gz", compress(b"a\n" * 999)[:-9], {}, "cannot read p.gz"),
         pytest.param("p.json.gz", compress(b" " * 2**20) * 9000, {}, "200 times", id="bomb"),
@@ -229,13 +255,10 @@ def test_what_libraries_write_is_read_back_or_refused(read, seed):
     ]
     exact = 0
     for name, text, options in writers(rng, rows):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            try:
-                found = [prompt for _, prompt in read(name, text, **options)]
-            except Flux2TEError:
-                continue
-        exact += (right := found == [row["caption"] for row in rows])
-        told = " ".join(str(warning.message) for warning in caught)
-        assert right or "quotes in a TSV" in told or "rows are split" in told, (name, text)
+        try:
+            found = [prompt for _, prompt in read(name, text, **options)]
+        except Flux2TEError:
+            continue
+        assert found == [row["caption"] for row in rows], (name, text)
+        exact += 1
     assert exact >= 6  # the JSON ones, which nothing makes ambiguous

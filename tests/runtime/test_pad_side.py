@@ -29,26 +29,35 @@ def test_each_side_is_transformers_and_has_its_own_cache(dev, cli, folder):
         assert f"{encoded} encoded" in cli(*job, "--pad-side", side).err
         stored = flux2_te.load("out")[0]
         assert torch.equal(stored["attention_mask"], out.attention_mask[0].cpu())
-        assert (
-            cli("verify", next((folder / "out").glob("*.safetensors")), "--layers", "1,2").code == 0
-        )
+        file = next((folder / "out").glob("*.safetensors"))
+        assert cli("verify", file, "--layers", "1,2", "--model", dev).code == 0
 
 
+@pytest.mark.filterwarnings("error:.*pad:flux2_te.Flux2TEWarning")
 @pytest.mark.parametrize(
-    ("settings", "flags", "warning"),
+    ("settings", "flags", "side"),
     [
-        (None, (), "no tokenizer config says"),
-        ({}, (), "no tokenizer config says"),
-        ({"padding_side": "right"}, (), "tokenizer_config.json pads on the right"),
-        ({"padding_side": "left"}, (), None),
-        ({}, ("--pad-side", "left"), None),
+        (None, {}, "left"),
+        ({}, {}, "left"),
+        ({"padding_side": "right"}, {}, "right"),
+        ({"padding_side": "right"}, {"recipe": "dev"}, "right"),
+        ({"padding_side": "right"}, {"pad_side": "left"}, "left"),
     ],
 )
-def test_the_default_is_warned_of_unless_the_config_agrees(dev, cli, settings, flags, warning):
+def test_the_side_is_the_tokenizer_configs_and_else_the_left(dev, settings, flags, side):
     if settings is not None:
         (dev / "tokenizer_config.json").write_text(json.dumps(settings))
-    error = cli("encode", "a", "--model", dev, "--dry-run", *FLAGS, *flags).err
-    assert ("--pad-side" in error) == bool(warning) and (warning or "") in error
+    encoder = Encoder.load(dev, layers=(1, 2), max_length=200, precision="fp32", **flags)
+    file, model = dev / "tokenizer.json", ref.load_model(dev)
+    truth = mistral.diffusers_embeds(model, file, taps=(1, 2), length=200, side=side)
+    ref.assert_fp32_agrees(encoder.encode(mistral.PROMPTS), truth, 2)
+
+
+def test_a_config_that_pads_klein_on_the_left_is_an_error(cli, refused, own_qwen):
+    (own_qwen / "tokenizer_config.json").write_text('{"padding_side": "left"}')
+    job = ("encode", "a", "--model", own_qwen, "--dry-run")
+    assert "--pad-side right" in refused(*job)
+    assert cli(*job, "--pad-side", "right").code == 0
 
 
 def test_klein_has_one_side(refused):

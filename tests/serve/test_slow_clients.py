@@ -17,7 +17,7 @@ import torch
 from tests.serve.running import call, service, sigterm
 
 WIDE = ("--model", "tiny", "--layers", ",".join("0" * 64), "--dtype", "fp32")  # 8 MiB a reply
-HEAD = b"POST /predict HTTP/1.1\r\nHost: x\r\nX-Dtype: fp32\r\nContent-Length: %d\r\n\r\n"
+HEAD = b"POST /predict HTTP/1.1\r\nHost: localhost\r\nX-Dtype: fp32\r\nContent-Length: %d\r\n\r\n"
 
 
 def connect(stack, port, prompt=None, buffer=4096):

@@ -121,11 +121,11 @@ def test_musubi_with_one_load_and_a_caption_that_has_gone(cli, monkeypatch):
     }
     assert stored() == expected
     Path("reg/b.txt").unlink()
-    error = cli(*job).err
-    assert "0 written" in error and "b_f2k4b_te.safetensors. musubi goes on training" in error
-    assert "b_f2k4b_te" in cli(*job, "--prune", "--dry-run").out and stored() == expected
+    assert "b_f2k4b_te" in cli(*job, "--dry-run").out and stored() == expected
     del expected["reg/b_f2k4b_te.safetensors"]
-    assert cli(*job, "--prune").code == 0 and stored() == expected and loads == [1]
+    error = cli(*job).err
+    assert "0 written" in error and "b_f2k4b_te.safetensors, since musubi would go on" in error
+    assert stored() == expected and loads == [1]
 
 
 def test_ai_toolkit(cli):
@@ -194,7 +194,7 @@ def test_the_config_picks_the_model(refused, monkeypatch):
         ("m.toml", "", "", ("-o", "mc/"), "-o contradicts"),
         ("m.toml", "", "", ("--file", "dogs"), "--file contradicts"),
         ("m.toml", "", "", ("--caption-ext", "txt"), "--caption-ext contradicts"),
-        ("m.toml", "", "", ("--column", "x"), "--column contradicts"),
+        ("m.toml", "", "", ("--column", "x"), "--column does not apply"),
         ("a.yaml", "", "", ("--trigger", "ohwx"), "--trigger contradicts"),
         ("a.yaml", "", "", ("--arch", "dev"), "--arch contradicts"),
         ("m.toml", '"reg"', '"gone"', (), "datasets[1]: image_directory 'gone' does not exist"),

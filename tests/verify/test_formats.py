@@ -128,8 +128,7 @@ def test_the_checkpoints_own_template_and_padding_are_the_reference(cli, tmp_pat
     command = ("verify", "--model", model, *FLAGS)
     mistral.load_tokenizer(model / "tokenizer.json", "right").save_pretrained(model)
     ref.edit_json(model / "tokenizer_config.json", padding_side="right")
-    assert "pads on the right, so see --pad-side" in cli(*command).err
-    result = cli(*command, "--pad-side", "right")
+    result = cli(*command)
     assert result.code == 0 and "template: the checkpoint's" in result.out
     (model / "chat_template.jinja").write_text(mistral.TEMPLATE + " ")
     assert cli(*command, "--pad-side", "right").code == 1
