@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from flux2_te.errors import Flux2TEError
 from flux2_te.prompts.columns import add_with_id, column_number
 from flux2_te.prompts.header import TOP_LINES, Table, find_header, headed_table
-from flux2_te.prompts.lines import refuse_json
+from flux2_te.prompts.lines import refuse_fence, refuse_json
 from flux2_te.prompts.numbered import numbered_table
 from flux2_te.prompts.prompt import Collector
 from flux2_te.prompts.reading import Reading
@@ -108,6 +108,7 @@ def _add_row(row: list[str], where: str, table: Table, found: Collector) -> None
             "Quote a prompt that holds the delimiter, or name that column"
         )
     text = row[table.prompt_at]
+    refuse_fence(text, where)
     if not text:
         found.doubt(where, "an empty cell is read as the empty prompt")
     if table.id_at is None:

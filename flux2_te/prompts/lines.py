@@ -37,6 +37,11 @@ def refuse_json(line: str, where: str, columns: Columns) -> None:
         )
 
 
+def refuse_fence(text: str, where: str) -> None:
+    if (text.startswith("```") and text[3:].isalpha()) or text == "```":
+        raise Flux2TEError(f"{where} is a Markdown fence, and no prompt; delete that line")
+
+
 def _refuse_a_header(line: str, name: str) -> None:
     cells = [cell.strip(' "') for cell in re.split("[,;|\t]", line)]
     if names_prompts_surely(cells) and not line.startswith("{"):
@@ -57,6 +62,7 @@ def read_plain_lines(lines: Iterable[str], name: str, asked: bool, found: Collec
         where = f"{name}, line {number}"
         if not asked:
             refuse_json(text, where, Columns())
+            refuse_fence(text, where)
             if not count:
                 _refuse_a_header(text, name)
             tabbed += "\t" in text

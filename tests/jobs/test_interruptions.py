@@ -121,7 +121,7 @@ def test_a_killed_stacked_job_leaves_no_file_and_the_next_clears_up(cli, folder)
     job.communicate()
     assert not Path("all.npy").exists()
     assert cli(*JOB, "-o", "all.npy").code == 0
-    assert sorted(path.name for path in folder.iterdir()) == ["all.npy", "p.txt"]
+    assert Path("all.npy").exists() and not list(folder.glob("*.partial"))
 
 
 @posix

@@ -126,6 +126,8 @@ def test_what_is_read(read, name, content, options, expected):
         ("p.csv", "a;b\nc;d", {"column": "1"}, "split at ',' or ';'.*--delimiter"),
         ("p.csv", "a fox\ntext\na barn", {}, "--header-line 2"),
         ("p.csv", "prompt\nmeme,caption\nfox,red", {}, "line 1 or line 2.*--header-line"),
+        ("p.txt", "```text\na fox\n```", {}, "line 1 is a Markdown fence"),
+        ("p.csv", "```csv\nprompt\na fox\n```", {}, "line 4 is a Markdown fence"),
         ("p.txt", "prompt\na fox", {}, "header.*--column prompt"),
         ("p.txt", '"a fox"\n"an owl"', {}, "in quotes.*--input-format lines"),
         ("p.txt", '["a fox", "an owl"]', {}, "--input-format json"),

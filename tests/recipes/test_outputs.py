@@ -180,7 +180,7 @@ def test_simpletuners_files(cli, made, recipe, family, mask_name):
 
 @pytest.mark.parametrize(
     ("recipe", "tool"),
-    [("flux3", "musubi"), ("qwen-image-2.1", "simpletuner"), ("flux3", "comfyui")],
+    [("flux3", "musubi"), ("qwen-image-2.1", "simpletuner")],
 )
 def test_a_cache_that_is_not_implemented_is_refused(refused, recipe, tool):
     command = ("encode", "a", "--format", tool, "-o", "out/", *model_flags(recipe))

@@ -16,8 +16,10 @@ import torch
 from safetensors.torch import load
 
 from flux2_te import Encoder, Flux2TEError
+from flux2_te.config.options import Options
 from flux2_te.errors import NoRoom
 from flux2_te.serve.batcher import MAX_WAITING, Batcher, Busy
+from flux2_te.spec import resolve
 from flux2_te.tokenizer.tokens import Tokens
 from flux2_te.verify.accuracy import row_errors
 from tests import mistral
@@ -65,6 +67,14 @@ def test_diffusers_client_step_with_dev_and_no_key(tmp_path, monkeypatch):
     assert embeds.dtype == torch.bfloat16 and row_errors(embeds, truth).max() < 2**-8
 
 
+def test_a_batch_takes_few_prompts_where_each_has_a_large_result():
+    spec = resolve(Options("tiny-vl", recipe="flux3", layers=(0,) * 128, dtype="fp32"))
+    batcher = Batcher(spec, None, None)
+    batcher.spec = spec
+    batcher.submit([Tokens(str(n), [0] * 4000, 4000) for n in range(32)])  # 125 MiB each
+    assert len(batcher._take(32)) == 3
+
+
 def test_our_own_format_and_health(port, encoder, qwen):
     prompts = [f"fox {n}" for n in range(20)] + ["x" * 75]
     reply = call(port, {"prompt": prompts}, Accept="application/x-safetensors")
@@ -74,7 +84,7 @@ def test_our_own_format_and_health(port, encoder, qwen):
     )
     assert reply.headers["X-Token-Counts"].endswith(",31,100")
     health = json.loads(call(port, path="/health").body)
-    assert (health["ready"], health["model"], health["layers"]) == (True, str(qwen), [9, 18, 27])
+    assert (health["ready"], health["model"], health["layers"]) == (True, qwen.name, [9, 18, 27])
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def stored(request, cli, own_qwen):
         with safe_open("fox.safetensors", "pt") as file:
             embeds = spoil(file.get_tensor("prompt_embeds"), file.get_tensor("attention_mask"))
             save_file({"prompt_embeds": embeds}, "spoilt.safetensors", file.metadata())
-        return cli("verify", "spoilt.safetensors")
+        return cli("verify", "spoilt.safetensors", "--model", own_qwen)
 
     return verify
 
@@ -93,11 +93,15 @@ def test_devs_zeroed_pad_rows_are_caught(cli, tmp_path):
 
     model = mistral.save(tmp_path / "dev", head_dim=128, hidden_size=256, initializer_range=0.05)
     cli("encode", "a", "--model", model, "--precision", "bf16", "--max-length", 256)
-    assert cli("verify", "a.safetensors").code == 0
+    assert cli("verify", "a.safetensors", "--model", model).code == 0
     with safe_open("a.safetensors", "pt") as file:
         embeds = file.get_tensor("prompt_embeds") * file.get_tensor("attention_mask")[..., None]
         save_file({"prompt_embeds": embeds}, "b.safetensors", file.metadata())
-    assert failures(cli("verify", "b.safetensors")) == [("10", "pad"), ("20", "pad"), ("30", "pad")]
+    assert failures(cli("verify", "b.safetensors", "--model", model)) == [
+        ("10", "pad"),
+        ("20", "pad"),
+        ("30", "pad"),
+    ]
 
 
 def test_a_wrong_mask_is_caught(cli, refused):
@@ -119,3 +123,10 @@ def test_the_limit_leaves_room_for_kernels_that_round_as_transformers_does(cli, 
         flags = ("--model", "tiny", "--precision", "bf16", "--backend", "torch", "--max-length", 40)
         cli("encode", "a", *flags)
     assert cli("verify", "a.safetensors").code == 0
+
+
+@pytest.mark.parametrize("flag", [("--max-length", 41), ("--precision", "fp8")])
+def test_a_flag_that_a_file_settles_is_refused(cli, refused, flag):
+    cli("encode", "a", "--model", "tiny", "--max-length", 40, "--layers", 1)
+    assert "was made with" in refused("verify", "a.safetensors", "--layers", 1, *flag)
+    assert "described as it is" in refused("inspect", "a.safetensors", *flag)
