@@ -82,5 +82,6 @@ def assert_same_folder(ours, theirs, but=()):
     for name in set(names).difference(but):
         one, other = (Path(folder, name).read_bytes() for folder in (ours, theirs))
         if name == ".flux2-te-sums.jsonl":  # in the order of writing, which a retry repeats
-            one, other = set(one.splitlines()), set(other.splitlines())
+            # Each line ends with its file's modification time.
+            one, other = ({n.rsplit(b",", 1)[0] for n in x.splitlines()} for x in (one, other))
         assert one == other, name
