@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from flux2_te.checkpoint.layout import needed_shapes
-from flux2_te.checkpoint.synthetic import SHAPES, RandomTensor
-from flux2_te.checkpoint.vocabulary import read_tokenizer
+from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomTensor
+from flux2_te.checkpoint.tensor_names import needed_shapes
 from flux2_te.config.recipe_choice import choose_recipe
+from flux2_te.tokenizer.files import read_tokenizer
 from tests.quantized import gguf_blocks
 
 shape, kind, tokenizer, file = sys.argv[1:]

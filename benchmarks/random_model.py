@@ -7,8 +7,8 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from flux2_te.checkpoint.layout import needed_shapes
-from flux2_te.checkpoint.synthetic import SHAPES, RandomTensor
+from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomTensor
+from flux2_te.checkpoint.tensor_names import needed_shapes
 
 config, folder = SHAPES[sys.argv[1]], Path(sys.argv[3])
 shutil.copytree(sys.argv[2], folder, copy_function=shutil.copyfile, dirs_exist_ok=True)

@@ -9,7 +9,7 @@ import time
 
 import torch
 
-from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
+from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options, parse_size
 from flux2_te.prompts.read import read_prompts
 from flux2_te.runtime.pipeline import Pipeline

@@ -16,7 +16,7 @@ from torch.autograd import DeviceType
 
 from flux2_te import Encoder
 from flux2_te.bench.prompts import unseen
-from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
+from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import RECIPES
 from flux2_te.prompts.read import read_prompts

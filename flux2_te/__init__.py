@@ -9,9 +9,9 @@ from flux2_te.version import VERSION as __version__
 
 TYPE_CHECKING = False  # type checkers know this name, and `typing` is slow to import
 if TYPE_CHECKING:
-    from flux2_te.batches import BatchEncoder
     from flux2_te.encoder import Embeddings, Encoder
     from flux2_te.errors import Flux2TEError, Flux2TEWarning
+    from flux2_te.hosts.ray_data import BatchEncoder
     from flux2_te.outputs.dataset import load
 
 __all__ = [
@@ -24,7 +24,7 @@ __all__ = [
     "load",
 ]
 _MODULES = {
-    "BatchEncoder": "batches",
+    "BatchEncoder": "hosts.ray_data",
     "Embeddings": "encoder",
     "Encoder": "encoder",
     "Flux2TEError": "errors",

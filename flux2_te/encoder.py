@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from flux2_te.config.options import Options
 from flux2_te.errors import Flux2TEError
-from flux2_te.runtime.holder import Holder
-from flux2_te.runtime.start import start
+from flux2_te.runtime.holder import EngineHolder
 from flux2_te.spec import resolve
 from flux2_te.tokenizer.tokens import check_prompt
 
@@ -29,29 +28,16 @@ class Embeddings:
     prompt_embeds: torch.Tensor  # [prompts, length, layers * hidden]
     attention_mask: torch.Tensor  # int64 [prompts, length]; 1 for text rows
     text_ids: torch.Tensor  # int64 [prompts, length, 4]; zeros, then the row number
-
-    @property
-    def row_counts(self) -> tuple[int, ...]:
-        """Of each prompt. Any rows after those are zeros."""
-        return (self.attention_mask.shape[1],) * len(self.attention_mask)
-
-
-@dataclass(frozen=True)
-class _Varying(Embeddings):
-    """A class of its own, so that FLUX.2's results have those three fields and no other."""
-
-    counts: tuple[int, ...]
-
-    @property
-    def row_counts(self) -> tuple[int, ...]:
-        return self.counts
+    row_counts: tuple[int, ...]  # of each prompt; any rows after those are zeros
 
 
 class Encoder:
     """A loaded text encoder. Make one with `Encoder.load`."""
 
-    def __init__(self, source: Engine | Holder) -> None:
-        self._holder = source if isinstance(source, Holder) else Holder(source.spec, source)
+    def __init__(self, source: Engine | EngineHolder) -> None:
+        self._holder = (
+            source if isinstance(source, EngineHolder) else EngineHolder(source.spec, source)
+        )
 
     @property
     def _engine(self) -> Engine:
@@ -79,21 +65,20 @@ class Encoder:
         Without `dtype`, results are fp32 if the precision is, and bf16 otherwise.
         """
         options = Options.parse(
-            model=None if model is None else os.fspath(model),
-            tokenizer=None if tokenizer is None else os.fspath(tokenizer),
+            model=model,
+            tokenizer=tokenizer,
             recipe=recipe,
             layers=layers,
             max_length=max_length,
             batch_size=batch_size,
-            device=str(device),
+            device=device,
             backend=backend,
             precision=precision,
             dtype=dtype,
             max_memory=max_memory,
             pad_side=pad_side,
         )
-        spec = resolve(options)
-        return cls(Holder(spec) if spec.service else start(spec))
+        return cls(EngineHolder.started(resolve(options)))
 
     @property
     def device(self) -> torch.device:
@@ -105,9 +90,7 @@ class Encoder:
         counts, tensors = self._holder.encode(texts)
         spec, (embeds, mask, text_ids) = self._holder.spec, tensors
         spec.tokenize.warn_of_cuts(zip(texts, counts, strict=True), "prompt")
-        if spec.recipe.varies:
-            return _Varying(embeds, mask, text_ids, tuple(spec.row_counts(counts)))
-        return Embeddings(embeds, mask, text_ids)
+        return Embeddings(embeds, mask, text_ids, tuple(spec.row_counts(counts)))
 
     def attach(self, pipe: Pipe) -> Pipe:
         """Serve as the text encoder of a diffusers pipeline, which is returned."""

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 
@@ -57,8 +57,9 @@ def cause_of(error: OSError) -> str:
             f"{cause}. Windows lets no one change a file that a program has open, such as a "
             "trainer or ComfyUI: close it, or check the file's permissions"
         )
-    missing = error.errno in (errno.ENOENT, errno.EINVAL)
-    return cause + too_long(error.filename, error.filename2) * missing
+    if error.errno in (errno.ENOENT, errno.EINVAL):
+        return cause + too_long(error.filename, error.filename2)
+    return cause
 
 
 @contextmanager
@@ -69,11 +70,22 @@ def naming_read_errors() -> Iterator[None]:
         raise Flux2TEError(f"cannot read {error.filename}: {cause_of(error)}") from None
 
 
+def refuse_lfs_pointer(path: object, first_bytes: bytes) -> None:
+    if first_bytes.startswith(b"version https://git-lfs"):
+        raise Flux2TEError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
 def need_extra(what: str, extra: str, *modules: str) -> None:
     if missing := [name for name in modules if find_spec(name) is None]:
         raise Flux2TEError(
             f'{what} needs {" and ".join(missing)}: in a clone, pip install ".[{extra}]"'
         )
+
+
+def shortened(items: Sequence[object], most: int) -> str:
+    """The first `most` items with commas between them, and an ellipsis if there are more."""
+    shown = ", ".join(map(str, items[:most]))
+    return f"{shown}, ..." if items[most:] else shown
 
 
 def printable(message: str) -> str:

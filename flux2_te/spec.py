@@ -16,28 +16,28 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flux2_te.cached import cached_property
+from flux2_te.cached_property import cached_property
 from flux2_te.checkpoint.base import Checkpoint, ServedCheckpoint
-from flux2_te.checkpoint.decoded import packed_sizes, sixteen_bit_type
-from flux2_te.checkpoint.files import FileCheckpoint
-from flux2_te.checkpoint.gguf_file import GgufFile
+from flux2_te.checkpoint.containers.folder import FolderCheckpoint
+from flux2_te.checkpoint.containers.gguf_file import GgufFile
+from flux2_te.checkpoint.containers.safetensors_file import SafetensorsFile
+from flux2_te.checkpoint.containers.synthetic import BUILT_IN, RandomCheckpoint
 from flux2_te.checkpoint.identity import WeightFiles
 from flux2_te.checkpoint.json_object import read_json_object
-from flux2_te.checkpoint.layout import FINAL_NORM
-from flux2_te.checkpoint.single import SingleFile
-from flux2_te.checkpoint.sources import OTHER_PRESETS, PRESETS, open_source
-from flux2_te.checkpoint.synthetic import BUILT_IN, RandomCheckpoint
+from flux2_te.checkpoint.quant.base import packed_sizes, sixteen_bit_type
+from flux2_te.checkpoint.sources import open_source
+from flux2_te.checkpoint.tensor_names import FINAL_NORM
 from flux2_te.checkpoint.tensors import Stored
-from flux2_te.checkpoint.vocabulary import read_tokenizer
 from flux2_te.client.protocol import MAX_PROMPTS
 from flux2_te.client.service import ServedTokenizer, Service
 from flux2_te.config.layouts import Layout
 from flux2_te.config.options import Options, is_url, join_taps, parse_layers, user_path
 from flux2_te.config.recipe_choice import Clue, check_trunk, choose_recipe, padded_on
-from flux2_te.config.recipes import RECIPES, Recipe
+from flux2_te.config.recipes import PRESETS, RECIPES, Recipe
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, naming_read_errors, warn
 from flux2_te.planning.plan import Machine, Plan, make_plan
+from flux2_te.tokenizer.files import read_tokenizer
 from flux2_te.tokenizer.tokens import PromptTokenizer
 
 
@@ -146,10 +146,10 @@ def open_checkpoint(model: str) -> Checkpoint:
         return RandomCheckpoint(model, BUILT_IN[model])
     path = user_path(model).absolute()  # not resolved: the hub's cache links names to blobs
     if model in PRESETS or not path.is_file():
-        return FileCheckpoint(open_source(model))
+        return FolderCheckpoint(open_source(model))
     if path.suffix.lower() in (".bin", ".pt", ".pth", ".ckpt", ".pkl"):
         raise Flux2TEError(f"{path} is a pickle, which is never loaded; use .safetensors or .gguf")
-    return GgufFile(path) if path.suffix.lower() == ".gguf" else SingleFile(path)
+    return GgufFile(path) if path.suffix.lower() == ".gguf" else SafetensorsFile(path)
 
 
 def recipe_name(options: Options) -> str:
@@ -164,8 +164,8 @@ def recipe_name(options: Options) -> str:
 
 def _own_recipe(options: Options, checkpoint: Checkpoint) -> Recipe:
     clue = checkpoint.clue()
-    if clue is None and (preset := options.model_name) in OTHER_PRESETS:  # a folder of that name
-        clue = Clue(OTHER_PRESETS[preset], f"the model is {preset}")
+    if clue is None and (preset := options.model_name) in PRESETS:  # a folder of that name
+        clue = Clue(PRESETS[preset], f"the model is {preset}")
     return choose_recipe(checkpoint.config.family, clue)
 
 
@@ -180,13 +180,14 @@ def _served(options: Options) -> Spec:
     return Spec(options, checkpoint, service.recipe, ServedTokenizer(service), {}, service)
 
 
-def _local(options: Options, checkpoint: Checkpoint, ahead: Callable[[], object]) -> Spec:
+def _local(options: Options, checkpoint: Checkpoint, ahead: Callable[[], object] | None) -> Spec:
     recipe = settle_recipe(options, checkpoint)
     if options.tokenizer is None:
         found = checkpoint.tokenizer(recipe)
     else:
         found = read_tokenizer(user_path(options.tokenizer))
-    ahead()
+    if ahead:
+        ahead()
     definition, origin = found
     if options.pad_side is None:
         recipe = _padded_as_configured(recipe, checkpoint, origin)
@@ -239,7 +240,7 @@ def resolve(
     options: Options,
     checkpoint: Checkpoint | None = None,
     local: bool = False,
-    ahead: Callable[[], object] = int,
+    ahead: Callable[[], object] | None = None,
 ) -> Spec:
     """With `local`, a service's URL is refused. `ahead` is called before a tokenizer loads."""
     with naming_read_errors():

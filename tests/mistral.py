@@ -5,7 +5,7 @@ from importlib.resources import files
 
 import pytest
 
-from flux2_te.checkpoint.synthetic import byte_tokenizer
+from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
 from flux2_te.config.recipes import DEV
 from flux2_te.verify.transformers_reference import without_cudnn
 from tests import references as ref

@@ -24,9 +24,9 @@ def gguf_blocks(kind, rows, width, seed=0):
 
 def stored(kind, rows, width, path, head=0):
     """One matrix as a checkpoint gives it."""
-    from flux2_te.checkpoint.decoded import BlockScaledFp8, Nvfp4, TensorScaledFp8
-    from flux2_te.checkpoint.gguf_file import GgufTensor
-    from flux2_te.checkpoint.shard import read_shard_and_metadata
+    from flux2_te.checkpoint.containers.gguf_file import GgufTensor
+    from flux2_te.checkpoint.containers.safetensors_header import read_shard_and_metadata
+    from flux2_te.checkpoint.quant.base import BlockScaledFp8, Nvfp4, TensorScaledFp8
 
     def parts(*tensors):
         save_file({str(n): tensor for n, tensor in enumerate(tensors)}, path)

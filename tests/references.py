@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from flux2_te.checkpoint.synthetic import byte_tokenizer
+from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
 from flux2_te.verify.accuracy import group_errors
 from flux2_te.verify.transformers_reference import qwen_fp8_linear
 

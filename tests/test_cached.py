@@ -8,8 +8,8 @@ from flux2_te.model.rows import Rows, Span
 
 def test_a_value_is_computed_once_for_each_object():
     first, second = (Rows.on("cpu", [Span(0, count, count)]) for count in (2, 3))
-    assert first.sights is first.sights
-    assert [rows.sights[0][0].tolist() for rows in (first, second)] == [[0, 1], [0, 1, 2]]
+    assert first.span_keys is first.span_keys
+    assert [rows.span_keys[0][0].tolist() for rows in (first, second)] == [[0, 1], [0, 1, 2]]
 
 
 def test_a_thread_that_stops_midway_holds_up_no_other_object():
@@ -23,8 +23,8 @@ def test_a_thread_that_stops_midway_holds_up_no_other_object():
 
     with ThreadPoolExecutor(2) as pool:
         try:
-            pool.submit(lambda: Rows(stopping(), torch.zeros(1), 1).sights)
+            pool.submit(lambda: Rows(stopping(), torch.zeros(1), 1).span_keys)
             assert entered.wait(20)
-            assert pool.submit(lambda: Rows.on("cpu", [Span(0, 1, 1)]).sights).result(20)
+            assert pool.submit(lambda: Rows.on("cpu", [Span(0, 1, 1)]).span_keys).result(20)
         finally:
             go_on.set()

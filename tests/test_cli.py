@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -200,7 +201,7 @@ def test_the_command_reference_is_current(cli, monkeypatch):
     from flux2_te.commands.app import app
 
     monkeypatch.setenv("COLUMNS", "80")
-    page = "# Commands\n\nGenerated from `--help`.\n"
+    page = "# Commands\n\nThis page is made from each command's `--help`.\n"
     for command in app.registered_commands:
         name = command.callback.__name__.replace("_", "-")
         page += f"\n## {name}\n\n```text\n{cli(name, '--help').out}```\n"
@@ -209,6 +210,18 @@ def test_the_command_reference_is_current(cli, monkeypatch):
         path.write_text(page)
 
     def options(text):  # typer's releases differ in wrapping, and in how they show arguments
-        return ["".join(part.split("```")[0].split()) for part in text.split("Options:")[1:]]
+        return [
+            "".join(part.split("```")[0].split())
+            for part in re.split(r"(?m)^(?!Arguments)[A-Z][a-z ]+:$", text)[1:]
+        ]
 
     assert options(path.read_text()) == options(page) != []
+
+
+def test_help_cuts_no_summary_and_groups_every_flag_of_encode(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert "...\n" not in cli("--help").out.partition("Commands:")[2]
+    assert re.findall(r"--[a-z-]+", cli("encode", "--help").out.split("Other:")[1])[:2] == [
+        "--help",
+        "--file",
+    ]

@@ -30,7 +30,7 @@ from flux2_te.cli import run
 run()
 """
 IN_A_FINALIZER = """
-import signal, time, flux2_te.cli, flux2_te.jobs.survey as survey
+import signal, time, flux2_te.cli, flux2_te.jobs.preflight as preflight
 class Litter:
     def __del__(self):
         signal.raise_signal(signal.SIGTERM)
@@ -38,7 +38,7 @@ def approve(_):
     Litter()
     time.sleep(20)
     print("it went on")
-survey.Survey.approve = approve
+preflight.Preflight.approve = approve
 flux2_te.cli.run()
 """
 

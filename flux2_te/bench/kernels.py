@@ -12,6 +12,7 @@ from flux2_te.bench.timing import Work, graphed, race
 from flux2_te.model.fp8 import FP8
 from flux2_te.model.weights import DTYPES, Layer
 from flux2_te.planning.plan import Plan
+from flux2_te.torch_private import scaled_mm
 from flux2_te.verify.accuracy import row_errors
 
 # The worst row's error against the torch equivalent. bf16 rounds to 2^-9 a few times; in FP8 a
@@ -48,7 +49,7 @@ def measure_ceilings(device: torch.device, precision: str) -> Ceilings:
     if precision == "fp8" and cuda:
         one = source.new_ones(())
         product = partial(
-            torch._scaled_mm, a.to(FP8), b.to(FP8).T, one, one, None, None, torch.bfloat16, True
+            scaled_mm, a.to(FP8), b.to(FP8).T, one, one, None, None, torch.bfloat16, True
         )
     # In a graph copy_ would go to the copy engine, which is slower than a kernel.
     works: dict[str, Work] = {

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from flux2_te.bench.other_peers import OTHER_PEERS
 from flux2_te.bench.timing import graphed
-from flux2_te.checkpoint.layout import needed_shapes
-from flux2_te.checkpoint.synthetic import RandomTensor
+from flux2_te.checkpoint.containers.synthetic import RandomTensor
+from flux2_te.checkpoint.tensor_names import needed_shapes
 from flux2_te.config.recipes import DEV
+from flux2_te.errors import Flux2TEError
 from flux2_te.spec import Spec
 
 Encode = Callable[[Sequence[str]], Tensor]
@@ -63,7 +64,9 @@ def transformers_tokenizer(spec: Spec) -> Any:
 def diffusers_peer(spec: Spec, model: Any, tokenizer: Any) -> Encode:
     from diffusers import Flux2KleinPipeline, Flux2Pipeline
 
-    if spec.recipe.trunk:
+    if not spec.recipe.is_flux2:
+        if spec.recipe.name not in OTHER_PEERS:
+            raise Flux2TEError(f"--peers is not implemented for {spec.recipe.name}")
         return partial(OTHER_PEERS[spec.recipe.name], spec, model, tokenizer)
     embed = Flux2KleinPipeline._get_qwen3_prompt_embeds
     if spec.recipe.family == DEV.family:

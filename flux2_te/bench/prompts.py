@@ -15,7 +15,7 @@ from flux2_te.bench.timing import Work, graphed, race
 from flux2_te.encoder import Encoder
 from flux2_te.model.weights import DTYPES
 from flux2_te.runtime.engine import Engine
-from flux2_te.runtime.loading import blank_layer, fill_layer
+from flux2_te.runtime.weights.loading import blank_layer, fill_layer
 from flux2_te.verify.accuracy import row_errors
 
 MATMULS, WEIGHT_READ = "bare matmuls", "weight read"

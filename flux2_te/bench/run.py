@@ -16,7 +16,7 @@ from flux2_te.bench.kernels import Ceilings, KernelRow, measure_ceilings, measur
 from flux2_te.bench.library import LibraryRow, measure_part, parts
 from flux2_te.bench.prompts import PromptRow, measure_prompts
 from flux2_te.checkpoint.base import public_name
-from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
+from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import RECIPES
 from flux2_te.errors import Flux2TEError, log
@@ -71,7 +71,8 @@ def run_benchmark(
             log.info("no CUDA GPU in use: timing the torch backend on the small shape tiny")
         recipe = RECIPES[options.recipe or "klein"]
         small = "tiny-vl" if recipe.family == "qwen3_vl" else "tiny"
-        shape = shape or (recipe.trunk or "klein-4b" if machine.gpu else small)
+        large = recipe.trunk if recipe.trunk in SHAPES else "klein-4b"
+        shape = shape or (large if machine.gpu else small)
         # A large table is needed only to fit a real tokenizer.
         table = "tiny" if not options.tokenizer else "klein-4b" if "tiny" in shape else shape
         config = replace(SHAPES[shape], vocabulary=SHAPES[table].vocabulary)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from flux2_te.checkpoint.shard import read_shard
+from flux2_te.checkpoint.containers.safetensors_header import read_shard
 from flux2_te.checkpoint.tensors import FileTensor, Stamp, Stored, Table
 from flux2_te.errors import Flux2TEError, log
 
@@ -83,8 +83,10 @@ def _check_plain(path: Path, settings: dict[str, Any]) -> None:
     if (kind := settings.get("peft_type")) != "LORA":
         raise _refusal(path, f"is {kind}")
     unusual = [key for key, value in settings.items() if value and _VARIANTS.fullmatch(key)]
-    unusual += ["bias"] * (settings.get("bias", "none") != "none")
-    unusual += ["init_lora_weights"] * (settings.get("init_lora_weights") not in _PLAIN_STARTS)
+    if settings.get("bias", "none") != "none":
+        unusual.append("bias")
+    if settings.get("init_lora_weights") not in _PLAIN_STARTS:
+        unusual.append("init_lora_weights")
     if unusual := [key for key in unusual if key not in ("eva_config", "runtime_config")]:
         raise _refusal(path, f"has {unusual[0]} set to {settings[unusual[0]]!r}")
 

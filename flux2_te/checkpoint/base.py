@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Protocol
 
-from flux2_te.checkpoint.sources import OTHER_PRESETS, PRESETS
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.config.recipe_choice import Clue
-from flux2_te.config.recipes import Recipe
+from flux2_te.config.recipes import PRESETS, Recipe
 from flux2_te.config.shapes import Config
 
 
@@ -14,7 +13,7 @@ def public_name(name: str) -> str:
     """A model's name for others to see: a hub id as it is, and only the last part of a path."""
     if Path(name).is_absolute():
         name = Path(name).name
-        if name in PRESETS or name in OTHER_PRESETS or name.startswith("tiny"):
+        if name in PRESETS or name.startswith("tiny"):
             name = f"./{name}"
     return name.encode(errors="replace").decode()
 

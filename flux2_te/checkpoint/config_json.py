@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from flux2_te.checkpoint.quant.known import FORMATS, READ
 from flux2_te.config.shapes import QWENS, Config
 from flux2_te.errors import Flux2TEError
 
@@ -82,13 +83,9 @@ def _refuse_unimplemented(raw: dict[str, Any]) -> None:
             f"the types read are {', '.join(FAMILIES)}"
         )
     quantization = _section(raw, "quantization_config") or _section(raw, "quantization")
-    method, blocks = quantization.get("quant_method"), quantization.get("weight_block_size")
-    four_bits = method in ("bitsandbytes", None) and quantization.get("load_in_4bit")
-    if quantization and not four_bits and (method, blocks) != ("fp8", [128, 128]):
-        raise ValueError(
-            f"checkpoints quantised with {method or quantization} are not implemented; the kinds "
-            "of quantization_config that are read are fp8 in blocks of 128 x 128, and load_in_4bit"
-        )
+    if quantization and not any(format.is_configured(quantization) for format in FORMATS):
+        method = quantization.get("quant_method") or quantization
+        raise ValueError(f"checkpoints quantised with {method} are not implemented; {READ}")
     ropes = {key: _section(raw, key) for key in ("rope_scaling", "rope_parameters")}
     if _nested(ropes["rope_scaling"]):
         raise ValueError("rope scaling is not implemented (rope_scaling has layer types)")

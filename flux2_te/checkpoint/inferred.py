@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection
 
 from flux2_te.checkpoint.config_json import parse_config
-from flux2_te.checkpoint.layout import EMBEDDING
+from flux2_te.checkpoint.tensor_names import EMBEDDING
 from flux2_te.config.shapes import TRUNKS, Config
 from flux2_te.errors import Flux2TEError, warn
 

@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from flux2_te.checkpoint.shard import refuse_lfs_pointer
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, refuse_lfs_pointer
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -5,19 +5,10 @@ from typing import Protocol
 
 from flux2_te.checkpoint.hub import Hub, is_hub_id
 from flux2_te.config.options import user_path
+from flux2_te.config.recipes import PRESETS
 from flux2_te.errors import Flux2TEError
 
-PRESETS = {
-    "klein-4b": "black-forest-labs/FLUX.2-klein-4B",
-    "klein-9b": "black-forest-labs/FLUX.2-klein-9B",
-    "dev": "black-forest-labs/FLUX.2-dev",
-}
-OTHER_PRESETS = {  # each is its recipe's name too. A folder of that name goes first.
-    "z-image": "Tongyi-MAI/Z-Image-Turbo",
-    "flux3": "black-forest-labs/flux-3-image-klein",
-    "krea-2": "krea/Krea-2-Raw",
-    "qwen-image-2.1": "Qwen/Qwen-Image-2.1",
-}
+WEIGHT_LISTS = ("model.safetensors", "model.safetensors.index.json")  # in transformers' order
 
 
 class Source(Protocol):
@@ -44,14 +35,15 @@ class Folder:
 
 
 def open_source(model: str) -> Source:
-    if model in PRESETS:
-        return Hub(PRESETS[model])
+    """The folder of that name, or else the hub's. Only a folder with a model hides a preset."""
     path = user_path(model)
     if model and path.is_dir():
-        return Folder(path)
-    if model in OTHER_PRESETS or is_hub_id(model):
-        return Hub(OTHER_PRESETS.get(model, model))
+        folder = Folder(path)
+        if model not in PRESETS or folder.find("text_encoder/config.json", *WEIGHT_LISTS):
+            return folder
+    if model in PRESETS or is_hub_id(model):
+        return Hub(PRESETS.get(model, model))
     raise Flux2TEError(
         f"--model {model!r} is not a file, a folder, a hub id (owner/name), "
-        f"or one of {', '.join(PRESETS | OTHER_PRESETS)} and tiny"
+        f"or one of {', '.join(PRESETS)} and tiny"
     )

@@ -21,7 +21,7 @@ ANSWER_SECONDS = 20.0  # for a connection, for /health, and for the next byte of
 _LONGEST_JSON = 2**20
 _ADVICE = {
     401: "set FLUX2_TE_API_KEY to its key",
-    404: "it is not flux2-te's, or is an earlier release that needs upgrading",
+    404: "it is not flux2-te's",
     412: "run the command again, or load the encoder again, to use the new one",
 }
 
@@ -65,7 +65,7 @@ class Connection:
         try:
             with closing(self._connection()) as link:
                 link.request("GET", f"{self._root}/health")
-                return read_json(link.getresponse()).get("batches")
+                return json_reply(link.getresponse()).get("batches")
         except TimeoutError:
             raise
         except (OSError, http.client.HTTPException, ValueError, AttributeError):
@@ -105,7 +105,7 @@ class Connection:
                         return
                     cause = _cause(reply)
                 if reply.status != 503 or time.monotonic() + pause > deadline:
-                    waited = f"gave up after {PATIENCE_SECONDS} s" * (reply.status == 503)
+                    waited = f"gave up after {PATIENCE_SECONDS} s" if reply.status == 503 else ""
                     advice = _ADVICE.get(reply.status, waited)
                     what = f"the service at {self.url} answered {reply.status}: {cause}"
                     raise Flux2TEError("; ".join(filter(None, (what, advice))))
@@ -120,12 +120,12 @@ class Connection:
             raise Flux2TEError(f"{self.url} does not answer as flux2-te does ({error})") from None
 
 
-def read_json(reply: Any, size: int = _LONGEST_JSON) -> Any:
+def json_reply(reply: Any, size: int = _LONGEST_JSON) -> Any:
     return json.loads(reply.read(size))
 
 
 def _cause(reply: Any) -> str:
     try:
-        return str(read_json(reply)["detail"])[:300]
+        return str(json_reply(reply)["detail"])[:300]
     except (ValueError, LookupError, TypeError):
         return str(reply.reason)

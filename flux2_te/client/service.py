@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from flux2_te.client import protocol
-from flux2_te.client.connection import Connection, read_json
+from flux2_te.client.connection import Connection, json_reply
 from flux2_te.config.options import DTYPE_BYTES, Options, join_taps
 from flux2_te.config.recipes import RECIPES
 from flux2_te.config.shapes import Config
@@ -71,12 +71,12 @@ class Service:
         self._link = Connection(url)
         self.url, self.prompts_a_request = self._link.url, _PROMPTS_A_REQUEST
         with self._link.ask("/model") as reply:
-            about = read_json(reply)
+            about = json_reply(reply)
             if about["protocol"] != protocol.VERSION or about["recipe"] not in RECIPES:
                 raise Flux2TEError(f"{self.url} runs a later flux2-te; upgrade to use it")
             self.tag, self.name, self.notice = str(about["tag"]), about["model"], about["warning"]
-            self.config = Config(**{key: _tuples(v) for key, v in about["config"].items()})
-            self.taps, dropped = tuple(about["layers"]), int(about.get("dropped_tokens", 0))
+            self.config = Config(*(_tuples(about["config"][each.name]) for each in fields(Config)))
+            self.taps, dropped = tuple(about["layers"]), int(about["dropped_tokens"])
             self.recipe = replace(RECIPES[about["recipe"]], taps=self.taps, dropped=dropped)
             self.length, self.precision = int(about["max_length"]), about["precision"]
             self.fingerprint, self.weights_sha256 = about["fingerprint"], about["weights_sha256"]
@@ -115,7 +115,7 @@ class Service:
         counts: list[int] = []
         for some in _split(texts, protocol.MAX_COUNTED):
             with self._link.ask("/tokenize", {"prompt": some}, If_Match=self.tag) as reply:
-                counts += (int(n) for _, n in zip(some, read_json(reply)["counts"], strict=True))
+                counts += (int(n) for _, n in zip(some, json_reply(reply)["counts"], strict=True))
         return counts
 
     def _fetch(self, link: Connection, texts: list[str], dtype: str) -> list[memoryview]:
@@ -127,7 +127,7 @@ class Service:
             size = int.from_bytes(reply.read(8), "little")
             if reply.getheader("Content-Type") != protocol.SAFETENSORS or size > 2**24:
                 raise ValueError("the reply is not safetensors")
-            header = read_json(reply, size)
+            header = json_reply(reply, size)
             found, about = header["prompt_embeds"], header["__metadata__"]
             counts = self.recipe.row_counts(json.loads(about["token_counts"]), self.limit)
             shape, row_bytes = [max(counts), width], width * DTYPE_BYTES[dtype]
@@ -163,7 +163,7 @@ class Service:
         dtype: str,
         texts: Sequence[str],
         write: Callable[[int, memoryview], None],
-        advance: Callable[[int], object] = int,
+        advance: Callable[[int], object] = lambda count: None,
     ) -> None:
         """As `Pipeline.encode`."""
         places, running, link = places_of(texts), deque[Future[int]](), Connection(self.url)

@@ -8,12 +8,12 @@ from typing import Any, NoReturn
 
 import torch
 
-from flux2_te.checkpoint.layout import needed_shapes
+from flux2_te.checkpoint.tensor_names import needed_shapes
 from flux2_te.config.options import LONGEST_LENGTH
 from flux2_te.config.recipes import MAX_LENGTH
 from flux2_te.errors import Flux2TEError
 from flux2_te.hosts.recent import Recent
-from flux2_te.runtime.holder import Holder
+from flux2_te.runtime.holder import EngineHolder
 from flux2_te.tokenizer.tokens import check_prompt
 
 _INSTEAD = "Connect it to CLIP Text Encode or Load LoRA, or use ComfyUI's Load CLIP for this"
@@ -29,7 +29,7 @@ _UNSUPPORTED = {
     # It takes the first for a whole template, and keeps two rows more of one after a line break.
     "krea-2": _QWENS + r"|^<\|im_start\|>|^\s*[\r\n]",
 }
-_in_use: "weakref.WeakValueDictionary[str, Holder]" = weakref.WeakValueDictionary()
+_in_use: "weakref.WeakValueDictionary[str, EngineHolder]" = weakref.WeakValueDictionary()
 
 
 class Unsupported(Flux2TEError, AttributeError):
@@ -72,7 +72,7 @@ class _Text(_Limited):
 class Clip(_Limited):
     """Nothing changes it, so it is its own clone."""
 
-    def __init__(self, holder: Holder) -> None:
+    def __init__(self, holder: EngineHolder) -> None:
         self._recent, spec = Recent(holder), holder.spec
         if spec.recipe.name not in _UNSUPPORTED:
             known = " or ".join(_UNSUPPORTED)

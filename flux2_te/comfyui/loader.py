@@ -14,10 +14,9 @@ from flux2_te.config.recipe_choice import Clue
 from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import QWENS
 from flux2_te.errors import Flux2TEError, naming_read_errors
-from flux2_te.runtime.holder import Holder
+from flux2_te.runtime.holder import EngineHolder
 from flux2_te.spec import Spec, open_checkpoint, resolve
-from flux2_te.tokenizer.ascii_words import QWEN_SPLIT
-from flux2_te.tokenizer.definition import with_split
+from flux2_te.tokenizer.definition import QWEN_SPLIT, with_split
 
 if TYPE_CHECKING:
     from flux2_te.comfyui.clip import Clip
@@ -124,5 +123,5 @@ class Flux2TELoader:
 
         asked = None if recipe == "auto" else recipe
         if url := service_url.strip():
-            return (Clip(Holder(_served(url, precision, asked))),)
-        return (Clip(Holder(_local(clip_name, precision, gpu_memory, asked))),)
+            return (Clip(EngineHolder(_served(url, precision, asked))),)
+        return (Clip(EngineHolder(_local(clip_name, precision, gpu_memory, asked))),)

@@ -1,9 +1,12 @@
 """The commands, gathered into one program."""
 
+from typing import Any
+
 import typer
 
 from flux2_te.commands.bench import bench
 from flux2_te.commands.encode import encode
+from flux2_te.commands.help import GroupedHelp, examples
 from flux2_te.commands.inspect import inspect
 from flux2_te.commands.install_comfyui import install_comfyui
 from flux2_te.commands.serve import serve
@@ -16,8 +19,24 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (encode, serve, inspect, verify, bench, install_comfyui):
-    app.command()(command)
+_COMMANDS: list[tuple[Any, str, str]] = [  # each with its line in the list, and its examples
+    (
+        encode,
+        "Turn prompts into embeddings, in files or a trainer's cache.",
+        examples(
+            'encode "a red fox" -o fox.safetensors',
+            "encode --file captions.csv -o cache/ --dry-run",
+            "encode --trainer-config dataset.toml --model klein-9b",
+        ),
+    ),
+    (serve, "Keep the encoder loaded, behind an HTTP address.", examples("serve --port 8000")),
+    (inspect, "Describe a model or a file of embeddings.", examples("inspect klein-4b")),
+    (verify, "Compare our embeddings with transformers'.", examples("verify --precision fp8")),
+    (bench, "Time the kernels and whole prompts.", examples("bench --peers --plot speed.png")),
+    (install_comfyui, "Add our node to ComfyUI.", examples("install-comfyui ~/ComfyUI")),
+]
+for command, summary, epilog in _COMMANDS:
+    app.command(cls=GroupedHelp, short_help=summary, epilog=epilog)(command)
 
 
 def _print_version(asked: bool) -> None:

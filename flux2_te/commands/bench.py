@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from flux2_te.checkpoint.synthetic import SHAPES
+from flux2_te.checkpoint.containers.synthetic import SHAPES
 from flux2_te.commands.flags import flag, switch, with_model_flags
 from flux2_te.config.options import PRECISIONS, Options, check_choice
 from flux2_te.errors import Flux2TEError, need_extra

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
-from flux2_te.checkpoint.files import FileCheckpoint
+from flux2_te.checkpoint.containers.folder import FolderCheckpoint
 from flux2_te.checkpoint.hub import Hub
 from flux2_te.client.service import Service
 from flux2_te.config.options import Options, parse_layers
@@ -35,7 +35,7 @@ def describe_model(options: Options) -> dict[str, Any]:
         checkpoint = open_checkpoint(options.model_name)
         recipe = settle_recipe(options, checkpoint)
         taps = recipe.taps
-        remote = isinstance(checkpoint, FileCheckpoint) and isinstance(checkpoint.source, Hub)
+        remote = isinstance(checkpoint, FolderCheckpoint) and isinstance(checkpoint.source, Hub)
         named = {} if remote else needed_tensors(checkpoint, recipe)
     config, tensors = checkpoint.config, named.values()
     about = {
@@ -58,7 +58,8 @@ def describe_model(options: Options) -> dict[str, Any]:
         return {**about, "cannot_run": str(error)}
     choices = {name: getattr(plan, name) for name in plan.reasons if name != "weights"}
     choices["weights"] = "streamed" if plan.streamed_layers else "resident"
-    choices["weights"] += ", packed" * plan.packed
+    if plan.packed:
+        choices["weights"] += ", packed"
     return {
         **about,
         "loaded_bytes_needed": max(taps) * layer_bytes(config, plan.precision),

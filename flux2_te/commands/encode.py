@@ -10,13 +10,13 @@ from flux2_te.commands.flags import flag, switch, with_model_flags
 from flux2_te.commands.inputs import Inputs
 from flux2_te.config.options import Options, check_choice, is_url
 from flux2_te.errors import Flux2TEError, need_extra, printable
-from flux2_te.exports.ai_toolkit import AI_TOOLKIT, ARCHITECTURES
-from flux2_te.jobs.export import TOOLS, encode_export
+from flux2_te.jobs.export import encode_export
 from flux2_te.jobs.folder import encode_folder
+from flux2_te.jobs.preflight import Job, Workers
 from flux2_te.jobs.stacked import encode_stacked
-from flux2_te.jobs.survey import Job, Workers
 from flux2_te.outputs.formats import FORMATS
 from flux2_te.prompts.reading import Reading
+from flux2_te.tools.known import ARCHITECTURES, TOOLS
 
 
 def _workers(count: int | None, address: str | None, device: str) -> Workers | None:
@@ -108,16 +108,17 @@ def encode(
     )
     inputs = Inputs(prompt, file or [], reading, trigger)
     tool = TOOLS.get(format or "")
-    if tool is AI_TOOLKIT and not inputs.are_folders and not trainer_config:
-        raise Flux2TEError("--format ai-toolkit needs --file with the folder of images")
+    beside_images = bool(tool and tool.beside_images)
+    if beside_images and not inputs.are_folders and not trainer_config:
+        raise Flux2TEError(f"--format {format} needs --file with the folder of images")
     folder = output and (output.endswith(("/", os.sep)) or os.path.isdir(output))  # noqa: PTH112
-    folder = folder or (tool is AI_TOOLKIT and not output)
+    folder = folder or (beside_images and not output)
     for name, given, needs, met in (
         ("--prune", prune, "a folder: -o DIR/", folder),
         ("--check", check, "a folder: -o DIR/", folder),
         ("--workers", workers is not None, "a folder: -o DIR/", folder),
         ("--ray-address", ray_address is not None, "a folder: -o DIR/", folder),
-        ("--trigger", trigger is not None, "--format ai-toolkit", tool is AI_TOOLKIT),
+        ("--trigger", trigger is not None, "--format ai-toolkit", tool and tool.takes_trigger),
         ("--arch", arch, "a tool's --format and a folder", tool and folder),
         ("--overwrite", overwrite, "-o", output or folder),
     ):

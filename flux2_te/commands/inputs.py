@@ -7,16 +7,15 @@ from functools import cache
 from pathlib import Path
 
 from flux2_te.errors import Flux2TEError
-from flux2_te.exports.ai_toolkit import AI_TOOLKIT
-from flux2_te.exports.tool import Tool
 from flux2_te.jobs.export import Export
-from flux2_te.jobs.survey import Job
+from flux2_te.jobs.preflight import Job
 from flux2_te.prompts.prompt import ARGUMENT, Prompt, from_source
 from flux2_te.prompts.read import read_prompts, read_several
 from flux2_te.prompts.reading import Reading
 from flux2_te.spec import recipe_name
 from flux2_te.tokenizer.tokens import check_prompt
-from flux2_te.trainers.read import read_trainer_config
+from flux2_te.tools.known import read_trainer_config
+from flux2_te.tools.tool import Tool
 
 
 @dataclass(frozen=True)
@@ -50,10 +49,10 @@ class Inputs:
         return [Prompt("0", self.prompt, ARGUMENT)]
 
     def export(self, tool: Tool, output: str | None, arch: str | None) -> Export:
-        if tool is not AI_TOOLKIT:
-            return Export(tool, {Path(output or ""): self.read(tool)}, arch)
+        if not tool.beside_images:
+            return Export(tool, {Path(output or ""): [*self.read(tool), *tool.extra_prompts]}, arch)
         if self.prompt is not None or (output and self.files[1:]):
-            raise Flux2TEError("ai-toolkit's files go beside the images: give only their folders")
+            raise Flux2TEError(f"{tool.name}'s files go beside the images: give only their folders")
         roots = [Path(file).resolve() for file in self.files]
         if any(
             a.is_relative_to(b) or b.is_relative_to(a)
@@ -71,10 +70,12 @@ class Inputs:
             raise Flux2TEError("give either one PROMPT or --trainer-config")
         what = "--trainer-config, whose captions are read as the trainer reads them"
         self.reading.refuse_all_but("caption_ext", what=what)
-        setup = read_trainer_config(config, output, cache(lambda: arch or recipe_name(job.options)))
+        tool, setup = read_trainer_config(
+            config, output, cache(lambda: arch or recipe_name(job.options))
+        )
         ending = self.reading.caption_ext
-        setup.check_flags(job.format, arch, self.files, output, ending, self.trigger)
+        setup.check_flags(tool.name, job.format, arch, self.files, output, ending, self.trigger)
         job = replace(job, options=setup.options(job.options, arch))
         model = setup.model
         arch_from = f"{config} trains" if model.arch else "--arch"
-        return job, Export(setup.tool, setup.caches, model.arch or arch, arch_from, model.length)
+        return job, Export(tool, setup.caches, model.arch or arch, arch_from, model.length)

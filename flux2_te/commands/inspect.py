@@ -50,7 +50,8 @@ def _lines(about: dict[str, Any]) -> Iterator[str]:
             yield f"rows of each prompt: {min(value)} to {max(value)}"
         elif key == "prompts":
             yield from (f"prompt: {prompt!r}" for prompt in value[:5])
-            yield from [f"and {len(value) - 5:,} more prompts"] * (len(value) > 5)
+            if value[5:]:
+                yield f"and {len(value) - 5:,} more prompts"
         elif isinstance(value, dict):
             yield f"{label}: {', '.join(f'{name} {each}' for name, each in value.items())}"
         elif value is not None:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from flux2_te.checkpoint.containers.synthetic import SHAPES
 from flux2_te.checkpoint.hub import is_hub_id
-from flux2_te.checkpoint.synthetic import SHAPES
 from flux2_te.commands.flags import flag, switch, with_model_flags
 from flux2_te.config.options import Options, join_taps
 from flux2_te.errors import Flux2TEError, need_extra, printable, warn

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-BLIND = -1  # in `lands`: the pad token with no key to see, which is one vector for all prompts
+# In `lands`, these stand for rows that are the same for every prompt.
+BLIND = -1  # the pad token, when it sees no key
+ZEROS = -2
 
 
 class Layout(NamedTuple):

@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from flux2_te.config.recipes import CHOICES, MAX_LENGTH, RECIPES, Recipe
+from flux2_te.config.recipes import CHOICES, MAX_LENGTH, PRESETS, RECIPES, Recipe
 from flux2_te.errors import Flux2TEError
 
 DEFAULT_MODEL = "klein-4b"
@@ -31,24 +31,23 @@ class Options:
 
     model: str | None = _flag(
         "NAME|PATH",
-        "klein-4b (the default), klein-9b, dev, z-image, flux3, krea-2, qwen-image-2.1, tiny, "
-        "a hub id, a diffusers or transformers "
-        "folder, a .safetensors or .gguf file, or the URL of a running `flux2-te serve`. "
-        "Also read from FLUX2_TE_MODEL.",
+        f"A preset ({', '.join(PRESETS)}), tiny, a hub id, a diffusers or transformers folder, a "
+        ".safetensors or .gguf file, or the URL of a running `flux2-te serve`. By default "
+        f"FLUX2_TE_MODEL, or else {DEFAULT_MODEL}.",
     )
     tokenizer: str | None = _flag(
         "PATH", "A tokenizer.json or its folder, in place of the model's own."
     )
     recipe: str | None = _flag(
         "NAME",
-        f"Template, layers and padding: {', '.join(CHOICES)}. By default that of the model's "
-        "pipeline; else Qwen3 gets klein, and Mistral dev.",
+        f"Template, layers and padding: {', '.join(CHOICES)}. By default that of the "
+        "weights' image model. Bare Qwen3 weights get klein, and Mistral dev.",
     )
     layers: tuple[int, ...] | None = _flag(
-        "N,N,...", "Hidden layers to join, in order. klein: 9,18,27. dev: 10,20,30."
+        "N,N,...", "Hidden layers to join, in order. By default the recipe's: 9,18,27 for klein."
     )
     max_length: int | None = _flag(
-        "N", "The most rows of a prompt. By default 512; for flux3 and qwen-image-2.1, 8192.", int
+        "N", "The most rows of a prompt. By default the recipe's: 512 for FLUX.2.", int
     )
     batch_size: int | None = _flag("N", "Prompts in one pass. By default, what pays and fits.", int)
     device: str = _flag("auto|cpu|mps|cuda[:N]", "Where to run.", default="auto")
@@ -69,9 +68,13 @@ class Options:
     )
 
     @classmethod
-    def parse(cls, layers: Any = None, max_memory: Any = None, **others: Any) -> "Options":
-        """From values as users write them."""
-        return cls(layers=parse_layers(layers), max_memory=parse_size(max_memory), **others)
+    def parse(cls, **given: Any) -> "Options":
+        """Options from values as users write them, such as paths, or text for a size."""
+        readers: dict[str, Callable[[Any], Any]] = {"model": os.fspath, "tokenizer": os.fspath}
+        readers |= {"device": str, "layers": parse_layers, "max_memory": parse_size}
+        for name in readers.keys() & given.keys():
+            given[name] = None if given[name] is None else readers[name](given[name])
+        return cls(**given)
 
     def __post_init__(self) -> None:
         check_choice("--backend", self.backend, BACKENDS)

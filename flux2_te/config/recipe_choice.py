@@ -34,16 +34,16 @@ def _made_for(family: str) -> str:
 
 def check_trunk(recipe: Recipe, config: Config, origin: str) -> None:
     """FLUX.2's recipes run on any plain text model, for those who try them on others."""
-    needed = recipe.trunk or ("" if config.family != "qwen3_vl" else recipe.preset)
+    needed = recipe.trunk or ("" if config.family != "qwen3_vl" else recipe.tokenizer_from)
     if needed and (config.family != recipe.family or config.trunk not in (None, needed)):
-        others = f"; those for its family are {_made_for(config.family) or 'none'}"
-        hidden = (config.family, recipe.family) == ("qwen3", "qwen3_vl")
-        raise Flux2TEError(
+        message = (
             f"the recipe {recipe.name} needs the trunk of {needed}, and {origin} is "
-            f"{config.trunk or config.family}{others}"
-            + ". A Qwen3-VL file with no vision tower needs its config.json beside it"
-            * hidden
+            f"{config.trunk or config.family}; those for its family are "
+            f"{_made_for(config.family) or 'none'}"
         )
+        if (config.family, recipe.family) == ("qwen3", "qwen3_vl"):
+            message += ". A Qwen3-VL file with no vision tower needs its config.json beside it"
+        raise Flux2TEError(message)
 
 
 def choose_recipe(family: str, clue: Clue | None) -> Recipe:

@@ -1,8 +1,8 @@
 """What each image model asks of its text encoder: template, taps and layout."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
@@ -21,20 +21,37 @@ def _text_rows(layout: Callable[[int, int], Layout], tokens: int, length: int) -
 
 
 @dataclass(frozen=True)
+class InTool:
+    """How a trainer's cache holds one model's embeddings."""
+
+    name: str  # the model, in its file names or its config
+    tensor: str  # the embedding's name in a file
+    mask: str = ""  # the mask's, if the file has one
+    splits_taps: bool = False  # the taps have an axis of their own
+    has_batch_axis: bool = False
+    length: int | None = None  # the most rows, where that is not the recipe's
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Recipe:
+    """Everything that one image model asks of its text encoder. The records follow this class."""
+
     name: str
     family: str  # the kind of trunk that it was made for
     # Patterns for what names its image model: diffusers' classes, hub ids, and a tensor of its own.
     known_as: tuple[str, ...]
-    before: str
+    before: str  # the template's text before the prompt
     after: str
     taps: tuple[int, ...]  # until a model settles them, -1 may stand for its last layer
     pad_token: str
     markers: tuple[str, ...]  # single tokens in any tokenizer that can serve
     family_markers: tuple[str, ...]  # single tokens in the family's own tokenizer
-    preset: str  # the published model whose tokenizer serves where a file has none
+    tokenizer_from: str  # the preset whose tokenizer serves where a file has none
     layout: Callable[[int, int], Layout]  # from a prompt's tokens, once cut, and the length
-    removes: str = ""
+    presets: Mapping[str, str] = field(compare=False)  # names for --model, and their hub ids
+    in_tools: Mapping[str, InTool] = field(compare=False)  # FLUX.2's are in each tool's folder
+    removes: str = ""  # text that is taken out of every prompt
     title: str = ""  # the image model's name, if it is not a FLUX.2
     trunk: str = ""  # the one known encoder that serves; it then takes no other family either
     length: int = MAX_LENGTH  # the most rows, unless --max-length is given
@@ -88,6 +105,10 @@ class Recipe:
         return any(re.fullmatch(pattern, name, re.IGNORECASE) for pattern in self.known_as)
 
     @property
+    def is_flux2(self) -> bool:
+        return not self.title
+
+    @property
     def has_two_sides(self) -> bool:
         """Whether the tokenizer's config or --pad-side may move its pad rows."""
         return f"{self.name}-right" in RECIPES
@@ -109,7 +130,12 @@ KLEIN = Recipe(
     pad_token="<|endoftext|>",
     markers=("<|endoftext|>", "<|im_start|>", "<|im_end|>"),
     family_markers=("<think>", "</think>"),
-    preset="klein-4b",
+    tokenizer_from="klein-4b",
+    presets={
+        "klein-4b": "black-forest-labs/FLUX.2-klein-4B",
+        "klein-9b": "black-forest-labs/FLUX.2-klein-9B",
+    },
+    in_tools={},
     layout=padded_right,
 )
 
@@ -127,7 +153,9 @@ DEV = Recipe(
     pad_token="<pad>",
     markers=("<pad>", "<s>", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[INST]", "[/INST]"),
     family_markers=(),
-    preset="dev",
+    tokenizer_from="dev",
+    presets={"dev": "black-forest-labs/FLUX.2-dev"},
+    in_tools={},
     layout=padded_left,
     removes="[IMG]",
 )
@@ -139,6 +167,12 @@ Z_IMAGE = replace(
     KLEIN,
     name="z-image",
     title="Z-Image",
+    presets={"z-image": "Tongyi-MAI/Z-Image-Turbo"},
+    in_tools={
+        "musubi": InTool("zi", "varlen_llm_embed_bfloat16", metadata={"architecture": "z_image"}),
+        "ai-toolkit": InTool("zimage", "text_embed_0"),
+        "simpletuner": InTool("z_image", "prompt_embeds", mask="attention_mask"),
+    },
     trunk="klein-4b",
     known_as=("ZImage(?!Omni).*", "Tongyi-MAI/Z-Image.*", r"(.*\.)?cap_embedder\.1\.weight"),
     after="<|im_end|>\n<|im_start|>assistant\n",
@@ -149,6 +183,8 @@ FLUX3 = replace(
     Z_IMAGE,
     name="flux3",
     title="FLUX.3",
+    presets={"flux3": "black-forest-labs/flux-3-image-klein"},
+    in_tools={},
     family="qwen3_vl",
     trunk="qwen3-vl-4b",
     known_as=("Flux3.*", "black-forest-labs/flux-3-image.*"),
@@ -164,6 +200,20 @@ KREA_2 = replace(  # its pad rows are masked and take no position, so it has non
     Z_IMAGE,
     name="krea-2",
     title="Krea 2",
+    presets={"krea-2": "krea/Krea-2-Raw"},
+    in_tools={
+        "musubi": InTool(
+            "kr2",
+            "varlen_krea2_vl_embed_bfloat16",
+            splits_taps=True,
+            metadata={"architecture": "krea2"},
+        ),
+        # It cuts at 512 tokens, and then adds the template's last five.
+        "ai-toolkit": InTool(
+            "krea2", "text_embeds", length=517, metadata={"class_name": "AdvancedPromptEmbeds"}
+        ),
+        "simpletuner": InTool("krea2", "prompt_embeds", mask="attention_masks", splits_taps=True),
+    },
     family="qwen3_vl",
     trunk="qwen3-vl-4b",
     known_as=("Krea2.*", "krea/Krea-2.*", r"(.*\.)?(txtfusion|text_fusion)\.projector\.weight"),
@@ -178,6 +228,8 @@ QWEN_IMAGE = replace(
     Z_IMAGE,
     name="qwen-image-2.1",
     title="Qwen-Image 2.1",
+    presets={"qwen-image-2.1": "Qwen/Qwen-Image-2.1"},
+    in_tools={},
     family="qwen3_vl",
     trunk="qwen3-vl-8b",
     known_as=("QwenImage21.*", r"Qwen/Qwen-Image-2\.1.*"),
@@ -192,6 +244,7 @@ QWEN_IMAGE = replace(
 
 _ALL = (KLEIN, DEV, DEV_SIMPLETUNER, Z_IMAGE, FLUX3, KREA_2, QWEN_IMAGE)
 CHOICES = {recipe.name: recipe for recipe in _ALL}
+PRESETS = {name: hub_id for recipe in _ALL for name, hub_id in recipe.presets.items()}
 # Files and services know a recipe by its name alone, so the other padding has names of its own.
 RECIPES = CHOICES | {
     f"{name}-right": replace(recipe, name=f"{name}-right", known_as=(), layout=padded_right)

@@ -24,7 +24,6 @@ class Config:
     activation: str = "silu"
     named_thetas: tuple[tuple[str, float], ...] = ()  # of layer types that differ from `theta`
     layer_types: tuple[str, ...] = ()  # given with those
-    interleaved: bool = False  # rotary pairs neighbours, not halves; no config.json can say so
 
     @property
     def variations(self) -> dict[str, Any]:
@@ -33,7 +32,6 @@ class Config:
         found = {
             "activation": self.activation != "silu" and self.activation,
             "layer_thetas": [named.get(kind, self.theta) for kind in self.layer_types],
-            "interleaved": self.interleaved,
         }
         return {key: value for key, value in found.items() if value}
 

@@ -19,7 +19,7 @@ from flux2_te.config.recipes import KREA_2
 from flux2_te.errors import Flux2TEError
 from flux2_te.hosts.blocks import calls, hide, with_blocks
 from flux2_te.hosts.recent import Recent
-from flux2_te.runtime.holder import Holder
+from flux2_te.runtime.holder import EngineHolder
 from flux2_te.tokenizer.tokens import NO_IMAGES, check_prompt
 
 Prompts = str | Sequence[str]
@@ -27,15 +27,17 @@ _WIDTHS = ("joint_attention_dim", "cap_feat_dim", "context_in_dim", "text_hidden
 _SYSTEM_MESSAGE = re.compile(r"(?s)(?<=\[SYSTEM_PROMPT]).*(?=\[/SYSTEM_PROMPT])")
 
 
-def _check_width(pipe: Any, holder: Holder) -> None:
+def _check_width(pipe: Any, holder: EngineHolder) -> None:
     spec, config = holder.spec, getattr(getattr(pipe, "transformer", None), "config", {})
     for key in (key for key in _WIDTHS if key in config):
         if (width := config[key] * config.get("num_text_layers", 1)) != spec.width:
-            which = ". klein 4B needs klein-4b, klein 9B klein-9b, and dev needs dev"
-            raise Flux2TEError(
+            message = (
                 f"the pipeline's transformer reads embeddings {width} wide, and "
-                f"{spec.checkpoint.name} gives {spec.width}{which * (not spec.recipe.trunk)}"
+                f"{spec.checkpoint.name} gives {spec.width}"
             )
+            if spec.recipe.is_flux2:
+                message += ". klein 4B needs klein-4b, klein 9B klein-9b, and dev needs dev"
+            raise Flux2TEError(message)
 
 
 def _cannot_write_text(*_: object, **__: object) -> None:
@@ -45,7 +47,7 @@ def _cannot_write_text(*_: object, **__: object) -> None:
 class _Embed:
     """Each subclass is called as the method that it hides is."""
 
-    def __init__(self, holder: Holder, pipe: Any) -> None:
+    def __init__(self, holder: EngineHolder, pipe: Any) -> None:
         self._recent = Recent(holder)
         self._pipe: Any = weakref.ref(pipe)  # so that `del pipe` frees the card at once
 
@@ -224,7 +226,7 @@ _METHODS: list[tuple[str, str, str, type[_Embed]]] = [  # diffusers' module and 
 ]
 
 
-def attach(holder: Holder, pipe: Any) -> None:
+def attach(holder: EngineHolder, pipe: Any) -> None:
     kind, recipe = type(pipe).__name__, holder.spec.recipe
     places = [
         (part, method, wanted, embed)

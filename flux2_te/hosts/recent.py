@@ -6,7 +6,7 @@ import threading
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from flux2_te.runtime.holder import Holder
+from flux2_te.runtime.holder import EngineHolder
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,7 +19,7 @@ Key = tuple[str, int, "Recipe"]
 
 
 class Recent:
-    def __init__(self, holder: Holder) -> None:
+    def __init__(self, holder: EngineHolder) -> None:
         self.holder, self._lock = holder, threading.Lock()
         self._known: dict[Key, tuple[Tensor, Tensor]] = {}  # the oldest first
         self._variant = lru_cache(2)(holder.spec.variant)

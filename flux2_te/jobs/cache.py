@@ -12,8 +12,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from flux2_te.config.recipes import InTool
 from flux2_te.errors import Flux2TEError
-from flux2_te.exports.tool import Tool
 from flux2_te.outputs.atomic import naming_errors, remove_partials
 from flux2_te.outputs.checksums import Findings, is_whole_archive, opens
 from flux2_te.outputs.directory import file_names
@@ -21,6 +21,7 @@ from flux2_te.outputs.journal import Journal, Note
 from flux2_te.outputs.names import name_problem
 from flux2_te.outputs.stored import stored_prompts
 from flux2_te.prompts.prompt import Collector, Prompt
+from flux2_te.tools.tool import Tool
 
 
 def by_name(placed: Sequence[tuple[str, Prompt]]) -> dict[str, Prompt]:
@@ -48,9 +49,14 @@ def _is_damage(path: Path, note: Note) -> bool:
 
 class Cache:
     def __init__(
-        self, tool: Tool, arch: str, root: Path, prompts: dict[str, Prompt], inputs: Collection[str]
+        self,
+        tool: Tool,
+        model: InTool,
+        root: Path,
+        prompts: dict[str, Prompt],
+        inputs: Collection[str],
     ) -> None:
-        self.root, self.prompts, self._tool, self._arch = root, prompts, tool, arch
+        self.root, self.prompts, self._tool, self._model = root, prompts, tool, model
         self._inputs = frozenset(filter(None, inputs))  # stdin and a PROMPT have no name
         self._exists = cache(os.path.lexists)
         self.journal = Journal(root, tool.name)
@@ -88,7 +94,7 @@ class Cache:
         return not {note.key for note in self.journal.ours.values()}.isdisjoint(keys)
 
     def is_this_models(self, name: str) -> bool:
-        return self._tool.is_for(self.root / name, self._arch)
+        return self._tool.is_for(self.root / name, self._model)
 
     def inputs_of(self, name: str) -> frozenset[str]:
         """The inputs that need a listed file, once this job is done."""

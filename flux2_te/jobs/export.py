@@ -5,26 +5,22 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from flux2_te.config.options import DTYPE_BYTES, check_choice
+from flux2_te.config.options import DEFAULT_MODEL, DTYPE_BYTES, check_choice
 from flux2_te.config.recipe_choice import padded_on
-from flux2_te.config.recipes import RECIPES
+from flux2_te.config.recipes import RECIPES, InTool
+from flux2_te.config.shapes import PUBLISHED
 from flux2_te.errors import Flux2TEError, log, warn
-from flux2_te.exports.ai_toolkit import AI_TOOLKIT
-from flux2_te.exports.comfyui import COMFYUI
-from flux2_te.exports.musubi import MUSUBI
-from flux2_te.exports.simpletuner import SIMPLETUNER
-from flux2_te.exports.tool import Tool
 from flux2_te.jobs.cache import Cache, by_name
+from flux2_te.jobs.preflight import Job, Preflight
 from flux2_te.jobs.run import FILE_OVERHEAD, running
-from flux2_te.jobs.survey import Job, Survey
 from flux2_te.jobs.writer import Destination, Task, settings_of
 from flux2_te.outputs.checksums import Findings
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.journal import write_noted
 from flux2_te.prompts.prompt import Prompt
 from flux2_te.spec import Spec, resolve
+from flux2_te.tools.tool import Tool
 
-TOOLS = {tool.name: tool for tool in (MUSUBI, AI_TOOLKIT, SIMPLETUNER, COMFYUI)}
 _COPIES = 16  # files from one encoding of a text; more would keep one writer thread busy alone
 
 
@@ -37,26 +33,27 @@ class Export:
     length: int | None = None  # the most rows, where a trainer's config sets them
 
 
-def _architecture(spec: Spec, export: Export) -> str:
+def _model_in_tool(spec: Spec, export: Export) -> InTool:
+    """How the tool names this model. FLUX.2's three are told apart by their shapes, or --arch."""
     published, name, tool = spec.config.published, spec.checkpoint.name, export.tool
-    if spec.recipe.trunk or export.arch in tool.others:
+    if not spec.recipe.is_flux2 or export.arch not in (None, *PUBLISHED):
         if export.arch not in (None, spec.recipe.name):
             raise Flux2TEError(
                 f"{export.arch_from} {export.arch}: the recipe is {spec.recipe.name}"
             )
-        if spec.recipe.name not in tool.others:
+        if spec.recipe.name not in tool.models:
             raise Flux2TEError(f"{tool.name}'s files for {spec.recipe.name} are not implemented")
-        return spec.recipe.name
+        return tool.models[spec.recipe.name]
     if published and export.arch not in (None, published):
         raise Flux2TEError(f"{export.arch_from} {export.arch}: {name} has the shape of {published}")
-    if export.tool.needs_arch and not (published or export.arch):
+    if tool.needs_arch and not (published or export.arch):
         raise Flux2TEError(f"{name} has the shape of no FLUX.2 encoder; name one with --arch")
-    return published or export.arch or ""
+    return tool.models[published or export.arch or DEFAULT_MODEL]
 
 
 def _with_tools_dev(spec: Spec, tool: Tool, caches: list[Cache], digests: dict[str, str]) -> Spec:
     """Its own template, unless another was asked for or the cache was made with dev's."""
-    if spec.recipe.preset != "dev":
+    if spec.recipe.family != "mistral":
         return spec
     if tool.dev_weights and tool.dev_weights.partition("/")[2] not in spec.checkpoint.name:
         warn(
@@ -79,7 +76,7 @@ def _with_tools_dev(spec: Spec, tool: Tool, caches: list[Cache], digests: dict[s
 
 def _store(
     tool: Tool,
-    arch: str,
+    model: InTool,
     roots: list[str],
     _: Path,
     task: Task,
@@ -87,7 +84,7 @@ def _store(
     data: memoryview,
 ) -> None:
     """Each name is a whole path, and belongs to the first of `roots` that it begins with."""
-    parts = tool.serialize(contents, data, arch)
+    parts = tool.serialize(contents, data, model)
     for path, inputs in zip(task.names, task.inputs, strict=True):
         root = next(root for root in roots if path.startswith(root))
         write_noted(Path(root), tool.name, path.removeprefix(root), task.key, inputs, parts)
@@ -125,19 +122,19 @@ def encode_export(job: Job, export: Export) -> None:
         raise Flux2TEError(
             "--ray-address takes one cache folder at a time, and this job has several"
         )
-    recipe = job.options.recipe or (export.arch if export.arch in tool.others else None)
+    recipe = job.options.recipe or (None if export.arch in PUBLISHED else export.arch)
     spec = resolve(replace(job.options, dtype=dtype, recipe=recipe))
-    arch = _architecture(spec, export)
+    model = _model_in_tool(spec, export)
     if export.length and job.options.max_length not in (None, export.length):
         raise Flux2TEError(
             f"--max-length contradicts --trainer-config, which needs {export.length}"
         )
     if not job.options.max_length:
-        spec = spec.variant(export.length or tool.others.get(arch, spec.length), spec.recipe)
-    placed = {root: by_name(tool.place(list(some), arch)) for root, some in export.caches.items()}
+        spec = spec.variant(export.length or model.length or spec.length, spec.recipe)
+    placed = {root: by_name(tool.place(some, model)) for root, some in export.caches.items()}
     with running(job, spec, *placed) as (spec, executor):
         caches = [
-            Cache(tool, arch, root, placed[root], {prompt.source for prompt in prompts})
+            Cache(tool, model, root, placed[root], {prompt.source for prompt in prompts})
             for root, prompts in export.caches.items()
         ]
         digests = {k: v for cache in caches for k, v in cache.journal.weights.items()}
@@ -160,8 +157,8 @@ def encode_export(job: Job, export: Export) -> None:
             prunable += [cache.root / name for name in _prunable(job, tool, cache)]
         counts = [tokens[prompt.text] for prompt in prompts]
         job = replace(job, prompts=prompts)
-        survey = Survey(job, spec.tokenize.limit, counts, count, needs, prunable, obsolete)
-        if not survey.approve():
+        preflight = Preflight(job, spec.tokenize.limit, counts, count, needs, prunable, obsolete)
+        if not preflight.approve():
             return
 
         def begin() -> None:
@@ -175,7 +172,9 @@ def encode_export(job: Job, export: Export) -> None:
                 )
 
         if tasks := _tasks(caches, tokens):
-            store = partial(_store, tool, arch, sorted(map(_prefix, caches), key=len, reverse=True))
+            store = partial(
+                _store, tool, model, sorted(map(_prefix, caches), key=len, reverse=True)
+            )
             executor.encode(
                 spec, Destination(caches[0].root, store, settings, digests), tasks, begin
             )

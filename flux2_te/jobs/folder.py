@@ -7,8 +7,8 @@ from functools import cache, partial
 from pathlib import Path
 
 from flux2_te.errors import Flux2TEError, log, size_text
+from flux2_te.jobs.preflight import Job, Preflight
 from flux2_te.jobs.run import FILE_OVERHEAD, running
-from flux2_te.jobs.survey import Job, Survey
 from flux2_te.jobs.writer import Destination, Task, settings_of
 from flux2_te.outputs.atomic import PendingFile, delete, naming_errors
 from flux2_te.outputs.checksum_list import ChecksumList, add_entry
@@ -58,10 +58,10 @@ def encode_folder(job: Job, root: Path) -> None:
         needed += sum(len(texts[name].encode()) for name in todo)
         needed += sum(len(prompt.text.encode()) + 200 for prompt in job.prompts)  # the manifest
         counts = [tokens[name] for name in names]
-        survey = Survey(job, spec.tokenize.limit, counts, len(todo), {root: needed}, unlisted)
-        if not survey.approve():
+        preflight = Preflight(job, spec.tokenize.limit, counts, len(todo), {root: needed}, unlisted)
+        if not preflight.approve():
             return
-        (disk,) = survey.disks
+        (disk,) = preflight.disks
 
         def begin() -> None:
             record.complete = False

@@ -7,9 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from flux2_te.errors import Flux2TEError, log
-from flux2_te.jobs.export import TOOLS
+from flux2_te.jobs.preflight import Job, Preflight
 from flux2_te.jobs.progress import progress
-from flux2_te.jobs.survey import Job, Survey
 from flux2_te.outputs.atomic import check_name, naming_errors, open_output, open_unused_name
 from flux2_te.outputs.checksums import checksum, of_embeddings
 from flux2_te.outputs.contents import Contents
@@ -17,6 +16,7 @@ from flux2_te.outputs.formats import CONDITIONING, FORMATS, Format
 from flux2_te.outputs.replacing import input_hash, note_npy_input, refuse_replacing_others
 from flux2_te.runtime.start import import_ahead, start_pipeline
 from flux2_te.spec import resolve
+from flux2_te.tools.known import TOOLS
 
 
 def _format_of(output: Path | None, job: Job) -> Format:
@@ -48,7 +48,7 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
             check_name(output)
             if output.is_dir() or not output.parent.is_dir():
                 raise Flux2TEError(f"cannot write {output}: it is no file in an existing folder")
-        spec = resolve(options, ahead=int if job.dry_run else partial(import_ahead, options))
+        spec = resolve(options, ahead=None if job.dry_run else partial(import_ahead, options))
         if output and not job.overwrite:
             refuse_replacing_others(output, spec, job.prompts, TOOLS)
         sums = [""] * len(texts)
@@ -56,7 +56,7 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
         contents = Contents(spec, texts, spec.tokenize.count(texts), of_embeddings(sums), input)
         needed = len(next(kind.preamble(contents))) + kind.data_bytes(contents)
         folder = output.parent if output else Path()
-        if not Survey(
+        if not Preflight(
             job, spec.tokenize.limit, contents.token_counts, len(texts), {folder: needed}
         ).approve():
             return None

@@ -64,7 +64,9 @@ class Writer:
         self._spec, self._destination, self._weights = spec, destination, WeightFiles(spec.tensors)
         self._encode = start_pipeline(spec, count)[1]
 
-    def write(self, tasks: Sequence[Task], advance: Callable[[int], object] = int) -> None:
+    def write(
+        self, tasks: Sequence[Task], advance: Callable[[int], object] = lambda count: None
+    ) -> None:
         def write_one(number: int, data: memoryview) -> None:
             task, to = tasks[number], self._destination
             self._weights.check_unchanged()  # the embeddings stay mapped, and streamed layers too

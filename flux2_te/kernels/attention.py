@@ -17,8 +17,8 @@ from torch import Tensor
 
 from flux2_te.config.shapes import Config
 from flux2_te.kernels.activation import fp8_scale
+from flux2_te.kernels.hopper.overlap import admit_next, launch_options, wait
 from flux2_te.kernels.launch import launch
-from flux2_te.kernels.overlap import admit_next, launch_options, wait
 from flux2_te.kernels.rotary import SPAN, head_constants, load_pairs, load_rotated
 from flux2_te.model.forward import Quantized
 from flux2_te.model.fp8 import FP8
@@ -47,7 +47,6 @@ def attention_kernel(
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
     SLOTS: tl.constexpr,
     KEYS: tl.constexpr,
     ALIGNMENT: tl.constexpr,
@@ -75,9 +74,7 @@ def attention_kernel(
         if cos is None:
             qa, qb = load_pairs(queries[:, None], 1, 0, valid[:, None], HALF, BLOCK_HALF, False)
         else:
-            qa, qb = load_rotated(
-                queries, positions, valid, gain, cos, sin, eps, HALF, BLOCK_HALF, INTERLEAVED
-            )
+            qa, qb = load_rotated(queries, positions, valid, gain, cos, sin, eps, HALF, BLOCK_HALF)
         qa, qb = qa.to(qkv.dtype.element_ty), qb.to(qkv.dtype.element_ty)
         widen = 1.0
         if out_scales is not None:
@@ -101,7 +98,7 @@ def attention_kernel(
             # Triton 3.9 loses the alignment in `where`, and would load each element by itself.
             k = tl.multiple_of(k, ALIGNMENT)[:, None] + kv_head * HEAD
             is_key = j[:, None] < shared + keys
-            ka, kb = load_pairs(k, 1, 0, is_key, HALF, BLOCK_HALF, INTERLEAVED)
+            ka, kb = load_pairs(k, 1, 0, is_key, HALF, BLOCK_HALF, False)
             v = tl.load(k + KV_HEADS * HEAD + whole, is_key & (whole < HEAD), 0.0)
             scores = tl.dot(qa, tl.trans(ka), input_precision="ieee")
             scores = tl.dot(qb, tl.trans(kb), scores, input_precision="ieee")

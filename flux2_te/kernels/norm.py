@@ -23,8 +23,8 @@ from flux2_te.kernels.activation import (
     scale_and_shift,
     to_fp8_range,
 )
+from flux2_te.kernels.hopper.overlap import admit_next, launch_options, prefetch, wait
 from flux2_te.kernels.launch import launch
-from flux2_te.kernels.overlap import admit_next, launch_options, prefetch, wait
 from flux2_te.model.forward import Quantized, Residual
 from flux2_te.model.weights import Anchor
 

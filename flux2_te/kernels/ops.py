@@ -8,17 +8,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flux2_te.config.shapes import Config
-from flux2_te.kernels import landing, matmul, norm
+from flux2_te.kernels import landing, norm
 from flux2_te.kernels.activation import gated_activation, scaled
 from flux2_te.kernels.attention import attention, tile_for
 from flux2_te.kernels.card import Card
+from flux2_te.kernels.hopper import matmul
+from flux2_te.kernels.hopper.thin_matmul import SIDE
+from flux2_te.kernels.hopper.thin_ops import ThinOps
 from flux2_te.kernels.rotary import rotate_keys
-from flux2_te.kernels.thin_matmul import SIDE
-from flux2_te.kernels.thin_ops import ThinOps
 from flux2_te.model.forward import Quantized, Residual, Unscaled
 from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows
 from flux2_te.model.weights import Layer, Matrix
+from flux2_te.torch_private import scaled_mm
 
 
 class Bounded(NamedTuple):
@@ -47,7 +49,7 @@ class TritonOps:
         if not isinstance(h, Quantized):
             return F.linear(h, matrix.weight, matrix.bias)
         # With no scales cuBLAS is faster than with row scales, and it is built for every card.
-        product = torch._scaled_mm(
+        product = scaled_mm(
             h.codes,
             matrix.weight.T,
             self._one,

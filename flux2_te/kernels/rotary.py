@@ -67,18 +67,17 @@ def load_rotated(
     eps,
     HALF: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
 ):
     """The fp32 pairs [slots, BLOCK_HALF] of the heads that start at the pointers `heads`."""
     columns = tl.arange(0, BLOCK_HALF)[None, :]
     inside = valid[:, None] & (columns < HALF)
-    a, b = load_pairs(heads[:, None], 1, 0, valid[:, None], HALF, BLOCK_HALF, INTERLEAVED)
+    a, b = load_pairs(heads[:, None], 1, 0, valid[:, None], HALF, BLOCK_HALF, False)
     a, b = a.to(tl.float32), b.to(tl.float32)
     c = tl.load(cos + positions[:, None] * HALF + columns, inside, 0.0)
     s = tl.load(sin + positions[:, None] * HALF + columns, inside, 0.0)
     if gain is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / (2 * HALF) + eps)[:, None]
-        gain_a, gain_b = load_pairs(gain, 1, 0, True, HALF, BLOCK_HALF, INTERLEAVED)
+        gain_a, gain_b = load_pairs(gain, 1, 0, True, HALF, BLOCK_HALF, False)
         a, b = a * scale * gain_a.to(tl.float32), b * scale * gain_b.to(tl.float32)
     return turn(a, b, c, s)
 
@@ -97,7 +96,6 @@ def rotate_keys_kernel(
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
     SLOTS: tl.constexpr,
 ):
     span = spans + SPAN * (tl.program_id(0) // tiles)
@@ -109,15 +107,13 @@ def rotate_keys_kernel(
         valid = rows < keys
         head = (start + rows) * (HEADS + 2 * KV_HEADS) + HEADS + slots % KV_HEADS
         heads = qkv + head * (2 * HALF)
-        a, b = load_rotated(
-            heads, shared + rows, valid, gain, cos, sin, eps, HALF, BLOCK_HALF, INTERLEAVED
-        )
+        a, b = load_rotated(heads, shared + rows, valid, gain, cos, sin, eps, HALF, BLOCK_HALF)
         if peaks is not None:
             values = heads[:, None] + KV_HEADS * 2 * HALF
             va, vb = load_pairs(values, 1, 0, valid[:, None], HALF, BLOCK_HALF, False)
             peak = tl.max(tl.maximum(tl.abs(va.to(tl.float32)), tl.abs(vb.to(tl.float32))))
             tl.store(peaks + tl.program_id(0), peak)
-        store_pairs(heads[:, None], a, b, 0, valid[:, None], HALF, INTERLEAVED)
+        store_pairs(heads[:, None], a, b, 0, valid[:, None], HALF, False)
     elif peaks is not None:
         tl.store(peaks + tl.program_id(0), 0.0)
 
@@ -129,7 +125,6 @@ def head_constants(config: Config) -> dict[str, int]:
         "KV_HEADS": config.kv_heads,
         "HALF": half,
         "BLOCK_HALF": max(triton.next_power_of_2(half), 16),  # tl.dot's smallest side
-        "INTERLEAVED": config.interleaved,
     }
 
 

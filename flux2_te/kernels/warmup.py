@@ -11,15 +11,15 @@ from functools import partial
 import torch
 
 from flux2_te.config.shapes import Config
-from flux2_te.kernels import matmul
 from flux2_te.kernels.activation import blank_codes, gated_activation, scaled
 from flux2_te.kernels.attention import attention
 from flux2_te.kernels.card import card_of
+from flux2_te.kernels.hopper import matmul
+from flux2_te.kernels.hopper.thin_matmul import SIDE
+from flux2_te.kernels.hopper.thin_ops import ThinOps
 from flux2_te.kernels.launch import compiles_ahead
 from flux2_te.kernels.ops import TritonOps
 from flux2_te.kernels.rotary import rotate_keys
-from flux2_te.kernels.thin_matmul import SIDE
-from flux2_te.kernels.thin_ops import ThinOps
 from flux2_te.model.anchors import with_blank_anchors
 from flux2_te.model.forward import Quantized, Residual, Unscaled
 from flux2_te.model.rotary import Rotary

@@ -29,7 +29,7 @@ class Turns(NamedTuple):
         return cls(cos.repeat(1, 1, 2), sin)
 
 
-class Sight(NamedTuple):
+class SpanKeys(NamedTuple):
     """One span's, with the unused rows up to the next. It does not depend on other prompts."""
 
     rows: slice
@@ -41,20 +41,22 @@ class Sight(NamedTuple):
 
 class Geometry(NamedTuple):
     turns: Turns  # of every row
-    sights: list[Sight]
+    span_keys: list[SpanKeys]
 
     @classmethod
     def of(cls, rows: Rows, count: int, rotary: Rotary, dtype: torch.dtype) -> "Geometry":
-        ends, positions, sights = [*(span.start for span in rows.spans[1:]), count], [], []
-        for span, end, (own, last) in zip(rows.spans, ends, rows.sights, strict=True):
+        ends, positions, span_keys = [*(span.start for span in rows.spans[1:]), count], [], []
+        for span, end, (own, last) in zip(rows.spans, ends, rows.span_keys, strict=True):
             start, shared, unused = span.start, span.shared, (0, end - span.start - span.rows)
             keys = min(span.keys + -(shared + span.keys) % _STEP, span.rows)
             unseen = torch.arange(shared + keys, device="cpu") > F.pad(last, unused)[:, None]
             mask = torch.where(unseen, -torch.inf, 0).to(dtype)
             turns = Turns.at(own[:keys], rotary, torch.float32)
-            sights.append(Sight(slice(start, end), slice(start, start + keys), shared, turns, mask))
+            span_keys.append(
+                SpanKeys(slice(start, end), slice(start, start + keys), shared, turns, mask)
+            )
             positions.append(F.pad(own, unused))
-        return cls(Turns.at(torch.cat(positions), rotary, dtype), sights)
+        return cls(Turns.at(torch.cat(positions), rotary, dtype), span_keys)
 
 
 class Raw(NamedTuple):
@@ -78,7 +80,7 @@ def _rotated(rows: Tensor, gain: Tensor | None, turns: Turns, config: Config) ->
 
 def attention(raw: Raw, layer: Layer, config: Config) -> Tensor:
     q, mixed = _rotated(raw.q, layer.q_gain, raw.geometry.turns, config), []
-    for sight, (k, v) in zip(raw.geometry.sights, raw.keys_and_values, strict=True):
+    for sight, (k, v) in zip(raw.geometry.span_keys, raw.keys_and_values, strict=True):
         k = _rotated(k, layer.k_gain, sight.turns, config).flatten(1)
         if layer.prefix:
             before = layer.prefix.keys_and_values[: sight.shared].chunk(2, 1)

@@ -33,14 +33,14 @@ class AmxOps(TorchOps):
 
     def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Any:
         config, dtype = self.config, layer.attention_gain.dtype
-        if config.interleaved or rows.longest**2 > MOST_SCORES:
+        if rows.longest**2 > MOST_SCORES:
             return super().qkv(x, layer, rotary, rows)
         if id(rotary) not in self._geometries:
             self._geometries[id(rotary)] = Geometry.of(rows, len(x.total), rotary, dtype)
         geometry, q, kv = self._geometries[id(rotary)], config.q_width, config.kv_width
         h = rms_norm(x.total, layer.attention_gain, config.eps).to(dtype)
         parts = [layer.qkv.part(at, at + kv) for at in (q, q + kv)]
-        kept = [[project(h[s.key_rows], part, dtype) for part in parts] for s in geometry.sights]
+        kept = [[project(h[s.key_rows], part, dtype) for part in parts] for s in geometry.span_keys]
         return Raw(project(h, layer.qkv.part(0, q), dtype), kept, geometry)
 
     def attend(self, qkv: Tensor | Raw, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:

@@ -10,11 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from flux2_te.cached import cached_property
-from flux2_te.config.layouts import BLIND, Layout
+from flux2_te.cached_property import cached_property
+from flux2_te.config.layouts import ZEROS, Layout
 
 KEY_BLOCK = 128  # rows; K and V are computed only for the blocks that hold a key
-ZERO_ROW, BLIND_ROW, FIRST_KNOWN = range(3)  # `landing` counts these, the prefix, then the batch
+FIRST_KNOWN = -ZEROS  # `landing` counts the row of zeros, the blind row, the prefix, then the batch
 
 
 class Span(NamedTuple):
@@ -43,17 +43,18 @@ def rounded_rows(rows: int) -> int:
 
     Past one block they stop short of a round number, for which cuBLAS picks slower tiles on Hopper.
     """
-    step, short = 32 if rows <= 4096 else 128, 8 * (rows > KEY_BLOCK)
+    step, short = 32 if rows <= 4096 else 128, 8 if rows > KEY_BLOCK else 0
     return rows + -(rows + short) % step
 
 
 def landing(spans: Sequence[Span], layouts: Sequence[Layout], prefix: int) -> NDArray[np.int32]:
     """[prompts, rows]: each result row's source. Zeros follow a prompt that ends early."""
-    sources = np.full((len(spans), max(len(each.lands) for each in layouts)), ZERO_ROW, np.int32)
+    longest = max(len(each.lands) for each in layouts)
+    sources = np.full((len(spans), longest), FIRST_KNOWN + ZEROS, np.int32)
     for number, (span, (_, lands, *_)) in enumerate(zip(spans, layouts, strict=True)):
         rows = np.arange(lands.start, lands.stop) if isinstance(lands, range) else np.array(lands)
         places = np.where(rows < span.shared, rows, rows + (prefix + span.start - span.shared))
-        sources[number, : len(rows)] = np.where(rows == BLIND, BLIND_ROW, FIRST_KNOWN + places)
+        sources[number, : len(rows)] = FIRST_KNOWN + places
     return sources
 
 
@@ -93,7 +94,7 @@ class Rows:
         return self.table[-len(Span._fields) * len(self.spans) :]
 
     @cached_property
-    def sights(self) -> list[tuple[Tensor, Tensor]]:
+    def span_keys(self) -> list[tuple[Tensor, Tensor]]:
         """For each span, its rows' positions and the last key that each sees."""
         found = []
         for _, rows, keys, shared, rewind, unseen in self.spans:

@@ -56,7 +56,7 @@ def rotate(
     """Per-head norm and rotary of `heads` [rows, heads, head size]."""
     normed = heads if gain is None else rms_norm(heads, gain, config.eps)
     cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]
-    return rotary_embedding(normed, cos, sin, config.interleaved).to(heads.dtype)
+    return rotary_embedding(normed, cos, sin, interleaved=False).to(heads.dtype)
 
 
 def gated_activation(gate_up: Tensor, activation: str) -> Tensor:
@@ -123,7 +123,7 @@ class TorchOps:
     def attend(self, qkv: Tensor, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
         config, group = self.config, self.config.heads // self.config.kv_heads
         out = qkv.new_zeros(len(qkv), config.kv_heads, group, config.head_size)
-        for span, (positions, last_keys) in zip(rows.spans, rows.sights, strict=True):
+        for span, (positions, last_keys) in zip(rows.spans, rows.span_keys, strict=True):
             start, count, keys, shared, *_ = span
             own = qkv[start : start + count]
             q = rotate(self._split(own)[0], layer.q_gain, rotary, positions, config)

@@ -39,7 +39,7 @@ def naming_errors(path: Path) -> Iterator[None]:
 
 def patiently(change: Callable[[], object]) -> None:
     """On Windows a virus scanner holds each new file for a moment, and then it cannot be moved."""
-    for seconds in (0.01, 0.04, 0.15, 0.8) * (sys.platform == "win32"):
+    for seconds in (0.01, 0.04, 0.15, 0.8) if sys.platform == "win32" else ():
         with suppress(PermissionError):
             change()
             return
@@ -103,7 +103,8 @@ class _Output(PendingFile):
 
 
 def _numbered(path: Path) -> Iterator[Path]:
-    yield from [path] * (not is_device(path.name))
+    if not is_device(path.name):
+        yield path
     yield from (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
 
 

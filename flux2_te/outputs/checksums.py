@@ -9,8 +9,8 @@ from pathlib import Path
 
 import xxhash
 
-from flux2_te.checkpoint.shard import read_shard
-from flux2_te.errors import Flux2TEError, log, warn
+from flux2_te.checkpoint.containers.safetensors_header import read_shard
+from flux2_te.errors import Flux2TEError, log, shortened, warn
 from flux2_te.outputs.stored import StoredEmbeddings, open_embeddings
 
 _TAIL_BYTES = 4096
@@ -103,8 +103,7 @@ class Findings:
         if self.read:
             log.info(f"checked {self.read:,} files: {len(self.damaged):,} damaged")
         if self.damaged:
-            shown = ", ".join(map(str, self.damaged[:20])) + ", ..." * bool(self.damaged[20:])
-            warn(f"damaged, and to be encoded again: {shown}")
+            warn(f"damaged, and to be encoded again: {shortened(self.damaged, 20)}")
         if self.unknown:
             warn(
                 f"{self.unknown:,} files were stored with no checksum. They open and are not cut, "

@@ -5,9 +5,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from flux2_te.cached import cached_property
+from flux2_te.cached_property import cached_property
 from flux2_te.checkpoint.base import public_name
 from flux2_te.config.options import DTYPE_BYTES, join_taps
+from flux2_te.config.recipes import InTool
 from flux2_te.spec import Spec
 from flux2_te.version import VERSION
 
@@ -38,10 +39,16 @@ class Contents:
         """Zeros follow a prompt that has fewer rows than the longest."""
         return len(self.prompts), max(self.row_counts), self.spec.width
 
+    def shape_in(self, tool: InTool) -> tuple[int, ...]:
+        """The shape of a tool's tensor for one prompt."""
+        (_, rows, width), taps = self.shape, len(self.spec.taps)
+        shape = (rows, taps, width // taps) if tool.splits_taps else (rows, width)
+        return (1, *shape) if tool.has_batch_axis else shape
+
     def padded(self, data: memoryview) -> list[bytes | memoryview]:
         """One prompt's bytes, as they lie among the others'."""
         whole, rest = divmod(self.prompt_bytes - len(data), len(_ZEROS))
-        return [data, *[_ZEROS] * whole, *[_ZEROS[:rest]] * bool(rest)]
+        return [part for part in (data, *[_ZEROS] * whole, _ZEROS[:rest]) if part]
 
     @property
     def prompt_bytes(self) -> int:

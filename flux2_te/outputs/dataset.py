@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flux2_te.checkpoint.shard import read_shard_and_metadata
+from flux2_te.checkpoint.containers.safetensors_header import read_shard_and_metadata
 from flux2_te.config.recipes import RECIPES, Recipe
 from flux2_te.errors import Flux2TEError
 from flux2_te.outputs.checksum_list import ChecksumList

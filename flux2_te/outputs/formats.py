@@ -7,12 +7,12 @@ import io
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from flux2_te.checkpoint.shard import MAX_HEADER_BYTES
+from flux2_te.checkpoint.containers.safetensors_header import MAX_HEADER_BYTES
 from flux2_te.config.options import DTYPE_BYTES
 from flux2_te.errors import Flux2TEError
 from flux2_te.outputs.contents import Contents
@@ -45,12 +45,12 @@ def _safetensors_preamble(contents: Contents) -> Iterator[bytes]:
 
 
 def lone_tensor_header(
-    contents: Contents, name: str, shape: Sequence[int], theirs: dict[str, str] | None = None
+    contents: Contents, name: str, shape: Sequence[int], theirs: Mapping[str, str] | None = None
 ) -> bytes:
     """For a tool that takes any second tensor for an input, and may have a version of its own."""
     metadata = contents.metadata()
     metadata["flux2_te_format_version"] = metadata.pop("format_version")
-    return _header(metadata | (theirs or {}), {name: (contents.dtype, shape)})
+    return _header({**metadata, **(theirs or {})}, {name: (contents.dtype, shape)})
 
 
 def _npy_preamble(contents: Contents) -> Iterator[bytes]:

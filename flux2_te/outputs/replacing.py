@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from flux2_te.checkpoint.shard import read_shard_and_metadata
+from flux2_te.checkpoint.containers.safetensors_header import read_shard_and_metadata
 from flux2_te.config.recipes import MAX_LENGTH
 from flux2_te.config.shapes import PUBLISHED
 from flux2_te.errors import Flux2TEError

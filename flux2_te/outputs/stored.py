@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from flux2_te.checkpoint.shard import read_shard_and_metadata
+from flux2_te.checkpoint.containers.safetensors_header import read_shard_and_metadata
 from flux2_te.checkpoint.tensors import FileTensor
+from flux2_te.config.recipes import CHOICES
 from flux2_te.errors import Flux2TEError
 from flux2_te.outputs.contents import FORMAT_VERSION
 
@@ -19,10 +20,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 EMBEDDING_NAMES = ("prompt_embeds", "conditioning", "text_embed", "ctx_vec_bfloat16")
-_IN_OTHERS_CACHES = (  # which only our own metadata tells from any other tensor of such a name
-    *("text_embed_0", "text_embeds"),
-    *("varlen_llm_embed_bfloat16", "varlen_krea2_vl_embed_bfloat16"),
-)
+# Only our own metadata tells these from any other tensor of such a name.
+_IN_CACHES = {tool.tensor: tool for recipe in CHOICES.values() for tool in recipe.in_tools.values()}
 
 
 @dataclass(frozen=True)
@@ -54,13 +53,13 @@ def open_embeddings(path: Path) -> StoredEmbeddings | None:
         elif path.suffix.lower() == ".safetensors":
             tensors, metadata = read_shard_and_metadata(path)
             ours = str(metadata.get("producer")).startswith("flux2-te ")
-            names = EMBEDDING_NAMES + _IN_OTHERS_CACHES * ours
+            names = (*EMBEDDING_NAMES, *_IN_CACHES) if ours else EMBEDDING_NAMES
             if (name := next((name for name in names if name in tensors), None)) is None:
                 return None
             tensor = tensors[name]
             tensor.check(name, tensor.shape)
-            shape, dtype = (1,) * (len(tensor.shape) == 2) + tensor.shape, tensor.kind
-            if "krea2" in name:  # [rows, taps, hidden]
+            shape, dtype = tensor.shape, tensor.kind
+            if len(shape) == 2 or (name not in EMBEDDING_NAMES and _IN_CACHES[name].splits_taps):
                 shape = (1, shape[0], math.prod(shape[1:]))
         else:
             return None

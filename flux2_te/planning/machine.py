@@ -16,6 +16,7 @@ from flux2_te.config.options import Options
 from flux2_te.planning.host import host_memory
 from flux2_te.planning.no_gpu import nvidia_card, why_unseen
 from flux2_te.planning.plan import Gpu, Machine, triton_obstacle
+from flux2_te.torch_private import has_amx
 
 
 def probe(device: str, idle: bool = False) -> Machine:
@@ -35,7 +36,7 @@ def probe(device: str, idle: bool = False) -> Machine:
         free = card.total_memory if idle else _free_bytes(index, card.total_memory)
         gpu = Gpu(card.name, 10 * card.major + card.minor, free)
     mps, old = torch.backends.mps.is_available(), bool(gpu and old_triton())
-    amx = torch.cpu._is_amx_tile_supported()
+    amx = has_amx()
     nvidia = nvidia_card() if wants_cuda and not count else None
     unseen = nvidia and why_unseen(nvidia, torch.version.cuda)
     free, total = host_memory()

@@ -62,10 +62,12 @@ def fit(options: Options, config: Config, needs: Needs, free: int, pinnable: int
     budget, asked = min(free, options.max_memory or free), options.batch_size
     count, each, total = needs.layers, needs.prompt_bytes, needs.prompts
     layer, matrix = layer_bytes(config, options.precision), config.mlp_width * config.hidden
-    # FP8's known rows take one whole layer in bf16.
-    quantizing = max(QUANTIZERS * (2 * matrix + 2**26), 2 * layer) * (options.precision == "fp8")
+    quantizing = 0
+    if options.precision == "fp8":  # its known rows take one whole layer in bf16
+        quantizing = max(QUANTIZERS * (2 * matrix + 2**26), 2 * layer)
+    unpacking = QUANTIZERS * matrix if needs.packed else 0
     # Each form: its layers' sizes, what it needs beside them, and what loading needs for a while.
-    plain = (False, [layer] * count, 0, quantizing + QUANTIZERS * matrix * bool(needs.packed))
+    plain = (False, [layer] * count, 0, quantizing + unpacking)
     forms: list[tuple[bool, Sequence[int], int, int]] = [plain]
     if 0 < sum(needs.packed) < 0.9 * count * layer:
         forms.append((True, needs.packed, layer + quantizing, 0))
@@ -74,7 +76,7 @@ def fit(options: Options, config: Config, needs: Needs, free: int, pinnable: int
         return max(min(batch_size, total or batch_size), 1)
 
     def about(packed: bool, sizes: Sequence[int]) -> str:
-        taken = f"{count} layers take {size_text(sum(sizes))}" + " packed" * packed
+        taken = f"{count} layers take {size_text(sum(sizes))}{' packed' if packed else ''}"
         return f"{taken}, and {size_text(budget)} may be used"
 
     vector = config.hidden * max(_WEIGHT_BYTES[options.precision], 2)

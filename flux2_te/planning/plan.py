@@ -73,7 +73,7 @@ class Plan:
         ops = "Triton kernels" if self.backend == "triton" else "torch ops"
         why = f": {self.fallback}" if self.fallback else ""
         emulated = self.precision == "fp8" and self.backend != "triton"
-        how = " (emulated: slower and less exact than bf16)" * emulated
+        how = " (emulated: slower and less exact than bf16)" if emulated else ""
         return f"running on {self.device} in {self.precision}{how} with {ops}{why}"
 
 

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, shortened
 from flux2_te.prompts.prompt import Collector
 
 PROMPT_NAMES = ("prompt", "caption", "text")
@@ -39,7 +39,7 @@ def column_number(given: str | None) -> int | None:
 
 
 def listed(names: Sequence[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in names[:30]) + ", ..." * (len(names) > 30) or "none"
+    return shortened([repr(name[:40]) for name in names[:31]], 30) or "none"
 
 
 @dataclass(frozen=True)

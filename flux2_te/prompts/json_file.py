@@ -72,7 +72,7 @@ def _by_id(document: dict[str, Any], name: str) -> Iterator[Record]:
             yield where, value, key
 
 
-def read_json(text: str, name: str, columns: Columns, by_id: bool, found: Collector) -> None:
+def read_json_file(text: str, name: str, columns: Columns, by_id: bool, found: Collector) -> None:
     try:
         document = parse_json(text) if text.strip() else []
     except ValueError as error:

@@ -84,13 +84,14 @@ class Collector:
         if self._problems == 1:
             raise Flux2TEError(self._shown[0])
         if self._problems:
-            more = self._problems - len(self._shown)
             lines = [f"{name} has {self._problems:,} problems:", *self._shown]
-            raise Flux2TEError("\n  ".join(lines + [f"and {more:,} more"] * bool(more)))
+            if more := self._problems - len(self._shown):
+                lines.append(f"and {more:,} more")
+            raise Flux2TEError("\n  ".join(lines))
 
     def finish(self, name: str, wanted: str = "prompts") -> list[Prompt]:
         for what, (where, count) in self._doubts.items():
-            warn(f"{where}{f' and {count - 1:,} more' * (count > 1)}: {what}")
+            warn(f"{where} and {count - 1:,} more: {what}" if count > 1 else f"{where}: {what}")
         self.raise_problems(name)
         if not self._prompts:
             raise Flux2TEError(f"{name} holds no {wanted}")

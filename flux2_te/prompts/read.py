@@ -17,7 +17,7 @@ from flux2_te.errors import Flux2TEError
 from flux2_te.prompts.columns import column_number
 from flux2_te.prompts.delimited import read_table
 from flux2_te.prompts.folders import read_folder
-from flux2_te.prompts.json_file import read_json
+from flux2_te.prompts.json_file import read_json_file
 from flux2_te.prompts.kinds import refuse_by_ending
 from flux2_te.prompts.lines import read_plain_lines
 from flux2_te.prompts.parquet import read_parquet
@@ -131,7 +131,7 @@ def _read_text(
 ) -> None:
     if kind in ("json", "json-ids"):
         text = "".join(read_lines(file, name, reading.text_encoding, found, _MAX_JSON_LINE))
-        return read_json(text, name, reading.columns, kind == "json-ids", found)
+        return read_json_file(text, name, reading.columns, kind == "json-ids", found)
     lines = read_lines(file, name, reading.text_encoding, found)
     if is_table:
         read_table(lines, name, kind, reading, found)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from flux2_te.errors import Flux2TEError, cause_of, too_long, warn
+from flux2_te.errors import Flux2TEError, cause_of, shortened, too_long, warn
 from flux2_te.prompts.columns import Columns
 from flux2_te.prompts.kinds import IMAGES, holds_no_captions
 from flux2_te.prompts.prompt import MAX_PROMPT_BYTES, Collector
@@ -157,5 +157,4 @@ def read_sidecars(
 
 def warn_of_bare_images(bare: Sequence[object]) -> None:
     if bare:
-        names = ", ".join(map(str, bare[:20])) + ", ..." * (len(bare) > 20)
-        warn(f"images with no caption ({len(bare):,}): {names}")
+        warn(f"images with no caption ({len(bare):,}): {shortened(bare, 20)}")

@@ -18,14 +18,14 @@ from flux2_te.planning.plan import Plan
 from flux2_te.runtime.engine import Backend, Engine
 from flux2_te.runtime.fallback import TritonFailed, trying_triton
 from flux2_te.runtime.loop import explaining_gpu_errors
-from flux2_te.runtime.placement import Kept, loading_weights
 from flux2_te.runtime.self_check import kernels_disagree
+from flux2_te.runtime.weights.placement import HostCache, loading_weights
 from flux2_te.spec import Spec
 
 _checked: set[object] = set()
 
 
-def _follow(spec: Spec, plan: Plan, kept: Kept) -> Engine:
+def _follow(spec: Spec, plan: Plan, kept: HostCache) -> Engine:
     with (
         torch.inference_mode(False),  # the reader threads could not write to inference tensors
         explaining_gpu_errors("lower --max-memory, or use --device cpu"),
@@ -35,7 +35,7 @@ def _follow(spec: Spec, plan: Plan, kept: Kept) -> Engine:
     return engine
 
 
-def _load(spec: Spec, plan: Plan, kept: Kept) -> Engine:
+def _load(spec: Spec, plan: Plan, kept: HostCache) -> Engine:
     with loading_weights(spec.config, spec.tensors, max(spec.taps), plan, kept) as weights:
         rotaries = layer_tables(spec.config, spec.tokenize.limit, plan.device)
         ops: Backend = (AmxOps if plan.amx else TorchOps)(spec.config, wide_stream=True)
@@ -68,7 +68,7 @@ def _checked_engine(engine: Engine) -> Engine:
     return engine
 
 
-def build_engine(spec: Spec, prompt_count: int | None, kept: Kept) -> Engine:
+def build_engine(spec: Spec, prompt_count: int | None, kept: HostCache) -> Engine:
     machine, engine, again = probe(spec.options.device), None, bool(kept.known)
     head_start.end()
     try:

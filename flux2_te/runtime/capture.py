@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Cut = Callable[[], object]  # ends one graph and begins the next
+from flux2_te.torch_private import end_failed_capture, scaled_mm
+
+Cut = Callable[[], object] | None  # ends one graph and begins the next; None outside a capture
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
@@ -24,7 +26,7 @@ _INTO: dict[Any, Callable[..., Tensor]] = {
     Tensor.clone: lambda source, out: out.copy_(source),
     Tensor.index_select: torch.index_select,
     F.linear: _linear,
-    torch._scaled_mm: torch._scaled_mm,
+    scaled_mm: scaled_mm,
 }
 
 
@@ -82,7 +84,7 @@ def capture(work: Callable[[Cut], Tensor], stream: torch.cuda.Stream, pool: Any)
         if allocates_late():
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream), rehearsed:  # which makes cuBLAS's workspace too
-                work(int)
+                work(None)
             stack.enter_context(rehearsed.again())
         try:
             with ExitStack() as recording:
@@ -91,8 +93,7 @@ def capture(work: Callable[[Cut], Tensor], stream: torch.cuda.Stream, pool: Any)
         except RuntimeError:
             # torch then leaves its allocator and its random generator in capture mode.
             with suppress(RuntimeError):
-                torch._C._cuda_endAllocateToPool(device.index, pool)
-                torch._C._cuda_releasePool(device.index, pool)
+                end_failed_capture(device.index, pool)
             with torch.cuda.graph(torch.cuda.CUDAGraph(), None, stream, "thread_local"):
                 torch.zeros(1, device=device)
             raise

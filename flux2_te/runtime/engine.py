@@ -21,7 +21,7 @@ from flux2_te.runtime.capture import Cut
 from flux2_te.runtime.graphs import Graphs, with_head
 from flux2_te.runtime.inputs import INLINE_BYTES, Batch, Embedder
 from flux2_te.runtime.isolation import isolated
-from flux2_te.runtime.placement import Weights
+from flux2_te.runtime.weights.placement import Weights
 from flux2_te.spec import Spec
 
 
@@ -47,9 +47,8 @@ class Engine:
         kept = weights.kept.known.get(self._prefix)
         self._known, self._knows = kept.to(self.device) if kept else self._unknown(), bool(kept)
         self._lock = threading.Lock()
-        self._cuda, self._card = self.device.type == "cuda", self.device.index
-        # The last caller's, by its address.
-        self._stream = torch.cuda.current_stream(self.device).cuda_stream if self._cuda else -1
+        self._cuda = self.device.type == "cuda"
+        self._stream = torch.cuda.current_stream(self.device) if self._cuda else None  # last used
         self._downloads = torch.cuda.Stream(self.device) if self._cuda else None
 
     def _unknown(self) -> Known:
@@ -59,7 +58,7 @@ class Engine:
             zeros(max(taps), count, 2 * config.kv_width, dtype=DTYPES[self.plan.arithmetic]),
             zeros(max(taps), dtype=torch.float32),
             zeros(FIRST_KNOWN + count, len(taps), config.hidden, dtype=DTYPES[self.plan.dtype]),
-            *blank_anchors(config, max(taps) * (self.plan.precision == "fp8"), self.device),
+            *blank_anchors(config, max(taps) if self.plan.precision == "fp8" else 0, self.device),
         )
 
     def learn_early(self) -> None:
@@ -103,8 +102,8 @@ class Engine:
         It takes up to the plan's batch size, and on a GPU returns before they are computed.
         """
         with self._lock:
-            if self._cuda and torch._C._cuda_getCurrentRawStream(self._card) != self._stream:
-                self._move_to(torch.cuda.current_stream(self.device))
+            if self._cuda and (stream := torch.cuda.current_stream(self.device)) != self._stream:
+                self._move_to(stream)
             batch = self._embedder.pack(prompts)
             if self.graphs is not None:
                 rows = self.graphs.run(self._compute, batch, may_capture=self._knows)
@@ -120,9 +119,9 @@ class Engine:
         graphs = self.graphs.inputs() if self.graphs else []
         for buffer in (self._embedder.vectors, *self._known, *graphs):
             buffer.record_stream(stream)
-        self._stream = stream.cuda_stream
+        self._stream = stream
 
-    def _compute(self, batch: Batch, packed: Tensor, cut: Cut = int) -> Tensor:
+    def _compute(self, batch: Batch, packed: Tensor, cut: Cut = None) -> Tensor:
         """The known rows' results, and then the batch's."""
         taps, gain = self.spec.taps, self.weights.final_gain
         known, rotaries, lead = self._known, self.rotaries, len(self._known.results)

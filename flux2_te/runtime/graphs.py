@@ -22,7 +22,7 @@ MOST_GRAPHS = 48
 def with_head(layers: Iterable[Layer], cut: Cut) -> Iterator[Layer]:
     """A long graph is slow to launch, so the first layers get their own and run meanwhile."""
     for index, layer in enumerate(layers):
-        if index == 2:
+        if cut and index == 2:
             cut()
         yield layer
 
@@ -56,7 +56,7 @@ class Graphs:
                 self._capture(compute, batch)
             self._seen.add(shape)
             if shape not in self._captured:
-                return compute(batch, batch.packed.to(self._device, non_blocking=True), int)
+                return compute(batch, batch.packed.to(self._device, non_blocking=True), None)
         packed, captured = self._captured[shape]
         packed.copy_(batch.packed, non_blocking=True)
         for graph in captured.graphs:

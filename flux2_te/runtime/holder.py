@@ -17,21 +17,26 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from flux2_te.runtime.engine import Engine
-    from flux2_te.runtime.placement import Kept
+    from flux2_te.runtime.weights.placement import HostCache
 
 
-class Holder:
+class EngineHolder:
     """Calls take turns. With LEAST_MEMORY, each builds an engine around layers kept on the host."""
 
     def __init__(self, spec: Spec, engine: Engine | None = None) -> None:
         self.spec = spec
         self._engine: Engine | None = None
         self._variant: Engine | None = None  # the last one with another length or template
-        self._kept: Kept | None = None  # between engines, with LEAST_MEMORY
+        self._kept: HostCache | None = None  # between engines, with LEAST_MEMORY
         self._digests: dict[str, str] = {}  # so that untouched files are hashed once
         self._lock, self._process = threading.RLock(), os.getpid()
         if engine:
             self._keep(engine)
+
+    @classmethod
+    def started(cls, spec: Spec) -> EngineHolder:
+        """A holder whose model is loaded now, unless a service has it."""
+        return cls(spec, None if spec.service else start(spec))
 
     def _keep(self, engine: Engine) -> Engine:
         """A later load must give the same values, in the same place."""
@@ -128,8 +133,8 @@ class Holder:
         return _reopen, (self.spec.portable_options(), identity, dict(self._digests))
 
 
-def _reopen(options: Options, identity: tuple[str, ...], digests: dict[str, str]) -> Holder:
+def _reopen(options: Options, identity: tuple[str, ...], digests: dict[str, str]) -> EngineHolder:
     spec = resolve(options)
     if spec.identity(digests) != identity:
         raise Flux2TEError(f"{options.model} has changed since this encoder was pickled")
-    return Holder(spec)
+    return EngineHolder(spec)

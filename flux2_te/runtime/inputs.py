@@ -54,7 +54,7 @@ class Embedder:
         """A tensor is the whole table, on the device."""
         self._layout, self._limit = lru_cache(1024)(spec.layout), spec.tokenize.limit
         self._pad_id, self._prefix = spec.tokenize.pad_id, array("i", spec.tokenize.prefix)
-        self._stride = self._limit * spec.recipe.has_fixed_rows(self._limit)
+        self._stride = self._limit if spec.recipe.has_fixed_rows(self._limit) else 0
         self._usual = spec.usual_tokens
         self._places: dict[int, int] = {}
         self._lone: dict[object, _Arranged] = {}  # the card idles while one prompt is laid out

@@ -25,7 +25,10 @@ class Pipeline:
         self._depth = 1 if engine.plan.streamed_layers else 2  # streamed batches are large and slow
 
     def encode(
-        self, texts: Sequence[str], write: Write, advance: Callable[[int], object] = int
+        self,
+        texts: Sequence[str],
+        write: Write,
+        advance: Callable[[int], object] = lambda count: None,
     ) -> None:
         """Call `write` for each text from a writer thread."""
         places = places_of(texts)

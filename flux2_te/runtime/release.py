@@ -6,11 +6,13 @@ from contextlib import contextmanager
 
 import torch
 
+from flux2_te.torch_private import drop_cublas_workspaces, free_pinned_memory
+
 
 def _drop_workspaces(maybe_in_use: bool) -> None:
     """cuBLAS makes them anew when it needs them, but a live graph may point into them."""
     if not (maybe_in_use and any(type(one) is torch.cuda.CUDAGraph for one in gc.get_objects())):
-        torch._C._cuda_clearCublasWorkspaces()
+        drop_cublas_workspaces()
 
 
 def release_memory() -> None:
@@ -18,7 +20,7 @@ def release_memory() -> None:
     if torch.cuda.is_initialized():
         _drop_workspaces(True)
         torch.cuda.empty_cache()
-        getattr(torch._C, "_host_emptyCache", int)()  # pinned memory; torch 2.5 cannot free it
+        free_pinned_memory()
 
 
 def _allocated() -> int:

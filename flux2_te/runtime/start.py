@@ -16,7 +16,7 @@ from flux2_te.spec import Spec
 
 if TYPE_CHECKING:
     from flux2_te.runtime.engine import Engine
-    from flux2_te.runtime.placement import Kept
+    from flux2_te.runtime.weights.placement import HostCache
 
 _importing: list[Future[None]] = []
 
@@ -58,15 +58,15 @@ def settle_precision(spec: Spec) -> str:
     return spec.plan(probe(spec.options.device, idle=True)).precision
 
 
-def start(spec: Spec, prompt_count: int | None = None, kept: Kept | None = None) -> Engine:
+def start(spec: Spec, prompt_count: int | None = None, kept: HostCache | None = None) -> Engine:
     """`prompt_count` is given where it is known, so that a short job prepares less."""
     while _importing:
         _importing.pop().result()
     _before_torch(spec.options)
     from flux2_te.runtime.build import build_engine
-    from flux2_te.runtime.placement import Kept
+    from flux2_te.runtime.weights.placement import HostCache
 
-    return build_engine(spec, prompt_count, kept or Kept())
+    return build_engine(spec, prompt_count, kept or HostCache())
 
 
 def start_job(spec: Spec, prompt_count: int | None = None) -> Engine:

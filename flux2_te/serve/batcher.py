@@ -46,7 +46,7 @@ class Batcher:
         load: Callable[[Spec], Engine],
         on_failure: Callable[[], None],
         idle_seconds: float | None = None,
-        wait_for_room: Callable[[], object] = int,
+        wait_for_room: Callable[[], object] = lambda: None,
     ) -> None:
         self._wait_for_room = wait_for_room  # for more results, beside those not yet sent
         self.spec: Spec | None = None  # the engine's, from when it is first ready

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
-from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from flux2_te.serve.sending import Bypassed
+from flux2_te.serve.uvicorn_private import HttpProtocol
 
 MOST_HELD_BYTES = 2**29
 PATIENCE_SECONDS = 30.0  # for a connection that sends no request, or takes no byte
@@ -71,7 +71,7 @@ class Connections:
     def protocol(self) -> type[asyncio.Protocol]:
         outer = self
 
-        class Watched(AutoHTTPProtocol):  # type: ignore[valid-type, misc]
+        class Watched(HttpProtocol):  # type: ignore[valid-type, misc]
             def connection_made(self, transport: Any) -> None:
                 super().connection_made(transport := Bypassed(transport))
                 self._peer = (transport.get_extra_info("peername") or ())[:2]

@@ -6,7 +6,6 @@ import signal
 import socket
 import threading
 from contextlib import ExitStack
-from types import FrameType
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -18,6 +17,7 @@ from flux2_te.serve.access import refusing_web_pages
 from flux2_te.serve.app import make_app
 from flux2_te.serve.batcher import Batcher
 from flux2_te.serve.connections import Connections
+from flux2_te.serve.uvicorn_private import Server
 from flux2_te.spec import resolve
 
 _MOST_CONNECTIONS = 1024
@@ -69,11 +69,6 @@ def run_service(
                 deadline.start()
             server.should_exit = connections.ending = True
 
-        class Server(uvicorn.Server):
-            def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-                super().handle_exit(sig, frame)
-                stop()
-
         batcher = Batcher(spec, start_job, stop, idle, connections.wait_for_room)
         deadline = threading.Timer(_ENDING_SECONDS, _give_up, [batcher])
         deadline.daemon = True
@@ -91,7 +86,7 @@ def run_service(
             proxy_headers=False,
             ws="none",
         )
-        server = Server(settings)
+        server = Server(settings, stop)
         signal.signal(signal.SIGTERM, stop)  # uvicorn raises it again once it has finished
         name, port = listener.getsockname()[:2]
         print(f"http://{f'[{name}]' if ':' in name else name}:{port}", flush=True)

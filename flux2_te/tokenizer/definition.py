@@ -9,8 +9,10 @@ from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
 
-from flux2_te.tokenizer.ascii_words import QWEN_SPLIT
-
+QWEN_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _SHOWN = [*range(33, 127), *range(161, 173), *range(174, 256)]  # bytes that stand for themselves
 MOVED_BYTES = dict(zip((b for b in range(256) if b not in _SHOWN), count(256), strict=False))
 ALPHABET = [chr(code) for code in (*_SHOWN, *MOVED_BYTES.values())]

@@ -11,7 +11,6 @@ from tokenizers import Tokenizer
 from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, warn
-from flux2_te.tokenizer.ascii_words import KLEINS, AsciiWords, added_tokens
 
 NO_IMAGES = "prompts with images are not implemented: they need the vision tower"
 _CHARACTERS_AT_ONCE = 2**21  # `tokenizers` takes a few hundred bytes of memory for each token
@@ -62,6 +61,11 @@ def _open(definition: bytes) -> tuple[Any, Callable[..., list[Any]]]:
     return tokenizer, tokenizer.encode_batch_fast
 
 
+def _added_ids(tokenizer: Any) -> Iterable[int]:
+    known = getattr(tokenizer, "added_tokens", None)  # tokenizers 1.0
+    return tokenizer.get_added_tokens_decoder() if known is None else known
+
+
 class PromptTokenizer:
     def __init__(
         self, definition: bytes, origin: str, recipe: Recipe, config: Config, length: int
@@ -73,7 +77,6 @@ class PromptTokenizer:
         self.origin, self._recipe, self._config = origin, recipe, config
         self.sha256 = hashlib.sha256(definition).hexdigest()
         self._check_fit()
-        self._words = AsciiWords(self._tokenizer, self.sha256)
         (self.pad_id,) = self._ids(recipe.pad_token)
         self._frame(length, recipe)
 
@@ -82,7 +85,7 @@ class PromptTokenizer:
         self.limit = length + self.dropped  # the most tokens
         self.prefix = self._ids(recipe.before)[: self.limit]
         self._head_length, self._head = self._fixed_head(recipe)
-        self.kept_end = self._ids(recipe.after * recipe.keeps_after)
+        self.kept_end = self._ids(recipe.after) if recipe.keeps_after else []
         if length < len(self.kept_end):
             raise Flux2TEError(f"--max-length for {recipe.name} is {len(self.kept_end)} at least")
 
@@ -133,7 +136,7 @@ class PromptTokenizer:
         for marker in recipe.markers + (recipe.family_markers if own_family else ()):
             if self._ids(marker) != [tokenizer.token_to_id(marker)]:
                 raise self._misfit(f"it has no {marker} token")
-        last = max([tokenizer.get_vocab_size(False) - 1, *added_tokens(tokenizer)])
+        last = max([tokenizer.get_vocab_size(False) - 1, *_added_ids(tokenizer)])
         self._check_id(last)
         # Embedding tables are padded by a few hundred rows, never by a tenth of a real vocabulary.
         if self._config.vocabulary - last > max(self._config.vocabulary // 10, 1024):
@@ -144,17 +147,10 @@ class PromptTokenizer:
         if image := self._recipe.image_token:
             for prompt in (prompt for prompt in prompts if image in prompt):
                 raise Flux2TEError(f"{quote(prompt)} holds {image}, and {NO_IMAGES}")
-        found = list(map(self._words.encode, texts))
-        if None in found:
-            others = [text for text, ids in zip(texts, found, strict=True) if ids is None]
-            slow = iter(self._encode_batch(others, add_special_tokens=False))
-            found = [ids or array("i", next(slow).ids) for ids in found]
-        tokens = []
-        for prompt, ids in zip(prompts, found, strict=True):
-            assert ids
-            ids = self._head + ids
-            if self.sha256 != KLEINS:  # a vocabulary with gaps passes the check of its size
-                self._check_id(max(ids))
+        tokens, encoded = [], self._encode_batch(texts, add_special_tokens=False)
+        for prompt, encoding in zip(prompts, encoded, strict=True):
+            self._check_id(max(own := encoding.ids))  # a vocabulary with gaps passes `_check_fit`
+            ids = self._head + array("i", own)
             if (uncut := len(ids)) > self.limit:
                 ids[self.limit - len(self.kept_end) :] = array("i", self.kept_end)
             tokens.append(Tokens(prompt, ids, uncut))

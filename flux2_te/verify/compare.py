@@ -73,6 +73,7 @@ def judge(spec: Spec, prompts: Sequence[str], embeds: Tensor, precision: str) ->
     fault = None
     if not torch.equal(torch.from_numpy(spec.mask(spec.tokenize.count(prompts))), mask):
         side = reference.sources["padding"]
-        hint = f"; the checkpoint pads on the {side}, so see --pad-side"
-        fault = f"the attention_mask is not the reference's{hint * (side != spec.recipe.pad_side)}"
+        fault = "the attention_mask is not the reference's"
+        if side != spec.recipe.pad_side:
+            fault += f"; the checkpoint pads on the {side}, so see --pad-side"
     return Judgement(reference.sources, verdicts, fault)

@@ -23,12 +23,11 @@ class Report:
     @property
     def failure(self) -> str | None:
         verdicts = self.judgement.verdicts
-        failed = sum(not verdict.passed for verdict in verdicts)
-        faults = (
-            f"{failed} of {len(verdicts)} groups of rows are past their limit" * bool(failed),
-            self.judgement.mask_fault,
-            "the file does not match its checksum: it is damaged or edited" * self.damaged,
-        )
+        faults = [self.judgement.mask_fault]
+        if failed := sum(not verdict.passed for verdict in verdicts):
+            faults.insert(0, f"{failed} of {len(verdicts)} groups of rows are past their limit")
+        if self.damaged:
+            faults.append("the file does not match its checksum: it is damaged or edited")
         return "; ".join(filter(None, faults)) or None
 
     def lines(self) -> list[str]:

@@ -1,7 +1,4 @@
-"""Prompts to ids and a mask without our recipes, from the checkpoint's own files where it has any.
-
-So the templates stand here a second time, for files that have none.
-"""
+"""Prompts to ids and a mask without our tokenizer, from the checkpoint's own files."""
 
 import json
 import re
@@ -9,40 +6,11 @@ import tempfile
 from collections.abc import Callable, Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
-from torch import Tensor
+from typing import Any
 
 from flux2_te.errors import need_extra
 from flux2_te.spec import Spec
-
-_KLEIN = "<|im_start|>user\n{1}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
-_DEV = "<s>[SYSTEM_PROMPT]{0}[/SYSTEM_PROMPT][INST]{1}[/INST]"
-_SYSTEM = (
-    "You are an AI that reasons about image descriptions. You give structured responses "
-    "focusing on object relationships, object{}attribution and actions without speculation."
-)
-_TURN, _END = "<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n"
-_KREA = (
-    "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, "
-    "quantity, text, spatial relationships of the objects and background:<|im_end|>\n"
-)
-_QWEN_IMAGE = "<|im_start|>system\nComprehend and analyze the provided prompt.<|im_end|>\n"
-_OTHERS = {  # what is left out of the result, and what follows it before the prompt
-    "z-image": ("", _TURN),
-    "flux3": ("", _TURN),
-    "krea-2": (_KREA + _TURN, ""),
-    "qwen-image-2.1": (_QWEN_IMAGE, _TURN),
-}
-
-
-class Inputs(NamedTuple):
-    ids: Tensor
-    mask: Tensor
-    positions: Tensor | None = None
-    read: Tensor | None = None  # 1 for the rows that the image model reads, if not all
-    dropped: int = 0  # leading rows
+from flux2_te.verify.their_recipes import THEIR_RECIPES, Inputs, model_inputs
 
 
 def _fast(tokenizer: Any, **settings: Any) -> Any:
@@ -100,14 +68,13 @@ def _tekken_inside(spec: Spec) -> bytes:
 class TheirTokens:
     def __init__(self, spec: Spec, gguf_fields: dict[str, Any]) -> None:
         origin, recipe = spec.tokenize.origin, spec.recipe
-        self._dev, self._limit = recipe.family == "mistral", spec.length
-        self._name = recipe.name
-        self._system = _SYSTEM.format(" " if "simpletuner" in recipe.name else "\n")
+        self.recipe = theirs = THEIR_RECIPES[recipe.name.removesuffix("-right")]
+        self._length = spec.length
         self._tokenizer, settings = None, dict[str, Any]()
         if origin.startswith("inside ") and "tekken_model" in gguf_fields:
             self._ids = _tekken(gguf_fields["tekken_model"])
         elif origin.startswith("inside ") and gguf_fields:
-            self._tokenizer = _from_gguf(gguf_fields, not self._dev)
+            self._tokenizer = _from_gguf(gguf_fields, recipe.family != "mistral")
         elif origin.startswith("inside "):
             self._ids = _tekken(_tekken_inside(spec))
         elif Path(origin).name.startswith("tekken"):
@@ -116,23 +83,16 @@ class TheirTokens:
             self._tokenizer, settings = self._from_files(spec)
         if (tokenizer := self._tokenizer) is not None:
             self._ids = lambda text: tokenizer(text, add_special_tokens=False).input_ids
-        own_family = spec.config.family == recipe.family
-        self.has_template = bool(own_family and tokenizer is not None and tokenizer.chat_template)
-        self.has_template &= recipe.name not in (
-            "krea-2",
-            "qwen-image-2.1",
-        )  # diffusers has its own
-        pad = (
-            own_family
-            and settings.get("pad_token")
-            and tokenizer is not None
-            and tokenizer.pad_token
+        own = tokenizer if spec.config.family == recipe.family else None
+        settings = {} if own is None else settings
+        self.has_template = (
+            theirs.uses_chat_template and own is not None and bool(own.chat_template)
         )
-        (self._pad,) = self._ids(pad or ("<pad>" if self._dev else "<|endoftext|>"))
-        asked = spec.options.pad_side or ("right" if recipe.name.endswith("-right") else None)
-        stated = settings.get("padding_side") if own_family else None
-        self.side = asked or stated or ("left" if self._dev else "right")
-        self.side = "right" if recipe.name in _OTHERS else self.side
+        pad = own.pad_token if own is not None and settings.get("pad_token") else theirs.pad_token
+        (self._pad,) = self._ids(pad)
+        asked = "right" if recipe.name.endswith("-right") else spec.options.pad_side
+        stated = settings.get("padding_side") if theirs.multiple is None else None
+        self.side = asked or stated or theirs.pad_side
 
     @staticmethod
     def _from_files(spec: Spec) -> tuple[Any, dict[str, Any]]:
@@ -157,42 +117,22 @@ class TheirTokens:
         return tokenizer, json.loads(config.read_bytes()) if config else {}
 
     def _render(self, prompt: str) -> str:
-        prompt = prompt.replace("[IMG]", "") if self._dev else prompt
-        if not self.has_template and self._name in _OTHERS:
-            prompt = prompt or " " * (self._name == "qwen-image-2.1")
-            return "".join(_OTHERS[self._name]) + prompt + _END
+        recipe, prompt = self.recipe, self.recipe.clean(prompt)
         if not self.has_template or self._tokenizer is None:
-            return (_DEV if self._dev else _KLEIN).format(self._system, prompt)
+            return recipe.template.format(prompt)
         messages: list[dict[str, Any]] = [{"role": "user", "content": prompt}]
-        if self._dev:
-            turns = {"system": self._system, "user": prompt}.items()
+        if recipe.system:
+            turns = {"system": recipe.system, "user": prompt}.items()
             messages = [{"role": r, "content": [{"type": "text", "text": t}]} for r, t in turns]
         return self._tokenizer.apply_chat_template(
             messages,
             tokenize=False,
-            add_generation_prompt=not self._dev,
-            enable_thinking=self._name != "klein" and not self._dev,
+            add_generation_prompt=not recipe.system,
+            enable_thinking=recipe.thinking,
         )
 
-    def _of_other_model(self, prompts: Sequence[str]) -> Inputs:
-        dropped = len(self._ids(_OTHERS[self._name][0]))
-        limit, end = self._limit + dropped, self._ids(_END) if self._name == "krea-2" else []
-        whole = [self._ids(self._render(prompt)) for prompt in prompts]
-        cut = [ids[: len(ids) - len(end)][: limit - len(end)] + end for ids in whole]
-        counts = torch.tensor(list(map(len, cut)))[:, None]
-        rows = ((counts + 79) // 80 * 80).clamp_max(limit) if self._name == "flux3" else counts
-        places = torch.arange(int(rows.max()))
-        ids = torch.tensor([own + [self._pad] * (len(places) - len(own)) for own in cut])
-        text = places < counts
-        return Inputs(ids, text.long(), places.where(text, 1), places < rows, dropped)
-
     def __call__(self, prompts: Sequence[str]) -> Inputs:
-        if self._name in _OTHERS:
-            return self._of_other_model(prompts)
-        ids = torch.full((len(prompts), self._limit), self._pad)
-        mask = torch.zeros_like(ids)
-        for number, prompt in enumerate(prompts):
-            own = torch.tensor(self._ids(self._render(prompt))[: self._limit])
-            rows = slice(-len(own), None) if self.side == "left" else slice(len(own))
-            ids[number, rows], mask[number, rows] = own, 1
-        return Inputs(ids, mask)
+        dropped, end = len(self._ids(self.recipe.dropped)), self._ids(self.recipe.kept_end)
+        limit, whole = self._length + dropped, (self._ids(self._render(each)) for each in prompts)
+        cut = [ids[: len(ids) - len(end)][: limit - len(end)] + end for ids in whole]
+        return model_inputs(self.recipe, cut, limit, dropped, self._pad, self.side)

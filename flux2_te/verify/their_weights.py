@@ -11,11 +11,11 @@ from torch import Tensor
 
 from flux2_te.checkpoint.adapter import Merged
 from flux2_te.checkpoint.config_json import has_nested_rope
-from flux2_te.checkpoint.files import FileCheckpoint
-from flux2_te.checkpoint.gguf_file import COPIED, GgufFile
+from flux2_te.checkpoint.containers.folder import FolderCheckpoint
+from flux2_te.checkpoint.containers.gguf_file import COPIED, GgufFile
+from flux2_te.checkpoint.containers.safetensors_file import SafetensorsFile, with_siblings
 from flux2_te.checkpoint.hub import ADAPTER_CONFIG
 from flux2_te.checkpoint.json_object import read_json_object
-from flux2_te.checkpoint.single import SingleFile, with_siblings
 from flux2_te.checkpoint.tensors import FileTensor
 from flux2_te.errors import Flux2TEError, need_extra
 from flux2_te.spec import Spec
@@ -176,13 +176,13 @@ def their_trunk(spec: Spec, stack: ExitStack) -> tuple[Any, Read, str, dict[str,
 
     checkpoint, depth, fields = spec.checkpoint, max(spec.taps) or 1, dict[str, Any]()
     bases = [s.base if isinstance(s, Merged) else s for s in spec.tensors.values()]
-    if isinstance(checkpoint, FileCheckpoint) and all(isinstance(s, FileTensor) for s in bases):
+    if isinstance(checkpoint, FolderCheckpoint) and all(isinstance(s, FileTensor) for s in bases):
         return *_from_pretrained(spec, checkpoint.folder), "transformers", fields
     if any(isinstance(stored, Merged) for stored in spec.tensors.values()):
         raise NoReference("transformers applies an adapter only to a folder of plain weights")
     if isinstance(checkpoint, GgufFile):
         (config, read, fields), reader = _from_gguf(Path(checkpoint.name), depth), "gguf"
-    elif isinstance(checkpoint, FileCheckpoint | SingleFile):
+    elif isinstance(checkpoint, FolderCheckpoint | SafetensorsFile):
         paths = sorted({path for stored in bases for path in stored.files()})
         read, reader = safetensors_reader(paths, stack), "safetensors and the format's own library"
         if checkpoint.folder:

@@ -89,8 +89,8 @@ class TransformersReference:
         except Exception as error:  # the libraries raise whatever their many loaders do
             cause = str(error).strip().partition("\n")[0]
             raise NoReference(f"{type(error).__name__}: {cause}") from None
-        # Cut to the last tap, it would put the norm there. Qwen-Image 2.1 never reads it.
-        if "norm.weight" not in spec.tensors or spec.recipe.name == "qwen-image-2.1":
+        # A model that is cut to the last tap would put the final norm there.
+        if "norm.weight" not in spec.tensors or not tokens.recipe.final_norm:
             trunk.norm = torch.nn.Identity()
         self._trunk, self._taps = trunk.eval().requires_grad_(False), spec.taps
         self.sources = {

@@ -12,7 +12,7 @@ from flux2_te.bench.library import LibraryRow, Part, measure_part
 from flux2_te.bench.prompts import unseen
 from flux2_te.bench.report import print_report
 from flux2_te.bench.run import Report
-from flux2_te.checkpoint.synthetic import SHAPES
+from flux2_te.checkpoint.containers.synthetic import SHAPES
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import KLEIN
 from flux2_te.planning.plan import Machine, make_plan

@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from flux2_te.checkpoint.bnb import four_bit
-from flux2_te.checkpoint.shard import read_shard
-from flux2_te.checkpoint.synthetic import byte_tokenizer
+from flux2_te.checkpoint.containers.safetensors_header import read_shard
+from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
+from flux2_te.checkpoint.quant.bnb import four_bit
 from flux2_te.config.options import Options
 from flux2_te.spec import resolve
 from tests import references as ref

@@ -7,7 +7,7 @@ import pytest
 
 from flux2_te import Flux2TEError
 from flux2_te.checkpoint.config_json import parse_config
-from flux2_te.checkpoint.synthetic import SHAPES
+from flux2_te.checkpoint.containers.synthetic import SHAPES
 from tests import references as ref
 
 BASE = {"model_type": "qwen3", "rms_norm_eps": 1e-6, **ref.SMALL}

@@ -117,7 +117,7 @@ def test_a_broken_json_file_is_named(refused, own_qwen, name, content):
 
 
 def test_a_download_that_stopped_inside_the_last_needed_matrix(refused, tmp_path):
-    from flux2_te.checkpoint.shard import read_shard
+    from flux2_te.checkpoint.containers.safetensors_header import read_shard
 
     path = ref.save_random_model(tmp_path / "m") / "model.safetensors"
     last = read_shard(path)["model.layers.9.self_attn.v_proj.weight"]

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from flux2_te import Encoder
-from flux2_te.checkpoint.gguf_file import GgufFile
-from flux2_te.checkpoint.synthetic import byte_tokenizer
-from flux2_te.checkpoint.vocabulary import from_tekken
+from flux2_te.checkpoint.containers.gguf_file import GgufFile
+from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
 from flux2_te.config.recipes import DEV, KLEIN
+from flux2_te.tokenizer.files import from_tekken
 from tests import mistral, quantized
 from tests import references as ref
 

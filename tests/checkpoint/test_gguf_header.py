@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from flux2_te import Flux2TEError
-from flux2_te.checkpoint.gguf_header import read_header
+from flux2_te.checkpoint.containers.gguf_header import read_header
 
 gguf = pytest.importorskip("gguf")
 

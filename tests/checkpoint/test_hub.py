@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -11,7 +12,8 @@ import torch
 from safetensors.torch import load_file, save
 
 from flux2_te import Encoder
-from flux2_te.checkpoint.synthetic import byte_tokenizer
+from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
+from flux2_te.checkpoint.sources import open_source
 from flux2_te.outputs.stored import open_embeddings
 from tests import references as ref
 
@@ -184,6 +186,13 @@ def test_a_preset_gets_its_pipelines_recipe_and_no_vision_tower(hub):
     assert run.returncode == 0, run.stderr
     assert open_embeddings(Path("a.safetensors")).metadata["recipe"] == "qwen-image-2.1"
     assert not any("vision" in name for *_, name in hub.requests)
+
+
+def test_only_a_folder_with_a_model_hides_a_preset(qwen, folder):
+    (folder / "dev").mkdir()
+    shutil.copytree(qwen, folder / "klein-4b")
+    assert open_source("dev").name == "black-forest-labs/FLUX.2-dev"
+    assert open_source("klein-4b").name == str(folder / "klein-4b")
 
 
 def as_pipeline(folder):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from flux2_te.checkpoint.synthetic import byte_tokenizer
+from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
 from flux2_te.comfyui import NODE_CLASS_MAPPINGS
 from tests import references as ref
 

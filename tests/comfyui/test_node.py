@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import save_file
 
 from flux2_te import Flux2TEError
-from flux2_te.checkpoint.synthetic import byte_tokenizer
-from flux2_te.checkpoint.vocabulary import from_tekken
+from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
 from flux2_te.comfyui import NODE_CLASS_MAPPINGS
+from flux2_te.tokenizer.files import from_tekken
 from flux2_te.verify.accuracy import row_errors
 from tests import mistral
 from tests import references as ref

@@ -121,7 +121,7 @@ def test_other_settings_encode_anew(encoded, flags):
 
 
 def test_one_changed_weight_at_the_same_path_size_and_time(encoded, own_qwen):
-    from flux2_te.checkpoint.shard import read_shard
+    from flux2_te.checkpoint.containers.safetensors_header import read_shard
 
     encoded()
     shard = ref.shard_of(own_qwen, name := "model.layers.1.mlp.up_proj.weight")

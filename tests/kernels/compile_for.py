@@ -13,15 +13,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from flux2_te.checkpoint.synthetic import SHAPES
+from flux2_te.checkpoint.containers.synthetic import SHAPES
 from flux2_te.kernels.card import Card
-from flux2_te.kernels.mlp import mlp
 from flux2_te.kernels.ops import TritonOps
-from flux2_te.kernels.strided_rotary import strided_rotary
+from flux2_te.kernels.public.feed_forward import mlp
+from flux2_te.kernels.public.strided_rotary import strided_rotary
 from flux2_te.kernels.unpack import unpack
 from flux2_te.kernels.warmup import every_launch, every_thin_launch
 from flux2_te.model.rotary import layer_tables
-from flux2_te.runtime.loading import blank_layer
+from flux2_te.runtime.weights.loading import blank_layer
 
 card = Card(int(sys.argv[1]), int(sys.argv[2]), 100)
 shared = {}
@@ -54,7 +54,7 @@ triton.runtime.driver.set_active(NoCard())
 JITFunction.__getitem__ = compile_only
 CPU = torch.device("cpu")
 largest_heads = replace(SHAPES["tiny"], head_size=256, attention_bias=True, mlp_bias=True)
-largest_heads = replace(largest_heads, activation="gelu", interleaved=True)
+largest_heads = replace(largest_heads, activation="gelu")
 # Each shape where it can be the limit: wide heads in the least shared memory, dev's rows in FP8.
 more = {80: [], 89: [SHAPES["dev"]], 90: [SHAPES["dev"], largest_heads]}
 for config in (SHAPES["klein-4b"], *more.get(card.capability, [largest_heads])):

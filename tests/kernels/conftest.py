@@ -16,7 +16,7 @@ def device(request, monkeypatch):
     if request.param == "twin":
         return torch.device("cpu")
     if DEVICE.type == "cpu":
-        monkeypatch.setattr("flux2_te.kernels.library._triton_card", lambda _: CARD)
+        monkeypatch.setattr("flux2_te.kernels.public.ops._triton_card", lambda _: CARD)
     for twin in ("rotary_embedding", "feed_forward"):
         monkeypatch.setattr(f"flux2_te.model.torch_ops.{twin}", None)
     return DEVICE

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from flux2_te.checkpoint.synthetic import SHAPES
+from flux2_te.checkpoint.containers.synthetic import SHAPES
 from flux2_te.kernels.attention import attention
 from flux2_te.kernels.rotary import rotate_keys
 from flux2_te.model.rotary import layer_tables

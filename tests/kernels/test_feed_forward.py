@@ -53,8 +53,8 @@ def test_any_shape_bias_and_layout(device, seed):
 @pytest.mark.parametrize("name", NAMES)
 def test_hoppers_fused_matmul(monkeypatch, name):
     """Launches of one shape in turn, where a variant that was kept must not serve another."""
-    monkeypatch.setattr("flux2_te.kernels.library._triton_card", lambda _: SMALL_HOPPER)
-    monkeypatch.setattr("flux2_te.kernels.mlp.activate_in_place", None)
+    monkeypatch.setattr("flux2_te.kernels.public.ops._triton_card", lambda _: SMALL_HOPPER)
+    monkeypatch.setattr("flux2_te.kernels.public.feed_forward.activate_in_place", None)
     torch.manual_seed(0)
     kinds = [(HALF, True, 0), (HALF, False, 0), (HALF, True, 1), (torch.float16, True, 0)]
     for dtype, bias, offset in kinds * 2:

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from flux2_te.kernels import matmul
 from flux2_te.kernels.card import Card
+from flux2_te.kernels.hopper import matmul
 from flux2_te.model.forward import Quantized
 from flux2_te.model.fp8 import quantize_rows
 from flux2_te.model.rows import Rows, Span

@@ -87,7 +87,7 @@ def test_it_is_fluxs_rotary_by_default_and_qwens_with_halves(device):
 
 
 def test_what_a_kernel_cannot_see_takes_the_twin(monkeypatch):
-    monkeypatch.setattr("flux2_te.kernels.library._triton_card", lambda _: CARD)
+    monkeypatch.setattr("flux2_te.kernels.public.ops._triton_card", lambda _: CARD)
     x, turns = torch.randn(3, 8, device=DEVICE), torch.randn(3, 4, device=DEVICE) * 1j
     back = turns.exp().conj()
     expected = by_complex_numbers(x, back.real, back.imag, True)

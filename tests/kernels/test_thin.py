@@ -6,15 +6,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
-from flux2_te.kernels import thin_matmul
+from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
+from flux2_te.kernels.hopper import thin_matmul
 from flux2_te.kernels.ops import TritonOps
 from flux2_te.model.forward import Residual, attention_block, forward, mlp_block
 from flux2_te.model.rotary import layer_tables
 from flux2_te.model.rows import Rows, Span
 from flux2_te.model.torch_ops import TorchOps
 from flux2_te.model.weights import Prefix
-from flux2_te.runtime.loading import blank_layer, fill_layer
+from flux2_te.runtime.weights.loading import blank_layer, fill_layer
 from tests.kernels.devices import (
     DEVICE,
     HALF,
@@ -96,9 +96,7 @@ def test_taps_land_in_their_places_and_change_no_bit(dtype):
     assert_rows_close(normed.to(HALF), torch.rms_norm(last, (256,), gain.double(), CONFIG.eps))
 
 
-@pytest.mark.parametrize(
-    "settings", [{"mlp_bias": True}, {"head_size": 64}, {"hidden": 192}, {"interleaved": True}]
-)
+@pytest.mark.parametrize("settings", [{"mlp_bias": True}, {"head_size": 64}, {"hidden": 192}])
 def test_other_trunks_keep_the_usual_ops(settings):
     config = replace(CONFIG, **settings)
     ops = TritonOps(config, blank_layer(config, NARROW, DEVICE), SMALL_HOPPER)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from flux2_te.runtime.packed import decoded_by_kernels
+from flux2_te.runtime.weights.packed import decoded_by_kernels
 from tests import quantized
 from tests.kernels.devices import DEVICE, HALF
 

@@ -9,7 +9,7 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from flux2_te import Encoder
-from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
+from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.model import amx_ops
 from flux2_te.model.amx_ops import AmxOps
 from flux2_te.model.forward import Residual, attention_block, mlp_block
@@ -17,7 +17,7 @@ from flux2_te.model.rotary import layer_tables
 from flux2_te.model.rows import Rows, Span
 from flux2_te.model.torch_ops import TorchOps
 from flux2_te.model.weights import DTYPES, Prefix, Stacked
-from flux2_te.runtime.loading import blank_layer, fill_layer
+from flux2_te.runtime.weights.loading import blank_layer, fill_layer
 from flux2_te.verify.accuracy import row_errors
 from tests import references as ref
 from tests.runtime.test_agreement import CAPTIONS, prompts_of_lengths
@@ -51,7 +51,7 @@ def test_many_rows_keep_the_usual_layout(rows, in_columns):
 def test_attention_is_the_plain_ops_for_any_spans_and_tables(seed, monkeypatch):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     family = "llama" if seed % 2 else "qwen3"  # only Qwen's heads have norms
-    kinds = {"family": family, "attention_bias": seed % 3 == 0, "interleaved": seed == 5}
+    kinds = {"family": family, "attention_bias": seed % 3 == 0}
     config, spans, count = replace(SHAPES["tiny"], **kinds), [], 0
     if seed == 7:  # as for a very long prompt
         monkeypatch.setattr(amx_ops, "MOST_SCORES", 0)

@@ -1,7 +1,6 @@
-"""Rotary tables, and trunks with two thetas or the other pairing."""
+"""Rotary tables, and trunks with two thetas."""
 
 import math
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import pytest
 import torch
 
 from flux2_te import Encoder, Flux2TEError
-from flux2_te.checkpoint.files import parse_config
 from flux2_te.kernels import rotary_tables
 from tests import references as ref
 
@@ -76,28 +74,6 @@ def test_each_layer_takes_its_types_table(tmp_path, backend):
     encoder = Encoder.load(tmp_path, backend=backend, **OPTIONS)
     for _ in range(3):  # the last is a graph's replay, on a GPU
         ref.assert_fp32_agrees(encoder.encode(PROMPTS[1:2]), truth[1:2])
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_either_pairing_gives_the_same_embeddings(tmp_path, monkeypatch, backend):
-    ref.save_random_model(tmp_path, num_hidden_layers=3, head_dim=20, attention_bias=True)
-    model, tokenizer = ref.load_model(tmp_path), ref.load_tokenizer(tmp_path)
-    truth = ref.diffusers_embeds(model, tokenizer, PROMPTS, (1, 2, 3), 60)
-    halves = Encoder.load(tmp_path, backend=backend, **OPTIONS).encode(PROMPTS)
-    for name, parameter in model.named_parameters():
-        if name.split(".")[-2] in ("q_proj", "k_proj", "q_norm", "k_norm"):
-            parameter.copy_(parameter.unflatten(0, (-1, 2, 10)).transpose(1, 2).flatten(0, 2))
-    model.save_pretrained(permuted := tmp_path / "permuted")
-    options = {"backend": backend, "tokenizer": tmp_path, **OPTIONS}
-    mismatched = Encoder.load(permuted, **options).encode(PROMPTS[1])
-    assert (mismatched.prompt_embeds.cpu() - truth[1]).abs().max() > 0.1
-    monkeypatch.setattr(
-        "flux2_te.checkpoint.files.parse_config",
-        lambda *arguments: replace(parse_config(*arguments), interleaved=True),
-    )
-    interleaved = Encoder.load(permuted, **options).encode(PROMPTS)
-    ref.assert_fp32_agrees(interleaved, truth)
-    ref.assert_fp32_agrees(interleaved, halves.prompt_embeds.cpu())
 
 
 def test_another_theta_or_activation_is_never_taken_for_done(cli, tmp_path):

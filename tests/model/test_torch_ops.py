@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from flux2_te.checkpoint.synthetic import SHAPES
+from flux2_te.checkpoint.containers.synthetic import SHAPES
 from flux2_te.model.torch_ops import TorchOps
 
 

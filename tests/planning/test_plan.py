@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from flux2_te import Flux2TEError
-from flux2_te.checkpoint.synthetic import SHAPES
+from flux2_te.checkpoint.containers.synthetic import SHAPES
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import DEV, KLEIN
 from flux2_te.planning.machine import probe

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from flux2_te.checkpoint.synthetic import byte_tokenizer
+from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
 from tests import references as ref
 from tests.recipes import models
 

@@ -7,7 +7,7 @@ import torch
 
 from flux2_te import Encoder
 from flux2_te.bench import peers
-from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
+from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import RECIPES
 from flux2_te.runtime.start import start

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 import flux2_te
 from flux2_te import Encoder
-from flux2_te.checkpoint.synthetic import byte_tokenizer
+from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
 from flux2_te.config.recipes import DEV
 from tests import mistral
 from tests import references as ref
@@ -70,7 +70,7 @@ def test_a_pruned_folder_has_no_final_norm(dev, tmp_path, depth):
 def test_the_published_widths_with_fewer_layers_are_pruned_even_with_a_norm():
     from dataclasses import replace
 
-    from flux2_te.checkpoint.layout import FINAL_NORM, needed_shapes
+    from flux2_te.checkpoint.tensor_names import FINAL_NORM, needed_shapes
     from flux2_te.config.shapes import PUBLISHED
 
     assert FINAL_NORM not in needed_shapes(replace(PUBLISHED["dev"], depth=30), 30)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from flux2_te import Encoder, Flux2TEError
-from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
+from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options
 from flux2_te.runtime.start import start
 from flux2_te.spec import resolve

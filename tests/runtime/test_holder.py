@@ -10,7 +10,7 @@ import torch
 
 from flux2_te import BatchEncoder, Encoder, Flux2TEError
 from flux2_te.config.options import LEAST_MEMORY, Options
-from flux2_te.runtime.holder import Holder
+from flux2_te.runtime.holder import EngineHolder
 from flux2_te.spec import resolve
 from tests import references as ref
 from tests.runtime import pretend
@@ -40,18 +40,18 @@ import os; os._exit(0)
 """
 HELD = """
 import dataclasses, sys, torch, flux2_te
-from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
+from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import LEAST_MEMORY, Options
-from flux2_te.runtime.holder import Holder
+from flux2_te.runtime.holder import EngineHolder
 from flux2_te.spec import resolve
 shape = dataclasses.replace(SHAPES["klein-4b"], vocabulary=272)
 spec = resolve(Options(layers=(1, 2, 3), precision=sys.argv[1]), RandomCheckpoint("4b", shape))
-with flux2_te.Encoder(Holder(spec)) as encoder:
+with flux2_te.Encoder(EngineHolder(spec)) as encoder:
     expected = [encoder.encode(f"fox {n}").prompt_embeds.cpu() for n in range(3)]
     assert len(encoder._engine.graphs) == 1
     print(torch.cuda.memory_reserved())
 print(torch.cuda.memory_reserved())
-holder = Holder(spec.using(max_memory=LEAST_MEMORY, batch_size=1))
+holder = EngineHolder(spec.using(max_memory=LEAST_MEMORY, batch_size=1))
 torch.cuda.reset_peak_memory_stats()
 assert all(torch.equal(holder.encode([f"fox {n}"])[1][0], expected[n]) for n in range(3))
 print(torch.cuda.memory_reserved(), torch.cuda.max_memory_reserved())
@@ -96,7 +96,7 @@ def test_a_child_forked_in_the_middle_of_a_call_works_or_says_what_to_do():
 
 
 def passing_holder():
-    return Holder(resolve(Options("tiny", batch_size=1, max_memory=LEAST_MEMORY, **SHORT)))
+    return EngineHolder(resolve(Options("tiny", batch_size=1, max_memory=LEAST_MEMORY, **SHORT)))
 
 
 def test_with_the_least_memory_no_engine_is_kept_and_a_broken_triton_is_tried_once(monkeypatch):

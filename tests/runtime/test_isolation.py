@@ -1,17 +1,13 @@
-"""An encoder and its host's other threads leave each other's matmuls alone."""
+"""A host's matmul settings reach no result, and are left as they were found."""
 
-import ctypes
-import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import torch
 
 from flux2_te import Encoder
-from flux2_te.runtime import engine
-from flux2_te.runtime.isolation import without_tf32
-from flux2_te.verify.accuracy import row_errors
+from flux2_te.runtime import engine, isolation
 from tests import references as ref
 
 FLAGS = {"max_length": 64, "layers": (2,), "precision": "fp32"}
@@ -23,46 +19,47 @@ def restore():
     torch.set_float32_matmul_precision("highest")
 
 
-def elsewhere(call):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(call).result()
-
-
 def during_forward(monkeypatch, call):
     forward = engine.forward
     monkeypatch.setattr(engine, "forward", lambda *a: (call(), forward(*a)))
 
 
-@pytest.mark.parametrize("bias", [False, True])
+def settings():
+    """All that torch tells of them. Its older getters raise after a mix of old and new setters."""
+    found = [torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision]
+    for get in (torch.get_float32_matmul_precision, lambda: torch.backends.cuda.matmul.allow_tf32):
+        with suppress(RuntimeError):
+            found.append(get())
+    return found
+
+
+WAYS = {
+    "high": lambda: torch.set_float32_matmul_precision("high"),
+    "medium": lambda: torch.set_float32_matmul_precision("medium"),
+    "allow_tf32": lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+    "newer": lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+    "newer on the CPU": lambda: setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16"),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("backend", ["auto", "torch"])
-def test_tf32_stays_on_for_other_threads_and_reaches_no_result(
-    tmp_path, monkeypatch, backend, bias
-):
-    if not torch.cuda.is_available() and torch.cpu._is_amx_fp16_supported():
-        pytest.skip("this CPU has TF32, and oneDNN has no switch for one thread")
-    ref.save_random_model(tmp_path, attention_bias=bias, hidden_size=256, num_hidden_layers=3)
-    encoder, seen = Encoder.load(tmp_path, backend=backend, **FLAGS), []
-    expected, x = encoder.encode("a fox").prompt_embeds, torch.randn(256, 256).to(encoder.device)
-
-    def observe():
-        flags = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
-        return [flag.fp32_precision for flag in flags], (x @ x).tolist()
-
-    torch.set_float32_matmul_precision("high")
-    during_forward(monkeypatch, lambda: seen.append(elsewhere(observe)))
-    embeds = Encoder.load(tmp_path, backend=backend, **FLAGS).encode("a fox").prompt_embeds
-    assert seen == [observe()]
-    # A bias is then added apart, which moves a last bit. TF32 would err by 1e-3.
-    assert row_errors(embeds, expected).max() <= 1e-5 * bias
+def test_a_hosts_rounding_reaches_no_result_and_stays(tmp_path, backend, way):
+    ref.save_random_model(tmp_path, attention_bias=True, hidden_size=256, num_hidden_layers=3)
+    expected = Encoder.load(tmp_path, backend=backend, **FLAGS).encode("a fox").prompt_embeds
+    WAYS[way]()
+    before, encoder = settings(), Encoder.load(tmp_path, backend=backend, **FLAGS)
+    assert torch.equal(encoder.encode("a fox").prompt_embeds, expected) and settings() == before
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="asks torch's library by a Linux name")
-def test_the_guard_holds_for_one_thread_and_ends():
-    guarded = ctypes.CDLL(torch._C.__file__)["_ZN2at11NoTF32Guard19should_disable_tf32Ev"]
-    guarded.restype = ctypes.c_bool
-    with without_tf32():
-        assert guarded() and not elsewhere(guarded)
-    assert not guarded()
+@pytest.mark.parametrize("way", list(WAYS)[:4])
+def test_a_cards_switch_is_set_and_set_back_even_after_an_error(way):
+    WAYS[way]()
+    before = settings()
+    with pytest.raises(ZeroDivisionError), isolation._ExactMatmuls().on(torch.device("cuda")):
+        assert settings() == ["ieee", "ieee", "highest", False]
+        raise ZeroDivisionError
+    assert settings() == before != ["ieee", "ieee", "highest", False]
 
 
 def test_one_encoders_end_does_not_round_anothers_matmuls_on_a_cpu(monkeypatch):
@@ -77,7 +74,7 @@ def test_one_encoders_end_does_not_round_anothers_matmuls_on_a_cpu(monkeypatch):
             ended.wait()
         else:
             other.start()
-            entered.wait(0.5)  # it cannot come in while this call runs
+            entered.wait()
         seen.append(torch.backends.mkldnn.matmul.fp32_precision)
 
     during_forward(monkeypatch, overlap)

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from flux2_te import Encoder
-from flux2_te.checkpoint.decoded import packed_sizes
-from flux2_te.checkpoint.synthetic import byte_tokenizer
+from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
+from flux2_te.checkpoint.quant.base import packed_sizes
 from flux2_te.config.options import Options
-from flux2_te.runtime import packed
-from flux2_te.runtime.loading import blank_layer, fill_layer
-from flux2_te.runtime.streaming import StreamedLayers
+from flux2_te.runtime.weights import packed
+from flux2_te.runtime.weights.loading import blank_layer, fill_layer
+from flux2_te.runtime.weights.streaming import StreamedLayers
 from flux2_te.spec import Spec, resolve
 from tests import quantized
 from tests import references as ref
@@ -64,7 +64,9 @@ def test_staying_packed_changes_no_bit(mixed, monkeypatch, precision, streamed):
     flags = {"layers": (2, 5), "precision": precision, "batch_size": 2, "max_length": 128}
     prompts, plan = [f"fox {n}" for n in range(7)], Spec.plan  # the last batch has few rows
     with monkeypatch.context() as patch:
-        patch.setattr("flux2_te.runtime.placement.decoded_by_kernels", lambda tensors, *_: tensors)
+        patch.setattr(
+            "flux2_te.runtime.weights.placement.decoded_by_kernels", lambda tensors, *_: tensors
+        )
         expected = Encoder.load(mixed, **flags).encode(prompts).prompt_embeds
     assert torch.equal(Encoder.load(mixed, **flags).encode(prompts).prompt_embeds, expected)
     how = {"packed": True, "streamed_layers": streamed, "pinned": streamed == 5}

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from flux2_te import Encoder
-from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
+from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options
 from flux2_te.planning.machine import probe
 from flux2_te.planning.memory import spread_evenly
-from flux2_te.runtime.loading import Plain, blank_layer, fill_layer
 from flux2_te.runtime.start import start
-from flux2_te.runtime.streaming import StreamedLayers
+from flux2_te.runtime.weights.loading import Plain, blank_layer, fill_layer
+from flux2_te.runtime.weights.streaming import StreamedLayers
 from flux2_te.spec import resolve
 from tests import references as ref
 from tests.runtime import pretend

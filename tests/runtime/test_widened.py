@@ -8,12 +8,12 @@ import torch
 
 from flux2_te import Encoder
 from flux2_te.bench import peers
-from flux2_te.checkpoint.synthetic import SHAPES, RandomCheckpoint
+from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options
 from flux2_te.planning.machine import probe
-from flux2_te.runtime import placement
+from flux2_te.runtime.weights import placement
 from flux2_te.runtime.start import start
-from flux2_te.runtime.streaming import StreamedLayers
+from flux2_te.runtime.weights.streaming import StreamedLayers
 from flux2_te.spec import Spec, resolve
 from tests import references as ref
 from tests.runtime import pretend

@@ -4,9 +4,8 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-from flux2_te.checkpoint.vocabulary import TEKKEN_SPLIT
-from flux2_te.tokenizer.ascii_words import QWEN_SPLIT
-from flux2_te.tokenizer.definition import ALPHABET, byte_level_bpe
+from flux2_te.tokenizer.definition import ALPHABET, QWEN_SPLIT, byte_level_bpe
+from flux2_te.tokenizer.files import TEKKEN_SPLIT
 
 
 @pytest.mark.skipif(not tokenizers.__version__.startswith("0."), reason="1.0 writes other bytes")

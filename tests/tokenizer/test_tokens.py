@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from flux2_te import Flux2TEError
-from flux2_te.checkpoint.synthetic import SHAPES, byte_tokenizer
+from flux2_te.checkpoint.containers.synthetic import SHAPES, byte_tokenizer
 from flux2_te.config.recipes import KLEIN, KREA_2, QWEN_IMAGE
 from flux2_te.tokenizer.tokens import PromptTokenizer
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from flux2_te.checkpoint.decoded import Decoded
-from flux2_te.checkpoint.synthetic import byte_tokenizer
+from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
+from flux2_te.checkpoint.quant.base import Decoded
 from flux2_te.checkpoint.tensors import FileTensor
-from flux2_te.checkpoint.vocabulary import from_tekken
 from flux2_te.config.recipes import KLEIN, RECIPES, Recipe
 from flux2_te.model.rotary import Rotary
 from flux2_te.spec import Spec
+from flux2_te.tokenizer.files import from_tekken
 from flux2_te.tokenizer.tokens import PromptTokenizer
 from tests import mistral
 from tests import references as ref

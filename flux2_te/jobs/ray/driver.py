@@ -11,12 +11,12 @@ from typing import Any
 
 from flux2_te.config.options import Options
 from flux2_te.errors import Flux2TEError, log
+from flux2_te.jobs.executor import Executor
+from flux2_te.jobs.preflight import Workers
 from flux2_te.jobs.progress import Advance
 from flux2_te.jobs.ray import cluster
 from flux2_te.jobs.ray.allocation import Allocation, Node, allocate, chunk_size, common_precision
 from flux2_te.jobs.ray.worker import Worker, check_node, node_cards
-from flux2_te.jobs.run import Executor
-from flux2_te.jobs.survey import Workers
 from flux2_te.jobs.writer import Destination, Task
 from flux2_te.outputs.atomic import naming_errors, partial_path, remove_partials
 from flux2_te.planning.plan import Machine

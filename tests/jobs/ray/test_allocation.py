@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from flux2_te import Flux2TEError
-from flux2_te.checkpoint.synthetic import RandomCheckpoint
+from flux2_te.checkpoint.containers.synthetic import RandomCheckpoint
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import KLEIN
 from flux2_te.config.shapes import PUBLISHED

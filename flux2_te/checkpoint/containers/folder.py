@@ -1,0 +1,145 @@
+"""A checkpoint in the diffusers or the transformers layout, sharded or not."""
+
+from collections.abc import Callable, Collection
+from pathlib import Path, PurePosixPath
+
+from flux2_te.checkpoint.adapter import ADAPTER_WEIGHTS, with_adapter
+from flux2_te.checkpoint.base import Checkpoint
+from flux2_te.checkpoint.clues import clue_around, clue_in_pipeline, pipeline_index, pipeline_root
+from flux2_te.checkpoint.config_json import describes_trunk, parse_config
+from flux2_te.checkpoint.containers.safetensors_header import read_shard, read_shard_and_metadata
+from flux2_te.checkpoint.hub import ADAPTER_CONFIG
+from flux2_te.checkpoint.json_object import read_json_object
+from flux2_te.checkpoint.sources import WEIGHT_LISTS, Folder, Source
+from flux2_te.checkpoint.tensor_names import FINAL_NORM, needed_shapes
+from flux2_te.checkpoint.tensor_set import TensorSet
+from flux2_te.checkpoint.tensors import FileTensor, Stored
+from flux2_te.config.recipe_choice import Clue, recipes_known_as
+from flux2_te.config.recipes import Recipe
+from flux2_te.errors import Flux2TEError
+from flux2_te.tokenizer.files import TOKENIZER_FILES, read_tokenizer
+
+_NESTED_CONFIG = "text_encoder/config.json"
+
+
+def _find_config(source: Source) -> Path:
+    """The encoder's config.json. One at the top may be the image model's, as FLUX.3's is."""
+    path = source.find(_NESTED_CONFIG, "config.json")
+    if path and not describes_trunk(raw := read_json_object(path)):
+        path = source.find(_NESTED_CONFIG) or path
+        if "model_type" not in raw and path.parent.name != "text_encoder":
+            raise Flux2TEError(
+                f"{path} has no model_type, so it is not a text encoder's config, and "
+                f"{source.name} has no {_NESTED_CONFIG}"
+            )
+    if path is None and source.find(ADAPTER_CONFIG):
+        raise Flux2TEError(
+            f"{source.name} is an adapter alone; put its files in the model's folder"
+        )
+    if path is None:
+        raise Flux2TEError(f"{source.name} has neither {_NESTED_CONFIG} nor config.json")
+    return path
+
+
+class FolderCheckpoint(Checkpoint):
+    def __init__(self, source: Source) -> None:
+        self.name, self.source = source.name, source
+        path = _find_config(source)
+        nested = path.parent.name == "text_encoder" and str(path.parent) != source.name
+        self._folder = "text_encoder/" if nested else ""
+        self.folder = path.parent
+        self.config = parse_config(read_json_object(path), str(path))
+
+    def clue(self) -> Clue | None:
+        if isinstance(self.source, Folder):
+            return clue_around(self.source.given / self._folder) or clue_around(self.folder)
+        if recipes_known_as(self.name):
+            return Clue(self.name, f"the model is {self.name}")
+        return clue_in_pipeline(self.source) if self._folder else None
+
+    def pipeline_index(self) -> Path | None:
+        if isinstance(self.source, Folder):
+            return pipeline_index(Folder(pipeline_root(self.source.given / self._folder)))
+        return pipeline_index(self.source) if self._folder else None
+
+    def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
+        if self._folder:
+            path = self.source.find(*TOKENIZER_FILES, "text_encoder/tokenizer.json")
+            path = path or self.source.find("processor/tokenizer.json")
+        else:
+            path = self.source.find(*reversed(TOKENIZER_FILES))
+        if path is None and isinstance(self.source, Folder):
+            # It may be text_encoder/ itself.
+            path = self.source.find("../tokenizer/tokenizer.json", "../processor/tokenizer.json")
+        path = path or self.source.find("tekken.json", "tokenizer/tekken.json")
+        if path is None and isinstance(self.source, Folder):
+            path = self.source.find("vocab.json", "tokenizer/vocab.json")
+        if path is None:
+            raise Flux2TEError(f"{self.name} has no tokenizer.json; pass one with --tokenizer")
+        return read_tokenizer(path)
+
+    def beside_tokenizer(self, origin: str, name: str, unusual: bool = False) -> Path | None:
+        root, path = self.folder.parent if self._folder else self.folder, Path(origin).parent / name
+        if not path.is_relative_to(root):
+            return super().beside_tokenizer(origin, name)
+        inside = path.relative_to(root).as_posix()
+        return self.source.find_unusual(inside) if unusual else self.source.find(inside)
+
+    def tensors(self, last_tap: int) -> dict[str, Stored]:
+        """The checked tensors up to `last_tap`. No other shard is fetched or opened."""
+        listing, files, open_tensor = list_tensors(self.source, self._folder)
+        single = listing.suffix == ".safetensors"
+        metadata = read_shard_and_metadata(listing)[1] if single else {}
+        found = TensorSet(str(listing), files, open_tensor, metadata)
+        # Mistral is passed around pruned. Elsewhere a final norm that is missing is a fault.
+        has_norm = found.has(FINAL_NORM) or self.config.family != "mistral"
+        weights = found.weights(needed_shapes(self.config, last_tap, has_norm))
+        return adapted(weights, self.source, self._folder)
+
+
+def adapted(weights: dict[str, Stored], source: Source, folder: str = "") -> dict[str, Stored]:
+    """With the folder's adapter, which transformers would apply."""
+    if (path := source.find_unusual(folder + ADAPTER_CONFIG)) is None:
+        return weights
+    return with_adapter(
+        weights, path, read_json_object(path), source.find(folder + ADAPTER_WEIGHTS)
+    )
+
+
+def list_tensors(
+    source: Source, folder: str = ""
+) -> tuple[Path, Collection[str], Callable[[str], FileTensor]]:
+    """The file that lists a model's tensors, their names, and a function that opens one."""
+    names = WEIGHT_LISTS
+    listing = source.find(*(folder + name for name in names))
+    if listing is None:
+        raise Flux2TEError(
+            f"{source.name} has neither {folder}{names[0]} nor {folder}{names[1]}. "
+            "Pickled weights (.bin, .pt) are never loaded"
+        )
+    single = listing.name == names[0]
+    files = dict.fromkeys(read_shard(listing), names[0]) if single else _read_index(listing)
+    shards: dict[str, tuple[Path, dict[str, FileTensor]]] = {}
+
+    def open_tensor(name: str) -> FileTensor:
+        file = files[name]
+        if file not in shards:
+            if (path := source.find(folder + file)) is None:
+                raise Flux2TEError(f"the shard {file} is missing, and {listing} lists it")
+            shards[file] = path, read_shard(path)
+        path, tensors = shards[file]
+        if name not in tensors:
+            raise Flux2TEError(f"{path}: the tensor {name} is missing")
+        return tensors[name]
+
+    return listing, files, open_tensor
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    files = read_json_object(path).get("weight_map")
+    if not isinstance(files, dict):
+        raise Flux2TEError(f"{path} has no weight_map")
+    for name, file in files.items():
+        if not isinstance(file, str) or PurePosixPath(file).name != file or "\\" in file:
+            raise Flux2TEError(f"{path}: {name} is in {file!r}, which is not a plain file name")
+    return files

@@ -1,0 +1,203 @@
+"""GGUF files of Qwen3 and Mistral. On the host, the `gguf` package decodes their blocks."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from flux2_te.checkpoint.config_json import parse_config
+from flux2_te.checkpoint.containers.gguf_header import GgufEntry, read_header
+from flux2_te.checkpoint.containers.lone_file import LoneFile, with_siblings
+from flux2_te.checkpoint.inferred import infer_config
+from flux2_te.checkpoint.quant.base import Decoded
+from flux2_te.checkpoint.tensor_names import (
+    EMBEDDING,
+    FINAL_NORM,
+    WHICH_FILE,
+    Shape,
+    find_prefix,
+    needed_shapes,
+    refuse_unread,
+)
+from flux2_te.checkpoint.tensors import Stored
+from flux2_te.config.recipes import Recipe
+from flux2_te.config.shapes import QWENS, Config
+from flux2_te.errors import Flux2TEError, need_extra
+from flux2_te.tokenizer.definition import QWEN_SPLIT, byte_level_bpe
+from flux2_te.tokenizer.files import (
+    TEKKEN_SPLIT,
+    from_tekken,
+)
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+_NAMES = {
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+}
+_SETTINGS = {
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_hidden_layers": "block_count",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "rope_theta": "rope.freq_base",
+    "sliding_window": "attention.sliding_window",
+    "num_experts": "expert_count",
+}
+_QWENS = {"qwen3": "qwen3", "qwen3vl": "qwen3_vl"}
+_HAVE_KERNELS = ("Q8_0", "Q6_K", "Q5_K", "Q4_K", "Q4_0")
+_ADDED_TYPES = (3, 4)  # control and user-defined tokens
+COPIED = ("cow", "pig")  # gguf-org's: a safetensors file's names and rows, and no settings
+
+
+def _gguf_name(name: str) -> str:
+    if name in (EMBEDDING, FINAL_NORM):
+        return "token_embd.weight" if name == EMBEDDING else "output_norm.weight"
+    _, index, part = name.removesuffix(".weight").split(".", 2)
+    return f"blk.{index}.{_NAMES[part]}.weight"
+
+
+class GgufTensor(Decoded):
+    @property
+    def packing(self) -> str | None:
+        kind = self.kind.removesuffix(" interleaved")
+        return kind if kind.split()[1] in _HAVE_KERNELS and len(self.shape) == 2 else None
+
+    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
+        import gguf
+        import torch
+
+        if head := self.interleaved_head:
+            place = rows % head
+            rows = rows - place + place % (head // 2) * 2 + place // (head // 2)
+        kind = gguf.GGMLQuantizationType[self.kind.split()[1]]
+        return torch.from_numpy(gguf.dequantize(parts[0][rows].numpy(), kind)).to(device)
+
+
+class GgufFile(LoneFile):
+    def __init__(self, path: Path) -> None:
+        need_extra(str(path), "gguf", "gguf")
+        self._fields: dict[str, Any] = {}
+        self._all: dict[str, GgufEntry] = {}
+        for shard in with_siblings(path):
+            fields, entries = read_header(shard)
+            self._fields, self._all = fields | self._fields, self._all | entries
+        super().__init__(path, self._all)
+        copied = self._value("general.architecture") in COPIED
+        self._prefix = find_prefix(self._all, self.name) if copied else None
+        self.config = self._config()
+
+    def _stored_name(self, name: str) -> str:
+        return _gguf_name(name) if self._prefix is None else self._prefix + name
+
+    def _value(self, key: str) -> Any:
+        value = self._fields.get(key)
+        return float(f"{value:.7g}") if isinstance(value, float) else value  # undoes float32
+
+    def _config(self) -> Config:
+        if self._prefix is not None:
+            return infer_config(
+                self.name, self._all, self._prefix, lambda name: (*self._find(name).shape, 0)[0]
+            )
+        arch = self._value("general.architecture")
+        if str(arch).startswith("flux"):
+            raise Flux2TEError(f"{self.name} is an image model, not a text encoder. {WHICH_FILE}")
+        if arch not in (*_QWENS, "llama", "mistral3"):
+            raise Flux2TEError(f"{self.name}: the GGUF architecture {arch!r} is not implemented")
+        raw = {ours: self._value(f"{arch}.{key}") for ours, key in _SETTINGS.items()}
+        mistral = self._value("tokenizer.ggml.pre") in (None, "default", "tekken")
+        raw["model_type"] = _QWENS.get(arch, "mistral" if mistral else "llama")
+        raw["vocab_size"] = self._find(EMBEDDING).raw.shape[0]
+        scaling = self._value(f"{arch}.rope.scaling.type")
+        if scaling not in (None, "none") or "rope_freqs.weight" in self._all:
+            raw["rope_scaling"] = {"type": scaling or "rope_freqs"}
+        config = parse_config(raw, self.name)
+        if self._value(f"{arch}.rope.dimension_count") not in (None, config.head_size):
+            raise Flux2TEError(f"{self.name}: rotary on a part of each head is not implemented")
+        return config
+
+    def _find(self, name: str) -> GgufEntry:
+        if (stored := self._stored_name(name)) not in self._all:
+            raise Flux2TEError(f"{self.name}: the tensor {stored} is missing")
+        return self._all[stored]
+
+    def _tekken(self) -> bytes:
+        """Each of its bytes is stored as a number."""
+        import gguf
+
+        kind, _, raw = self._all["tekken_model"]
+        if kind.name in ("F32", "F16", "BF16"):
+            numbers = gguf.dequantize(np.frombuffer(raw.raw(), np.uint8), kind)
+            return from_tekken(numbers.astype(np.uint8).tobytes(), self.name)
+        raise Flux2TEError(f"{self.name}: its tokenizer is {kind.name}; pass one with --tokenizer")
+
+    def _built_tokenizer(self) -> bytes:
+        """The file has neither the split pattern nor the normaliser: they are the family's."""
+        try:
+            tokens, merges, types = (
+                self._value(f"tokenizer.ggml.{key}") for key in ("tokens", "merges", "token_type")
+            )
+            return byte_level_bpe(
+                {token: id for id, token in enumerate(tokens)},
+                [tuple(merge.split(" ")) for merge in merges or []],
+                [token for token, kind in zip(tokens, types, strict=True) if kind in _ADDED_TYPES],
+                QWEN_SPLIT if self.config.family in QWENS else TEKKEN_SPLIT,
+            )
+        except (ValueError, TypeError, AttributeError) as error:
+            raise Flux2TEError(
+                f"{self.name}: its tokenizer cannot be read ({error}); pass one with --tokenizer"
+            ) from None
+
+    def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
+        if "tekken_model" in self._all:
+            return self._tokenizer(recipe, self._tekken)
+        usable = self._value("tokenizer.ggml.model") == "gpt2" and self.config.family != "llama"
+        return self._tokenizer(recipe, self._built_tokenizer if usable else None)
+
+    def tensors(self, last_tap: int) -> dict[str, Stored]:
+        shapes = needed_shapes(self.config, last_tap, self._stored_name(FINAL_NORM) in self._all)
+        if self._prefix is not None:
+            refuse_unread(self._all, self._prefix, shapes, self.name)
+        known = set(map(self._stored_name, shapes))
+        layers = tuple(f"blk.{n}." for n in range(last_tap))
+        for name in self._all:
+            if name.startswith(layers) and name not in known:
+                raise Flux2TEError(f"{self.name}: the tensor {name} is not implemented")
+        return {name: self._weight(name, shape) for name, shape in shapes.items()}
+
+    def _weight(self, name: str, shape: Shape) -> Stored:
+        import gguf
+
+        kind, found, raw = self._find(name)
+        what = f"{raw.path}: the tensor {self._stored_name(name)}"
+        if found != shape:
+            raise Flux2TEError(
+                f"{what} has shape {list(found)}, and the config needs {list(shape)}"
+            )
+        try:
+            gguf.dequantize(np.zeros((1, raw.shape[1]), np.uint8), kind)
+        except NotImplementedError:
+            raise Flux2TEError(f"{what} is {kind.name}, which is not implemented") from None
+        if len(shape) == 2:
+            raw.refuse_zeros(self._stored_name(name))
+        reordered = self._prefix is None and self.config.family not in QWENS
+        permuted = reordered and name.endswith(("q_proj.weight", "k_proj.weight"))
+        if permuted:
+            return GgufTensor(f"gguf {kind.name} interleaved", shape, (raw,), self.config.head_size)
+        return GgufTensor(f"gguf {kind.name}", shape, (raw,))

@@ -1,0 +1,52 @@
+"""What a .safetensors and a .gguf file share, when one is given by its path."""
+
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from flux2_te.checkpoint.base import Checkpoint
+from flux2_te.checkpoint.clues import clue_around, clue_inside, pipeline_index, pipeline_root
+from flux2_te.checkpoint.hub import Hub
+from flux2_te.checkpoint.sources import Folder
+from flux2_te.config.recipe_choice import Clue
+from flux2_te.config.recipes import PRESETS, Recipe
+from flux2_te.errors import Flux2TEError
+from flux2_te.tokenizer.files import TOKENIZER_FILES, read_tokenizer
+
+
+def with_siblings(path: Path) -> list[Path]:
+    """The shards of `name-00001-of-00004.ext` that are there. A later one may not be needed."""
+    if not (found := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})(\.\w+)", path.name)):
+        return [path]
+    stem, count, suffix = found.groups()
+    shards = (path.with_name(f"{stem}-{n:05}-of-{count}{suffix}") for n in range(1, int(count) + 1))
+    return [shard for shard in shards if shard.exists()]
+
+
+class LoneFile(Checkpoint):
+    def __init__(self, path: Path, tensor_names: Collection[str]) -> None:
+        self.name, self._path, self._tensor_names = str(path), path, tensor_names
+
+    def clue(self) -> Clue | None:
+        return clue_inside(self._tensor_names, self._path) or clue_around(self._path.parent)
+
+    def pipeline_index(self) -> Path | None:
+        return pipeline_index(Folder(pipeline_root(self._path.parent)))
+
+    def _tokenizer(self, recipe: Recipe, inside: Callable[[], bytes] | None) -> tuple[bytes, str]:
+        """The one beside the file if it is the family's, else the one inside, else the hub's."""
+        if beside := Folder(self._path.parent).find(
+            *TOKENIZER_FILES, "../tokenizer/tokenizer.json"
+        ):
+            data, origin = read_tokenizer(beside)
+            if all(marker.encode() in data for marker in recipe.markers):
+                return data, origin
+        if inside:
+            return inside(), f"inside {self._path}"
+        repository, name = PRESETS[recipe.tokenizer_from], TOKENIZER_FILES[0]
+        hub = Hub(repository, f"get {name} of {repository}, and pass it with --tokenizer")
+        if (found := hub.find(name)) is None:
+            raise Flux2TEError(f"{self._path} has no tokenizer; pass one with --tokenizer")
+        if recipe.has_two_sides:
+            hub.find("tokenizer/tokenizer_config.json")  # it says which side
+        return read_tokenizer(found)

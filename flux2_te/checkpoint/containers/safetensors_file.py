@@ -1,0 +1,53 @@
+"""A safetensors file given by its path, as ComfyUI keeps them, or the first of several shards."""
+
+from pathlib import Path
+
+from flux2_te.checkpoint.config_json import parse_config, text_section
+from flux2_te.checkpoint.containers.folder import adapted
+from flux2_te.checkpoint.containers.lone_file import LoneFile, with_siblings
+from flux2_te.checkpoint.containers.safetensors_header import read_shard_and_metadata
+from flux2_te.checkpoint.inferred import infer_config
+from flux2_te.checkpoint.json_object import read_json_object
+from flux2_te.checkpoint.sources import Folder
+from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, needed_shapes
+from flux2_te.checkpoint.tensor_set import TensorSet
+from flux2_te.checkpoint.tensors import FileTensor, Stored
+from flux2_te.config.recipes import Recipe
+from flux2_te.config.shapes import Config
+from flux2_te.tokenizer.files import from_tekken
+
+
+class SafetensorsFile(LoneFile):
+    def __init__(self, path: Path) -> None:
+        self._all: dict[str, FileTensor] = {}
+        metadata: dict[str, str] = {}
+        for shard in with_siblings(path):
+            tensors, more = read_shard_and_metadata(shard)
+            self._all |= tensors
+            metadata |= more
+        super().__init__(path, self._all)
+        self._set = TensorSet(self.name, self._all, self._all.__getitem__, metadata)
+        beside = self._config_beside()
+        self.config = beside or infer_config(
+            self.name, self._all, self._set.prefix, self._set.length
+        )
+        self.folder = path.parent if beside else None  # where that is the model's own
+
+    def _config_beside(self) -> Config | None:
+        """Only one of this model's sizes: ComfyUI keeps many models in one folder."""
+        path = self._path.with_name("config.json")
+        if not path.is_file():
+            return None
+        raw = read_json_object(path)
+        sizes = [text_section(raw).get(key) for key in ("vocab_size", "hidden_size")]
+        ours = [self._set.length(EMBEDDING), self._set.length("layers.0.input_layernorm.weight")]
+        return parse_config(raw, str(path)) if sizes == ours else None
+
+    def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
+        tekken = self._all.get("tekken_model")
+        inside = (lambda: from_tekken(tekken.raw(), self.name)) if tekken else None
+        return self._tokenizer(recipe, inside)
+
+    def tensors(self, last_tap: int) -> dict[str, Stored]:
+        weights = self._set.weights(needed_shapes(self.config, last_tap, self._set.has(FINAL_NORM)))
+        return adapted(weights, Folder(self.folder)) if self.folder else weights

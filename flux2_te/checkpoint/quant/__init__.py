@@ -1,0 +1,1 @@
+"""The quantised weight formats: one file for each, listed in `known.py`."""

@@ -1,0 +1,33 @@
+"""ComfyUI's FP8: W = code * scale, with one scale for the matrix."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from flux2_te.checkpoint.quant.base import Format, Tensors, fp8_rows
+from flux2_te.checkpoint.quant.comfy import marker_of
+from flux2_te.checkpoint.tensor_names import Shape
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+_TYPES = {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
+
+
+class TensorScaledFp8(Format):
+    title, has_kernel = "ComfyUI's FP8", True
+
+    @classmethod
+    def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:
+        if (kind := marker_of(tensors, name).format) not in _TYPES:
+            return None
+        older = name.removesuffix("weight") + "scale_weight"
+        codes = tensors.checked(name, shape, [_TYPES[kind]])
+        return cls(
+            kind, shape, (codes, tensors.scalar(older if tensors.has(older) else f"{name}_scale"))
+        )
+
+    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
+        codes, scale = parts
+        return fp8_rows(codes, rows, device) * scale.item()

@@ -1,0 +1,49 @@
+"""ComfyUI's int8: W = code * scale, for a row or the matrix. ConvRot then rotates column groups.
+
+The rotation is a Kronecker power of (J - 2R) / 2, where J is 4 x 4 ones and R reverses. On the
+codes those sums are exact, so every device gives the same bits.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from flux2_te.checkpoint.quant.base import Format, Tensors
+from flux2_te.checkpoint.quant.comfy import marker_of
+from flux2_te.checkpoint.tensor_names import Shape
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Int8(Format):
+    group: int = 1  # a power of 4
+    title = "ComfyUI's int8"
+
+    @classmethod
+    def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:
+        kind, settings = marker_of(tensors, name)
+        if kind != "int8_tensorwise":
+            return None
+        group = settings.get("convrot_groupsize", 256) if settings.get("convrot") else 1
+        if type(group) is not int or group not in [4**n for n in range(8)] or shape[1] % group:
+            raise tensors.refusal(
+                name, f"int8 with convrot in groups of {group!r} for {shape[1]} columns"
+            )
+        codes, scale = tensors.checked(name, shape, ["I8"]), f"{name}_scale"
+        for_rows = tensors.length(scale) > 1
+        scales = tensors.checked(scale, (shape[0], 1)) if for_rows else tensors.scalar(scale)
+        kind = f"int8 convrot {group}" if group > 1 else "int8"
+        return cls(kind, shape, (codes, scales), group=group)
+
+    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
+        codes, scales = parts
+        values, stride = codes[rows].to(device).float(), 1
+        while stride < self.group:
+            fours = values.view(len(rows), -1, 4, stride)
+            values, stride = fours.sum(2, keepdim=True) / 2 - fours.flip(2), 4 * stride
+        scale = scales[rows] if scales.numel() > 1 else scales.view(1, 1)
+        return values.flatten(1) * scale.to(device).float()

@@ -1,0 +1,33 @@
+"""mxfp8: W = code * 2^(e - 127), with an e for 32 columns. An e of 0 stands for zeros."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from flux2_te.checkpoint.quant.base import Format, Tensors, fp8_rows
+from flux2_te.checkpoint.quant.comfy import blocks_and_scales, marker_of, tiled_rows
+from flux2_te.checkpoint.tensor_names import Shape
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+
+class Mxfp8(Format):
+    title = "mxfp8"
+
+    @classmethod
+    def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:
+        if marker_of(tensors, name).format != "mxfp8":
+            return None
+        return cls(
+            "mxfp8", shape, blocks_and_scales(tensors, name, shape, 32, 1, "F8_E4M3", "F8_E8M0")
+        )
+
+    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
+        import torch
+
+        codes, tiled = parts
+        values = fp8_rows(codes, rows, device).unflatten(1, (-1, 32))
+        exponents = tiled_rows(tiled, rows)[:, : values.shape[1], None].to(device)
+        return (values * (exponents.int() << 23).view(torch.float32)).flatten(1)[:, : self.shape[1]]

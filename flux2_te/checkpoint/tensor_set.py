@@ -1,0 +1,96 @@
+"""From the tensors in safetensors files to checked weights. No scale is ever passed over."""
+
+import json
+from collections.abc import Callable, Collection, Mapping
+
+from flux2_te.checkpoint.quant.comfy import marker_of
+from flux2_te.checkpoint.quant.known import FORMATS, READ
+from flux2_te.checkpoint.tensor_names import Shape, find_prefix, refuse_unread
+from flux2_te.checkpoint.tensors import FLOATS, FileTensor, Stored
+from flux2_te.errors import Flux2TEError
+
+_REFUSED = {  # the first that a file has names it
+    ".g_idx": "GPTQ",
+    ".qweight": "AWQ or GPTQ",
+    ".SCB": "bitsandbytes in 8 bits",
+    ".weight_packed": "compressed-tensors",
+    ".pre_quant_scale": "NVFP4 with pre_quant_scale",
+}
+
+
+class TensorSet:
+    """A model's tensors by their names without the prefix. It notes which of them are used."""
+
+    def __init__(
+        self,
+        origin: str,
+        names: Collection[str],
+        open: Callable[[str], FileTensor],  # fetches and opens a shard only when it is asked for
+        metadata: Mapping[str, str],
+    ) -> None:
+        self._origin, self.names, self._open, self._used = origin, names, open, set[str]()
+        self.prefix = ""
+        for ending, method in _REFUSED.items():
+            if name := next((name for name in names if name.endswith(ending)), None):
+                raise self.refusal(name, method)
+        self.prefix = find_prefix(names, origin)
+        try:
+            marks = json.loads(metadata.get("_quantization_metadata", "{}")).get("layers", {})
+            self.marked_in_header: Mapping[str, object] = dict(marks)
+        except (ValueError, TypeError, AttributeError) as error:
+            raise Flux2TEError(f"{origin}: _quantization_metadata is damaged ({error})") from None
+
+    def refusal(self, name: str, method: str) -> Flux2TEError:
+        return Flux2TEError(
+            f"{self._origin}: {self.prefix}{name} is {method}, which is not implemented; {READ}"
+        )
+
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.names
+
+    def get(self, name: str) -> FileTensor:
+        if not self.has(name):
+            raise Flux2TEError(f"{self._origin}: the tensor {self.prefix}{name} is missing")
+        self._used.add(name)
+        return self._open(self.prefix + name)
+
+    def length(self, name: str) -> int:
+        """A tensor's first side."""
+        hidden = (format.hidden_rows(self, name) for format in FORMATS)
+        return next(filter(None, hidden), None) or (*self.get(name).shape, 0)[0]
+
+    def checked(self, name: str, shape: Shape, dtypes: Collection[str] = FLOATS) -> FileTensor:
+        """The tensor, which must have that shape and one of those types."""
+        tensor = self.get(name)
+        tensor.check(self.prefix + name, shape, dtypes)
+        return tensor
+
+    def scalar(self, name: str) -> FileTensor:
+        """The tensor, which must be one number that is not zero, in however many axes."""
+        tensor = self.checked(name, (1,) * len(self.get(name).shape))
+        tensor.refuse_zeros(self.prefix + name)
+        return tensor
+
+    def weights(self, shapes: Mapping[str, Shape]) -> dict[str, Stored]:
+        for name in shapes:  # before any shard is fetched
+            if not self.has(name):
+                self.get(name)
+        weights = {name: self._weight(name, shape) for name, shape in shapes.items()}
+        refuse_unread(self.names, self.prefix, self._used, self._origin)
+        return weights
+
+    def _weight(self, name: str, shape: Shape) -> Stored:
+        if len(shape) == 1:
+            return self.checked(name, shape)
+        layer, marked = name.removesuffix(".weight"), marker_of(self, name).format
+        if marked:  # these serve ComfyUI's quantised activations, and we have our own
+            self._used |= {f"{layer}.input_scale", f"{layer}.scale_input"}
+        for format in FORMATS:
+            if found := format.detect(self, name, shape):
+                return found
+        if marked:
+            raise self.refusal(name, marked)
+        if self.has(f"{name}_scale"):
+            unmarked = "scaled with no ComfyUI marker (NVIDIA ModelOpt or compressed-tensors)"
+            raise self.refusal(name, unmarked)
+        return self.checked(name, shape)

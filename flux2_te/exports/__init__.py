@@ -1,1 +1,0 @@
-"""Other programs' caches: their caption rules, file names and layouts."""

@@ -1,0 +1,28 @@
+"""Who encodes a job's prompts: this process, unless a subclass hands them to others."""
+
+from collections.abc import Callable
+from functools import partial
+
+from flux2_te.jobs.progress import Advance, progress
+from flux2_te.jobs.writer import Destination, Task, Writer
+from flux2_te.runtime.start import settle_precision
+from flux2_te.spec import Spec
+
+
+class Executor:
+    """Encodes in this process. Ray's driver replaces the first two methods."""
+
+    def precision(self, spec: Spec) -> str:
+        """What `auto` means where the encoding will be done."""
+        return settle_precision(spec)
+
+    def ready(self, spec: Spec, to: Destination, tasks: list[Task]) -> Callable[[Advance], None]:
+        """Does what can fail before the folder changes, and gives the function that encodes."""
+        return partial(Writer(spec, to, len(tasks)).write, tasks)
+
+    def encode(self, spec: Spec, to: Destination, tasks: list[Task], begin: Callable) -> None:
+        """`begin` makes the first change to the folder."""
+        encode = self.ready(spec, to, tasks)
+        begin()
+        with progress(len(tasks)) as advance:
+            encode(advance)

@@ -1,0 +1,134 @@
+"""What a job would do, worked out before any weights load."""
+
+import os
+import shutil
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from flux2_te.cached_property import cached_property
+from flux2_te.config.options import Options
+from flux2_te.errors import Flux2TEError, log, printable, size_text, warn
+from flux2_te.prompts.prompt import ARGUMENT, Prompt
+from flux2_te.tokenizer.tokens import describe_cut
+
+_CUTS_SHOWN = 20
+_CHARACTERS_QUOTED = 200
+
+
+@dataclass(frozen=True)
+class Workers:
+    count: int | None  # None is one for each GPU of the cluster, or else for each node
+    address: str | None  # None is a private Ray
+
+
+@dataclass(frozen=True)
+class Job:
+    prompts: Sequence[Prompt]
+    options: Options
+    format: str | None = None
+    on_long: str = "warn"
+    dry_run: bool = False
+    workers: Workers | None = None
+    overwrite: bool = False
+    prune: bool = False
+    check: bool = False
+
+
+@dataclass(frozen=True)
+class Disk:
+    folder: Path
+    needed: int
+    free: int
+    prunable: int
+
+
+def _quote(prompt: Prompt) -> str:
+    more = "..." if len(prompt.text) > _CHARACTERS_QUOTED else ""
+    return f"{prompt.text[:_CHARACTERS_QUOTED]!r}{more} ({prompt.where})"
+
+
+def _nearest(folder: Path) -> Path:
+    whole = folder.absolute()
+    nearest = next(filter(Path.exists, (whole, *whole.parents)), None)
+    if nearest is None:
+        raise Flux2TEError(f"cannot write to {folder}: there is no drive {whole.anchor}")
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise Flux2TEError(f"cannot write to {folder}: {nearest} is no writable folder")
+    return nearest
+
+
+@dataclass(frozen=True)
+class Preflight:
+    job: Job
+    limit: int  # the most tokens of a prompt
+    token_counts: Sequence[int]
+    to_encode: int
+    needs: Mapping[Path, int]  # bytes, for each folder
+    unlisted: Sequence[Path] = ()  # ours, from earlier jobs, which --prune deletes
+    obsolete: Sequence[Path] = ()  # which the job deletes with or without --prune
+
+    def _cuts(self) -> list[str]:
+        length = self.limit
+        pairs = zip(self.job.prompts, self.token_counts, strict=True)
+        return [
+            describe_cut(p.text, p.where, count, length) for p, count in pairs if count > length
+        ]
+
+    @cached_property
+    def disks(self) -> list[Disk]:
+        folders, needed, prunable = dict[int, Path](), Counter[int](), Counter[int]()
+        for folder, size in self.needs.items():
+            folders.setdefault(device := _nearest(folder).stat().st_dev, folder)
+            needed[device] += size
+        for status in map(Path.lstat, self.unlisted):
+            if status.st_nlink == 1:  # deleting one of several links frees nothing
+                prunable[status.st_dev] += status.st_size
+        return [
+            Disk(folder, needed[device], shutil.disk_usage(_nearest(folder)).free, prunable[device])
+            for device, folder in folders.items()
+        ]
+
+    def describe(self) -> list[str]:
+        prompts, counts, cuts = self.job.prompts, self.token_counts, self._cuts()
+        deleted = [*self.obsolete, *(self.unlisted if self.job.prune else ())]
+        lines = [
+            f"prompts: {len(prompts):,}",
+            *(f"  {_quote(prompt)}" for prompt in prompts[:3]),
+            f"duplicates: {len(prompts) - len({prompt.text for prompt in prompts}):,}",
+            f"to encode: {self.to_encode:,}",
+            f"tokens: {min(counts)} to {max(counts)}, median {statistics.median(counts):g}",
+            f"cut: {len(cuts):,}",
+            *(f"  {cut}" for cut in cuts),
+        ]
+        if deleted:
+            lines += [f"to delete: {len(deleted):,}", *(f"  {path}" for path in deleted)]
+        if self.unlisted and not self.job.prune:
+            lines.append(f"--prune would delete: {len(self.unlisted):,}")
+        for disk in self.disks:
+            lines.append(f"disk: {size_text(disk.needed)} needed, {size_text(disk.free)} free")
+        return lines
+
+    def approve(self) -> bool:
+        """Whether to go on. A dry run prints the preflight, and fails where the real run would."""
+        if self.job.dry_run:
+            print("\n".join(map(printable, self.describe())))
+        elif self.job.prompts[0].where != ARGUMENT:
+            log.info("the first prompt: %s", _quote(self.job.prompts[0]))
+        cuts = self._cuts()
+        if more := cuts[_CUTS_SHOWN:]:
+            cuts[_CUTS_SHOWN:] = [f"{len(more):,} more prompts are cut; --dry-run lists them all"]
+        if cuts and self.job.on_long == "error":
+            raise Flux2TEError("\n  ".join(["--on-long error: some prompts are too long:", *cuts]))
+        for cut in [] if self.job.dry_run else cuts:
+            warn(cut)
+        for disk in self.disks:
+            if disk.needed > disk.free + (disk.prunable if self.job.prune else 0):
+                freed = f"; --prune frees {size_text(disk.prunable)}" if disk.prunable else ""
+                raise Flux2TEError(
+                    f"the output needs {size_text(disk.needed)}, "
+                    f"and the disk of {disk.folder} has {size_text(disk.free)} free{freed}"
+                )
+        return not self.job.dry_run

@@ -1,0 +1,1 @@
+"""The kernels that only Hopper cards run, such as the H100."""

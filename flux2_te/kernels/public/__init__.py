@@ -1,0 +1,1 @@
+"""The four public names of `flux2_te.kernels`. The trunk does not use them."""

@@ -1,0 +1,156 @@
+"""Puts the weights where the plan says: on the device, streamed to it, or left in their files."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from flux2_te.checkpoint.quant.base import sixteen_bit_type
+from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM
+from flux2_te.checkpoint.tensors import Stored, Table
+from flux2_te.config.shapes import Config
+from flux2_te.model.known_rows import Known
+from flux2_te.model.weights import DTYPES, Layer
+from flux2_te.planning.memory import spread_evenly
+from flux2_te.planning.plan import Plan
+from flux2_te.runtime.fallback import trying_triton
+from flux2_te.runtime.weights.loading import (
+    READERS,
+    Plain,
+    Readable,
+    blank_layer,
+    fill_layer,
+    layer_reads,
+)
+from flux2_te.runtime.weights.mapped import CopiedLayers, MappedLayers
+from flux2_te.runtime.weights.packed import Packed, decoded_by_kernels
+from flux2_te.runtime.weights.streaming import Form, Pinned, StreamedLayers
+from flux2_te.runtime.weights.widened import Widened
+
+Reads = list[Callable[[], object]]
+
+
+@dataclass
+class HostCache:
+    """What the host can keep for a later engine of the same weights, precision and type."""
+
+    pinned: dict[bool, Pinned] = field(default_factory=dict)  # by whether layers are packed
+    known: dict[tuple[int, ...], Known] = field(default_factory=dict)  # by the prefix's ids
+
+
+@dataclass(frozen=True)
+class Weights:
+    embedding: Table | Tensor  # on the host, or whole on the device
+    layers: Iterable[Layer]
+    final_gain: Tensor | None
+    example: Layer  # for its shapes and types; its values can be anything
+    kept: HostCache
+    unquantized: Callable[[], Iterator[Layer]]  # reads them again, one at a time, in bf16
+
+
+def _read_again(
+    config: Config, sources: Mapping[str, Readable], count: int, device: torch.device
+) -> Iterator[Layer]:
+    def wait() -> None:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+    layer = blank_layer(config, "bf16", device)
+    with _readers(device) as pool:
+        for index in range(count):
+            wait()
+            list(pool.map(lambda read: read(), layer_reads(layer, sources, index)))
+            wait()
+            yield layer
+
+
+def _readers(device: torch.device) -> ThreadPoolExecutor:
+    if device.type != "cuda":
+        return ThreadPoolExecutor(1)
+    return ThreadPoolExecutor(READERS, initializer=partial(torch.cuda.set_device, device))
+
+
+def _form(
+    config: Config,
+    tensors: Mapping[str, Stored],
+    sources: Mapping[str, Readable],
+    plan: Plan,
+    scratch: Layer,
+) -> Form:
+    if not plan.packed:
+        return Plain(config, plan.precision, sources)
+    if plan.backend == "torch" and (stored_as := sixteen_bit_type(tensors)):
+        return Widened(config, tensors, stored_as, scratch)
+    return Packed(tensors, scratch)
+
+
+def _layers(
+    config: Config,
+    tensors: Mapping[str, Stored],
+    sources: Mapping[str, Readable],
+    count: int,
+    plan: Plan,
+    kept: HostCache,
+) -> tuple[Iterable[Layer], Layer, Reads]:
+    """The layers, an example, and the calls that load them."""
+    device = torch.device(plan.device)
+    blank = partial(blank_layer, config, plan.precision, device)
+    if not (plan.streamed_layers or plan.packed):
+        layers = [blank() for _ in range(count)]
+        reads: Reads = [partial(fill_layer, layer, sources, n) for n, layer in enumerate(layers)]
+        return layers, layers[0] if layers else blank(), reads
+    example = blank()
+    if device.type != "cuda":
+        direct = plan.backend == "torch" and device.type == "cpu"
+        mapped = MappedLayers.of(example, tensors, count) if direct else None
+        return mapped or CopiedLayers(example, sources, count), example, []
+
+    form = _form(config, tensors, sources, plan, example)
+    block, streamed = example.storage.new_empty, spread_evenly(plan.streamed_layers, count)
+    blocks = [None if n in streamed else block(form.size(n)) for n in range(count)]
+    buffers = [] if plan.packed else [example.storage]
+    while streamed and len(buffers) < 2:
+        buffers.append(block(max(map(form.size, streamed))))
+    reads = [r for n, one in enumerate(blocks) if one is not None for r in form.reads(one, n)]
+    if plan.packed not in kept.pinned:
+        kept.pinned = {plan.packed: {}}
+    moving = StreamedLayers(blocks, buffers, form, device, kept.pinned[plan.packed])
+    return moving, example, [*reads, moving.pin] if plan.pinned else reads
+
+
+@contextmanager
+def loading_weights(
+    config: Config, tensors: Mapping[str, Stored], count: int, plan: Plan, kept: HostCache
+) -> Iterator[Weights]:
+    """Reads `count` layers in other threads while the block runs. They are whole once it ends."""
+    device, dtype, final_gain = torch.device(plan.device), DTYPES[plan.arithmetic], None
+    cuda = device.type == "cuda"
+    if FINAL_NORM in tensors:
+        final_gain = tensors[FINAL_NORM].read().to(device, dtype, copy=True)
+    sources: Mapping[str, Readable] = tensors
+    if cuda and plan.backend == "triton":
+        with trying_triton(), torch.cuda.device(device):
+            sources = decoded_by_kernels(tensors, device, dtype)
+    layers, example, reads = _layers(config, tensors, sources, count, plan, kept)
+    embedding: Table | Tensor
+    if plan.whole_table:
+        embedding = torch.empty(tensors[EMBEDDING].shape, dtype=dtype, device=device)
+        reads.insert(0, partial(sources[EMBEDDING].read_into, embedding))
+    else:
+        embedding = tensors[EMBEDDING].table()
+    if cuda:
+        torch.cuda.current_stream(device).synchronize()  # readers write on other streams
+    pool, again = _readers(device), partial(_read_again, config, sources, count, device)
+    try:
+        running = list(map(pool.submit, reads))
+        yield Weights(embedding, layers, final_gain, example, kept, again)
+        for read in running:
+            read.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if cuda:
+        torch.cuda.synchronize(device)

@@ -1,0 +1,110 @@
+"""Layers for a card that cannot hold them all: each is copied while the one before it computes."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from flux2_te.model.weights import Layer, Matrix
+from flux2_te.runtime.weights.loading import READERS
+
+_LARGEST_PIECE = 2**26
+Pinned = dict[int, list[Tensor]]  # layers on the host, in pieces; it may outlive an engine
+
+
+class Form(Protocol):
+    """How a layer lies in one block of bytes."""
+
+    def size(self, index: int) -> int: ...
+
+    def reads(self, block: Tensor, index: int) -> list[Callable[[], object]]:
+        """Calls that fill the block from the files, in any order and from any threads."""
+
+    def layer(self, block: Tensor, index: int) -> Layer:
+        """Ready on the current stream, until the next is asked for."""
+
+
+class StreamedLayers:
+    """Layers with no block take turns in two buffers, from pinned copies or from their files."""
+
+    def __init__(
+        self,
+        blocks: list[Tensor | None],
+        buffers: list[Tensor],
+        form: Form,
+        device: torch.device,
+        pinned: Pinned,
+    ) -> None:
+        self._blocks, self._buffers, self._form, self._pinned = blocks, buffers, form, pinned
+        self._streamed = [index for index, block in enumerate(blocks) if block is None]
+        self._stream = torch.cuda.Stream(device)
+        for buffer in buffers:  # or a late copy could land in memory that has been handed on
+            buffer.record_stream(self._stream)
+        self._fetcher, self._readers = ThreadPoolExecutor(1), ThreadPoolExecutor(READERS)
+
+    def _pieces(self, buffer: Tensor, index: int) -> tuple[Tensor, ...]:
+        """Powers of two, to which torch would round each pinned block up, and then a small rest."""
+        whole, rest = divmod(self._form.size(index), _LARGEST_PIECE)
+        sizes = [_LARGEST_PIECE] * whole + [2**n for n in range(25, 21, -1) if rest & 2**n]
+        return buffer[: self._form.size(index)].split([*sizes, rest % 2**22])
+
+    def pin(self) -> None:
+        """Keep the streamed layers on the host as the card takes them."""
+        for index in (index for index in self._streamed if index not in self._pinned):
+            self._read(self._buffers[0], index, self._stream.record_event())
+            with torch.cuda.stream(self._stream):
+                pieces = self._pieces(self._buffers[0], index)
+                self._pinned[index] = [p.to("cpu", non_blocking=True, copy=True) for p in pieces]
+
+    def _copy(self, buffer: Tensor, index: int, free: torch.cuda.Event) -> torch.cuda.Event:
+        self._stream.wait_event(free)
+        with torch.cuda.stream(self._stream):
+            for piece, copy in zip(self._pieces(buffer, index), self._pinned[index], strict=True):
+                piece.copy_(copy, non_blocking=True)
+        return self._stream.record_event()
+
+    def _read(self, buffer: Tensor, index: int, free: torch.cuda.Event) -> torch.cuda.Event:
+        free.synchronize()  # on the host, so that reads cannot run ahead and fill its memory
+        reads = self._form.reads(buffer, index)
+        for read in wait([self._readers.submit(self._on_stream, read) for read in reads]).done:
+            read.result()
+        return self._stream.record_event()
+
+    def _on_stream(self, read: Callable[[], object]) -> None:
+        with torch.cuda.stream(self._stream):
+            read()
+
+    def __iter__(self) -> Iterator[Layer]:
+        compute = torch.cuda.current_stream(self._stream.device)
+        waiting = iter(self._streamed)
+        coming: dict[int, tuple[Tensor, Callable[[], torch.cuda.Event]]] = {}
+        pinned = all(index in self._pinned for index in self._streamed)
+
+        def fetch_next(buffer: Tensor) -> None:
+            if (index := next(waiting, None)) is None:
+                return
+            if pinned:  # a hop to another thread would take longer than a packed layer's copy
+                copied = self._copy(buffer, index, compute.record_event())
+                coming[index] = buffer, lambda: copied
+            else:
+                fetch = self._fetcher.submit(self._read, buffer, index, compute.record_event())
+                coming[index] = buffer, fetch.result
+
+        # The fetcher and its stream work in order, so what an abandoned pass began ends first.
+        for buffer in self._buffers:
+            fetch_next(buffer)
+        for index, kept in enumerate(self._blocks):
+            block, fetch = coming.pop(index) if kept is None else (kept, None)
+            if fetch:
+                compute.wait_event(fetch())
+            layer = self._form.layer(block, index)
+            # A pending addition reads these in the next layer, when their place is being refilled.
+            bias, scales = (
+                t if t is None else t.clone() for t in (layer.down.bias, layer.down.scales)
+            )
+            yield replace(layer, down=Matrix(layer.down.weight, bias, scales))
+            if fetch:
+                fetch_next(block)

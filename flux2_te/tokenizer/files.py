@@ -1,0 +1,82 @@
+"""Reads a tokenizer.json, or builds one from a tekken file or from Qwen's older three files."""
+
+import base64
+import json
+from pathlib import Path
+
+from flux2_te.errors import Flux2TEError, refuse_lfs_pointer
+from flux2_te.tokenizer.definition import MOVED_BYTES, QWEN_SPLIT, byte_level_bpe
+
+TOKENIZER_FILES = ("tokenizer/tokenizer.json", "tokenizer.json")
+
+_LOWER, _UPPER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+TEKKEN_SPLIT = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# Older tekken files list no special tokens, and mean these.
+_TEKKEN_SPECIALS = (
+    "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] "
+    "[/TOOL_RESULTS] [TOOL_CALLS] [IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] "
+    "[SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]"
+)
+
+
+def read_tokenizer(path: Path) -> tuple[bytes, str]:
+    """The bytes and the name of a tokenizer.json, given it, a tekken file, or a folder."""
+    names = (*TOKENIZER_FILES, "tekken.json", "vocab.json")
+    found = next(filter(Path.is_file, (path, *(path / name for name in names))), None)
+    if found is None:
+        raise Flux2TEError(f"--tokenizer {path}: there is no tokenizer.json there")
+    if found.name == "vocab.json":
+        return _from_merges(found.parent), str(found)
+    data = found.read_bytes()
+    refuse_lfs_pointer(found, data)
+    return from_tekken(data, str(found)) if found.name.startswith("tekken") else data, str(found)
+
+
+def _from_merges(folder: Path) -> bytes:
+    """vocab.json, merges.txt and tokenizer_config.json. The class stands for the split pattern."""
+    try:
+        settings = json.loads((folder / "tokenizer_config.json").read_bytes())
+        if not settings["tokenizer_class"].startswith("Qwen2Tokenizer"):
+            raise ValueError(f"it is a {settings['tokenizer_class']}, and only Qwen's is read")
+        added = {t["content"]: int(id) for id, t in settings["added_tokens_decoder"].items()}
+        ids = json.loads((folder / "vocab.json").read_bytes())
+        lines = (folder / "merges.txt").read_text("utf-8-sig").split("\n")
+        pairs = (line.split() for line in lines if not line.startswith("#version"))
+        merges = [(first, second) for first, second in filter(None, pairs)]
+        made = {*map("".join, merges), *added}
+        if lost := sum(len(token) > 1 and token not in made for token in ids):
+            raise ValueError(f"merges.txt makes none of {lost:,} tokens, so it may be cut short")
+        return byte_level_bpe(ids | added, merges, list(added), QWEN_SPLIT)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise Flux2TEError(f"{folder}: its vocab.json cannot be used ({error})") from None
+
+
+def from_tekken(data: bytes, origin: str) -> bytes:
+    """Tekken stores no merges: any two tokens that join into a third merge, at the third's rank."""
+    try:
+        tekken = json.loads(data)
+        settings = tekken["config"]
+        reserved = settings["default_num_special_tokens"]
+        listed = tekken.get("special_tokens") or []
+        names = {t["rank"]: t["token_str"] for t in listed} or dict(
+            enumerate(_TEKKEN_SPECIALS.split())
+        )
+        specials = [names.get(rank, f"<SPECIAL_{rank}>") for rank in range(reserved)]
+        ids = {
+            base64.b64decode(t["token_bytes"]).decode("latin-1").translate(MOVED_BYTES): t["rank"]
+            + reserved
+            for t in tekken["vocab"][: settings["default_vocab_size"] - reserved]
+        }
+        merges = sorted(
+            (id, ids[word[:cut]], ids[word[cut:]], word[:cut], word[cut:])
+            for word, id in ids.items()
+            for cut in range(1, len(word))
+            if word[:cut] in ids and word[cut:] in ids
+        )
+        ids |= {name: id for id, name in enumerate(specials)}
+        return byte_level_bpe(ids, [merge[3:] for merge in merges], specials, settings["pattern"])
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise Flux2TEError(f"{origin}: the tekken tokenizer is damaged ({error!r})") from None

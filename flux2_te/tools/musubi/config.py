@@ -1,0 +1,64 @@
+"""musubi-tuner's dataset config: `[general]`, and a cache directory for each of `[[datasets]]`."""
+
+import re
+from pathlib import Path
+
+import webencodings
+
+from flux2_te.prompts.prompt import Collector, Prompt, from_source
+from flux2_te.prompts.records import json_lines
+from flux2_te.prompts.text import read_lines
+from flux2_te.tools.musubi.cache import read_images
+from flux2_te.tools.section import Section
+from flux2_te.tools.setup import ConfigFile, Setup
+
+
+def _read_json_lines(path: Path) -> list[Prompt]:
+    """Its captions are not stripped."""
+    found, name = Collector(), str(path)
+    with path.open("rb") as file:
+        for where, row, _ in json_lines(
+            read_lines(file, name, webencodings.UTF8, found), name, found
+        ):
+            image = isinstance(row, dict) and row.get("image_path", row.get("image_path_0"))
+            if isinstance(image, str) and "caption" in row:
+                found.add(row["caption"], where, image)
+            else:
+                found.problem(f"{where}: musubi needs an image_path and a caption")
+    found.chose("the field 'caption'")
+    return found.finish(name)
+
+
+def read_config(file: ConfigFile) -> Setup | None:
+    if not file.has("datasets"):
+        return None
+    config = Section(file.document, file.path)
+    setup, usual = Setup(file.path), config.table("general").get("caption_extension", str)
+    for dataset in config.tables("datasets"):
+        for key in ("video_directory", "video_jsonl_file"):
+            dataset.refuse(key, "names videos, which FLUX.2 is not trained on")
+        if "image_directory" not in dataset.values and "image_jsonl_file" in dataset.values:
+            source, cache = dataset.path("image_jsonl_file"), dataset.need("cache_directory", str)
+            prompts = _read_json_lines(source)
+        else:
+            source, ending = (
+                dataset.path("image_directory"),
+                dataset.get("caption_extension", str, usual),
+            )
+            if not re.fullmatch(r"\.[^./\\]+", ending or ""):
+                raise dataset.error(
+                    f"musubi needs a caption_extension such as '.txt', not {ending!r}"
+                )
+            cache, prompts = (
+                dataset.get("cache_directory", str, source),
+                read_images(source, ending),
+            )
+            setup.endings.add(ending)
+        count = len(setup.caches)
+        setup.add(Path(cache), from_source(prompts, str(source.resolve())))
+        setup.sources.add(source)
+        if len(setup.caches) == count:
+            raise dataset.error(
+                f"musubi needs a cache_directory for each dataset, and {cache} has two"
+            )
+    return setup

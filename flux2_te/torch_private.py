@@ -1,0 +1,35 @@
+"""The private parts of torch that we use, since no public name serves on all supported releases.
+
+`tests/test_private_names.py` holds each against the installed torch.
+"""
+
+from typing import Any
+
+import torch
+
+scaled_mm = torch._scaled_mm  # the FP8 matmul; F.scaled_mm came in torch 2.10
+
+
+def has_amx() -> bool:
+    """Whether the CPU has matrix units for bf16."""
+    return torch.cpu._is_amx_tile_supported()
+
+
+def has_cpu_tf32() -> bool:
+    """Whether the CPU can round fp32 matmuls to TF32, which torch does from 2.9."""
+    return torch.cpu._is_amx_fp16_supported()
+
+
+def drop_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def free_pinned_memory() -> None:
+    if hasattr(torch._C, "_host_emptyCache"):  # torch 2.5 cannot free it
+        torch._C._host_emptyCache()
+
+
+def end_failed_capture(card: int, pool: Any) -> None:
+    """Takes the allocator out of capture mode, where a failed CUDA graph leaves it."""
+    torch._C._cuda_endAllocateToPool(card, pool)
+    torch._C._cuda_releasePool(card, pool)
