@@ -6,6 +6,8 @@ import sys
 import tempfile
 import time
 
+from benchmarks.record import record
+
 ROUNDS = 7
 COMMAND = [sys.executable, "-m", "flux2_te"]
 
@@ -33,4 +35,5 @@ with (
     finally:
         service.terminate()
 ours, floor = map(statistics.median, zip(*rounds[1:], strict=True))
-print(f"encode: {ours:.2f} s; import torch: {floor:.2f} s; {ours / floor:.2f} x")
+times = {"Importing torch, and nothing else": floor, "`flux2-te encode --model URL`": ours}
+record([{"Process": k, "Seconds": t} for k, t in times.items()], gpu=False)

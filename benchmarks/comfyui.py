@@ -1,6 +1,7 @@
-"""The node beside ComfyUI's own encoder on a GPU (Linux): comfyui.py COMFYUI CLIP_NAME PROMPT_FILE.
+"""The node beside ComfyUI's own encoder on a GPU (Linux): comfyui.py COMFYUI CLIP_NAME PROMPTS.
 
-Run it with ComfyUI's Python. Each prompt is new, and its time ends with the result on the host.
+Run it with ComfyUI's Python. Each prompt is new, the card is idle before it, and its time ends
+with the result on the host.
 """
 
 import gc
@@ -12,16 +13,16 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.record import record
 from flux2_te.comfyui import NODE_CLASS_MAPPINGS
 from flux2_te.prompts.read import read_prompts
 from flux2_te.verify.accuracy import row_errors
 
 root, name, file = sys.argv[1:]
-sys.path[0] = root
+sys.path.insert(0, root)
 import comfy.sd  # noqa: E402
 
-WARM, TIMED = 4, 20
-prompts = list(dict.fromkeys(prompt.text for prompt in read_prompts(file)))[: WARM + TIMED]
+prompts = list(dict.fromkeys(prompt.text for prompt in read_prompts(file)))[:24]
 
 
 def resident_gib() -> float:
@@ -29,29 +30,34 @@ def resident_gib() -> float:
 
 
 @torch.inference_mode()
-def measure(label: str, load) -> tuple[float, torch.Tensor]:
+def measure(label: str, load) -> tuple[dict[str, object], torch.Tensor]:
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before, clip, times = resident_gib(), load(), []
     for text in prompts:
+        time.sleep(0.1)
         began = time.perf_counter()
         ((embeds, _),) = clip.encode_from_tokens_scheduled(clip.tokenize(text))
         times.append(time.perf_counter() - began)
-    seconds = statistics.median(times[WARM:])
-    held, peak = torch.cuda.memory_reserved() / 2**30, torch.cuda.max_memory_reserved() / 2**30
-    print(f"{label}: {seconds * 1e3:.1f} ms, the first {times[0]:.1f} s", end="; ")
-    print(f"GPU {held:.2f} GiB, peak {peak:.2f}; main memory {resident_gib() - before:+.2f} GiB")
-    return seconds, embeds
+    row = {
+        "Loader": label,
+        "Median, ms": statistics.median(times) * 1e3,
+        "First prompt, s": times[0],
+        "GPU between prompts, GiB": torch.cuda.memory_reserved() / 2**30,
+        "GPU peak, GiB": torch.cuda.max_memory_reserved() / 2**30,
+        "Main memory, GiB": resident_gib() - before,
+    }
+    return row, embeds
 
 
 node = NODE_CLASS_MAPPINGS["Flux2TELoader"]()
-ours = {
-    hold: measure(f"gpu_memory {hold}", lambda h=hold: node.load_clip(name, gpu_memory=h)[0])
+ours = [
+    measure(f"flux2-te, `gpu_memory` {hold}", lambda h=hold: node.load_clip(name, gpu_memory=h)[0])
     for hold in ("none", "all")
-}
+]
 path = str(Path(root, "models/text_encoders", name))
 own = measure("Load CLIP", lambda: comfy.sd.load_clip([path], clip_type=comfy.sd.CLIPType.FLUX2))
-for hold, (seconds, embeds) in ours.items():
-    error = row_errors(embeds, own[1]).mean()
-    print(f"{hold}: {seconds / own[0]:.3f} x its time, and a mean row error of {error:.4f} from it")
+for _, embeds in ours:
+    assert row_errors(embeds, own[1]).mean() < 0.1, "the two loaders did not do the same job"
+record([row for row, _ in (own, *ours)])

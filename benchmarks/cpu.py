@@ -8,6 +8,8 @@ import threading
 import time
 from pathlib import Path
 
+from benchmarks.record import record
+
 PROMPTS = [
     "A red fox crosses a snowy field at dawn, its breath hanging in the cold air. " * 4,
     "Three fishing boats lie beside an old stone pier, their nets drying under gulls. " * 4,
@@ -51,9 +53,9 @@ def measure(who: str) -> None:
 if len(sys.argv) > 2:
     measure(sys.argv[2])
 else:
-    results = {}
-    for who in ("flux2-te", "diffusers"):  # apart, since both at once need over 24 GB
-        output = subprocess.check_output([sys.executable, __file__, folder, who], text=True)
-        results[who], memory = map(float, output.split())
-        print(f"{who}: {results[who]:.1f} s a prompt, {memory / 1e9:.2f} GB unshared")
-    print(f"{results['diffusers'] / results['flux2-te']:.2f} x faster")
+    rows = []
+    for who in ("diffusers", "flux2-te"):  # apart, since both at once need over 24 GB
+        output = subprocess.check_output([sys.executable, "-m", "benchmarks.cpu", folder, who])
+        seconds, memory = map(float, output.split())
+        rows.append({"Encoder": who, "Seconds": seconds, "Unshared memory, GB": memory / 1e9})
+    record(rows, gpu=False)

@@ -4,13 +4,13 @@ Each job is a whole process. The diffusers loop saves the same tensors, without 
 """
 
 import json
-import re
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.record import record
 from flux2_te.prompts.read import read_prompts
 
 BATCH = 16
@@ -33,7 +33,7 @@ model, ram_disk, disk, *files = sys.argv[1:]
 prompts = [prompt.text for file in files for prompt in read_prompts(file)]
 
 
-def whole_process(place: str, *arguments: str) -> tuple[float, str]:
+def whole_process(place: str, *arguments: str) -> float:
     with tempfile.TemporaryDirectory(dir=place) as scratch:
         source, out = Path(scratch, "prompts.json"), Path(scratch, "out")
         source.write_text(json.dumps(prompts))
@@ -42,29 +42,19 @@ def whole_process(place: str, *arguments: str) -> tuple[float, str]:
         began = time.perf_counter()
         run = subprocess.run([sys.executable, *filled], stderr=subprocess.PIPE, text=True)
         assert run.returncode == 0, run.stderr
-        return time.perf_counter() - began, run.stderr
+        return time.perf_counter() - began
 
 
-def warm_rate() -> float:
-    from flux2_te import Encoder
-
-    encoder = Encoder.load(model, batch_size=BATCH)
-    batches = [prompts[first : first + BATCH] for first in range(0, len(prompts), BATCH)]
-    for turn in range(3):
-        encoder.encode([f"{turn} {number}" for number in range(BATCH)])
-    began = time.perf_counter()
-    for batch in batches:
-        encoder.encode(batch)
-    return len(prompts) / (time.perf_counter() - began)
-
-
-warm = warm_rate()
-print(f"{len(prompts)} prompts; warm encode() in batches of {BATCH}: {warm:.1f} a second")
 job = ("-m", "flux2_te", "encode", "--file", "SOURCE", "-o", "OUT", "--model", model)
-for place in (ram_disk, disk):
-    seconds, log = whole_process(place, *job)
-    rate = float(re.findall(r"([\d.]+) a second", log)[-1])
-    print(f"flux2-te to {place}: {seconds:.1f} s; loaded, {rate} a second, {rate / warm:.0%}")
-print(
-    f"diffusers to {disk}: {whole_process(disk, '-c', DIFFUSERS, model, 'SOURCE', 'OUT')[0]:.1f} s"
+jobs = {
+    "diffusers, to a disk, not synced": (disk, "-c", DIFFUSERS, model, "SOURCE", "OUT"),
+    "flux2-te, to that disk, each file synced": (disk, *job),
+    "flux2-te, to a RAM disk": (ram_disk, *job),
+}
+times = {name: whole_process(*arguments) for name, arguments in jobs.items()}
+record(
+    [
+        {"Job": name, "Prompts": len(prompts), "Seconds": took, "A second": len(prompts) / took}
+        for name, took in times.items()
+    ]
 )

@@ -6,9 +6,9 @@ Layers come from pinned memory, from the system's file cache, or from the disk.
 import os
 import sys
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
+from benchmarks.record import record
 from flux2_te import Encoder
 from flux2_te.bench.prompts import unseen
 from flux2_te.bench.timing import race
@@ -22,7 +22,7 @@ pinned = Encoder.load(model, max_memory=size)
 build.probe = lambda device: replace(probe(device), host_total=2**34)  # a machine of 16 GiB
 unpinned = Encoder.load(model, max_memory=size)
 for encoder in (pinned, unpinned):
-    print(encoder._engine.plan.reasons["weights"])
+    print(encoder._engine.plan.reasons["weights"], file=sys.stderr)
 
 
 def forget_files() -> None:
@@ -32,15 +32,15 @@ def forget_files() -> None:
             os.posix_fadvise(weights.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-for count in (1, 16):
+def from_disk() -> None:
+    forget_files()
+    unpinned.encode(next(texts))
 
-    def new(count: int = count) -> list[str]:
-        return list(islice(texts, count))
 
-    works = {"pinned": lambda: pinned.encode(new()), "cache": lambda: unpinned.encode(new())}
-    times = race(works, pinned.device, 3, 0.1)
-    if count == 1:
-        from_disk = {"disk": lambda: forget_files() or unpinned.encode(new())}
-        times |= race(from_disk, pinned.device, 1, 0.1)
-    shown = (f"{k} {t * 1e3:.0f} ms ({t / times['pinned']:.1f} x)" for k, t in times.items())
-    print(f"a call of {count}:", "; ".join(shown))
+works = {
+    "Pinned main memory": lambda: pinned.encode(next(texts)),
+    "Their file, in the system's cache": lambda: unpinned.encode(next(texts)),
+}
+times = race(works, pinned.device, 3, 0.1)
+times |= race({"Their file, on a virtual machine's disk": from_disk}, pinned.device, 1, 0.1)
+record([{"The layers come from": name, "Seconds": took} for name, took in times.items()])

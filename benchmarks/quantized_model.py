@@ -20,7 +20,7 @@ from flux2_te.tokenizer.files import read_tokenizer
 from tests.quantized import gguf_blocks
 
 shape, kind, tokenizer, file = sys.argv[1:]
-depth = max(choose_recipe(SHAPES[shape].family, "").taps)
+depth = max(choose_recipe(SHAPES[shape].family, None).taps)
 config = replace(SHAPES[shape], depth=depth)
 shapes = needed_shapes(config, depth, False)
 

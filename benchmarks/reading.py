@@ -16,6 +16,7 @@ import torch
 from safetensors import safe_open
 
 import flux2_te
+from benchmarks.record import record
 
 ROUNDS, BATCH = 15, 8
 root = Path(sys.argv[1])
@@ -43,8 +44,9 @@ def rate(read: Callable[[int], torch.Tensor], from_disk: bool) -> float:
     return len(paths) // BATCH * BATCH / (time.perf_counter() - began)
 
 
-for from_disk in (True, False):
+rows = []
+for place, from_disk in (("The disk", True), ("The page cache", False)):
     rounds = [(rate(checked, from_disk), rate(unchecked, from_disk)) for _ in range(ROUNDS)]
     ours, bare = map(statistics.median, zip(*rounds, strict=True))
-    place = "the disk" if from_disk else "the page cache"
-    print(f"from {place}: checked {ours:.1f} a second, unchecked {bare:.1f}: {ours / bare:.1%}")
+    rows.append({"From": place, "Files a second": ours, "% of unchecked": 100 * ours / bare})
+record(rows, gpu=False)

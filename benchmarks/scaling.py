@@ -6,19 +6,24 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.record import record
+
 FLAGS = ["--model", "tiny", "--layers", "1", "--max-length", "48", "--batch-size", "64"]
 
 
-def job(scratch: str) -> str:
+def job(scratch: str) -> tuple[float, float]:
     arguments = ["-m", "flux2_te", "encode", "--file", f"{scratch}/p.txt", "-o", f"{scratch}/out/"]
     began = time.perf_counter()
     child = os.posix_spawn(sys.executable, [sys.executable, *arguments, *FLAGS], os.environ)
     _, status, usage = os.wait4(child, 0)
     assert status == 0
-    return f"{time.perf_counter() - began:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB"
+    return time.perf_counter() - began, usage.ru_maxrss / 1024
 
 
+rows = []
 for count in (10_000, 100_000):
     with tempfile.TemporaryDirectory(dir=sys.argv[1]) as scratch:
         Path(scratch, "p.txt").write_text("\n".join(f"a red fox, {n}" for n in range(count)))
-        print(f"{count:,} prompts: {job(scratch)}; rerun: {job(scratch)}", flush=True)
+        (seconds, peak), (again, _) = job(scratch), job(scratch)
+    rows.append({"Prompts": count, "Seconds": seconds, "Peak, MiB": peak, "Rerun, seconds": again})
+record(rows, gpu=False)

@@ -14,6 +14,7 @@ import time
 
 import torch
 
+from benchmarks.record import record
 from flux2_te import Encoder
 from flux2_te.prompts.read import read_prompts
 from flux2_te.verify.accuracy import row_errors
@@ -48,22 +49,26 @@ try:
         time.sleep(0.1)
     torch.set_num_threads(1)
     alone = ask(prompts[:100])
-    shared, rest = prompts[-CLIENTS * EACH :], prompts[100 : -CLIENTS * EACH]
+    shared = prompts[-CLIENTS * EACH :]
     with multiprocessing.get_context("fork").Pool(CLIENTS) as pool:
         shares = pool.map(ask, [shared[n * EACH : (n + 1) * EACH] for n in range(CLIENTS)], 1)
 finally:
     service.terminate()
 together = [reply for share in shares for reply in share]
-encoder = Encoder.load(model)
-encoder.encode(rest[:48])
-began = time.perf_counter()
-expected = encoder.encode(shared).prompt_embeds
-batch_rate = len(shared) / (time.perf_counter() - began)
+expected = Encoder.load(model).encode(shared).prompt_embeds
 for number, (*_, reply) in enumerate(together):
     if reply:
         rows = torch.load(io.BytesIO(reply))[0].to(expected.device)
         own, other = (row_errors(rows, expected[n]) for n in (number, number - 1))
         assert own.max() < 0.1 and own.mean() < other.mean() / 2, (own.max(), other.mean())
-print(f"one request: median {statistics.median(b - a for a, b, _ in alone) * 1e3:.1f} ms")
-seconds = max(b for _, b, _ in together) - min(a for a, _, _ in together)
-print(f"{CLIENTS} clients: {len(together) / seconds:.0f} a second; encode(): {batch_rate:.0f}")
+record(
+    [
+        {
+            "Clients": clients,
+            "Median request, ms": statistics.median(b - a for a, b, _ in replies) * 1e3,
+            "Prompts a second": len(replies)
+            / (max(b for _, b, _ in replies) - min(a for a, _, _ in replies)),
+        }
+        for clients, replies in ((1, alone), (CLIENTS, together))
+    ]
+)

@@ -7,6 +7,8 @@ import sys
 import tempfile
 import time
 
+from benchmarks.record import record
+
 ROUNDS = 3
 FLOOR = ["-c", "import torch; torch.zeros(1, device='cuda'); torch.cuda.synchronize()"]
 
@@ -25,6 +27,9 @@ with tempfile.TemporaryDirectory() as scratch:
     rounds = [[seconds(run, f"{scratch}/warm") for run in (FLOOR, encode)] for _ in range(ROUNDS)]
     first_ever = seconds(encode, f"{scratch}/empty")
 floor, warm = (statistics.median(times) for times in zip(*rounds, strict=True))
-print(f"import torch and open the GPU: {floor:.2f} s")
-print(f"encode, warm caches: {warm:.2f} s, {warm / floor:.2f} x")
-print(f"encode, no compiled kernels: {first_ever:.2f} s, {first_ever - warm:.2f} s more")
+times = {
+    "Importing torch and opening the GPU, and nothing else": floor,
+    "`flux2-te encode`": warm,
+    "`flux2-te encode` for the first time, which compiles the kernels": first_ever,
+}
+record([{"Process": k, "Seconds": t, "Times the first": t / floor} for k, t in times.items()])

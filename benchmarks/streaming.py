@@ -1,6 +1,6 @@
 """A long job's rate under a memory cap, beside the resident rate.
 
-streaming.py SHAPE SIZE TOKENIZER PROMPT_FILE. Results are copied to the host, and not written.
+streaming.py TOKENIZER PROMPT_FILE SHAPE=SIZE... Results are copied to the host, and not written.
 """
 
 import gc
@@ -9,6 +9,7 @@ import time
 
 import torch
 
+from benchmarks.record import record
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options, parse_size
 from flux2_te.prompts.read import read_prompts
@@ -16,23 +17,23 @@ from flux2_te.runtime.pipeline import Pipeline
 from flux2_te.runtime.start import start
 from flux2_te.spec import resolve
 
-shape, size, tokenizer, file = sys.argv[1:]
+tokenizer, file, *cases = sys.argv[1:]
 texts = [prompt.text for prompt in read_prompts(file)]
 
 
-def rate() -> float:
+def rate(shape: str, share_of_card: float) -> float:
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(share_of_card)
     engine = start(resolve(Options(tokenizer=tokenizer), RandomCheckpoint(shape, SHAPES[shape])))
-    Pipeline(engine).encode([str(n) for n in range(3 * engine.plan.batch_size)], lambda *_: None)
+    print(engine.plan.reasons["weights"], file=sys.stderr)
     began = time.perf_counter()
     Pipeline(engine).encode(texts, lambda *_: None)
-    seconds = time.perf_counter() - began
-    print(f"{len(texts) / seconds:.1f} a second; {engine.plan.reasons['weights']}")
-    return len(texts) / seconds
+    return len(texts) / (time.perf_counter() - began)
 
 
-total = torch.cuda.get_device_properties(0).total_memory
-torch.cuda.set_per_process_memory_fraction(parse_size(size) / total)
-streamed, peak = rate(), torch.cuda.max_memory_reserved() / 2**30
-gc.collect()
-torch.cuda.set_per_process_memory_fraction(1.0)
-print(f"{shape}, peak {peak:.2f} GiB reserved: {streamed / rate():.0%} of the resident rate")
+total, rows = torch.cuda.get_device_properties(0).total_memory, []
+for shape, size in (case.split("=") for case in cases):
+    share = rate(shape, parse_size(size) / total) / rate(shape, 1.0)
+    rows.append({"Shape": shape, "Cap": size, "% of the rate with no cap": 100 * share})
+record(rows)

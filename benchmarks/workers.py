@@ -13,6 +13,7 @@ import time
 from itertools import cycle, islice
 from pathlib import Path
 
+from benchmarks.record import record
 from flux2_te.prompts.read import read_prompts
 
 ROUNDS = int(os.environ.get("ROUNDS", "3"))
@@ -45,13 +46,14 @@ def job(*more: str) -> tuple[float, float, float]:
     return times[0] - began, rate, ended - times[-1]
 
 
-rates: dict[str, list[float]] = {"plain": [], "one worker": []}
-turns = [("plain", ()), ("one worker", ("--workers", "1"))]
+runs: dict[str, list[tuple[float, float, float]]] = {"The plain job": [], "One worker": []}
+turns = [("The plain job", ()), ("One worker", ("--workers", "1"))]
 for _ in range(ROUNDS):
     turns.reverse()
     for name, more in turns:
-        first, rate, after = job(*more)
-        rates[name].append(rate)
-        print(f"{name}: first file at {first:.1f} s, {rate:.2f} a second, {after:.1f} s to end")
-plain, worker = map(statistics.mean, rates.values())
-print(f"one worker reaches {worker / plain:.1%} of the plain job's rate")
+        runs[name].append(job(*more))
+rows = []
+for name, results in runs.items():
+    first, rate, after = map(statistics.mean, zip(*results, strict=True))
+    rows.append({"Job": name, "First file, s": first, "A second": rate, "After the last, s": after})
+record(rows, gpu="cpu" not in flags)

@@ -40,7 +40,7 @@ def warn(message: str, stacklevel: int = 1) -> None:
 
 
 def too_long(*paths: object) -> str:
-    """What to add where a file cannot be found, since Windows gives a long path no other error."""
+    """Returns advice if a path may be too long for Windows, which calls such a file missing."""
     lengths = (len(os.path.abspath(str(path))) for path in paths if path)  # noqa: PTH100
     if sys.platform != "win32" or max(lengths, default=0) < _LONGEST_FOLDER:
         return ""
@@ -89,7 +89,7 @@ def shortened(items: Sequence[object], most: int) -> str:
 
 
 def printable(message: str) -> str:
-    """Control characters from a path or a tensor's name are shown, not obeyed."""
+    """Escapes control characters, so that a path or a tensor's name cannot drive the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message)
 
 

@@ -23,9 +23,8 @@ from flux2_te.checkpoint.containers.gguf_file import GgufFile
 from flux2_te.checkpoint.containers.safetensors_file import SafetensorsFile
 from flux2_te.checkpoint.containers.synthetic import BUILT_IN, RandomCheckpoint
 from flux2_te.checkpoint.identity import WeightFiles
-from flux2_te.checkpoint.json_object import read_json_object
 from flux2_te.checkpoint.quant.base import packed_sizes, sixteen_bit_type
-from flux2_te.checkpoint.sources import open_source
+from flux2_te.checkpoint.sources import open_source, read_json_object
 from flux2_te.checkpoint.tensor_names import FINAL_NORM
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.client.protocol import MAX_PROMPTS
@@ -77,7 +76,7 @@ class Spec:
         return self.weights_sha256(known), self.fingerprint, self.tokenize.sha256
 
     def weights_sha256(self, known: dict[str, str]) -> str:
-        """Of every byte in use. `known` spares a second read, and is brought up to date."""
+        """Hashes every weight in use. `known` spares a second read, and is brought up to date."""
         if self.service:
             return self.service.weights_sha256
         return WeightFiles(self.tensors).identify(known)
@@ -126,7 +125,7 @@ class Spec:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells models apart by their sizes and a sample of every tensor that is read."""
+        """A hash of the model's sizes and of a sample of every tensor that is read."""
         if self.service:
             return self.service.fingerprint
         config = self.config
@@ -153,7 +152,7 @@ def open_checkpoint(model: str) -> Checkpoint:
 
 
 def recipe_name(options: Options) -> str:
-    """For what must know it early. No tokenizer and no weights are opened."""
+    """Returns the recipe's name, without opening a tokenizer or reading any weights."""
     if options.recipe:
         return options.recipe
     if is_url(options.model_name):
@@ -204,7 +203,7 @@ def _local(options: Options, checkpoint: Checkpoint, ahead: Callable[[], object]
 
 
 def _padded_as_configured(recipe: Recipe, checkpoint: Checkpoint, origin: str) -> Recipe:
-    """diffusers pads FLUX.2's prompts on the side that the tokenizer's config names."""
+    """Pads the recipe on the side that the tokenizer's config names, as diffusers does."""
     if recipe.varies or recipe.name.endswith("-right") or recipe.family != checkpoint.config.family:
         return recipe
     path = checkpoint.beside_tokenizer(origin, "tokenizer_config.json", not recipe.has_two_sides)
@@ -242,7 +241,7 @@ def resolve(
     local: bool = False,
     ahead: Callable[[], object] | None = None,
 ) -> Spec:
-    """With `local`, a service's URL is refused. `ahead` is called before a tokenizer loads."""
+    """Checks the options against the model. With `local`, a service's URL is refused."""
     with naming_read_errors():
         if is_url(options.model_name) and not (local or checkpoint):
             spec = _served(options)
@@ -262,7 +261,7 @@ def resolve(
 
 
 def _usual_taps(recipe: Recipe, checkpoint: Checkpoint) -> tuple[int, ...]:
-    """A pipeline's index may name its own, as Krea 2's does."""
+    """Returns the recipe's taps, or those that the pipeline's index names, as Krea 2's does."""
     index = checkpoint.pipeline_index() if recipe.taps_key else None
     own = read_json_object(index).get(recipe.taps_key) if index else None
     return parse_layers(own) or recipe.taps_of(checkpoint.config)

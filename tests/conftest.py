@@ -14,6 +14,21 @@ from tests import references
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 os.environ.pop("FLUX2_TE_MODEL", None)
+if "PYTEST_XDIST_WORKER" in os.environ:  # each worker, and what it starts, keeps to one core
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+
+
+def lacking(reason):
+    """Skips a test that lacks its data. In CI, which must have the data, the test fails."""
+    if os.environ.get("FLUX2_TE_REQUIRE_DATA"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def pytest_configure(config):
+    if getattr(config.option, "dist", "no") == "load":  # a file's tests share slow fixtures
+        config.option.dist, config.option.loadscopereorder = "loadfile", False
 
 
 def pytest_collection_modifyitems(items):
@@ -37,7 +52,7 @@ def quick_collections():
 @pytest.fixture(scope="session")
 def data():
     if not os.environ.get("FLUX2_TE_TEST_DATA"):
-        pytest.skip("FLUX2_TE_TEST_DATA does not name the folder of reference data")
+        lacking("FLUX2_TE_TEST_DATA does not name the folder of reference data")
     return Path(os.environ["FLUX2_TE_TEST_DATA"]).resolve()
 
 
@@ -50,7 +65,7 @@ def smollm2():
     try:
         return Path([hf_hub_download(name, file) for file in files][-1]).parent
     except Exception as error:
-        pytest.skip(f"{name} could not be downloaded: {type(error).__name__}")
+        lacking(f"{name} could not be downloaded: {type(error).__name__}")
 
 
 @pytest.fixture(scope="session")

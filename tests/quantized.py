@@ -26,7 +26,9 @@ def stored(kind, rows, width, path, head=0):
     """One matrix as a checkpoint gives it."""
     from flux2_te.checkpoint.containers.gguf_file import GgufTensor
     from flux2_te.checkpoint.containers.safetensors_header import read_shard_and_metadata
-    from flux2_te.checkpoint.quant.base import BlockScaledFp8, Nvfp4, TensorScaledFp8
+    from flux2_te.checkpoint.quant.block_fp8 import BlockScaledFp8
+    from flux2_te.checkpoint.quant.comfy_fp8 import TensorScaledFp8
+    from flux2_te.checkpoint.quant.nvfp4 import Nvfp4
 
     def parts(*tensors):
         save_file({str(n): tensor for n, tensor in enumerate(tensors)}, path)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
 from flux2_te.verify.accuracy import group_errors
-from flux2_te.verify.transformers_reference import qwen_fp8_linear
+from flux2_te.verify.transformers_reference import qwen_fp8
 
 CHAT_TEMPLATE = (
     "{{ '<|im_start|>user\\n' + messages[0].content + '<|im_end|>\\n' }}"
@@ -128,7 +128,7 @@ def image_model_parts(width, halvings=0):
 def emulate_qwen_fp8(model):
     for layer in model.model.layers.modules():
         if isinstance(layer, torch.nn.Linear):
-            layer.forward = partial(qwen_fp8_linear, weight=layer.weight, bias=layer.bias)
+            layer.forward = partial(qwen_fp8, weight=layer.weight, bias=layer.bias)
     return model
 
 

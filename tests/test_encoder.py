@@ -13,6 +13,10 @@ from tests import references as ref
 SHORT = {"max_length": 96, "layers": (1, 3)}
 
 
+def tensors(result):
+    return {name: getattr(result, name) for name in ("prompt_embeds", "attention_mask", "text_ids")}
+
+
 @pytest.fixture(scope="module", params=["fp32", "bf16", "fp8"])
 def encoder(request, qwen):
     old_card = torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9)
@@ -25,9 +29,9 @@ def test_a_then_b_then_a_gives_the_same_bits_and_overwrites_nothing(encoder):
     results, copies = [], []
     for prompt in ["a fox", "a much longer prompt about a hound", "a fox", "", "a fox"]:
         results.append(encoder.encode(prompt))
-        copies.append({name: value.clone() for name, value in vars(results[-1]).items()})
+        copies.append({name: value.clone() for name, value in tensors(results[-1]).items()})
     for result, copy in zip(results, copies, strict=True):
-        assert all(torch.equal(value, copy[name]) for name, value in vars(result).items())
+        assert all(torch.equal(value, copy[name]) for name, value in tensors(result).items())
     a, b, again, _, once_more = (result.prompt_embeds for result in results)
     assert torch.equal(a, again) and torch.equal(a, once_more) and not torch.equal(a, b)
 
@@ -42,7 +46,7 @@ def test_more_prompts_than_a_batch_stay_in_order(encoder):
     prompts = [f"prompt {'x' * n}" for n in range(8)]
     whole = encoder.encode(iter(prompts))
     parts = [encoder.encode(prompts[first : first + 3]) for first in (0, 3, 6)]
-    for name, value in vars(whole).items():
+    for name, value in tensors(whole).items():
         assert torch.equal(value, torch.cat([getattr(part, name) for part in parts]))
 
 
@@ -60,7 +64,7 @@ def test_text_ids_are_diffusers_own(encoder):
     out = encoder.encode(["a", "b"])
     expected = Flux2KleinPipeline._prepare_text_ids(out.prompt_embeds)
     torch.testing.assert_close(out.text_ids.cpu(), expected, rtol=0, atol=0)
-    assert {value.device for value in vars(out).values()} == {encoder.device}
+    assert {value.device for value in tensors(out).values()} == {encoder.device}
 
 
 def test_a_trainers_global_settings_change_nothing(qwen):

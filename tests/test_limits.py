@@ -40,9 +40,10 @@ def varied_lines():
         ("p.txt.gz", lambda: b"a\n" * 150_000_000),
         ("p.txt.gz", lambda: b"\n" * 100_000_000),
         ("p.txt.gz", varied_lines),
+        ("p.txt.gz", lambda: b"".join(b"%d" % n + b" a" * 400_000 + b"\n" for n in range(75))),
         ("p.json.gz", lambda: b"[" + b'"a",' * 10_000_000 + b'"a"]'),
     ],
-    ids=["short", "blank", "varied", "json"],
+    ids=["short", "blank", "varied", "long", "json"],
 )
 def test_gzip(folder, name, text):
     Path(name).write_bytes(gzip.compress(text(), 6))

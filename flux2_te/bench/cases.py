@@ -1,24 +1,18 @@
-"""Each kernel at a model's shape, beside its torch equivalent, with the work that it must do."""
+"""Each of the trunk's ops at a model's shape, with its torch equivalent and its amount of work."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from flux2_te.model import torch_ops
 from flux2_te.model.forward import Ops, Quantized, Residual, attention_block, mlp_block
-from flux2_te.model.fp8 import quantize_rows
-from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows, lay_out
 from flux2_te.model.torch_ops import TorchOps
 from flux2_te.model.weights import DTYPES, Layer, Matrix
 from flux2_te.runtime.engine import Engine
-
-if TYPE_CHECKING:
-    from flux2_te.kernels.ops import TritonOps
 
 _GATES = {"silu": "SwiGLU", "gelu": "GeGLU", "gelu_tanh": "GeGLU", "relu": "ReGLU"}
 
@@ -32,7 +26,7 @@ def _plain(result: object) -> Tensor:
 
 @dataclass(frozen=True)
 class Case:
-    """`ours` and `theirs` take an input, which they may overwrite, and a layer."""
+    """One op to time. `ours` and `theirs` take an input, which they may overwrite, and a layer."""
 
     name: str
     input: Tensor
@@ -99,7 +93,7 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
 
     qkv = random(config.q_width + 2 * config.kv_width)
     pairs = sum(k * (k + 1) // 2 + (n - k) * k for _, n, k, *_ in spans)
-    cases = [
+    return [
         op(
             "RMSNorm",
             random(hidden),
@@ -130,55 +124,3 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
         ),
         add("down matmul, add", "down"),
     ]
-    if engine.plan.backend == "triton":
-        ops = cast("TritonOps", engine.ops)
-        cases += _parts(ops, oracle, rotary, rows, qkv, random, layer.qkv.scales is not None)
-    return cases
-
-
-def _parts(
-    ops: "TritonOps",
-    oracle: TorchOps,
-    rotary: Rotary,
-    rows: Rows,
-    qkv: Tensor,
-    random: Callable[[int], Tensor],
-    fp8: bool,
-) -> list[Case]:
-    """The small kernels that run inside the ops, alone."""
-    from flux2_te.kernels.activation import gated_activation
-    from flux2_te.kernels.norm import quantize
-    from flux2_te.kernels.rotary import rotate_keys
-
-    config, size = ops.config, qkv.element_size()
-
-    def our_rotary(x: Tensor, layer: Layer) -> Tensor:
-        rotate_keys(x, layer.k_gain, rotary, rows, config)
-        return x
-
-    def their_rotary(x: Tensor, layer: Layer) -> Tensor:
-        oracle.rotate_keys(x, layer.k_gain, rotary, rows)
-        return x
-
-    keys, wide = sum(span.keys for span in rows.spans), len(qkv) * config.mlp_width
-    cases = [
-        Case("K norm, rotary", qkv, our_rotary, their_rotary, 0, 2 * keys * config.kv_width * size),
-        Case(
-            _GATES[config.activation],
-            random(2 * config.mlp_width),
-            lambda x, _: gated_activation(x, config.activation),
-            lambda x, _: torch_ops.gated_activation(x, config.activation),
-            moved_bytes=3 * wide * size,
-        ),
-    ]
-    if fp8:
-        cases.append(
-            Case(
-                "FP8 quantisation",
-                random(config.mlp_width),
-                lambda x, _: quantize(Residual(x), None, 0.0),
-                lambda x, _: quantize_rows(x),
-                moved_bytes=wide * (size + 1),
-            )
-        )
-    return cases

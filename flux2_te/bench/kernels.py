@@ -31,10 +31,11 @@ class Ceilings:
 @dataclass(frozen=True)
 class KernelRow:
     name: str
-    prompts: int
+    prompts: int | None  # None for a public kernel, whose sizes are its own
     error: float | None  # None on the torch backend, which is its own equivalent
     seconds: float | None = None  # None for a wrong kernel
     torch_seconds: float | None = None
+    compiled_seconds: float | None = None
     rate: float | None = None
     unit: str | None = None
     share: float | None = None
@@ -89,7 +90,7 @@ def measure_kernel(
     times = race(works, device, 3, 0.005)
     seconds, torch_seconds = (times[who] / count for who, count in calls.items())
     rate = against_ceiling(case.flops, case.moved_bytes, seconds, ceilings)
-    return KernelRow(case.name, prompts, error, seconds, torch_seconds, *rate)
+    return KernelRow(case.name, prompts, error, seconds, torch_seconds, None, *rate)
 
 
 def against_ceiling(

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from flux2_te.bench.kernels import WORST_ERROR, Ceilings, against_ceiling, repeat
+from flux2_te.bench.kernels import WORST_ERROR, Ceilings, KernelRow, against_ceiling, repeat
 from flux2_te.bench.timing import race
 from flux2_te.kernels import feed_forward, rotary_embedding, rotary_tables
 from flux2_te.model import torch_ops
@@ -16,18 +16,6 @@ from flux2_te.verify.accuracy import row_errors
 _HEAD, _HEADS = 128, 32
 _THETAS = {"default": 1e6, "sliding_attention": 1e4}
 _BERT = (768, 3072)
-
-
-@dataclass(frozen=True)
-class LibraryRow:
-    name: str
-    error: float
-    seconds: float | None = None  # None for a wrong kernel
-    torch_seconds: float | None = None
-    compiled_seconds: float | None = None
-    rate: float | None = None
-    unit: str | None = None
-    share: float | None = None
 
 
 @dataclass(frozen=True)
@@ -88,14 +76,14 @@ def parts(device: torch.device, dtype: torch.dtype) -> Iterator[Part]:
         yield Part(f"feed_forward {name}", ours, theirs, block, flops)
 
 
-def measure_part(part: Part, precision: str, ceilings: Ceilings, compiled: bool) -> LibraryRow:
+def measure_part(part: Part, precision: str, ceilings: Ceilings, compiled: bool) -> KernelRow:
     device, inputs = part.inputs[0].device, part.inputs
     on_host = device.type != "cuda" or not (part.flops or part.moved_bytes)
     wide = [tensor.cpu().double() if on_host else tensor.float() for tensor in inputs]
     error = row_errors(part.ours(*inputs).to(wide[0].device), part.theirs(*wide)).max().item()
     del wide
     if not error <= WORST_ERROR[precision]:
-        return LibraryRow(part.name, error)
+        return KernelRow(part.name, None, error)
     functions = {"ours": part.ours, "theirs": part.theirs}
     if compiled and not on_host:
         torch.compiler.reset()  # one function serves several parts
@@ -103,6 +91,6 @@ def measure_part(part: Part, precision: str, ceilings: Ceilings, compiled: bool)
     calls = 1 if on_host else 50  # before each wait, as in a model's many layers
     works = {who: repeat(partial(function, *inputs), calls) for who, function in functions.items()}
     times = {who: seconds / calls for who, seconds in race(works, device, 5, 0.03).items()}
-    seconds = times["ours"], times["theirs"], times.get("compiled")
     rate = against_ceiling(part.flops, part.moved_bytes, times["ours"], ceilings)
-    return LibraryRow(part.name, error, *seconds, *(rate if rate[0] else (None, None, None)))
+    seconds = times["ours"], times["theirs"], times.get("compiled")
+    return KernelRow(part.name, None, error, *seconds, *(rate if rate[0] else (None, None, None)))

@@ -74,13 +74,8 @@ def diffusers_peer(spec: Spec, model: Any, tokenizer: Any) -> Encode:
 
     @torch.no_grad()
     def encode(prompts: Sequence[str]) -> Tensor:
-        return embed(
-            model,
-            tokenizer,
-            list(prompts),
-            max_sequence_length=spec.tokenize.limit,
-            hidden_states_layers=spec.taps,
-        )
+        how = {"max_sequence_length": spec.tokenize.limit, "hidden_states_layers": spec.taps}
+        return embed(model, tokenizer, list(prompts), **how)
 
     return encode
 

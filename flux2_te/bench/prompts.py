@@ -11,7 +11,7 @@ from functools import partial
 import torch
 
 from flux2_te.bench import peers
-from flux2_te.bench.timing import Work, graphed, race
+from flux2_te.bench.timing import Work, graphed, time_each_call
 from flux2_te.encoder import Encoder
 from flux2_te.model.weights import DTYPES
 from flux2_te.runtime.engine import Engine
@@ -19,7 +19,8 @@ from flux2_te.runtime.weights.loading import blank_layer, fill_layer
 from flux2_te.verify.accuracy import row_errors
 
 MATMULS, WEIGHT_READ = "bare matmuls", "weight read"
-_WARM_UP = 48  # batches, in which the usual row counts each come twice and get their graph
+_JOB_PROMPTS = 1024
+_IDLE_SECONDS = 0.1  # before each lone prompt, as when a person sends them
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class PromptRow:
     times_matmuls: float
     difference: float | None  # the mean row's, from the first of our encoders
     times_weight_read: float
+    slowest_call_seconds: float
 
 
 def unseen(texts: Sequence[str]) -> Iterator[str]:
@@ -74,7 +76,7 @@ def _bare_matmuls(matrices: Sequence[torch.Tensor], rows: int) -> Work:
 
 
 def _weight_read(matrices: Sequence[torch.Tensor]) -> Work:
-    """Sums over as many bytes, in few launches."""
+    """Returns work that reads as many bytes as the weights have, in few launches."""
     count, like = sum(matrix.numel() for matrix in matrices), matrices[0]
     block = like.new_empty(min(count, 2**29)).normal_()  # far larger than any cache
     parts = [block[: count - first] for first in range(0, count, len(block))]
@@ -108,12 +110,8 @@ def measure_prompts(
     for size in sizes:
         if with_peers and device.type == "cuda" and fixed:
             encoders["compiled"] = peers.compiled_peer(spec, model, tokenizer, size)
-        for engine, name in zip(engines, encoders, strict=False):
-            for _ in range(_WARM_UP if engine.plan.graphs and not fixed else 0):
-                encoders[name](list(itertools.islice(streams[name], size)))
         floors = {MATMULS: _bare_matmuls(matrices, round(size * prompt_rows)), WEIGHT_READ: read}
-        turns = 5 if fixed or size == 1 else 15  # a turn has few batches, and their times vary
-        rows += _race(encoders, floors, streams, size, device, turns)
+        rows += _race(encoders, floors, streams, size, device)
     return rows
 
 
@@ -127,8 +125,9 @@ def _race(
     streams: MutableMapping[str, Iterator[str]],
     size: int,
     device: torch.device,
-    turns: int,
 ) -> list[PromptRow]:
+    """Times lone prompts by their median, and a job by its mean, which counts graph captures."""
+
     def fed(name: str) -> Work:
         return lambda: encoders[name](list(itertools.islice(streams[name], size)))
 
@@ -138,9 +137,23 @@ def _race(
     differences = dict(zip(list(encoders)[1:], errors, strict=True))
     del ours, others
     works = {**floors, **{name: fed(name) for name in encoders}}
-    times = race(works, device, *((turns, 0.4) if device.type == "cuda" else (3, 0.1)))
-    matmuls, read = times[MATMULS], times[WEIGHT_READ]
+    if device.type != "cuda":
+        calls = time_each_call(works, device, turns=3, calls=2, pause=0)
+    elif size == 1:
+        calls = time_each_call(works, device, turns=5, calls=6, pause=_IDLE_SECONDS)
+    else:
+        calls = time_each_call(works, device, 8, max(_JOB_PROMPTS // (8 * size), 1), pause=0)
+    average = statistics.median if size == 1 else statistics.fmean
+    times = {name: average(seconds) for name, seconds in calls.items()}
     return [
-        PromptRow(name, size, took / size, took / matmuls, differences.get(name), took / read)
+        PromptRow(
+            name=name,
+            prompts=size,
+            seconds_per_prompt=took / size,
+            times_matmuls=took / times[MATMULS],
+            difference=differences.get(name),
+            times_weight_read=took / times[WEIGHT_READ],
+            slowest_call_seconds=max(calls[name]),
+        )
         for name, took in times.items()
     ]

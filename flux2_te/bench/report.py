@@ -7,7 +7,6 @@ from rich.console import Console
 from rich.table import Table
 
 from flux2_te.bench.kernels import KernelRow
-from flux2_te.bench.library import LibraryRow
 from flux2_te.bench.prompts import MATMULS, WEIGHT_READ
 from flux2_te.bench.run import Report
 
@@ -23,7 +22,7 @@ def _small(error: float | None) -> str:
     return "-" if error is None else f"{error:.1e}"
 
 
-def _timings(row: KernelRow | LibraryRow, *peers: float | None) -> list[str]:
+def _timings(row: KernelRow, *peers: float | None) -> list[str]:
     times = ["-" if each is None else f"{each * 1e6:,.1f}" for each in (row.seconds, *peers)]
     rate = ["-", "-"]
     if row.rate is not None:

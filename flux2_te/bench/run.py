@@ -13,7 +13,7 @@ import torch
 
 from flux2_te.bench.cases import make_cases
 from flux2_te.bench.kernels import Ceilings, KernelRow, measure_ceilings, measure_kernel
-from flux2_te.bench.library import LibraryRow, measure_part, parts
+from flux2_te.bench.library import measure_part, parts
 from flux2_te.bench.prompts import PromptRow, measure_prompts
 from flux2_te.checkpoint.base import public_name
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
@@ -39,7 +39,7 @@ class Report:
     ceilings: dict[str, Ceilings]  # by precision, as are the kernels
     kernels: dict[str, list[KernelRow]]
     whole_prompts: list[PromptRow]
-    library: dict[str, list[LibraryRow]]  # by arithmetic
+    library: dict[str, list[KernelRow]]  # by arithmetic
 
 
 def _made_up_prompts(spec: Spec) -> list[str]:

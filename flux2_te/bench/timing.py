@@ -1,4 +1,4 @@
-"""Timing that is fair to every contender: warmed up, interleaved, and reported as medians."""
+"""Timing that is fair to every contender: they take turns, in a changing order."""
 
 import random
 import statistics
@@ -36,6 +36,13 @@ def graphed(work: Work, device: torch.device) -> Work:
     return replay
 
 
+def _seconds(work: Work, device: torch.device) -> float:
+    began = time.perf_counter()
+    work()
+    synchronize(device)
+    return time.perf_counter() - began
+
+
 def race(
     contenders: Mapping[Key, Work], device: torch.device, rounds: int, turn_seconds: float
 ) -> dict[Key, float]:
@@ -54,9 +61,23 @@ def race(
         for key, work in order.sample(list(contenders.items()), len(contenders)):
             turn: list[float] = []
             while not turn or sum(turn) < turn_seconds:
-                began = time.perf_counter()
-                work()
-                synchronize(device)
-                turn.append(time.perf_counter() - began)
+                turn.append(_seconds(work, device))
             times[key] += turn[len(turn) // 2 :]
     return {key: statistics.median(values) for key, values in times.items()}
+
+
+def time_each_call(
+    contenders: Mapping[Key, Work], device: torch.device, turns: int, calls: int, pause: float
+) -> dict[Key, list[float]]:
+    """Returns the seconds of every call, with no warm-up, as each contender takes its turns.
+
+    The device is idle for `pause` seconds before each call.
+    """
+    times: dict[Key, list[float]] = {key: [] for key in contenders}
+    order = random.Random(0)
+    for _ in range(turns):
+        for key, work in order.sample(list(contenders.items()), len(contenders)):
+            for _ in range(calls):
+                time.sleep(pause)
+                times[key].append(_seconds(work, device))
+    return times

@@ -30,7 +30,7 @@ _UNUSED = re.compile(r"(^|\.)(lm_head|vision_tower|multi_modal_projector)\.")
 
 @dataclass(frozen=True)
 class Merged:
-    """base + scale * up @ down, in fp32."""
+    """A matrix with its LoRA: base + scale * up @ down, in fp32."""
 
     base: Stored
     down: FileTensor
@@ -60,9 +60,8 @@ class Merged:
         return Table.of(self.read())
 
     def sample(self) -> bytes:
-        return (
-            self.base.sample() + self.down.sample() + self.up.sample() + repr(self.scale).encode()
-        )
+        samples = self.base.sample() + self.down.sample() + self.up.sample()
+        return samples + repr(self.scale).encode()
 
     def digest(self) -> str:
         parts = self.base.digest(), self.down.digest(), self.up.digest(), self.scale
@@ -104,7 +103,7 @@ def _scale(path: Path, settings: dict[str, Any], module: str, rank: int) -> floa
 def with_adapter(
     tensors: dict[str, Stored], path: Path, settings: dict[str, Any], weights: Path | None
 ) -> dict[str, Stored]:
-    """`settings` are from the config at `path`."""
+    """Returns the tensors with a LoRA merged in. `settings` are from the config at `path`."""
     _check_plain(path, settings)
     if weights is None:
         raise _refusal(path, f"has no {ADAPTER_WEIGHTS} (a pickle is never loaded)")

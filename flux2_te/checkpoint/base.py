@@ -43,7 +43,7 @@ class Checkpoint(Protocol):
 
 
 class ServedCheckpoint(Checkpoint):
-    """One that a service has described. Its files are there, not here."""
+    """A checkpoint that a service has described. Its files are on that machine."""
 
     def __init__(self, name: str, config: Config, notice: str | None) -> None:
         self.name, self.config, self.notice = name, config, notice

@@ -9,7 +9,7 @@ if sys.platform == "win32":
     import msvcrt
 
     def change_time(path: Path) -> int:
-        """`st_ctime` is the creation time here. On a disk with no change times, it is now."""
+        """Returns NTFS's change time, or the present if the disk keeps none."""
         basic = (ctypes.c_int64 * 5)()  # FILE_BASIC_INFO: created, read, written, changed, flags
         with path.open("rb") as file:
             handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))

@@ -5,8 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from flux2_te.checkpoint.hub import repository_of
-from flux2_te.checkpoint.json_object import read_json_object
-from flux2_te.checkpoint.sources import Folder, Source
+from flux2_te.checkpoint.sources import Folder, Source, read_json_object
 from flux2_te.config.recipe_choice import Clue, recipes_known_as
 
 _INDEXES = ("model_index.json", "modular_model_index.json")
@@ -28,11 +27,13 @@ def clue_in_pipeline(source: Source) -> Clue | None:
 
 def pipeline_root(folder: Path) -> Path:
     """Where the index would be, given the folder that holds an encoder's weights."""
-    return folder.parent if folder.name.startswith("text_encoder") else folder
+    is_in_a_pipeline = pipeline_index(Folder(folder.parent))
+    is_renamed = is_in_a_pipeline and not (folder.parent / "text_encoder").exists()
+    return folder.parent if folder.name.startswith("text_encoder") or is_renamed else folder
 
 
 def clue_around(folder: Path) -> Clue | None:
-    """From the files around a local folder of weights, or from its place in the hub's cache."""
+    """Finds a clue in the files around a folder of weights, or in its place in the hub's cache."""
     root = pipeline_root(folder)
     for place in dict.fromkeys([folder, root]):
         if clue := clue_in_pipeline(Folder(place)):
@@ -44,7 +45,7 @@ def clue_around(folder: Path) -> Clue | None:
 
 
 def clue_inside(names: Collection[str], path: Path) -> Clue | None:
-    """From the image model's tensors in an all-in-one checkpoint."""
+    """Finds a clue in the image model's tensors, which an all-in-one checkpoint holds."""
     others = [name for name in names if not name.startswith(("text_encoder", "model.layers."))]
     known = next(filter(recipes_known_as, others), None)
     if name := known or next(filter(_IMAGE_MODEL_TENSOR.search, others), None):

@@ -26,7 +26,7 @@ _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def text_section(raw: dict[str, Any]) -> dict[str, Any]:
-    """A model with a vision tower nests its text model's values. The tower's have the same keys."""
+    """Returns the text model's values, which a model with a vision tower nests."""
     text, kind = raw.get("text_config"), raw.get("model_type")
     if kind in tuple(_TEXT_MODELS) and isinstance(text, dict):
         outer = {"quantization_config": raw.get("quantization_config")}
@@ -107,7 +107,7 @@ def _refuse_unimplemented(raw: dict[str, Any]) -> None:
 
 
 def _windows(raw: dict[str, Any], depth: int) -> tuple[tuple[int, int], ...]:
-    """Each family's own rule, and its defaults, as transformers applies them."""
+    """Returns (layer, window) for each layer that slides, by transformers' rules and defaults."""
     kinds = raw.get("layer_types") or []
     if not isinstance(kinds, list):
         raise ValueError(f"layer_types must be a list, not {kinds!r}")
@@ -128,7 +128,7 @@ def _windows(raw: dict[str, Any], depth: int) -> tuple[tuple[int, int], ...]:
 
 
 def _thetas(raw: dict[str, Any], depth: int, sliding: set[int]) -> dict[str, Any]:
-    """The innermost theta wins. transformers' default of 10000 would be silently wrong."""
+    """Returns Config's theta fields. None has a default: transformers' 10000 would be wrong."""
     rope = _section(raw, "rope_parameters")
     shared = raw.get("rope_theta") if rope.get("rope_theta") is None else rope["rope_theta"]
     if not has_nested_rope(raw):

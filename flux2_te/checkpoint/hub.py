@@ -36,7 +36,7 @@ def repository_of(folder: Path) -> str | None:
 
 
 class Hub:
-    """Keeps to one commit, and asks the network about each file at most once."""
+    """The files of one repository, all from one commit. Each is asked for at most once."""
 
     def __init__(self, repository: str, other_ways: str = _OTHER_WAYS) -> None:
         self.name, self._other_ways = repository, other_ways
@@ -64,7 +64,7 @@ class Hub:
         return found
 
     def find_unusual(self, name: str) -> Path | None:
-        """A file that the published encoders lack, or that says nothing new of them."""
+        """Finds a file that published encoders do not need. For them only the cache is searched."""
         return self._cached(name) if self._published else self.find(name)
 
     def _cached(self, name: str) -> Path | None:
@@ -73,7 +73,7 @@ class Hub:
         return None
 
     def _cached_snapshot(self, names: tuple[str, ...]) -> Path | None:
-        """That of `main` if it has one of these files, and else the latest that has.
+        """Returns `main`'s snapshot if it has one of these files, and else the latest that has.
 
         Another program's download of any file moves `main` past the commit that is cached.
         """
@@ -89,11 +89,8 @@ class Hub:
             if cached := [path for path in root.glob(f"snapshots/*/{name}") if path.is_file()]:
                 latest = max(cached, key=lambda path: path.lstat().st_mtime_ns)
                 snapshot = latest.parents[name.count("/")]
-                log.info(
-                    "%s is cached at commit %.7s; `hf download` fetches main's",
-                    self.name,
-                    snapshot.name,
-                )
+                advice = "`hf download` fetches main's"
+                log.info("%s is cached at commit %.7s; %s", self.name, snapshot.name, advice)
                 return snapshot
         return None
 
@@ -119,7 +116,7 @@ class Hub:
         return cached is _CACHED_NO_EXIST or self._absence_note(self._snapshot, name).exists()
 
     def _download(self, name: str) -> Path | None:
-        """None if the hub says that there is no such file."""
+        """Downloads a file, or returns None if the hub says that there is no such file."""
         from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
         if self._snapshot and name.endswith(".safetensors"):
@@ -145,9 +142,8 @@ class Hub:
                 "Check the name, log in if it is private (`hf auth login`, or set HF_TOKEN)"
             )
         except Exception as error:  # a download that breaks off raises the HTTP client's own errors
-            if isinstance(error, errors.EntryNotFoundError) and not isinstance(
-                error, FileNotFoundError
-            ):
+            is_local = isinstance(error, FileNotFoundError)
+            if isinstance(error, errors.EntryNotFoundError) and not is_local:
                 return None
             replies = (getattr(each, "response", None) for each in (error, error.__cause__))
             status = next((reply.status_code for reply in replies if reply is not None), None)

@@ -24,7 +24,7 @@ class WeightFiles:
         return digest
 
     def _stamp(self) -> str:
-        """Stands for these tensors in these files, untouched.
+        """Returns a hash that stands for these tensors in these files, while they are untouched.
 
         It includes each file's change time, which a copy that keeps the other times cannot set.
         """
@@ -35,12 +35,11 @@ class WeightFiles:
         return hashlib.sha256(named.encode()).hexdigest()
 
     def _digest(self) -> str:
-        """The same wherever the files lie, and however they are sharded."""
+        """Hashes every tensor. The result does not depend on the files' places or sharding."""
         with ThreadPoolExecutor(8) as pool:
             digests = list(pool.map(lambda tensor: tensor.digest(), self._tensors.values()))
-        return hashlib.sha256(
-            repr(list(zip(self._tensors, digests, strict=True))).encode()
-        ).hexdigest()
+        named = list(zip(self._tensors, digests, strict=True))
+        return hashlib.sha256(repr(named).encode()).hexdigest()
 
     def check_unchanged(self) -> None:
         for path, stamp in self._stamps.items():

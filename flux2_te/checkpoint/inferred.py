@@ -12,7 +12,7 @@ from flux2_te.errors import Flux2TEError, warn
 def infer_config(
     origin: str, names: Collection[str], prefix: str, length: Callable[[str], int]
 ) -> Config:
-    """`length` gives a tensor's first side, by its name without the prefix."""
+    """Builds a config. `length` gives a tensor's first side, by its name without the prefix."""
     layer = re.compile(re.escape(prefix) + r"layers\.(\d{1,6})\.")
     depth = 1 + max((int(m[1]) for m in map(layer.match, names) if m), default=0)
     qwen = f"{prefix}layers.0.self_attn.q_norm.weight" in names
@@ -40,9 +40,8 @@ def infer_config(
     elif not qwen and (raw["hidden_size"], raw["intermediate_size"]) == (5120, 14336):
         unknown = "it is Mistral NeMo, not Mistral Small"
     if unknown:
-        advice = (
-            "" if origin.lower().endswith(".gguf") else " Put the model's config.json beside it"
-        )
+        is_gguf = origin.lower().endswith(".gguf")
+        advice = "" if is_gguf else " Put the model's config.json beside it"
         raise Flux2TEError(f"{origin}: {unknown}.{advice}")
     config = parse_config(raw, origin)
     if config.trunk is None:

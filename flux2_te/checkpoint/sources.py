@@ -1,12 +1,13 @@
 """Where a model's files are: in a folder, or in a hub repository and its cache."""
 
+import json
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from flux2_te.checkpoint.hub import Hub, is_hub_id
 from flux2_te.config.options import user_path
 from flux2_te.config.recipes import PRESETS
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, refuse_lfs_pointer
 
 WEIGHT_LISTS = ("model.safetensors", "model.safetensors.index.json")  # in transformers' order
 
@@ -18,7 +19,7 @@ class Source(Protocol):
         """The first of these files that the model has, as a local path."""
 
     def find_unusual(self, name: str) -> Path | None:
-        """The same, for a file that a published encoder needs no network to do without."""
+        """Finds a file that is rarely there, without using the network for a published encoder."""
 
 
 class Folder:
@@ -47,3 +48,15 @@ def open_source(model: str) -> Source:
         f"--model {model!r} is not a file, a folder, a hub id (owner/name), "
         f"or one of {', '.join(PRESETS)} and tiny"
     )
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    data = path.read_bytes()
+    refuse_lfs_pointer(path, data)
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise Flux2TEError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise Flux2TEError(f"{path} must hold a JSON object")
+    return value

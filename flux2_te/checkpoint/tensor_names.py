@@ -79,10 +79,8 @@ def find_prefix(names: Collection[str], origin: str) -> str:
 def refuse_unread(
     names: Collection[str], prefix: str, needed: Collection[str], origin: str
 ) -> None:
-    """A scale, bias or adapter in a layer that we run must never be passed over in silence."""
-    layers = tuple(
-        {f"{prefix}layers.{n.split('.')[1]}." for n in needed if n.startswith("layers.")}
-    )
+    """Raises if a layer that we run holds a tensor that we do not read, such as a scale."""
+    layers = tuple(f"{prefix}layers.{n}." for n in set(map(layer_of, needed)) - {None})
     layers += (prefix + EMBEDDING.removesuffix("weight"),)
     for name in names:
         unread = name.startswith(layers) and name.removeprefix(prefix) not in needed
@@ -94,5 +92,5 @@ def refuse_unread(
 
 
 def layer_of(name: str) -> int | None:
-    """Of a name from `needed_shapes`."""
+    """Returns the layer's number in a name from `needed_shapes`, or None if it has none."""
     return int(name.split(".")[1]) if name.startswith("layers.") else None

@@ -88,7 +88,7 @@ class Stored(Protocol):
         """A few bytes that tell these values from another model's."""
 
     def digest(self) -> str:
-        """A hash of all of them."""
+        """A hash of all the values."""
 
     def files(self) -> dict[Path, Stamp]:
         """The files that hold them, as they were when they were opened."""
@@ -131,7 +131,7 @@ class FileTensor:
         return Table.of(self.read(), self.check_mapping)
 
     def check_mapping(self) -> None:
-        """A mapping outlives a file that is deleted or replaced, but not one that is rewritten."""
+        """Raises if the file was rewritten. A mapping outlives one that is deleted or replaced."""
         try:
             stamp = stamp_of(self.path.stat())
         except OSError:
@@ -188,7 +188,7 @@ class FileTensor:
         return {self.path: self.stamp}
 
     def refuse_zeros(self, name: str) -> None:
-        """A download that was allocated and never finished ends in zeros."""
+        """Raises if the tensor is zeros, as in a download that was allocated and never finished."""
         sample, how = self.sample(), None
         if not any(sample) and not any(chunk.strip(b"\0") for chunk in self._chunks()):
             how = "is all zeros"
@@ -229,7 +229,7 @@ class FileTensor:
 
 
 def map_together(tensors: Sequence[FileTensor]) -> list[Tensor]:
-    """Read-only, with one mapping a file: each mapping holds a file descriptor."""
+    """Maps tensors read-only, with one mapping for each file, since each holds a descriptor."""
     import torch
 
     files = {}

@@ -27,7 +27,7 @@ _ADVICE = {
 
 
 def _shut(link: socket.socket) -> None:
-    """Wakes the thread that waits on it."""
+    """Shuts a socket, which wakes the thread that waits on it."""
     with suppress(OSError):
         link.shutdown(socket.SHUT_RDWR)
         if sys.platform == "win32":  # where only closing it wakes a reader
@@ -61,7 +61,7 @@ class Connection:
         return kind(self._host, self._port, timeout=ANSWER_SECONDS)
 
     def _finished_batches(self) -> object:
-        """None if the service does not say, as while it ends. Raises if it gives no answer."""
+        """Asks how many batches the service has finished. None means that it did not say."""
         try:
             with closing(self._connection()) as link:
                 link.request("GET", f"{self._root}/health")

@@ -11,5 +11,5 @@ SAFETENSORS = "application/x-safetensors"
 
 
 def api_key() -> str | None:
-    """Without outer spaces, which a header cannot carry."""
+    """Returns FLUX2_TE_API_KEY without its outer spaces, which a header cannot carry."""
     return os.environ.get("FLUX2_TE_API_KEY", "").strip() or None

@@ -23,7 +23,7 @@ _REQUESTS = 4  # at once, which fills the service's batches while replies travel
 
 
 def _split(texts: Sequence[str], most: int) -> Iterator[list[str]]:
-    """Into lists that fit a request."""
+    """Splits prompts into lists that each fit one request."""
     some: list[str] = []
     size = 0
     for text in texts:
@@ -37,7 +37,7 @@ def _split(texts: Sequence[str], most: int) -> Iterator[list[str]]:
 
 
 def _split_by_rows(texts: list[str], rows: list[int], most_rows: int) -> Iterator[list[str]]:
-    """Into lists that have at most that many rows, once padded to their longest."""
+    """Splits prompts into lists that have at most `most_rows`, once padded to their longest."""
     first = 0
     for end in range(2, len(texts) + 1):
         if (end - first) * max(rows[first:end]) > most_rows:
@@ -58,14 +58,14 @@ def _tuples(value: object) -> Any:
 
 
 def _result(future: Future[int]) -> int:
-    """In short waits, since Ctrl-C ends none on Windows."""
+    """Waits for a result in short steps, since on Windows Ctrl-C cannot end a wait."""
     while not wait([future], 0.2).done:
         pass
     return future.result()
 
 
 class Service:
-    """Every request names the model that was first seen, and the service refuses it for another."""
+    """A running service. Each request names the model first seen, and fails if that has changed."""
 
     def __init__(self, url: str) -> None:
         self._link = Connection(url)
@@ -83,7 +83,7 @@ class Service:
             self.tokenizer_sha256, self.dtypes = about["tokenizer_sha256"], about["dtypes"]
 
     def refuse_others(self, options: Options) -> None:
-        """The service's flags decide the values, so asking for others is an error."""
+        """Raises if `options` ask for other values than the service was started with."""
         recipe = options.recipe
         if recipe and recipe == self.recipe.name.removesuffix("-right"):
             recipe = self.recipe.name  # --pad-side tells those two apart
@@ -119,7 +119,7 @@ class Service:
         return counts
 
     def _fetch(self, link: Connection, texts: list[str], dtype: str) -> list[memoryview]:
-        """The reply is taken as safetensors and nothing else, and must be exactly as expected."""
+        """Requests embeddings. The reply must be safetensors, and exactly what was asked for."""
         body, width = {"prompt": texts}, len(self.taps) * self.config.hidden
         with link.ask(
             "/predict", body, Accept=protocol.SAFETENSORS, If_Match=self.tag, X_Dtype=dtype
@@ -132,14 +132,10 @@ class Service:
             counts = self.recipe.row_counts(json.loads(about["token_counts"]), self.limit)
             shape, row_bytes = [max(counts), width], width * DTYPE_BYTES[dtype]
             mask_bytes = 8 * len(texts) * shape[0]
-            if (found["shape"], found["dtype"], found["data_offsets"][0]) != (
-                [len(texts), *shape],
-                dtype.upper().replace("FP", "F"),
-                mask_bytes,
-            ) or (json.loads(about["prompts"]), about["model_fingerprint"]) != (
-                texts,
-                self.fingerprint,
-            ):
+            held = found["shape"], found["dtype"], found["data_offsets"][0]
+            asked = [len(texts), *shape], dtype.upper().replace("FP", "F"), mask_bytes
+            made_from = json.loads(about["prompts"]), about["model_fingerprint"]
+            if held != asked or made_from != (texts, self.fingerprint):
                 raise ValueError("the reply holds other embeddings than were asked for")
             reply.read(mask_bytes)
             results = []
@@ -165,7 +161,7 @@ class Service:
         write: Callable[[int, memoryview], None],
         advance: Callable[[int], object] = lambda count: None,
     ) -> None:
-        """As `Pipeline.encode`."""
+        """Encodes `texts`, and calls `write` from threads with each one's number and bytes."""
         places, running, link = places_of(texts), deque[Future[int]](), Connection(self.url)
 
         def request(some: list[str]) -> int:
@@ -185,7 +181,7 @@ class Service:
 
 
 class ServedTokenizer(PromptTokenizer):
-    """It can only count."""
+    """A tokenizer that can only count tokens, which it asks the service to do."""
 
     def __init__(self, service: Service) -> None:
         self._service, self.limit, self.sha256 = service, service.limit, service.tokenizer_sha256

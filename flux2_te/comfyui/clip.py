@@ -33,7 +33,7 @@ _in_use: "weakref.WeakValueDictionary[str, EngineHolder]" = weakref.WeakValueDic
 
 
 class Unsupported(Flux2TEError, AttributeError):
-    """As an AttributeError it lets ComfyUI look for optional methods."""
+    """A request that our CLIP cannot meet. As an AttributeError, it makes `hasattr` false."""
 
 
 class _Limited(SimpleNamespace):
@@ -70,7 +70,7 @@ class _Text(_Limited):
 
 
 class Clip(_Limited):
-    """Nothing changes it, so it is its own clone."""
+    """The CLIP that the loader gives. Nothing changes it, so it is its own clone."""
 
     def __init__(self, holder: EngineHolder) -> None:
         self._recent, spec = Recent(holder), holder.spec
@@ -79,9 +79,8 @@ class Clip(_Limited):
             raise Flux2TEError(f"ComfyUI needs the recipe {known}, not {spec.recipe.name}")
         model = "dev" if spec.recipe.name == "dev" else spec.recipe.trunk or spec.config.published
         prefix = f"{_NAMES[model or 'klein-4b']}.transformer.model."
-        weights = dict.fromkeys(
-            prefix + key for key in needed_shapes(spec.config, spec.config.depth)
-        )
+        names = needed_shapes(spec.config, spec.config.depth)
+        weights = dict.fromkeys(prefix + name for name in names)
         self._used = {prefix + key for key in needed_shapes(spec.config, max(spec.taps))}
         self.cond_stage_model = _Model(state_dict=weights.copy)
         self.patcher = _Limited(set_attachments=lambda *_: None)
@@ -95,7 +94,7 @@ class Clip(_Limited):
     def add_patches(
         self, patches: dict[Any, Any], strength_patch: float = 1.0, strength_model: float = 1.0
     ) -> list[Any]:
-        """Load LoRA offers all of a LoRA's patches, the image model's too."""
+        """Refuses a LoRA that patches the encoder. Load LoRA offers the image model's keys too."""
         names = {key: key if isinstance(key, str) else key[0] for key in patches}
         used = sorted(self._used.intersection(names.values()))
         if used and (strength_patch, strength_model) != (0, 1):
@@ -145,10 +144,9 @@ class Clip(_Limited):
             raise Unsupported(f"flux2-te's CLIP encodes only its own tokens. {_INSTEAD}")
         embeds, mask = self._rows(tokens.text)
         if return_dict:
-            masked = self._recent.holder.spec.recipe.name != "krea-2"
-            return {"cond": embeds, "pooled_output": None} | (
-                {"attention_mask": mask} if masked else {}
-            )
+            is_masked = self._recent.holder.spec.recipe.name != "krea-2"
+            more = {"attention_mask": mask} if is_masked else {}
+            return {"cond": embeds, "pooled_output": None, **more}
         return (embeds, None) if return_pooled else embeds
 
     def encode_from_tokens_scheduled(

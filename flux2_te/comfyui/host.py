@@ -8,7 +8,7 @@ from flux2_te.errors import Flux2TEError
 
 
 def weight_files() -> list[str]:
-    """As ComfyUI names them. Its own list leaves out GGUF files."""
+    """Lists the text encoders' files by ComfyUI's names. Its own list leaves out GGUF files."""
     import folder_paths
 
     names = set(folder_paths.get_filename_list("text_encoders"))
@@ -39,7 +39,7 @@ def qwen_tokenizer() -> str | None:
 
 
 def device() -> str:
-    """The one that ComfyUI was started on, or the CPU if we cannot run there."""
+    """Returns the device that ComfyUI was started on, or the CPU if we cannot run there."""
     manager = sys.modules.get("comfy.model_management")
     found = manager.get_torch_device() if manager else "auto"
     return str(found) if str(found).partition(":")[0] in ("auto", "cuda", "mps") else "cpu"

@@ -28,7 +28,7 @@ _RECIPE = "The image model. auto is FLUX.2 klein or dev, or what a service runs.
 
 
 class _ComfyMistral(Checkpoint):
-    """ComfyUI splits dev's words by Llama 3's pattern, whatever the file says."""
+    """dev's file with ComfyUI's tokenizer, which splits words by Llama 3's pattern."""
 
     def __init__(self, file: Checkpoint) -> None:
         self._file, self.name, self.config = file, file.name, file.config
@@ -72,9 +72,8 @@ def _local(clip_name: str, precision: str, gpu_memory: str, recipe: str | None) 
     if checkpoint.config.family == "qwen3_vl" and not recipe:
         raise Flux2TEError(f"{clip_name} is Qwen3-VL: set recipe to krea-2, if it is for that")
     if checkpoint.config.family in QWENS:
-        return resolve(
-            replace(options, tokenizer=host.qwen_tokenizer(), pad_side="right"), checkpoint
-        )
+        options = replace(options, tokenizer=host.qwen_tokenizer(), pad_side="right")
+        return resolve(options, checkpoint)
     return resolve(replace(options, pad_side="left"), _ComfyMistral(checkpoint))
 
 
@@ -98,12 +97,12 @@ class Flux2TELoader:
 
     @classmethod
     def VALIDATE_INPUTS(cls, clip_name: object) -> bool:
-        """With a service it need be no file. Without one, loading says if it is none."""
+        """Accepts any name. A service needs no file, and loading reports one that is missing."""
         return True
 
     @classmethod
     def IS_CHANGED(cls, clip_name: str | None, service_url: str | None = "", **_: object) -> object:
-        """ComfyUI keeps what follows until the answer changes. An input from a node is None."""
+        """Returns a value that changes with the model. An input from another node is None."""
         if service_url is None:
             return math.nan
         if service_url.strip():

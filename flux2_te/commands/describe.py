@@ -30,7 +30,7 @@ def describe_service(url: str) -> dict[str, Any]:
 
 
 def describe_model(options: Options) -> dict[str, Any]:
-    """Reads headers only. Of a hub repository it fetches the config, and no weights."""
+    """Describes a model from its headers. Of a hub repository only the config is fetched."""
     with naming_read_errors():
         checkpoint = open_checkpoint(options.model_name)
         recipe = settle_recipe(options, checkpoint)
@@ -69,7 +69,7 @@ def describe_model(options: Options) -> dict[str, Any]:
 
 
 def describe_embeddings(stored: StoredEmbeddings) -> dict[str, Any]:
-    """Row norms are those of the first prompt. Without metadata, three taps are taken as given."""
+    """Describes a file, with its first prompt's row norms. With no metadata it has three taps."""
     about = dict(stored.metadata)
     about.pop("prompts", None)
     about.pop("token_counts", None)

@@ -141,10 +141,8 @@ def encode(
         encode_folder(replace(job, prompts=inputs.read(tool)), Path(output))
         written = [Path(output)]
     else:
-        job, path = (
-            replace(job, prompts=inputs.read(tool)),
-            None if output is None else Path(output),
-        )
+        job = replace(job, prompts=inputs.read(tool))
+        path = None if output is None else Path(output)
         written = [encode_stacked(job, path, Path(file[0]).stem if file else str(prompt))]
     for each in () if dry_run else written:
         print(printable(str(each)))

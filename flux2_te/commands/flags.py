@@ -16,7 +16,7 @@ Command = Callable[..., None]
 
 
 def _from_home(given: Any) -> Any:
-    """Windows' shells pass a path's `~` on as it is."""
+    """Expands a path's `~`, which Windows' shells pass on as it is."""
     if isinstance(given, list):
         return list(map(_from_home, given))
     if sys.platform == "win32" and str(given).startswith(("~/", "~\\")):
@@ -34,7 +34,7 @@ def switch(name: str, help: str) -> Any:
 
 
 def with_model_flags(*left_out: str) -> Callable[[Command], Command]:
-    """The flags follow the command's own, and reach it together as its first argument."""
+    """Adds the model flags to a command, which gets them as an `Options` in its first argument."""
     flags = {}
     for field in (field for field in fields(Options) if field.name not in left_out):
         kind, *shown = field.metadata["flag"]

@@ -72,8 +72,8 @@ def inspect(
         raise Flux2TEError(f"the model flags apply to weights, and {path} is described as it is")
     if is_url(path):
         about = describe_service(path)
+    elif stored:
+        about = describe_embeddings(stored)
     else:
-        about = (
-            describe_embeddings(stored) if stored else describe_model(replace(options, model=path))
-        )
+        about = describe_model(replace(options, model=path))
     print(json.dumps(about, indent=1) if as_json else printable("\n".join(_lines(about))))

@@ -23,7 +23,7 @@ def _flush_stdout() -> None:
 
 
 def run_command(arguments: list[str] | None) -> None:
-    """Always ends with SystemExit."""
+    """Runs the command that `arguments` name, and always ends with SystemExit."""
     handler = _Stderr()
     log.addHandler(handler)
     log.setLevel(logging.INFO)

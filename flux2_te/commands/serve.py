@@ -2,7 +2,6 @@
 
 import typer
 
-from flux2_te.client.protocol import api_key
 from flux2_te.commands.flags import flag, switch, with_model_flags
 from flux2_te.config.options import Options
 from flux2_te.errors import Flux2TEError, need_extra
@@ -28,4 +27,4 @@ def serve(
     need_extra("serve", "serve", "fastapi", "uvicorn")
     from flux2_te.serve.run import run_service
 
-    run_service(options, host, port, api_key(), no_key, allow_host or [], idle_unload)
+    run_service(options, host, port, no_key, allow_host or [], idle_unload)

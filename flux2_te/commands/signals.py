@@ -30,7 +30,7 @@ class _Stopper:
         self._usual_hook = sys.unraisablehook
 
     def handle(self, number: int, frame: FrameType | None) -> None:
-        """A second signal does not wait, so that an import that hangs can be stopped."""
+        """Raises, or waits for an import to end. A second signal stops an import that hangs."""
         self.number = number
         if _is_importing(frame) and not self._waiting:
             return self._send_later()
@@ -62,7 +62,7 @@ class _Stopper:
 
 @contextmanager
 def stopping_on_signals() -> Iterator[None]:
-    """Once a signal has come, the block ends with its exit code, whatever it became on the way."""
+    """Ends the block with a signal's exit code, whatever its exception became on the way."""
     stopper = _Stopper()
     with ExitStack() as stack:
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -40,7 +40,7 @@ def _stated_length(about: dict[str, str]) -> int:
 
 
 def _model_of(stored: StoredEmbeddings) -> str:
-    """A file names a hub id in full, and local weights only by their last name."""
+    """Returns the model that made a file. Local weights are noted only by their last name."""
     name = stored.metadata["model"]
     if is_hub_id(name) or name in SHAPES or os.path.exists(name):  # noqa: PTH110 (it never raises)
         return name
@@ -50,7 +50,7 @@ def _model_of(stored: StoredEmbeddings) -> str:
 
 
 def _spec_of(stored: StoredEmbeddings, options: Options) -> Spec:
-    """The file's settings, except its layers and padding, which must be the model's own."""
+    """Resolves the file's settings. Its layers and padding must be the model's own."""
     about = stored.metadata
     length = _stated_length(about) if "row_counts" in about else stored.shape[1]
     for name, given, stated in (

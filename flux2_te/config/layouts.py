@@ -9,7 +9,7 @@ ZEROS = -2
 
 
 class Layout(NamedTuple):
-    """The rows to compute are the tokens, causal and at positions from 0, and then `pads` more."""
+    """The rows to compute: causal tokens at positions from 0, and then `pads` pad rows."""
 
     tokens: int
     lands: Sequence[int]  # for each row of the result, the computed row that fills it
@@ -23,7 +23,7 @@ def padded_right(tokens: int, length: int) -> Layout:
 
 
 def padded_left(tokens: int, length: int) -> Layout:
-    """Rotary depends only on distances, so the text may start at position 0."""
+    """Lays out left padding. Rotary depends only on distances, so the text starts at position 0."""
     return Layout(tokens, [*[BLIND] * (length - tokens), *range(tokens)])
 
 
@@ -32,7 +32,7 @@ def text_only(tokens: int, length: int) -> Layout:
 
 
 def padded_to_80s(tokens: int, length: int) -> Layout:
-    """Pad rows all have position 1 and see the whole text, so one serves for them all."""
+    """Pads to a multiple of 80. All pad rows have position 1 and the same keys, so one serves."""
     pads = min(-tokens % 80, length - tokens)
     lands = [*range(tokens), *[tokens] * pads]
     return Layout(tokens, lands, min(pads, 1), pad_position=1, pad_keys=tokens)

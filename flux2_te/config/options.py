@@ -21,13 +21,13 @@ LEAST_MEMORY = 0  # as max_memory, which users cannot give: no layer stays on th
 
 
 def _flag(metavar: str, help: str, typed_as: type = str, default: object = None) -> Any:
-    """`typed_as` is what the command line makes of its text."""
+    """Declares a field and its flag. `typed_as` is the type that the command line parses."""
     return field(default=default, metadata={"flag": (typed_as, metavar, help)})
 
 
 @dataclass(frozen=True)
 class Options:
-    """Each field is a flag of the commands, and a keyword of `Encoder.load`."""
+    """The model options. Each field is a flag of the commands, and a keyword of `Encoder.load`."""
 
     model: str | None = _flag(
         "NAME|PATH",

@@ -33,7 +33,7 @@ def _made_for(family: str) -> str:
 
 
 def check_trunk(recipe: Recipe, config: Config, origin: str) -> None:
-    """FLUX.2's recipes run on any plain text model, for those who try them on others."""
+    """Raises unless the trunk can serve the recipe. FLUX.2's take any plain text model."""
     needed = recipe.trunk or ("" if config.family != "qwen3_vl" else recipe.tokenizer_from)
     if needed and (config.family != recipe.family or config.trunk not in (None, needed)):
         message = (

@@ -70,7 +70,7 @@ class Recipe:
         return tuple(tap if tap >= 0 else config.whole_depth + 1 + tap for tap in self.taps)
 
     def lay_out(self, tokens: int, limit: int) -> Layout:
-        """`limit` is the most tokens, the dropped ones included."""
+        """Returns a prompt's layout. `limit` is the most tokens, the dropped ones included."""
         layout = self.layout(min(tokens, limit), limit)
         return layout._replace(lands=layout.lands[self.dropped :]) if self.dropped else layout
 
@@ -81,7 +81,7 @@ class Recipe:
         return [len(self._text_rows(count, limit)) for count in token_counts]
 
     def mask(self, token_counts: Sequence[int], limit: int) -> NDArray[np.int64]:
-        """[prompts, rows]: 1 for text rows."""
+        """Returns the attention mask [prompts, rows], which is 1 for text rows."""
         rows = [self._text_rows(count, limit) for count in token_counts]
         mask = np.zeros((len(rows), max(map(len, rows), default=limit)), np.int64)
         for number, row in enumerate(rows):
@@ -94,7 +94,7 @@ class Recipe:
         return len(_text_rows(self.layout, 1, MAX_LENGTH)) < MAX_LENGTH
 
     def usual_rows(self, length: int) -> int:
-        """What memory is planned for. Longer prompts go in smaller batches."""
+        """Returns the rows that memory is planned for. Longer prompts go in smaller batches."""
         return min(length, MAX_LENGTH) if self.varies else length
 
     def has_fixed_rows(self, length: int) -> bool:
@@ -115,7 +115,7 @@ class Recipe:
 
     @property
     def pad_side(self) -> str:
-        """As transformers is told it."""
+        """The padding side, as transformers names it."""
         return "left" if self.layout is padded_left else "right"
 
 

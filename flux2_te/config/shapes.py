@@ -27,7 +27,7 @@ class Config:
 
     @property
     def variations(self) -> dict[str, Any]:
-        """How it computes unlike FLUX.2's encoders. Stored hashes cover this only if it is set."""
+        """The ways in which it differs from FLUX.2's encoders. Stored hashes include them."""
         named = dict(self.named_thetas)
         found = {
             "activation": self.activation != "silu" and self.activation,
@@ -49,9 +49,8 @@ class Config:
 
     def _among(self, known: dict[str, "Config"]) -> str | None:
         ours = (self.family, self.hidden, self.mlp_width)
-        return next(
-            (n for n, c in known.items() if (c.family, c.hidden, c.mlp_width) == ours), None
-        )
+        same = (name for name, c in known.items() if (c.family, c.hidden, c.mlp_width) == ours)
+        return next(same, None)
 
     @property
     def published(self) -> str | None:
@@ -60,12 +59,12 @@ class Config:
 
     @property
     def trunk(self) -> str | None:
-        """The same, among the encoders of every image model."""
+        """The known encoder, of any image model, that has this family and these widths."""
         return self._among(TRUNKS)
 
     @property
     def whole_depth(self) -> int:
-        """Before any pruning."""
+        """The count of layers that the model had before any pruning."""
         return max(self.depth, TRUNKS.get(self.trunk or "", self).depth)
 
     @property
@@ -74,11 +73,10 @@ class Config:
         return self.hidden * (2 * self.q_width + 2 * self.kv_width + 3 * self.mlp_width)
 
 
+_QWEN3_4B = Config("qwen3", 2560, 9728, 36, 32, 8, 128, vocabulary=151936, eps=1e-6, theta=1e6)
 PUBLISHED = {
-    "klein-4b": Config("qwen3", 2560, 9728, 36, 32, 8, 128, vocabulary=151936, eps=1e-6, theta=1e6),
-    "klein-9b": Config(
-        "qwen3", 4096, 12288, 36, 32, 8, 128, vocabulary=151936, eps=1e-6, theta=1e6
-    ),
+    "klein-4b": _QWEN3_4B,
+    "klein-9b": replace(_QWEN3_4B, hidden=4096, mlp_width=12288),
     "dev": Config("mistral", 5120, 32768, 40, 32, 8, 128, vocabulary=131072, eps=1e-5, theta=1e9),
 }
 TRUNKS = PUBLISHED | {

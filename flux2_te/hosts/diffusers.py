@@ -45,7 +45,7 @@ def _cannot_write_text(*_: object, **__: object) -> None:
 
 
 class _Embed:
-    """Each subclass is called as the method that it hides is."""
+    """Stands in for a pipeline's method. Each subclass has the signature of the one it hides."""
 
     def __init__(self, holder: EngineHolder, pipe: Any) -> None:
         self._recent = Recent(holder)
@@ -55,7 +55,7 @@ class _Embed:
         return type(self), (self._recent.holder, self._pipe())
 
     def __deepcopy__(self, copies: dict[int, Any]) -> "_Embed":
-        """`pipe.blocks` copies the blocks alone, and must not take the image model along."""
+        """Copies this only with its pipeline. `pipe.blocks` must not take the image model along."""
         pipe = copies.get(id(self._pipe()))
         return self if pipe is None else type(self)(self._recent.holder, pipe)
 
@@ -68,7 +68,7 @@ class _Embed:
         dtype: torch.dtype | None = None,
         system_message: str | None = None,
     ) -> list[Tensor]:
-        """Each prompt's own rows, which may be the remembered ones themselves."""
+        """Returns each prompt's rows. They may be remembered ones, so do not write to them."""
         recipe, pipe = self._recent.holder.spec.recipe, self._pipe()
         if taps and tuple(taps) != recipe.taps:
             raise Flux2TEError(
@@ -141,7 +141,7 @@ class _ZImageOmni(_ZImage):
         max_sequence_length: int = 512,
         num_condition_images: int = 0,
     ) -> list[Any]:
-        """Images split a prompt into several pieces. Without them it is one, and Z-Image's."""
+        """Returns each prompt as one piece. Images, which would split it, are refused."""
         if prompt_embeds is not None:
             return prompt_embeds
         if num_condition_images:
@@ -163,12 +163,14 @@ class _ZImageBlock(_Embed):
         return [rows.clone() for rows in self._rows(prompt, device, max_sequence_length)]
 
 
-class _Krea2Rows(_Embed):
-    def _padded(
-        self, prompt: Prompts, device: Any, length: int, taps: Sequence[int]
+class _Krea2(_Embed):
+    def __call__(
+        self, prompt: Prompts, max_sequence_length: int = 512, device: torch.device | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Masked rows lie between each prompt and the template's end. Here they are zeros."""
-        found = self._rows(prompt, device, length, taps)
+        """Returns the rows and their mask. Zeros lie between a prompt and the template's end."""
+        pipe, length = self._pipe(), max_sequence_length
+        taps = getattr(pipe, "text_encoder_select_layers", KREA_2.taps)  # a modular one has none
+        found = self._rows(prompt, device or pipe._execution_device, length, taps)
         embeds = found[0].new_zeros(len(found), length, found[0].shape[1])
         mask = torch.zeros_like(embeds[..., 0], dtype=torch.bool)
         for number, rows in enumerate(found):
@@ -177,20 +179,9 @@ class _Krea2Rows(_Embed):
         return embeds.unflatten(2, (len(taps), -1)), mask
 
 
-class _Krea2(_Krea2Rows):
-    def __call__(
-        self, prompt: Prompts, max_sequence_length: int = 512, device: torch.device | None = None
-    ) -> tuple[Tensor, Tensor]:
-        pipe = self._pipe()
-        device = device or pipe._execution_device
-        return self._padded(prompt, device, max_sequence_length, pipe.text_encoder_select_layers)
-
-
-class _Krea2Block(_Krea2Rows):
-    def __call__(
-        self, components: object, prompt: Prompts, max_sequence_length: int, device: torch.device
-    ) -> tuple[Tensor, Tensor]:
-        return self._padded(prompt, device, max_sequence_length, KREA_2.taps)
+class _Krea2Block(_Krea2):
+    def __call__(self, *values: Any, **named: Any) -> tuple[Tensor, Tensor]:
+        return super().__call__(*values[1:], **named)  # after the pipeline's components
 
 
 class _QwenImage(_Embed):

@@ -29,12 +29,11 @@ class BatchEncoder:
         dtype: str = "fp32",
         **flags: Any,
     ) -> None:
-        """`flags` are those of `Encoder.load`."""
+        """Loads the model. `flags` are those of `Encoder.load`."""
         if dtype not in _TYPES:
             raise Flux2TEError(f"dtype must be fp32 or fp16, which NumPy has, not {dtype!r}")
-        self._holder = EngineHolder.started(
-            resolve(Options.parse(model=model, dtype=dtype, **flags))
-        )
+        options = Options.parse(model=model, dtype=dtype, **flags)
+        self._holder = EngineHolder.started(resolve(options))
         self._column, self._type = column, _TYPES[dtype]
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:

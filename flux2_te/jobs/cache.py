@@ -23,6 +23,8 @@ from flux2_te.outputs.stored import stored_prompts
 from flux2_te.prompts.prompt import Collector, Prompt
 from flux2_te.tools.tool import Tool
 
+_NOT_NOTED = "an input that is not noted"
+
 
 def by_name(placed: Sequence[tuple[str, Prompt]]) -> dict[str, Prompt]:
     found, first = Collector(), dict[str, Prompt]()
@@ -70,7 +72,7 @@ class Cache:
         self.others: list[str] = []  # ours too, but of other inputs or models
 
     def _follow_changes_of_case(self) -> None:
-        """Where `A` and `a` are one file, pruning the old name would delete the new one."""
+        """Renames notes where only a name's case changed, or pruning would delete the new file."""
         wanted = {name.casefold(): name for name in self.prompts}
         for notes in (self.journal.ours, self.journal.changed):
             for old in notes.keys() - self.prompts.keys():
@@ -80,7 +82,7 @@ class Cache:
                         notes.setdefault(new, notes.pop(old)._replace(name=new))
 
     def _take_from_other_journals(self) -> None:
-        """A job on a folder inside this one, or around it, may have written the same files."""
+        """Takes notes from jobs on folders inside or around this one, which share its files."""
         root, ours = self.root.resolve(), self.journal.ours
         wanted = {root / name: name for name in self.prompts if name not in ours}
         folders = {above for folder in {path.parent for path in wanted} for above in folder.parents}
@@ -99,10 +101,13 @@ class Cache:
     def inputs_of(self, name: str) -> frozenset[str]:
         """The inputs that need a listed file, once this job is done."""
         note = self.journal.ours.get(name)
-        if not self._tool.names_by_id:  # equal captions share a file, whichever input has them
-            return self._inputs | self._rivals(note)
-        own = self._inputs & {self.prompts[name].source}
-        return own | self._rivals(note) if note and note.key == self.keys[name] else own
+        if self._tool.names_by_id:
+            own = self._inputs & {self.prompts[name].source}
+            return own | self._rivals(note) if note and note.key == self.keys[name] else own
+        # Equal captions share a file. If its inputs were never noted, any number may need it.
+        if note and not note.inputs and not self._tool.beside_images:
+            return note.inputs
+        return self._inputs | self._rivals(note)
 
     def _rivals(self, note: Note | None) -> frozenset[str]:
         """The other inputs that need a file, and still exist."""
@@ -121,17 +126,32 @@ class Cache:
         if not overwrite:
             self._refuse_the_tools_files()
             self._refuse_other_inputs_files(outdated)
-        for name in sorted(ours.keys() - self.prompts.keys()):
-            inputs = ours[name].inputs
-            if not (inputs & self._inputs and self.is_this_models(name)):
-                self.others.append(name)
-            elif inputs <= self._inputs:
-                self.dropped.append(name)
-            else:
-                ours[name] = ours[name]._replace(inputs=inputs - self._inputs)
-                self.others.append(name)
+        self._sort_unlisted(overwrite)
         for name in self.prompts.keys() & ours.keys():
             ours[name] = ours[name]._replace(inputs=self.inputs_of(name))
+
+    def _sort_unlisted(self, overwrite: bool) -> None:
+        """Puts each of our files that this job does not list into `dropped` or `others`."""
+        ours = self.journal.ours
+        # Inputs that have gone, or were never noted, some of whose files this job takes over.
+        replaced = {ours[n].inputs for n in self.prompts if n in ours and not self._rivals(ours[n])}
+        for name in sorted(ours.keys() - self.prompts.keys()):
+            inputs, is_models = ours[name].inputs, self.is_this_models(name)
+            if is_models and inputs and inputs <= self._inputs:
+                self.dropped.append(name)
+            elif is_models and inputs & self._inputs:
+                ours[name] = ours[name]._replace(inputs=inputs - self._inputs)
+                self.others.append(name)
+            elif is_models and inputs in replaced and self._tool.keeps_using_files:
+                if not overwrite:
+                    raise Flux2TEError(
+                        f"{self.root / name} is from {min(inputs, default=_NOT_NOTED)}, whose "
+                        f"other files this input has too, and {self._tool.name} would train on it. "
+                        "If this input took that one's place, pass --overwrite to delete such files"
+                    )
+                self.dropped.append(name)
+            else:
+                self.others.append(name)
 
     def _find_damage(self, check: bool, findings: Findings) -> set[str]:
         """The listed files that are ours and damaged. The journal then counts them as ours."""
@@ -141,9 +161,8 @@ class Cache:
             path = self.root / note.name
             if _is_damage(path, note) or (check and not opens(path)):
                 notes.append(note)
-        bad = findings.check(
-            {self.root / note.name: [note.checksum] if note.checksum else [] for note in notes}
-        )
+        sums = {self.root / note.name: [note.checksum] if note.checksum else [] for note in notes}
+        bad = findings.check(sums)
         damaged = {note.name: note for note in notes if self.root / note.name in bad}
         for name, note in damaged.items():
             ours[name] = note
@@ -162,30 +181,19 @@ class Cache:
             )
 
     def _has_same_caption(self, name: str) -> bool:
-        if not self._tool.names_by_id or self.journal.ours[name].key == self.keys[name]:
+        if not self._tool.names_by_id:
             return True
         return stored_prompts(self.root / name) == [self.prompts[name].text]
 
-    def _is_renamed(self, inputs: frozenset[str]) -> bool:
-        """Whether inputs that are gone, or were never noted, are this job's under another name.
-
-        They are if this job lists all of their files, and has not changed every caption.
-        """
-        notes = self.journal.ours.items()
-        names = [n for n, note in notes if note.inputs == inputs and self.is_this_models(n)]
-        return self.prompts.keys() >= set(names) and any(map(self._has_same_caption, names))
-
     def _refuse_other_inputs_files(self, outdated: list[str]) -> None:
-        ours, is_renamed = self.journal.ours, cache(self._is_renamed)
+        ours = self.journal.ours
 
         def may_replace(name: str) -> bool:
-            inputs = ours[name].inputs
-            if self._rivals(ours[name]):
-                return False
-            return bool(inputs & self._inputs) or self._has_same_caption(name) or is_renamed(inputs)
+            is_own = bool(ours[name].inputs & self._inputs) or self._has_same_caption(name)
+            return is_own and not self._rivals(ours[name])
 
         if taken := [name for name in outdated if not may_replace(name)]:
-            theirs = min(ours[taken[0]].inputs - self._inputs, default="an input that is not noted")
+            theirs = min(ours[taken[0]].inputs - self._inputs, default=_NOT_NOTED)
             prompt = self.prompts[taken[0]]
             raise Flux2TEError(
                 f"files that were made from {theirs} would be replaced from "

@@ -13,7 +13,7 @@ class Executor:
     """Encodes in this process. Ray's driver replaces the first two methods."""
 
     def precision(self, spec: Spec) -> str:
-        """What `auto` means where the encoding will be done."""
+        """Returns what `auto` means on the machine that will encode."""
         return settle_precision(spec)
 
     def ready(self, spec: Spec, to: Destination, tasks: list[Task]) -> Callable[[Advance], None]:
@@ -21,7 +21,7 @@ class Executor:
         return partial(Writer(spec, to, len(tasks)).write, tasks)
 
     def encode(self, spec: Spec, to: Destination, tasks: list[Task], begin: Callable) -> None:
-        """`begin` makes the first change to the folder."""
+        """Encodes the tasks. `begin` is called once loading has succeeded, to change the folder."""
         encode = self.ready(spec, to, tasks)
         begin()
         with progress(len(tasks)) as advance:

@@ -52,7 +52,7 @@ def _model_in_tool(spec: Spec, export: Export) -> InTool:
 
 
 def _with_tools_dev(spec: Spec, tool: Tool, caches: list[Cache], digests: dict[str, str]) -> Spec:
-    """Its own template, unless another was asked for or the cache was made with dev's."""
+    """Gives dev the tool's system message, unless a flag or the existing cache says otherwise."""
     if spec.recipe.family != "mistral":
         return spec
     if tool.dev_weights and tool.dev_weights.partition("/")[2] not in spec.checkpoint.name:
@@ -83,7 +83,7 @@ def _store(
     contents: Contents,
     data: memoryview,
 ) -> None:
-    """Each name is a whole path, and belongs to the first of `roots` that it begins with."""
+    """Writes a task's files. Each name is a whole path, under the first of `roots` that fits."""
     parts = tool.serialize(contents, data, model)
     for path, inputs in zip(task.names, task.inputs, strict=True):
         root = next(root for root in roots if path.startswith(root))
@@ -172,12 +172,9 @@ def encode_export(job: Job, export: Export) -> None:
                 )
 
         if tasks := _tasks(caches, tokens):
-            store = partial(
-                _store, tool, model, sorted(map(_prefix, caches), key=len, reverse=True)
-            )
-            executor.encode(
-                spec, Destination(caches[0].root, store, settings, digests), tasks, begin
-            )
+            roots = sorted(map(_prefix, caches), key=len, reverse=True)
+            to = Destination(caches[0].root, partial(_store, tool, model, roots), settings, digests)
+            executor.encode(spec, to, tasks, begin)
             for cache in caches:
                 cache.journal.gather()
         else:

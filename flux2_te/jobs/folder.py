@@ -13,7 +13,7 @@ from flux2_te.jobs.writer import Destination, Task, settings_of
 from flux2_te.outputs.atomic import PendingFile, delete, naming_errors
 from flux2_te.outputs.checksum_list import ChecksumList, add_entry
 from flux2_te.outputs.checksums import Findings, checksum
-from flux2_te.outputs.contents import Contents
+from flux2_te.outputs.contents import Contents, Parts
 from flux2_te.outputs.directory import Directory, Listed, file_names
 from flux2_te.outputs.formats import FORMATS, Format
 from flux2_te.outputs.inputs import located, noted
@@ -23,7 +23,7 @@ from flux2_te.spec import resolve
 
 def _store(kind: Format, root: Path, task: Task, contents: Contents, data: memoryview) -> None:
     path = root / task.names[0]
-    parts: list[bytes | memoryview] = [*kind.preamble(contents), data]
+    parts: Parts = [*kind.preamble(contents), data]
     with naming_errors(path), PendingFile(path) as pending:
         pending.file.writelines(parts)
         pending.file.flush()
@@ -67,8 +67,8 @@ def encode_folder(job: Job, root: Path) -> None:
             record.complete = False
             folder.save_record()
             if disk.needed > disk.free:  # otherwise they stay until the job has succeeded
-                _delete(unlisted)
-            _delete([root / name for name in damaged])  # before their checksums go
+                delete(*unlisted)
+            delete(*(root / name for name in damaged))  # before their checksums go
             folder.claim(todo)
             sums.save(stored - damaged)
 
@@ -95,7 +95,7 @@ def encode_folder(job: Job, root: Path) -> None:
         )
         what = f"{len(unlisted):,} files of earlier jobs ({size_text(disk.prunable)})"
         if unlisted and job.prune:
-            _delete(unlisted)
+            delete(*unlisted)
             log.info(f"deleted {what}")
         elif unlisted:
             log.info(f"{what} are not in the manifest; --prune deletes them")
@@ -110,7 +110,7 @@ def _noted_inputs(prompts: Sequence[Prompt], root: Path) -> list[str]:
 def _refuse_another_inputs_folder(
     folder: Directory, listed: list[Listed], prompts: Sequence[Prompt]
 ) -> None:
-    """A job may go on if it has the folder's own inputs, or drops nothing from the manifest."""
+    """Raises unless the job has the folder's own inputs, or drops nothing from its manifest."""
     theirs = [located(note, folder.root) for note in folder.record.inputs]
     if theirs and set(theirs) <= {prompt.source for prompt in prompts}:
         return
@@ -171,8 +171,3 @@ def _damaged(
         damaged.add(name)
     findings.report()
     return damaged
-
-
-def _delete(paths: list[Path]) -> None:
-    for path in paths:
-        delete(path)

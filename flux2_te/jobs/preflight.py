@@ -71,11 +71,8 @@ class Preflight:
     obsolete: Sequence[Path] = ()  # which the job deletes with or without --prune
 
     def _cuts(self) -> list[str]:
-        length = self.limit
         pairs = zip(self.job.prompts, self.token_counts, strict=True)
-        return [
-            describe_cut(p.text, p.where, count, length) for p, count in pairs if count > length
-        ]
+        return [describe_cut(p.text, p.where, n, self.limit) for p, n in pairs if n > self.limit]
 
     @cached_property
     def disks(self) -> list[Disk]:

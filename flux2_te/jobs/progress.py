@@ -14,7 +14,7 @@ _SECONDS_BETWEEN_LINES = 10.0
 
 class Advance(Protocol):
     def __call__(self, count: int, /, took: float | None = None) -> None:
-        """`count` more prompts are finished. The first call's `took` leaves a slow start out."""
+        """Counts `count` more prompts as done. The first call's `took` leaves a slow start out."""
 
 
 @contextmanager

@@ -56,9 +56,8 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
         contents = Contents(spec, texts, spec.tokenize.count(texts), of_embeddings(sums), input)
         needed = len(next(kind.preamble(contents))) + kind.data_bytes(contents)
         folder = output.parent if output else Path()
-        if not Preflight(
-            job, spec.tokenize.limit, contents.token_counts, len(texts), {folder: needed}
-        ).approve():
+        limit, counts = spec.tokenize.limit, contents.token_counts
+        if not Preflight(job, limit, counts, len(texts), {folder: needed}).approve():
             return None
 
         if kind.suffix == ".npy" and len(set(contents.row_counts)) > 1:
@@ -76,11 +75,10 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
 
         with progress(len(texts)) as advance:
             encode(texts, write, advance)
+        contents = replace(contents, spec=spec, checksum=of_embeddings(sums))
         with naming_errors(path):  # the header is as long as before
             file.seek(0)
-            file.write(
-                next(kind.preamble(replace(contents, spec=spec, checksum=of_embeddings(sums))))
-            )
+            file.write(next(kind.preamble(contents)))
     if input and kind.suffix == ".npy":
         note_npy_input(path, input)
     return path

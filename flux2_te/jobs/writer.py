@@ -60,7 +60,7 @@ class Destination:
 
 class Writer:
     def __init__(self, spec: Spec, destination: Destination, count: int) -> None:
-        """`count` is how many tasks there will be at most."""
+        """Loads the model for at most `count` tasks."""
         self._spec, self._destination, self._weights = spec, destination, WeightFiles(spec.tensors)
         self._encode = start_pipeline(spec, count)[1]
 

@@ -33,7 +33,7 @@ def fp8_scale(peak):
 
 @triton.jit
 def to_fp8_range(y, row, columns, inside, anchor_row, scales, shares):
-    """A whole row less its share of the anchor, over its scale: max|that| / 448. Stores both."""
+    """Takes the anchor's share from a row, scales it into FP8's range, and stores both numbers."""
     if anchor_row is not None:
         anchor = tl.load(anchor_row + columns, inside, 0.0).to(tl.float32)
         share = tl.sum(y * anchor)
@@ -63,7 +63,7 @@ def scale_and_shift(product, columns, inside, scale, share, weight_scales, ancho
 
 @triton.jit
 def _times_sigmoid(x, y, COARSE: tl.constexpr):
-    """COARSE takes one special-function instruction in place of two. On Hopper it errs by 1e-5."""
+    """Returns x * sigmoid(y). COARSE saves an instruction, and on Hopper errs by 1e-5."""
     if COARSE:
         tanh = tl.inline_asm_elementwise(
             "tanh.approx.f32 $0, $1;", "=f,f", [0.5 * y], tl.float32, True, 1
@@ -143,12 +143,8 @@ def column_arguments(matrix: Matrix) -> tuple[Tensor | None, ...]:
 def product_arguments(product: Tensor | Unscaled | None) -> tuple[Tensor | None, ...]:
     """The product, and what its rows and its columns still lack, as kernels take them."""
     if isinstance(product, Unscaled):
-        return (
-            product.product,
-            product.row_scales,
-            product.shares,
-            *column_arguments(product.matrix),
-        )
+        rows = product.row_scales, product.shares
+        return product.product, *rows, *column_arguments(product.matrix)
     return product, *[None] * 5
 
 
@@ -182,7 +178,7 @@ def scaled(product: Tensor | Unscaled) -> Tensor:
 
 
 def activate_in_place(product: Tensor, bias: Tensor | None, activation: str) -> None:
-    """act(product + bias), of a contiguous [rows, width]."""
+    """Overwrites a contiguous [rows, width] with act(product + bias)."""
     launch = _launch(*product.shape, False, activation, False)
     launch(*product_arguments(product)[:-1], bias, *out_arguments(product))
 
@@ -190,7 +186,7 @@ def activate_in_place(product: Tensor, bias: Tensor | None, activation: str) -> 
 def gated_activation(
     product: Tensor | Unscaled, activation: str, anchor: Anchor | None = None
 ) -> Tensor | Quantized:
-    """From a contiguous [rows, 2 * width], gates first.
+    """Returns act(gate) * up, from a contiguous [rows, 2 * width] that has the gates first.
 
     An FP8 product gives FP8 rows, for a matrix that has that anchor.
     """

@@ -124,7 +124,7 @@ class AttentionTile:
 
 
 def tile_for(head_bytes: int, hopper: bool = False) -> AttentionTile:
-    """Each fits the 99 KiB of the smallest cards, and lets programs share a multiprocessor."""
+    """Chooses a tile that fits the smallest cards' 99 KiB, and lets programs share an SM."""
     if head_bytes <= 256:
         return AttentionTile(slots=64, keys=32, stages=2, registers=128 if hopper else None)
     return AttentionTile(slots=32, keys=16, stages=1)
@@ -141,7 +141,7 @@ def attention(
     peaks: Tensor | None = None,
     overlaps: bool = False,
 ) -> Tensor | Quantized:
-    """[rows, heads * head size], from rotated keys, and raw queries if there is a `rotary`.
+    """Returns attention's [rows, heads * head size]. With a `rotary`, it rotates the queries.
 
     With V's `peaks` it is FP8.
     """

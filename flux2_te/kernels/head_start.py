@@ -32,7 +32,7 @@ def begin(card: int | None = None) -> None:
 
 
 def end() -> None:
-    """Waits, or Triton would hash a second time. The card stays open only if torch has it too."""
+    """Waits for `begin`'s work, or Triton would do it again. torch keeps the card open."""
     while _workers:
         _workers.pop().shutdown()
     while _opened:

@@ -30,20 +30,9 @@ def landing_kernel(
 
 
 def land(rows: Tensor, sources: Tensor) -> tuple[Tensor, Tensor]:
-    """A finite prompt's peak is given as zero, so that programs do not queue at one address."""
+    """Returns the gathered rows, and for each prompt NaN, infinity, or zero if it is finite."""
     (prompts, length), (_, taps, width) = sources.shape, rows.shape
     out, peaks = rows.new_empty(prompts, length, taps * width), sources.new_zeros(prompts)
-    launch(
-        landing_kernel,
-        (prompts * length * taps,),
-        rows,
-        sources,
-        out,
-        peaks,
-        taps,
-        length,
-        width,
-        triton.next_power_of_2(width),
-        num_warps=4,
-    )
+    grid, block = (prompts * length * taps,), triton.next_power_of_2(width)
+    launch(landing_kernel, grid, rows, sources, out, peaks, taps, length, width, block, num_warps=4)
     return out, peaks.view(torch.float32)

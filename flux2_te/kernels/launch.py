@@ -24,19 +24,19 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
 
 
 class Launch:
-    """One that is made again and again with other tensors, outside any CUDA graph.
+    """A launch that is repeated with other tensors, outside any CUDA graph.
 
     Triton works out anew for each launch which compiled variant fits the arguments, and that takes
     the host longer than a small kernel takes the card. With the rest fixed, only tensors matter.
     """
 
     def __init__(self, kernel: Any, grid: tuple[int, int], *rest: Any, **options: int) -> None:
-        """`rest` is the kernel's arguments after its tensors, constants included, in order."""
+        """Fixes all but the tensors. `rest` is the arguments after them, constants included."""
         self._kernel, self._grid, self._rest, self._options = kernel, (*grid, 1), rest, options
         self._variants: dict[tuple[Any, ...], Callable[..., None]] = {}
 
     def __call__(self, *tensors: Tensor | None) -> None:
-        """The first tensor's card must be the current one."""
+        """Launches the kernel. The first tensor's card must be the current one."""
         key = tuple(
             [t if t is None else (t.dtype, t.get_device(), t.data_ptr() % 16) for t in tensors]
         )

@@ -15,14 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flux2_te.kernels.activation import (
-    blank_codes,
-    out_arguments,
-    product_arguments,
-    row_factors,
-    scale_and_shift,
-    to_fp8_range,
-)
+from flux2_te.kernels import activation
+from flux2_te.kernels.activation import row_factors, scale_and_shift, to_fp8_range
 from flux2_te.kernels.hopper.overlap import admit_next, launch_options, prefetch, wait
 from flux2_te.kernels.launch import launch
 from flux2_te.model.forward import Quantized, Residual
@@ -98,15 +92,15 @@ def run(
     overlaps: bool = False,
     warps: int = 4,
 ) -> None:
-    """The rows of `out` and of the copy may lie any whole number of rows apart."""
+    """Launches the kernel. Rows of `out` and of the copy may lie any whole count of rows apart."""
     rows, width = x.total.shape
     launch(
         norm_kernel,
         (rows,),
         x.total,
-        *product_arguments(x.pending),
+        *activation.product_arguments(x.pending),
         gain,
-        *out_arguments(out, anchor),
+        *activation.out_arguments(out, anchor),
         x.total if x.copy is None else x.copy,
         eps,
         out.stride(0) // width if isinstance(out, Tensor) else 1,
@@ -127,7 +121,7 @@ def settle(x: Residual) -> Tensor:
 
 
 def tap(x: Residual, out: Tensor, last: bool, write: Callable[[Tensor], None]) -> None:
-    """`write` launches the kernel for an `out` of the stream's type."""
+    """Writes a tap now, or leaves it to the next norm. `write` launches the kernel."""
     if out.dtype != x.total.dtype:
         write(narrow := torch.empty_like(x.total))
         out.copy_(narrow)
@@ -146,6 +140,6 @@ def rms_norm(x: Residual, gain: Tensor, eps: float) -> Tensor:
 def quantize(
     x: Residual, gain: Tensor | None, eps: float, anchor: Anchor | None = None
 ) -> Quantized:
-    """Of `x` itself or, given a gain, of its RMSNorm."""
-    run(x, gain, eps, out := blank_codes(x.total, x.total.shape[1], anchor), anchor)
+    """Quantises `x` to FP8, or its RMSNorm if there is a gain."""
+    run(x, gain, eps, out := activation.blank_codes(x.total, x.total.shape[1], anchor), anchor)
     return out

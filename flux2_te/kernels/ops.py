@@ -49,23 +49,16 @@ class TritonOps:
         if not isinstance(h, Quantized):
             return F.linear(h, matrix.weight, matrix.bias)
         # With no scales cuBLAS is faster than with row scales, and it is built for every card.
-        product = scaled_mm(
-            h.codes,
-            matrix.weight.T,
-            self._one,
-            self._one,
-            out_dtype=torch.bfloat16,
-            use_fast_accum=True,
-        )
+        operands = h.codes, matrix.weight.T, self._one, self._one
+        product = scaled_mm(*operands, out_dtype=torch.bfloat16, use_fast_accum=True)
         return Unscaled(product, h.scales, matrix, h.shares)
 
     def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor | Bounded:
         matrix, card, count = layer.qkv, self.card, len(x.total)
         h, fp8 = self.operand(x, layer.attention_gain, matrix), matrix.scales is not None
         padded = count == rows.longest * len(rows.spans)  # with no rows to skip, cuBLAS is faster
-        if matmul.suits(matrix, card) and (
-            fp8 or (padded and matmul.fills_card(count, matrix, card))
-        ):
+        pays = fp8 or (padded and matmul.fills_card(count, matrix, card))
+        if pays and matmul.suits(matrix, card):
             qkv = x.total.new_empty(count, len(matrix.weight))
             matmul.qkv_matmul(h, matrix, qkv, self.config.q_width, rows, card)
         else:

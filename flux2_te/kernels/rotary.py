@@ -58,15 +58,7 @@ def turn(a, b, cos, sin):
 
 @triton.jit
 def load_rotated(
-    heads,
-    positions,
-    valid,
-    gain,
-    cos,
-    sin,
-    eps,
-    HALF: tl.constexpr,
-    BLOCK_HALF: tl.constexpr,
+    heads, positions, valid, gain, cos, sin, eps, HALF: tl.constexpr, BLOCK_HALF: tl.constexpr
 ):
     """The fp32 pairs [slots, BLOCK_HALF] of the heads that start at the pointers `heads`."""
     columns = tl.arange(0, BLOCK_HALF)[None, :]

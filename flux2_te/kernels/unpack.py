@@ -106,18 +106,15 @@ def unpack_kernel(
         code = _bytes(block + 2 + j, inside) >> group % 2 * 4 & 15
         values = _fp16_at(block, inside) * (code - 8).to(tl.float32)
     elif KIND == "gguf Q4_K":
-        values = _q4_or_q5_k(
-            codes + row * (groups // 16 * 144) + group // 16 * 144, group % 16, j, inside, 0
-        )
+        block = codes + row * (groups // 16 * 144) + group // 16 * 144
+        values = _q4_or_q5_k(block, group % 16, j, inside, 0)
     elif KIND == "gguf Q5_K":
-        values = _q4_or_q5_k(
-            codes + row * (groups // 16 * 176) + group // 16 * 176, group % 16, j, inside, 1
-        )
+        block = codes + row * (groups // 16 * 176) + group // 16 * 176
+        values = _q4_or_q5_k(block, group % 16, j, inside, 1)
     else:
         tl.static_assert(KIND == "gguf Q6_K")
-        values = _q6_k(
-            codes + row * (groups // 16 * 210) + group // 16 * 210, group % 16, j, inside
-        )
+        block = codes + row * (groups // 16 * 210) + group // 16 * 210
+        values = _q6_k(block, group % 16, j, inside)
     places = out + target.to(tl.int64) * width + column
     tl.store(places, values.to(out.dtype.element_ty), inside & (column < width))
 

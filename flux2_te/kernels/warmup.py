@@ -57,9 +57,8 @@ def every_launch(
         partial(ops.land, row(1, config.hidden, dtype=result), rows.table.new_zeros(1, 1)),
     ]
     if matmul.suits(matrix := layer.qkv, card):
-        calls.append(
-            partial(matmul.qkv_matmul, operand(matrix), matrix, qkv, config.q_width, rows, card)
-        )
+        h = operand(matrix)
+        calls.append(partial(matmul.qkv_matmul, h, matrix, qkv, config.q_width, rows, card))
     else:
         calls.append(partial(scaled, product(matrix)))
     if matmul.suits(matrix := layer.gate_up, card):
@@ -111,7 +110,7 @@ def ready_ops(
     result: torch.dtype,
     meanwhile: Callable[[], object],
 ) -> TritonOps:
-    """This thread calls `meanwhile`, if others have kernels to load."""
+    """Compiles and loads every kernel variant in other threads, while this one runs `meanwhile`."""
     device = rotary.cos.device
     ops = TritonOps(config, layer, card_of(device))
     thin = ops.for_rows(fewest_rows)

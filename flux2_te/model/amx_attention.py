@@ -30,7 +30,7 @@ class Turns(NamedTuple):
 
 
 class SpanKeys(NamedTuple):
-    """One span's, with the unused rows up to the next. It does not depend on other prompts."""
+    """What one span's attention needs. It does not depend on the other prompts."""
 
     rows: slice
     key_rows: slice  # its keys, and some masked rows after them
@@ -52,18 +52,17 @@ class Geometry(NamedTuple):
             unseen = torch.arange(shared + keys, device="cpu") > F.pad(last, unused)[:, None]
             mask = torch.where(unseen, -torch.inf, 0).to(dtype)
             turns = Turns.at(own[:keys], rotary, torch.float32)
-            span_keys.append(
-                SpanKeys(slice(start, end), slice(start, start + keys), shared, turns, mask)
-            )
+            key_rows = slice(start, start + keys)
+            span_keys.append(SpanKeys(slice(start, end), key_rows, shared, turns, mask))
             positions.append(F.pad(own, unused))
         return cls(Turns.at(torch.cat(positions), rotary, dtype), span_keys)
 
 
 class Raw(NamedTuple):
-    """Before their norms and rotary."""
+    """Q, K and V before their norms and rotary."""
 
     q: Tensor
-    keys_and_values: list[list[Tensor]]  # of each sight's key rows
+    keys_and_values: list[list[Tensor]]  # of each span's key rows
     geometry: Geometry
 
 
@@ -80,13 +79,13 @@ def _rotated(rows: Tensor, gain: Tensor | None, turns: Turns, config: Config) ->
 
 def attention(raw: Raw, layer: Layer, config: Config) -> Tensor:
     q, mixed = _rotated(raw.q, layer.q_gain, raw.geometry.turns, config), []
-    for sight, (k, v) in zip(raw.geometry.span_keys, raw.keys_and_values, strict=True):
-        k = _rotated(k, layer.k_gain, sight.turns, config).flatten(1)
+    for span, (k, v) in zip(raw.geometry.span_keys, raw.keys_and_values, strict=True):
+        k = _rotated(k, layer.k_gain, span.turns, config).flatten(1)
         if layer.prefix:
-            before = layer.prefix.keys_and_values[: sight.shared].chunk(2, 1)
+            before = layer.prefix.keys_and_values[: span.shared].chunk(2, 1)
             k, v = map(torch.cat, zip(before, (k, v), strict=True))
         k, v = (t.view(1, len(t), -1, config.head_size).transpose(1, 2) for t in (k, v))
-        own = q[None, sight.rows].transpose(1, 2)
-        result = F.scaled_dot_product_attention(own, k, v, sight.mask, enable_gqa=True)
+        own = q[None, span.rows].transpose(1, 2)
+        result = F.scaled_dot_product_attention(own, k, v, span.mask, enable_gqa=True)
         mixed.append(result[0].transpose(0, 1).flatten(1))
     return torch.cat(mixed) if mixed[1:] else mixed[0]

@@ -28,7 +28,7 @@ class AmxOps(TorchOps):
     _geometries: dict[int, Geometry] = field(default_factory=dict)  # by the rotary table
 
     def for_rows(self, count: int) -> "AmxOps":
-        """They then serve that one batch."""
+        """Returns ops for one batch of `count` rows."""
         return AmxOps(self.config, self.wide_stream, count <= 128)
 
     def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Any:

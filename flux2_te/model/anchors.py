@@ -29,7 +29,7 @@ def _widths(config: Config) -> dict[str, tuple[int, int]]:
 
 
 def blank_anchors(config: Config, layers: int, device: torch.device | str) -> tuple[Tensor, Tensor]:
-    """Rows and products: for each layer, its matrices' side by side."""
+    """Returns zeroed anchor rows and products. Each layer has its matrices' side by side."""
     inputs, outputs = map(sum, zip(*_widths(config).values(), strict=True))
     return (
         torch.zeros(layers, inputs, dtype=torch.bfloat16, device=device),
@@ -38,7 +38,7 @@ def blank_anchors(config: Config, layers: int, device: torch.device | str) -> tu
 
 
 def anchored(layer: Layer, rows: Tensor, products: Tensor, config: Config) -> Layer:
-    """With views of one layer's part of `blank_anchors`."""
+    """Returns the layer with views of its part of `blank_anchors`."""
     widths = _widths(config)
     inputs, outputs = zip(*widths.values(), strict=True)
     anchors = map(Anchor, rows.split_with_sizes(inputs), products.split_with_sizes(outputs))
@@ -50,7 +50,7 @@ def anchored(layer: Layer, rows: Tensor, products: Tensor, config: Config) -> La
 
 
 def with_blank_anchors(layer: Layer, config: Config) -> Layer:
-    """As an FP8 layer reaches the ops. Any other is left as it is."""
+    """Returns an FP8 layer with zeroed anchors, as the ops take it, and any other unchanged."""
     if layer.qkv.scales is None:
         return layer
     rows, products = blank_anchors(config, 1, layer.mlp_gain.device)

@@ -34,14 +34,13 @@ class Known(NamedTuple):
     def beside(self, layers: Iterable[Layer], config: Config) -> Iterator[Layer]:
         for index, layer in enumerate(layers):
             if len(self.anchor_rows):
-                layer = anchored(
-                    layer, self.anchor_rows[index], self.anchor_products[index], config
-                )
+                rows, products = self.anchor_rows[index], self.anchor_products[index]
+                layer = anchored(layer, rows, products, config)
             yield replace(layer, prefix=Prefix(self.keys_and_values[index], self.peaks[index]))
 
 
 def _project(x: Tensor, matrix: Matrix) -> Tensor:
-    """Fills the matrix's anchor, if it has one, from the last rows."""
+    """Returns x @ matrix in fp32, and fills the matrix's anchor from the last rows."""
     if anchor := matrix.anchor:
         usual = F.normalize(x[-len(PAD_POSITIONS) :]).sum(0)
         x = torch.cat([x, anchor.row.copy_(F.normalize(usual, dim=0))[None].float()])
@@ -57,7 +56,7 @@ def _project(x: Tensor, matrix: Matrix) -> Tensor:
 
 
 def step(x: Tensor, layer: Layer, rotary: Rotary, config: Config) -> tuple[Tensor, Tensor]:
-    """`x` after the layer, and K and V. Its first row is the blind one, which has neither."""
+    """Returns `x` after the layer, and K and V. The first row sees no key, and has neither."""
     count, group = len(x) - 1, config.heads // config.kv_heads
     qkv = _project(rms_norm(x[1:], layer.attention_gain, config.eps), layer.qkv)
     heads = qkv.unflatten(1, (-1, config.head_size))

@@ -67,7 +67,7 @@ def rotary_tables(
 def layer_tables(
     config: Config, positions: int | Sequence[int], device: torch.device | str
 ) -> list[Rotary]:
-    """For each layer, the table that its type names, or else the default one."""
+    """Returns each layer's table: the one that its type names, or else the default one."""
     named = dict(config.named_thetas)
     tables = rotary_tables(config.head_size, positions, config.theta, named, device=device)
     kinds = config.layer_types or (DEFAULT,) * config.depth

@@ -29,7 +29,7 @@ class Span(NamedTuple):
 
 
 def lay_out(layouts: Sequence[Layout], shared: Iterable[int], stride: int = 0) -> list[Span]:
-    """With a stride, each prompt starts that many rows after the one before."""
+    """Returns each prompt's span. With a stride, each starts that many rows after the last."""
     spans, start = [], 0
     for (tokens, _, pads, position, seen), common in zip(layouts, shared, strict=True):
         keys, unseen = tokens - common, tokens - seen if pads else 0
@@ -39,7 +39,7 @@ def lay_out(layouts: Sequence[Layout], shared: Iterable[int], stride: int = 0) -
 
 
 def rounded_rows(rows: int) -> int:
-    """So that a few CUDA graphs serve every count.
+    """Rounds a count of rows up, so that a few CUDA graphs serve every count.
 
     Past one block they stop short of a round number, for which cuBLAS picks slower tiles on Hopper.
     """
@@ -48,7 +48,7 @@ def rounded_rows(rows: int) -> int:
 
 
 def landing(spans: Sequence[Span], layouts: Sequence[Layout], prefix: int) -> NDArray[np.int32]:
-    """[prompts, rows]: each result row's source. Zeros follow a prompt that ends early."""
+    """Returns each result row's source, as [prompts, rows]. Zeros follow a short prompt."""
     longest = max(len(each.lands) for each in layouts)
     sources = np.full((len(spans), longest), FIRST_KNOWN + ZEROS, np.int32)
     for number, (span, (_, lands, *_)) in enumerate(zip(spans, layouts, strict=True)):
@@ -77,7 +77,7 @@ def describe(spans: Sequence[Span], rows: int) -> "array[int]":
 
 @dataclass(frozen=True)
 class Rows:
-    """Kernels take key counts from `table` alone, so one CUDA graph serves every prompt length."""
+    """A batch's spans. Kernels read only `table`, so one CUDA graph serves every prompt length."""
 
     spans: Sequence[Span]
     table: Tensor  # from `describe`, on the device
@@ -98,9 +98,8 @@ class Rows:
         """For each span, its rows' positions and the last key that each sees."""
         found = []
         for _, rows, keys, shared, rewind, unseen in self.spans:
-            positions, last = torch.arange(shared, shared + rows, device=self.table.device).repeat(
-                2, 1
-            )
+            positions = torch.arange(shared, shared + rows, device=self.table.device)
+            last = positions.clone()
             positions[keys:] -= rewind
             last[keys:].fill_(shared + keys - 1 - unseen)
             found.append((positions, last))

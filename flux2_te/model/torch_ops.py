@@ -29,13 +29,13 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def inverse_rms(x: Tensor, eps: float) -> Tensor:
-    """Of the last axis, as fp32, with no copy of `x`. A bf16 `x` has its norm rounded."""
+    """Returns 1 / RMS of the last axis as fp32, with no copy. A bf16 `x` has its norm rounded."""
     norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True).float()
     return (norms.square_() / x.shape[-1] + eps).rsqrt_()
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    """In fp32, whatever `x` is."""
+    """Returns the RMSNorm of `x` in fp32, whatever type `x` has."""
     if x.is_cpu:  # where torch's own makes three temporaries
         x = x.float()
         return (x * inverse_rms(x, eps)).mul_(gain.float())
@@ -134,10 +134,8 @@ class TorchOps:
             # The query heads of one KV head go in as more rows, so K and V are not copied.
             q = q.transpose(0, 1).reshape(1, config.kv_heads, group * count, config.head_size)
             k, v = k[None].transpose(1, 2), v[None].transpose(1, 2)
-            places, step = (
-                torch.arange(shared + keys, device=qkv.device),
-                MOST_SCORES // k.shape[2],
-            )
+            places = torch.arange(shared + keys, device=qkv.device)
+            step = MOST_SCORES // k.shape[2]
             parts = zip(q.split(step, 2), last_keys.repeat(group)[:, None].split(step), strict=True)
             pieces = [F.scaled_dot_product_attention(q, k, v, places <= last) for q, last in parts]
             mixed = (torch.cat(pieces, 2) if pieces[1:] else pieces[0])[0]

@@ -11,7 +11,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 class Anchor(NamedTuple):
-    """See `anchors.py`."""
+    """A usual input of an FP8 matrix, and its exact product. See `anchors.py`."""
 
     row: Tensor  # bf16 [in], of length 1
     product: Tensor  # fp32 [out], without the bias
@@ -46,11 +46,10 @@ class Stacked(Matrix):
         return cls(pieces[0], others=tuple(pieces[1:])) if pieces[1:] else Matrix(pieces[0])
 
     def part(self, start: int, end: int) -> Matrix:
-        """Of whole pieces."""
+        """A view of some of the outputs, which must be whole pieces."""
         starts = accumulate(map(len, self.pieces()), initial=0)
-        return self.of(
-            [p for p, at in zip(self.pieces(), starts, strict=False) if start <= at < end]
-        )
+        placed = zip(self.pieces(), starts, strict=False)
+        return self.of([piece for piece, at in placed if start <= at < end])
 
     def pieces(self) -> tuple[Tensor, ...]:
         return self.weight, *self.others

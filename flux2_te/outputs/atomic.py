@@ -1,5 +1,6 @@
 """Files that appear whole or not at all."""
 
+import functools
 import hashlib
 import itertools
 import os
@@ -38,7 +39,7 @@ def naming_errors(path: Path) -> Iterator[None]:
 
 
 def patiently(change: Callable[[], object]) -> None:
-    """On Windows a virus scanner holds each new file for a moment, and then it cannot be moved."""
+    """Calls `change`, and tries again on Windows, where a virus scanner holds each new file."""
     for seconds in (0.01, 0.04, 0.15, 0.8) if sys.platform == "win32" else ():
         with suppress(PermissionError):
             change()
@@ -47,13 +48,14 @@ def patiently(change: Callable[[], object]) -> None:
     change()
 
 
-def delete(path: Path) -> None:
-    with naming_errors(path):
-        patiently(lambda: path.unlink(missing_ok=True))
+def delete(*paths: Path) -> None:
+    for path in paths:
+        with naming_errors(path):
+            patiently(functools.partial(path.unlink, missing_ok=True))
 
 
 class PendingFile:
-    """Written under a hidden name, synced, and renamed to `path` if the block ends without error.
+    """A file that gets its name, `path`, only if the block ends without error.
 
     Making one proves that the folder can be written.
     """
@@ -88,7 +90,7 @@ class PendingFile:
 
 
 class _Output(PendingFile):
-    """All of a job's work, which takes another name rather than be lost."""
+    """A file that holds a whole job's work, and takes another name rather than be lost."""
 
     def _take_name(self) -> None:
         try:
@@ -128,7 +130,7 @@ def slug(text: str) -> str:
 
 
 def _hold(descriptor: int) -> None:
-    """Until it is closed. Windows needs no lock, since it deletes no file that is open."""
+    """Locks a file until it is closed. Windows needs no lock, since it deletes no open file."""
     if sys.platform != "win32":
         import fcntl
 

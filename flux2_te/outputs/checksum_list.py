@@ -12,7 +12,7 @@ LIST_VERSION = 2
 
 
 class Entry(NamedTuple):
-    """Version 1 has the first two fields."""
+    """One file's checksum, size and time. Version 1 of the list has the first two fields."""
 
     name: str
     checksum: str  # empty for a file that was written before there were checksums
@@ -30,7 +30,7 @@ def add_entry(path: Path, checksum: str, status: os.stat_result) -> None:
 
 
 class ChecksumList:
-    """A name has several entries if a job was stopped between noting a file and naming it."""
+    """A folder's checksums. A name has several if a job stopped before it renamed a file."""
 
     def __init__(self, root: Path) -> None:
         self._paged = _paged(root)

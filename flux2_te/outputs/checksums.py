@@ -24,7 +24,7 @@ def checksum(parts: Iterable[bytes | memoryview]) -> str:
 
 
 def checksum_of(path: Path) -> str | None:
-    """None if it cannot be read."""
+    """Returns a file's checksum, or None if it cannot be read."""
     try:
         with path.open("rb", buffering=0) as file:
             return checksum(iter(partial(file.read, 2**20), b""))
@@ -38,7 +38,7 @@ def same_time(one: int, other: int) -> bool:
 
 
 def of_embeddings(each: Iterable[str]) -> str:
-    """For a file that is written in any order, from each prompt's own."""
+    """Joins the checksums of a stacked file's prompts, which are written in any order."""
     return checksum(one.encode() for one in each)
 
 
@@ -47,9 +47,8 @@ def is_damaged(stored: StoredEmbeddings) -> bool:
         return False
     with stored.path.open("rb") as file:
         file.seek(stored.tensor.start)
-        each = [
-            checksum([file.read(stored.tensor.size // stored.shape[0])]) for _ in stored.prompts
-        ]
+        size = stored.tensor.size // stored.shape[0]
+        each = [checksum([file.read(size)]) for _ in stored.prompts]
     return of_embeddings(each) != stored.metadata["checksum"]
 
 
@@ -72,7 +71,7 @@ def is_whole_archive(path: Path) -> bool:
 
 
 def _looks_whole(path: Path) -> bool:
-    """What can be told with no checksum: it opens, is not cut, and does not end in zeros."""
+    """Whether a file with no checksum opens, is not cut, and does not end in zeros."""
     if not opens(path):
         return False
     with path.open("rb") as file:

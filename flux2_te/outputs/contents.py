@@ -13,12 +13,13 @@ from flux2_te.spec import Spec
 from flux2_te.version import VERSION
 
 FORMAT_VERSION = "1"
+Parts = list[bytes | memoryview]  # a file's bytes in order, with no copy of the embedding
 _ZEROS = memoryview(bytes(2**20))  # all padding is views of this, and so takes no memory
 
 
 @dataclass(frozen=True)
 class Contents:
-    """Known before any prompt is encoded, so that embeddings can stream in behind it."""
+    """What describes a file. It is known before encoding, so that rows can stream in after it."""
 
     spec: Spec  # with its precision and dtype settled
     prompts: Sequence[str]
@@ -36,7 +37,7 @@ class Contents:
 
     @cached_property
     def shape(self) -> tuple[int, int, int]:
-        """Zeros follow a prompt that has fewer rows than the longest."""
+        """[prompts, rows, width]. Zeros follow a prompt that has fewer rows than the longest."""
         return len(self.prompts), max(self.row_counts), self.spec.width
 
     def shape_in(self, tool: InTool) -> tuple[int, ...]:
@@ -45,7 +46,7 @@ class Contents:
         shape = (rows, taps, width // taps) if tool.splits_taps else (rows, width)
         return (1, *shape) if tool.has_batch_axis else shape
 
-    def padded(self, data: memoryview) -> list[bytes | memoryview]:
+    def padded(self, data: memoryview) -> Parts:
         """One prompt's bytes, as they lie among the others'."""
         whole, rest = divmod(self.prompt_bytes - len(data), len(_ZEROS))
         return [part for part in (data, *[_ZEROS] * whole, _ZEROS[:rest]) if part]

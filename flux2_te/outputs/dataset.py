@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 from collections.abc import Sequence
@@ -14,16 +13,10 @@ import numpy as np
 from flux2_te.checkpoint.containers.safetensors_header import read_shard_and_metadata
 from flux2_te.config.recipes import RECIPES, Recipe
 from flux2_te.errors import Flux2TEError
+from flux2_te.outputs import directory
 from flux2_te.outputs.checksum_list import ChecksumList
 from flux2_te.outputs.checksums import checksum
-from flux2_te.outputs.directory import (
-    FILE_NAME,
-    MANIFEST,
-    RECORD,
-    Listed,
-    parse_listed,
-    read_record,
-)
+from flux2_te.outputs.directory import MANIFEST, Listed
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -42,7 +35,7 @@ def _read_npy(path: Path) -> tuple[Tensor, str]:
 
 
 def _read_safetensors(path: Path, prompt: str) -> tuple[Tensor, str]:
-    """The same. The file is mapped, so the bytes that were checked are not read a second time."""
+    """The embedding, and the checksum of the file, which is mapped so that it is read only once."""
     import torch
 
     tensors, metadata = read_shard_and_metadata(path)
@@ -56,7 +49,7 @@ def _read_safetensors(path: Path, prompt: str) -> tuple[Tensor, str]:
 
 
 class EmbeddingFolder(Sequence[Any]):
-    """Holds no open file, so a DataLoader's workers can share it."""
+    """A dataset folder's embeddings. It holds no open file, so DataLoader workers can share it."""
 
     def __init__(
         self, root: Path, recipe: Recipe, rows: list[Listed], sums: dict[str, tuple[str, ...]]
@@ -71,7 +64,7 @@ class EmbeddingFolder(Sequence[Any]):
         return id in self._positions
 
     def __getitem__(self, key: int | str | slice) -> Any:
-        """By position or by id: `id`, `prompt`, `prompt_embeds` [rows, D], `attention_mask`."""
+        """Returns a dict of `id`, `prompt`, `prompt_embeds` and `attention_mask`, or a slice."""
         import torch
 
         if isinstance(key, slice):
@@ -103,25 +96,20 @@ class EmbeddingFolder(Sequence[Any]):
 def load(folder: str | os.PathLike[str]) -> EmbeddingFolder:
     """The embeddings in `folder`, in input order. A folder whose job is unfinished is refused."""
     root = Path(folder).absolute()
-    record = read_record(root)
+    record = directory.read_record(root)
     if record is None:
-        raise Flux2TEError(f"{root} is not a folder of embeddings: it has no {RECORD}")
+        raise Flux2TEError(f"{root} is not a folder of embeddings: it has no {directory.RECORD}")
     if not record.complete:
         raise Flux2TEError(f"the job that writes {root} has not finished; wait, or run it again")
     try:
         recipe = RECIPES[record.settings["recipe"][0]]
-        with (root / MANIFEST).open("rb") as file:
-            digest = hashlib.sha256()
-            for line in file:
-                digest.update(line)
-            if digest.hexdigest() not in record.manifest_sha256:
-                raise Flux2TEError(
-                    f"{root / MANIFEST} is not the one that its job wrote: it is cut short or "
-                    "edited. Delete it, and run the job again"
-                )
-            file.seek(0)
-            rows = list(map(parse_listed, file))
-        if stray := [name for _, _, name, _ in rows if not FILE_NAME.fullmatch(name)]:
+        _, rows = directory.read_manifest(root / MANIFEST, record.manifest_sha256)
+        if rows is None:
+            raise Flux2TEError(
+                f"{root / MANIFEST} is not the one that its job wrote: it is cut short or edited. "
+                "Delete it, and run the job again"
+            )
+        if stray := [name for _, _, name, _ in rows if not directory.FILE_NAME.fullmatch(name)]:
             raise ValueError(f"{stray[0]} is not a name that flux2-te gives")
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Flux2TEError(f"cannot read {root / MANIFEST}: {error!r}") from None

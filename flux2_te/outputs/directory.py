@@ -5,10 +5,11 @@ no id or prompt has any say in a path.
 """
 
 import hashlib
+import io
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -43,9 +44,13 @@ class Listed(NamedTuple):
     tokens: int
 
 
-def parse_listed(line: bytes) -> Listed:
-    row = json.loads(line)
-    return Listed(row["id"], row["prompt"], row["file"], row["tokens"])
+def read_manifest(path: Path, known: Collection[str]) -> tuple[str, list[Listed] | None]:
+    """Returns its hash and its rows. There are no rows unless the hash is one of `known`."""
+    data = path.read_bytes()
+    if (digest := hashlib.sha256(data).hexdigest()) not in known:
+        return digest, None
+    rows = map(json.loads, io.BytesIO(data))
+    return digest, [Listed(row["id"], row["prompt"], row["file"], row["tokens"]) for row in rows]
 
 
 def read_record(root: Path) -> Record | None:
@@ -75,20 +80,17 @@ class Directory:
 
     def manifest(self) -> list[Listed]:
         """The last job's prompts. A manifest that we did not write is refused."""
-        path, digest = self.root / MANIFEST, hashlib.sha256()
+        path = self.root / MANIFEST
         if not path.exists() and not path.is_symlink():
             return []
-        with naming_errors(path), path.open("rb") as file:
-            for line in file:
-                digest.update(line)
-            if digest.hexdigest() not in self.record.manifest_sha256:
-                raise Flux2TEError(
-                    f"{path} was not written by flux2-te, or was edited since. "
-                    "It will not be overwritten: move it, or choose another folder"
-                )
-            file.seek(0)
-            rows = list(map(parse_listed, file))
-        self.record.manifest_sha256 = [digest.hexdigest()]
+        with naming_errors(path):
+            digest, rows = read_manifest(path, self.record.manifest_sha256)
+        if rows is None:
+            raise Flux2TEError(
+                f"{path} was not written by flux2-te, or was edited since. "
+                "It will not be overwritten: move it, or choose another folder"
+            )
+        self.record.manifest_sha256 = [digest]
         return rows
 
     def stored_names(self) -> set[str]:
@@ -118,7 +120,7 @@ class Directory:
             pending.file.write(json.dumps(asdict(self.record), indent=1).encode() + b"\n")
 
     def finish(self, rows: Iterable[dict[str, Any]]) -> None:
-        """The record learns the manifest's hash first, so that a kill cannot make it foreign."""
+        """Writes the manifest. The record gets its hash first, so a kill cannot make it foreign."""
         digest = hashlib.sha256()
         with naming_errors(self.root / MANIFEST), PendingFile(self.root / MANIFEST) as pending:
             for row in rows:

@@ -19,7 +19,7 @@ from flux2_te.outputs.contents import Contents
 
 
 def _header(metadata: dict[str, str], tensors: dict[str, tuple[str, Sequence[int]]]) -> bytes:
-    """For tensors, each of a type and a shape, whose bytes will follow in this order."""
+    """Builds a safetensors header for tensors (type, shape) whose bytes follow in this order."""
     header: dict[str, object] = {"__metadata__": metadata}
     end = 0
     for name, (dtype, shape) in tensors.items():
@@ -47,7 +47,7 @@ def _safetensors_preamble(contents: Contents) -> Iterator[bytes]:
 def lone_tensor_header(
     contents: Contents, name: str, shape: Sequence[int], theirs: Mapping[str, str] | None = None
 ) -> bytes:
-    """For a tool that takes any second tensor for an input, and may have a version of its own."""
+    """Builds the header of a tool's file, which has one tensor. `theirs` is the tool's metadata."""
     metadata = contents.metadata()
     metadata["flux2_te_format_version"] = metadata.pop("format_version")
     return _header({**metadata, **(theirs or {})}, {name: (contents.dtype, shape)})

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from flux2_te.outputs.atomic import PendingFile, delete, naming_errors
 from flux2_te.outputs.checksums import checksum, checksum_of, same_time
+from flux2_te.outputs.contents import Parts
 from flux2_te.outputs.inputs import located, noted
 from flux2_te.outputs.paged import Paged
 
@@ -19,7 +20,7 @@ JOURNAL_VERSION = 3
 
 
 class Note(NamedTuple):
-    """Version 1 has the first four fields. Version 2 has one input, or none, as text."""
+    """One file that we wrote. Version 1 has four fields, and version 2 one input as text."""
 
     name: str
     key: str
@@ -39,12 +40,7 @@ def in_a_journal(path: Path, tools: Iterable[str]) -> bool:
 
 
 def write_noted(
-    root: Path,
-    tool: str,
-    name: str,
-    key: str,
-    inputs: Sequence[str],
-    parts: list[bytes | memoryview],
+    root: Path, tool: str, name: str, key: str, inputs: Sequence[str], parts: Parts
 ) -> None:
     """Writes one file of the cache. `inputs` are as `Journal.noted` gives them."""
     path = root / name

@@ -9,7 +9,7 @@ _FORBIDDEN = re.compile(r'[<>:"|?*\\\x00-\x1f]')  # after a colon, NTFS would wr
 
 
 def is_device(name: str) -> bool:
-    """Windows keeps `CON` and its like for devices, whatever ending they have."""
+    """Whether Windows keeps the name for a device, as it does `CON` with any ending."""
     return sys.platform == "win32" and bool(_DEVICE.fullmatch(name))
 
 

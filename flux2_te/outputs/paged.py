@@ -34,7 +34,7 @@ class Paged:
             page.write(b"\n" + json.dumps(row).encode())
 
     def read(self) -> tuple[dict[str, Any], list[list[Any]]]:
-        """Its header and its whole rows, which begin with a name."""
+        """Returns the header and the whole rows, each of which begins with a name."""
         if not self.path.exists():
             return {}, []
         with naming_errors(self.path):
@@ -48,20 +48,18 @@ class Paged:
         for line in lines:
             with suppress(ValueError):
                 rows.append(json.loads(line))
-        return header, [
-            row for row in rows if isinstance(row, list) and row and isinstance(row[0], str)
-        ]
+        rows = [row for row in rows if isinstance(row, list) and row and isinstance(row[0], str)]
+        return header, rows
 
     def save(self, rows: Iterable[Sequence[object]], **header: object) -> None:
-        """In place of all that it and its pages held."""
+        """Replaces the file and all its pages with these rows."""
         lines = [{"format_version": self.version, **header}, *rows]
         with naming_errors(self.path), PendingFile(self.path) as pending:
             pending.file.write("\n".join(map(json.dumps, lines)).encode())
-        for page in self._pages():
-            delete(page)
+        delete(*self._pages())
 
     def gather(self) -> None:
-        """Takes in the pages as they are. A network disk may be slow to show their files."""
+        """Appends the pages to the file unread, since a network disk may be slow to show files."""
         with naming_errors(self.path), self.path.open("ab") as file:
             for page in self._pages():
                 file.write(page.read_bytes())

@@ -36,21 +36,21 @@ def _is_free(path: Path) -> bool:
 
 
 def input_hash(prompts: Sequence[Prompt], folder: Path) -> str:
-    """The mark of its input that a stack in `folder` holds. Stdin and one prompt have none."""
+    """The mark of its input that a stack in `folder` holds. Stdin and a PROMPT have none."""
     sources = {prompt.source for prompt in prompts}
-    if "" in sources or len(prompts) == 1:
+    if "" in sources:
         return ""
     places = sorted(noted(source, folder) for source in sources)
     return hashlib.sha256(ascii(places).encode()).hexdigest()[:16]
 
 
 def _note_beside(path: Path) -> Path:
-    """A .npy has no room for its input's hash, so a hidden file holds that."""
+    """Returns the hidden file that holds a .npy's input hash, for which it has no room itself."""
     return path.with_name(f".flux2-te-{hashlib.sha256(bytes(Path(path.name))).hexdigest()[:16]}")
 
 
 def _npy_note(path: Path, input: str) -> dict[str, object]:
-    """Its size and its first values tie the note to this very file."""
+    """Builds a .npy's note. The size and the first values tie it to this very file."""
     with path.open("rb") as file:
         start = hashlib.sha256(file.read(2**20)).hexdigest()
     size = path.stat().st_size
@@ -72,7 +72,7 @@ def _is_from(stored: StoredEmbeddings, input: str) -> bool:
 
 
 def _has_an_embeddings_shape(stored: StoredEmbeddings, spec: Spec) -> bool:
-    """Its shape is all that a .npy says of itself."""
+    """Whether a .npy could be an embedding. Its shape is all that it says of itself."""
     _, rows, width = stored.shape
     return (
         (rows, width) in [(MAX_LENGTH, 3 * config.hidden) for config in PUBLISHED.values()]

@@ -43,9 +43,9 @@ class StoredEmbeddings:
 
 
 def open_embeddings(path: Path) -> StoredEmbeddings | None:
-    """None for a file of another kind."""
+    """Opens a file of embeddings, or returns None for a file of another kind."""
     metadata: dict[str, str] = {}
-    tensor = None
+    tensor, ours = None, False
     try:
         if path.suffix.lower() == ".npy":
             array = np.load(path, mmap_mode="r")
@@ -65,11 +65,10 @@ def open_embeddings(path: Path) -> StoredEmbeddings | None:
             return None
         if len(shape) != 3 or not all(shape) or "float" not in dtype:
             raise ValueError(f"it holds {dtype} {list(shape)}, not floats [prompts, rows, width]")
-        if not str(metadata.get("producer")).startswith("flux2-te "):
+        if not ours:
             return StoredEmbeddings(path, shape, dtype, {}, [], tensor)
-        if int(metadata.get("flux2_te_format_version") or metadata["format_version"]) > int(
-            FORMAT_VERSION
-        ):
+        version = metadata.get("flux2_te_format_version") or metadata["format_version"]
+        if int(version) > int(FORMAT_VERSION):
             raise ValueError("it is from a later flux2-te; upgrade to read it")
         prompts = json.loads(metadata["prompts"])
         if len(prompts) != shape[0] or not all(isinstance(prompt, str) for prompt in prompts):
@@ -78,9 +77,8 @@ def open_embeddings(path: Path) -> StoredEmbeddings | None:
             raise ValueError(f"its metadata has no {min(missing)}")
     except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
         raise Flux2TEError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    return StoredEmbeddings(
-        path, shape, dtype, metadata, prompts, tensor, tensors.get("attention_mask")
-    )
+    mask = tensors.get("attention_mask")
+    return StoredEmbeddings(path, shape, dtype, metadata, prompts, tensor, mask)
 
 
 def stored_prompts(path: Path) -> list[str]:

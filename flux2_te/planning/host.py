@@ -13,7 +13,7 @@ _VERSIONS = (  # the limit, what is in use, and the prefix in memory.stat
 
 
 def host_memory() -> tuple[int, int]:
-    """What could be given without swapping, and all of it. Cached files count as free."""
+    """Returns the bytes that are free without swapping, and the total. Cached files are free."""
     memory = psutil.virtual_memory()
     free, total = memory.available, memory.total
     for limit_name, used_name, prefix in _VERSIONS:

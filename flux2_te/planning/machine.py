@@ -57,7 +57,7 @@ def _free_bytes(index: int, total: int) -> int:
 
 
 def idle_cards() -> list[Machine]:
-    """This machine once for each CUDA GPU."""
+    """Returns a `Machine` for each CUDA GPU, without opening any."""
     count = probe("cuda", idle=True).gpu_count
     return [probe(f"cuda:{index}", idle=True) for index in range(count)]
 
@@ -70,7 +70,7 @@ def probe_triton(capability: int) -> str | None:
 
 @cache
 def old_triton() -> str | None:
-    """Its version, if it lacks what Hopper's matmuls use."""
+    """Returns Triton's version if it lacks what Hopper's matmuls use, and otherwise None."""
     for name in ("triton", "triton-windows", "pytorch-triton"):
         with suppress(metadata.PackageNotFoundError):
             version = metadata.version(name)

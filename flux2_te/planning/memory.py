@@ -58,7 +58,7 @@ class Needs:
 
 
 def fit(options: Options, config: Config, needs: Needs, free: int, pinnable: int) -> Placement:
-    """The first way that leaves room for a batch: decoded on the card, packed, or streamed."""
+    """Places the layers in the first way that has room for a batch: plain, packed or streamed."""
     budget, asked = min(free, options.max_memory or free), options.batch_size
     count, each, total = needs.layers, needs.prompt_bytes, needs.prompts
     layer, matrix = layer_bytes(config, options.precision), config.mlp_width * config.hidden

@@ -41,7 +41,7 @@ class Machine:
 
     @property
     def pinnable_bytes(self) -> int:
-        """Pinned memory cannot be swapped, and an image model may be loaded after it."""
+        """The main memory that we may pin. It cannot be swapped, and an image model may follow."""
         spare = self.host_total - _FOR_OTHERS if self.host_total else self.host_bytes
         return min(self.host_bytes // 2, spare)
 
@@ -86,7 +86,7 @@ def make_plan(
     packed: Callable[[int], Sequence[int]] = lambda _: (),
     sixteen_bits: bool = True,
 ) -> Plan:
-    """`packed` gives each layer's stored bytes, from the size of a value that has to be decoded.
+    """Settles every choice. `packed(n)` gives each layer's bytes, if a decoded value takes n.
 
     `sixteen_bits` says that the files hold every layer in one plain type of that size.
     """
@@ -160,12 +160,11 @@ def ways_to_be_faster(plan: Plan, machine: Machine) -> list[str]:
 def _place_on_host(
     options: Options, device: str, config: Config, taps: Sequence[int], machine: Machine
 ) -> Placement:
-    """Linux would kill the process, and a Mac would swap, rather than refuse it memory."""
+    """Places the layers for a CPU or a Mac, which would kill or swap rather than refuse memory."""
     free = machine.host_bytes  # 0 where it is not known
     count, each = max(taps), prompt_bytes(options, config, len(taps), "torch", False)
-    batch_size = options.batch_size or (
-        min(max(free // each, 1), HOST_BATCH) if free else HOST_BATCH
-    )
+    fitting = min(max(free // each, 1), HOST_BATCH) if free else HOST_BATCH
+    batch_size = options.batch_size or fitting
     if 0 < free < each:
         raise NoRoom(
             f"a prompt of {options.max_length:,} rows needs about {size_text(each)} of main "

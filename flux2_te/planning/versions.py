@@ -8,11 +8,8 @@ from flux2_te.version import VERSION
 
 
 def versions() -> dict[str, str]:
-    found = {
-        "flux2-te": VERSION,
-        "python": platform.python_version(),
-        "system": platform.platform(),
-    }
+    found = {"flux2-te": VERSION, "python": platform.python_version()}
+    found["system"] = platform.platform()
     for name in ("torch", "triton", "triton-windows", "tokenizers", "transformers", "diffusers"):
         with suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)

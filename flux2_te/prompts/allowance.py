@@ -8,11 +8,7 @@ from dataclasses import dataclass
 from flux2_te.errors import Flux2TEError
 
 MOST_EXPANSION = 200
-_ANY_BYTES, _ANY_PROMPTS = 2**26, 2**18  # what the smallest file may hold
-
-
-class TooLarge(Flux2TEError):
-    """Nothing more of the input is read."""
+_ANY_BYTES, _ANY_PROMPTS = 2**24, 2**18  # what the smallest file may hold
 
 
 @dataclass
@@ -23,15 +19,13 @@ class Allowance:
     def text_bytes(self) -> int:
         return max(_ANY_BYTES, MOST_EXPANSION * self.stored_bytes)
 
-    @property
-    def prompts(self) -> int:
-        return max(_ANY_PROMPTS, self.stored_bytes)
-
     def check(self, name: str, prompts: int, text_bytes: int) -> None:
         if text_bytes > self.text_bytes:
             limit = f"{self.text_bytes:,} bytes, the limit at {MOST_EXPANSION} times its size"
-        elif prompts > self.prompts:
-            limit = f"{self.prompts:,} rows, the limit for a file of its size"
+        elif prompts > (most := max(_ANY_PROMPTS, self.stored_bytes)):
+            limit = f"{most:,} rows, the limit for a file of its size"
         else:
             return
-        raise TooLarge(f"{name} unpacks to over {limit}. If that is right, save it as plain text")
+        raise Flux2TEError(
+            f"{name} unpacks to over {limit}. If that is right, save it as plain text"
+        )

@@ -20,20 +20,18 @@ def matches(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
 
 
 def names_ids(names: Sequence[str]) -> bool:
-    return any(_LIKE_IDS.fullmatch(name.strip()) for name in names) or bool(
-        matches(names, ID_NAMES)
-    )
+    return any(_LIKE_IDS.fullmatch(n.strip()) or matches([n], ID_NAMES) for n in names)
 
 
 def names_prompts_surely(names: Sequence[str]) -> bool:
-    """`text` alone is as likely a tag or a class as a column's name."""
+    """Whether a header surely names the prompts. `text` alone is as likely a tag or a class."""
     return bool(
         matches(names, ("prompt", "caption")) or (matches(names, ["text"]) and names_ids(names))
     )
 
 
 def column_number(given: str | None) -> int | None:
-    """From "2" or "#2". The second form is for a first row that holds a 2."""
+    """Reads a column's number from "2" or "#2". The second is for a first row that holds a 2."""
     found = re.fullmatch(r"#?([0-9]{1,6})", given or "")
     return int(found[1]) if found else None
 

@@ -26,7 +26,7 @@ _TEXT_AFTER_QUOTES = re.compile(r'"[^"]+"[^"]')  # which no spreadsheet writes
 def read_table(
     lines: Iterator[str], name: str, kind: str, reading: Reading, found: Collector
 ) -> None:
-    """`kind` is csv, tsv, or lines for plain text that flags make a table of."""
+    """Adds a table's prompts. `kind` is csv, tsv, or lines for text that flags make a table of."""
     columns, header_line = reading.columns, reading.header_line
     if reading.delimiter:
         delimiters = reading.delimiter.replace("tab", "\t")
@@ -50,8 +50,10 @@ def read_table(
     rows = _rows(itertools.chain(top[table.first_row :], lines), name, table, literal, found)
     if literal and reading.input_format is None:
         rows = _refusing_a_spreadsheets_quotes(rows, table)
+    header = next(csv.reader([table.style], delimiter=table.delimiter), None)
     for where, row in rows:
-        _add_row(row, where, table, found)
+        if row != header:  # which comes again where two files were joined
+            _add_row(row, where, table, found)
 
 
 def _rows(

@@ -39,14 +39,11 @@ def _choose_kind(root: Path, kinds: dict[str, list[Path]], reading: Reading) -> 
         allowed = list(FOLDER_FORMATS)
     # img2dataset puts a table and a .json of figures beside each shard, under the shard's name.
     shards = {path.with_suffix("") for path in kinds["tar"] if "tar" in allowed}
-    present = [
-        kind
-        for kind in allowed
-        if any(
-            kind == "tar" or path.with_name(path.stem.removesuffix("_stats")) not in shards
-            for path in kinds[kind]
-        )
-    ]
+
+    def is_an_input(kind: str, path: Path) -> bool:
+        return kind == "tar" or path.with_name(path.stem.removesuffix("_stats")) not in shards
+
+    present = [kind for kind in allowed if any(is_an_input(kind, path) for path in kinds[kind])]
     if present[1:]:
         sources = " and in ".join(str(kinds[kind][0]) for kind in present)
         ways = " or ".join(f"--input-format {kind}" for kind in present)

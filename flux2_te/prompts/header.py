@@ -39,7 +39,7 @@ def _width(line: str, delimiter: str) -> int:
 
 
 def _delimiter(line: str, delimiters: str, columns: Columns) -> str:
-    """The one at which a line names the column, or else the one that splits it most."""
+    """Returns the delimiter at which a line names the column, or else that splits it most."""
     naming = (each for each in delimiters if columns.prompt_candidates(_cells(line, each)))
     return next(naming, None) or max(delimiters, key=lambda each: _width(line, each))
 
@@ -48,18 +48,17 @@ def _is_below_a_title(top: list[str], place: int, delimiter: str) -> bool:
     """Whether the lines above are narrower, comments, dated, or set off by an empty line."""
     header, spaced = top[place], f"{delimiter} "
     above = [line for line in top[:place] if not line.startswith(("# ", "sep="))]
-    widths = [
-        _width(line if spaced in header else line.replace(spaced, " "), delimiter) for line in above
-    ]
+    tight = (line if spaced in header else line.replace(spaced, " ") for line in above)
+    widths = [_width(line, delimiter) for line in tight]
     if not any(widths) or names_ids(_cells(header, delimiter)):
         return True
     if not widths[-1] and all(_width(line, delimiter) for line in top[place + 1 : place + 2]):
         return True
     if names_prompts_surely(_cells(header, delimiter)) and (
-        max(widths) == 1 or _YEAR.search(top[0])
+        max(widths) < max(_width(header, delimiter), 2) or _YEAR.search(top[0])
     ):
         return True
-    return max(widths) < _width(header, delimiter)
+    return max(widths) < _width(header, delimiter) and spaced not in header  # or it may be prose
 
 
 def find_header(top: list[str], name: str, delimiters: str, columns: Columns) -> int:

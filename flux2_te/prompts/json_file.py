@@ -10,12 +10,23 @@ from collections.abc import Iterator
 from typing import Any
 
 from flux2_te.errors import Flux2TEError
-from flux2_te.prompts.columns import ID_NAMES, PROMPT_NAMES, Columns, listed, matches
+from flux2_te.prompts.columns import (
+    ID_NAMES,
+    PROMPT_NAMES,
+    Columns,
+    listed,
+    matches,
+    names_prompts_surely,
+)
 from flux2_te.prompts.kinds import refuse_config
 from flux2_te.prompts.prompt import Collector
 from flux2_te.prompts.records import Record, add_records, parse_json
 
 _LIST_NAMES = (*PROMPT_NAMES, *(f"{name}s" for name in PROMPT_NAMES))
+_OTHER_WAYS = (
+    "--input-format json-ids takes each key for an id; "
+    "--input-format whole takes the file as one prompt"
+)
 _LIKE_AN_ID = re.compile(r"\d|\.\w{2,5}$")  # a number, or a file's name
 
 
@@ -35,35 +46,35 @@ def _settle(document: dict[str, Any], name: str, columns: Columns) -> list[Any] 
     named = [lists[n] for n in matches(lists, [columns.prompt] if columns.prompt else _LIST_NAMES)]
     if columns.prompt and (named or own):
         return named[0] if named else [document]
-    if not own and (
-        len(inner) == len(document) > 0 == len(lists) or all(map(_LIKE_AN_ID.search, document))
-    ):
+    are_records = len(inner) == len(document) and not lists
+    if not own and (are_records or all(map(_LIKE_AN_ID.search, document))):
         return None
-    holders = list(dict.fromkeys(inner + named)) or (lists if len(document) == 1 else [])
+    # A structured prompt has several texts, and may name or list the `text` that its image shows.
+    others = len(texts) - len(matches(texts, (*ID_NAMES, "negative_prompt")))
     if (
         own
-        and not holders
-        and len(texts) - len(matches(texts, (*ID_NAMES, "negative_prompt"))) == 1
+        and others == 1
+        and not inner + named
+        and (len(document) == 1 or names_prompts_surely(list(document)))
     ):
         return [document]
+    of_texts = [key for key in lists if not own and all(isinstance(v, str) for v in document[key])]
+    holders = list(dict.fromkeys(inner + named + [key for key in of_texts if document[key]]))
     if not own and len(holders) == 1 and (key := holders[0]) in lists:
-        # A structured prompt may list the text that its image shows.
-        is_text = matches(_names_in(document[key], columns) or [key], ("text", "texts"))
-        if not (is_text and texts and columns.prompt is None):
+        is_sure = not matches(_names_in(document[key], columns) or [key], ("text", "texts"))
+        is_alone = len(document) == 1 or (key in inner + named and (columns.prompt or not texts))
+        if is_alone or (is_sure and (key in named or (key in inner and len(texts) == 1))):
             return key
-    ways = [
-        f"--column {key[:40]} reads only that" for key in own + holders[:5] if key in texts + lists
-    ]
-    ways += ["--input-format json-ids takes each key for an id"]
-    ways += ["--input-format whole takes the file as one prompt"]
+    keys = [key for key in own + holders[:5] if key in texts + lists]
+    ways = [f"--column {key[:40]} reads only that" for key in keys]
     raise Flux2TEError(
         f"{name} is an object with the keys {listed(list(document))}, and could be read in "
-        f"several ways: {'; '.join(ways)}"
+        f"several ways: {'; '.join([*ways, _OTHER_WAYS])}"
     )
 
 
 def _by_id(document: dict[str, Any], name: str) -> Iterator[Record]:
-    """An id may have a list of prompts, which are numbered after a `#`."""
+    """Yields the prompts of an object of ids. Those in a list are numbered after a `#`."""
     for key, value in document.items():
         where = f"{name}, key {key[:80]!r}"
         if isinstance(value, list) and value:

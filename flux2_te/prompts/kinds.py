@@ -62,7 +62,7 @@ def refuse_config(name: str, document: object) -> None:
 
 
 def _is_binary(head: bytes, encoding: str) -> bool:
-    """Text in another encoding is not: that gets advice about --encoding."""
+    """Whether a file's start is binary. Text in another encoding is not, and gets other advice."""
 
     def fails_as(name: str) -> bool:
         text = head.decode(name, "replace")[:-1]  # the last character may be cut

@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterable
 
 from flux2_te.errors import Flux2TEError
-from flux2_te.prompts.columns import Columns, names_prompts_surely
+from flux2_te.prompts.columns import Columns, names_ids, names_prompts_surely
+from flux2_te.prompts.header import TOP_LINES
 from flux2_te.prompts.prompt import Collector
 from flux2_te.prompts.records import parse_json
 
@@ -16,13 +17,13 @@ _OPENS_JSON = re.compile(r'\{\s*($|"[^"]*"\s*:)|\[\s*($|["{])')
 
 
 def refuse_json(line: str, where: str, columns: Columns) -> None:
-    """A line that is a whole JSON object is a structured prompt, unless it names the column."""
+    """Raises if a line begins JSON or is a record. Any other object is a structured prompt."""
     if not _OPENS_JSON.match(line):
         return
     try:
         value = parse_json(line)
     except ValueError:
-        if not line.endswith(("{", "[", ",", '"')):
+        if line.startswith("[") and not line.endswith(("{", "[", ",", '"')):
             return  # text that only begins as JSON does
         value = None
     if not isinstance(value, dict):
@@ -42,9 +43,10 @@ def refuse_fence(text: str, where: str) -> None:
         raise Flux2TEError(f"{where} is a Markdown fence, and no prompt; delete that line")
 
 
-def _refuse_a_header(line: str, name: str) -> None:
+def _refuse_a_header(line: str, name: str, is_first: bool) -> None:
+    """Raises if a line is a table's header. Below the first line, it must also name ids."""
     cells = [cell.strip(' "') for cell in re.split("[,;|\t]", line)]
-    if names_prompts_surely(cells) and not line.startswith("{"):
+    if names_prompts_surely(cells) and not line.startswith("{") and (is_first or names_ids(cells)):
         column = cells[Columns().prompt_candidates(cells)[0]]
         raise Flux2TEError(
             f"{name} begins with a table's header, {line[:60]!r}. To read the table, pass "
@@ -53,7 +55,7 @@ def _refuse_a_header(line: str, name: str) -> None:
 
 
 def read_plain_lines(lines: Iterable[str], name: str, asked: bool, found: Collector) -> None:
-    """If the format was `asked` for, no line is doubted."""
+    """Adds a prompt for each line. If the format was `asked` for, no line is doubted."""
     found.chose("a prompt on each line")
     count = tabbed = quoted = 0
     for number, line in enumerate(lines, 1):
@@ -63,8 +65,8 @@ def read_plain_lines(lines: Iterable[str], name: str, asked: bool, found: Collec
         if not asked:
             refuse_json(text, where, Columns())
             refuse_fence(text, where)
-            if not count:
-                _refuse_a_header(text, name)
+            if count < TOP_LINES:
+                _refuse_a_header(text, name, count == 0)
             tabbed += "\t" in text
             quoted += text[0] == text[-1] == '"'
         found.add(text, where)

@@ -19,7 +19,7 @@ def _first_rows(top: list[str], delimiter: str) -> list[list[str]]:
 
 
 def _even_delimiter(top: list[str], name: str, delimiters: str, column: int) -> str:
-    """The first of `delimiters` is the usual one, which may leave a row as one cell."""
+    """Returns the delimiter that splits the rows evenly. Only the first may leave one cell."""
     even = []
     for each in delimiters:
         width, *others = set(map(len, _first_rows(top, each)))
@@ -37,7 +37,7 @@ def _even_delimiter(top: list[str], name: str, delimiters: str, column: int) -> 
 def numbered_table(
     top: list[str], name: str, delimiters: str, columns: Columns, found: Collector
 ) -> Table | None:
-    """None if --column is no number, or is a header's name, such as a year."""
+    """Returns the table, or None if --column is no number or is a header's name, such as a year."""
     prompt, id = column_number(columns.prompt), column_number(columns.id)
     if prompt is None:
         return None

@@ -36,7 +36,7 @@ class Collector:
         self.begin_file("", None)
 
     def begin_file(self, name: str, stored_bytes: int | None) -> None:
-        """`stored_bytes` is given for a kind of file that can hold more than its size."""
+        """Starts a file. `stored_bytes` is given for a kind that can hold more than its size."""
         self.allowance, self._file = Allowance(stored_bytes or 0), name
         self._rows = self._characters = 0
         self._limited = stored_bytes is not None
@@ -53,7 +53,7 @@ class Collector:
             self._shown.append(message)
 
     def doubt(self, where: str, what: str) -> None:
-        """Each kind is warned of once, with its first place and a count."""
+        """Notes a warning. Each kind is given once, with its first place and a count."""
         first, count = self._doubts.get(what, (where, 0))
         self._doubts[what] = first, count + 1
 
@@ -61,7 +61,7 @@ class Collector:
         self._choices[what] = None
 
     def add(self, text: object, where: str, id: str | None = None) -> None:
-        """Without an id, a prompt gets its position."""
+        """Checks a prompt and adds it. Without an id, it gets its position."""
         self._count_row(len(id or "") + (len(text) if isinstance(text, str) else 0))
         if not isinstance(text, str):
             found = "null" if text is None else f"{type(text).__name__} ({reprlib.repr(text)})"

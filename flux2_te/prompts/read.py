@@ -43,7 +43,7 @@ _FLAGS_OBEYED = {  # by the reader of each kind, besides --input-format
 
 
 def read_prompts(source: str, reading: Reading | None = None) -> list[Prompt]:
-    """`source` is a file, a folder, or "-" for stdin. All its problems are raised together."""
+    """Reads a file, a folder, or "-" for stdin. All of its problems are raised together."""
     flags, found = reading or Reading(), Collector()
     name = "stdin" if source == "-" else source
 
@@ -74,7 +74,7 @@ def _noting_problems(name: str, found: Collector) -> Iterator[None]:
 
 
 def read_several(sources: Sequence[str], read: Callable[[str], list[Prompt]]) -> list[Prompt]:
-    """With more than one, each id begins with its input's path, so that none comes twice."""
+    """Reads each input. With several, each id begins with its input's path, so none comes twice."""
     if len(set(map(os.path.realpath, sources))) < len(sources):
         raise Flux2TEError("--file names one input twice")
     if len(sources) == 1:
@@ -85,10 +85,9 @@ def read_several(sources: Sequence[str], read: Callable[[str], list[Prompt]]) ->
         for prompt in read(source)
     ]
     first: dict[str, Prompt] = {}
-    for prompt in (
-        prompt for prompt in prompts if first.setdefault(prompt.id, prompt) is not prompt
-    ):
-        raise Flux2TEError(f"{prompt.where} is reached through two --file flags")
+    for prompt in prompts:
+        if first.setdefault(prompt.id, prompt) is not prompt:
+            raise Flux2TEError(f"{prompt.where} is reached through two --file flags")
     return prompts
 
 
@@ -118,24 +117,22 @@ def _read_file(source: str, reading: Reading, found: Collector) -> None:
         return read_parquet(path, reading.columns, found)
     found.begin_file(name, path.stat().st_size if zipped else None)
     with nullcontext(sys.stdin.buffer) if source == "-" else path.open("rb") as raw:
-        _read_text(Gunzipped(raw, name) if zipped else raw, name, kind, is_table, reading, found)
+        file = Gunzipped(raw, name) if zipped else raw
+        if is_table:
+            lines = read_lines(file, name, reading.text_encoding, found)
+            read_table(lines, name, kind, reading, found)
+        else:
+            _read_text(file, name, kind, reading, found)
 
 
 def _read_text(
-    file: BinaryIO | Gunzipped,
-    name: str,
-    kind: str,
-    is_table: bool,
-    reading: Reading,
-    found: Collector,
+    file: BinaryIO | Gunzipped, name: str, kind: str, reading: Reading, found: Collector
 ) -> None:
     if kind in ("json", "json-ids"):
         text = "".join(read_lines(file, name, reading.text_encoding, found, _MAX_JSON_LINE))
         return read_json_file(text, name, reading.columns, kind == "json-ids", found)
     lines = read_lines(file, name, reading.text_encoding, found)
-    if is_table:
-        read_table(lines, name, kind, reading, found)
-    elif kind == "jsonl":
+    if kind == "jsonl":
         add_records(json_lines(lines, name, found), name, reading.columns, found)
     elif kind == "lines":
         read_plain_lines(lines, name, reading.input_format is not None, found)

@@ -25,7 +25,7 @@ def caption_ending(given: str | None) -> str | None:
 
 @dataclass(frozen=True)
 class Reading:
-    """Each field is the flag of that name, and None where it was not given."""
+    """How to read an input. Each field is the flag of that name, or None if it was not given."""
 
     input_format: str | None = None
     column: str | None = None
@@ -66,7 +66,7 @@ class Reading:
 
     @property
     def ending(self) -> str:
-        """Of caption files."""
+        """The ending of caption files."""
         return caption_ending(self.caption_ext) or ".txt"
 
     @property

@@ -19,7 +19,7 @@ _ABOUT = re.compile(r"readme.*|licen[cs]e.*|copying|notice|requirements", re.IGN
 
 
 def files_in(root: Path, found: Collector) -> list[Path]:
-    """Sorted by folder, less hidden names. Links are followed, but not in a circle."""
+    """Lists the files that are not hidden, by folder. Links are followed, but not in a circle."""
 
     def unreadable(error: OSError) -> None:
         found.problem(f"cannot read {error.filename}: {cause_of(error)}")
@@ -42,19 +42,18 @@ def files_in(root: Path, found: Collector) -> list[Path]:
 def caption_files(files: Sequence[Path], ending: str) -> list[Path]:
     """The files with that ending, less those that are no captions.
 
-    Beside images, or above them, a caption is named after one. Elsewhere only a README and its like
-    are left out.
+    In a folder with images, a caption is named after an image or after another file, such as a
+    video. In any other folder, only a README and its like are left out.
     """
-    images = [path for path in files if path.suffix.lower() in IMAGES]
-    names = {name for path in images for name in (path.stem, path.name)}
-    folders = {above for folder in {path.parent for path in images} for above in folder.parents}
-    folders |= {path.parent for path in images}
+    texts = [path for path in files if path.name.lower().endswith(ending.lower())]
+    others = set(files).difference(texts)
+    names = {name.casefold() for path in others for name in (path.stem, path.name)}
+    has_images = any(path.suffix.lower() in IMAGES for path in others)
 
-    def is_caption(path: Path) -> bool:
-        stem = path.name[: -len(ending)]
-        return stem in names or not (path.parent in folders or _ABOUT.fullmatch(stem))
+    def is_caption(stem: str) -> bool:
+        return stem.casefold() in names if has_images else not _ABOUT.fullmatch(stem)
 
-    return [p for p in files if p.name.lower().endswith(ending.lower()) and is_caption(p)]
+    return [path for path in texts if is_caption(path.name[: -len(ending)])]
 
 
 def check_caption_size(name: object, size: int, regular: bool) -> None:
@@ -77,7 +76,7 @@ def no_captions(source: object, ending: str, seen: Iterable[str]) -> Flux2TEErro
 
 
 def other_endings(files: Sequence[Path], ending: str) -> list[str]:
-    """Of each file beside an image that could be its caption too."""
+    """Returns the ending of each other file beside an image that could be its caption."""
     images = {(path.parent, path.stem) for path in files if path.suffix.lower() in IMAGES}
     endings = (path.suffix for path in files if (path.parent, path.stem) in images)
     return [e for e in endings if e.lower() != ending.lower() and not holds_no_captions(e.lower())]
@@ -89,7 +88,7 @@ def note_ending(ending: str, others: Sequence[str], found: Collector) -> None:
 
 
 def read_caption(file: BinaryIO, name: str, reading: Reading, found: Collector) -> Any:
-    """Its text, stripped, or the record in a .json file."""
+    """Returns a caption file's stripped text, or the record in a .json file."""
     text = "".join(read_lines(file, name, reading.text_encoding, found)).strip()
     try:
         return parse_json(text) if reading.has_records else text
@@ -100,15 +99,9 @@ def read_caption(file: BinaryIO, name: str, reading: Reading, found: Collector) 
 def add_captions(
     captions: Iterable[tuple[str, Any, str]], name: str, reading: Reading, found: Collector
 ) -> None:
-    """Each is (where, what `read_caption` gave, its id)."""
-    reading.refuse_all_but(
-        "input_format",
-        "column",
-        "id_column",
-        "encoding",
-        "caption_ext",
-        what=f"the caption files of {name}",
-    )
+    """Adds captions, each of which is (where, what `read_caption` gave, its id)."""
+    obeyed = ("input_format", "column", "id_column", "encoding", "caption_ext")
+    reading.refuse_all_but(*obeyed, what=f"the caption files of {name}")
     numbered = reading.id_column == ""
     records = ((where, caption, None if numbered else id) for where, caption, id in captions)
     if reading.has_records:

@@ -42,7 +42,7 @@ def read_lines(
     found: Collector,
     longest: int = MAX_LINE_CHARACTERS,
 ) -> Iterator[str]:
-    """Each line with "\\n" as its end, whichever end it had."""
+    """Yields each line with "\\n" as its end, whichever end it had."""
     decoder = webencodings.IncrementalDecoder(encoding, "flux2-te-nul")
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     number, rest, ended = 0, "", False
@@ -63,4 +63,4 @@ def read_lines(
                     f"{name}, line {number}: this is not {decoder.encoding.name} text, or holds a "
                     "NUL. Name the file's encoding with --encoding (cp1252, for example)"
                 )
-            yield line + "\n"
+            yield line.removeprefix("\ufeff") + "\n"  # files that were joined keep their BOMs

@@ -36,12 +36,12 @@ def _follow(spec: Spec, plan: Plan, kept: HostCache) -> Engine:
 
 
 def _load(spec: Spec, plan: Plan, kept: HostCache) -> Engine:
-    with loading_weights(spec.config, spec.tensors, max(spec.taps), plan, kept) as weights:
+    with loading_weights(spec, plan, kept) as weights:
         rotaries = layer_tables(spec.config, spec.tokenize.limit, plan.device)
         ops: Backend = (AmxOps if plan.amx else TorchOps)(spec.config, wide_stream=True)
 
         def use_torchs_kernels() -> None:
-            """CUDA loads each at its first use, which can pass while the weights are read."""
+            """Runs torch's kernels once while the weights are read. CUDA loads each lazily."""
             if plan.device.startswith("cuda") and not kept.known:
                 x = rotaries[0].cos.new_zeros(1 + len(spec.tokenize.prefix), spec.config.hidden)
                 step(x, weights.example, rotaries[0], spec.config)

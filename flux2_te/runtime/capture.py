@@ -1,4 +1,4 @@
-"""Turns a forward into CUDA graphs."""
+"""Turns a forward into a CUDA graph."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
@@ -9,8 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flux2_te.torch_private import end_failed_capture, scaled_mm
-
-Cut = Callable[[], object] | None  # ends one graph and begins the next; None outside a capture
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
@@ -59,24 +57,18 @@ class Rehearsed(torch.overrides.TorchFunctionMode):
 
 
 class Captured(NamedTuple):
-    graphs: list[torch.cuda.CUDAGraph]  # to be replayed in order
+    graph: torch.cuda.CUDAGraph
     result: Tensor
-    scratch: object = None  # memory that they use and do not own
+    scratch: object = None  # memory that the graph uses and does not own
 
 
 def allocates_late() -> bool:
     return torch.cuda.get_allocator_backend() == "cudaMallocAsync"
 
 
-def capture(work: Callable[[Cut], Tensor], stream: torch.cuda.Stream, pool: Any) -> Captured:
-    """A capture fails if, say, another thread waits for the whole card meanwhile."""
-    device, graphs, rehearsed = stream.device, list[torch.cuda.CUDAGraph](), Rehearsed()
-
-    def cut() -> None:
-        recording.close()
-        graphs.append(torch.cuda.CUDAGraph())
-        recording.enter_context(torch.cuda.graph(graphs[-1], pool, stream, "thread_local"))
-
+def capture(work: Callable[[], Tensor], stream: torch.cuda.Stream, pool: Any) -> Captured:
+    """Captures `work`. That fails if, say, another thread waits for the whole card meanwhile."""
+    device, graph, rehearsed = stream.device, torch.cuda.CUDAGraph(), Rehearsed()
     with ExitStack() as stack:
         stack.enter_context(torch.cuda.device(device))
         stack.enter_context(torch.cuda.stream(torch.cuda.current_stream(device)))
@@ -84,12 +76,11 @@ def capture(work: Callable[[Cut], Tensor], stream: torch.cuda.Stream, pool: Any)
         if allocates_late():
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream), rehearsed:  # which makes cuBLAS's workspace too
-                work(None)
+                work()
             stack.enter_context(rehearsed.again())
         try:
-            with ExitStack() as recording:
-                cut()
-                return Captured(graphs, work(cut), rehearsed.places)
+            with torch.cuda.graph(graph, pool, stream, "thread_local"):
+                return Captured(graph, work(), rehearsed.places)
         except RuntimeError:
             # torch then leaves its allocator and its random generator in capture mode.
             with suppress(RuntimeError):

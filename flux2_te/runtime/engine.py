@@ -17,8 +17,7 @@ from flux2_te.model.rotary import Rotary, layer_tables
 from flux2_te.model.rows import FIRST_KNOWN, landing
 from flux2_te.model.weights import DTYPES, Layer
 from flux2_te.planning.plan import Plan
-from flux2_te.runtime.capture import Cut
-from flux2_te.runtime.graphs import Graphs, with_head
+from flux2_te.runtime.graphs import Graphs
 from flux2_te.runtime.inputs import INLINE_BYTES, Batch, Embedder
 from flux2_te.runtime.isolation import isolated
 from flux2_te.runtime.weights.placement import Weights
@@ -83,11 +82,11 @@ class Engine:
         self.weights.kept.known[self._prefix], self._knows = self._known.to("cpu"), True
 
     def layers(self) -> Iterator[Layer]:
-        """As the ops take them."""
+        """Yields the layers as the ops take them, with their prefix and anchors."""
         return self._known.beside(self.weights.layers, self.spec.config)
 
     def variant(self, spec: Spec) -> "Engine":
-        """For another length or template, on the same weights. The two must not run at once."""
+        """Returns an engine for another length or template. The two must not run at once."""
         size = max(self.plan.batch_size // -(-spec.usual_tokens // self.spec.usual_tokens), 1)
         plan = replace(self.plan, graphs=False, kept_vectors=0, batch_size=size)
         with torch.inference_mode(False):
@@ -114,22 +113,20 @@ class Engine:
                 return self.ops.land(rows, self.send(sources))
 
     def _move_to(self, stream: torch.cuda.Stream) -> None:
-        """Calls write to the same buffers, so they must not overlap, nor outlast those buffers."""
+        """Waits for the last stream, since calls share buffers and must not overlap."""
         torch.cuda.synchronize(self.device)
         graphs = self.graphs.inputs() if self.graphs else []
         for buffer in (self._embedder.vectors, *self._known, *graphs):
             buffer.record_stream(stream)
         self._stream = stream
 
-    def _compute(self, batch: Batch, packed: Tensor, cut: Cut = None) -> Tensor:
+    def _compute(self, batch: Batch, packed: Tensor) -> Tensor:
         """The known rows' results, and then the batch's."""
         taps, gain = self.spec.taps, self.weights.final_gain
         known, rotaries, lead = self._known, self.rotaries, len(self._known.results)
         x, rows = self._embedder.unpack(batch, packed)
         out = known.results.new_empty(lead + len(x), len(taps), x.shape[1])
-        layers = with_head(
-            self.layers() if self._knows else self._learning(self.weights.layers), cut
-        )
+        layers = self.layers() if self._knows else self._learning(self.weights.layers)
         with isolated(self.device, self.plan.arithmetic if self._knows else "fp32"):
             forward(self.ops, x, layers, rotaries, gain, rows, taps, out[lead:])
         out[:lead] = known.results

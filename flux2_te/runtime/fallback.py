@@ -9,7 +9,7 @@ from flux2_te.errors import Flux2TEError
 
 
 class TritonFailed(Exception):
-    """Holds the cause."""
+    """Triton could not start. The message is the cause."""
 
 
 @contextmanager

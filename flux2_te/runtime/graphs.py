@@ -1,30 +1,21 @@
 """CUDA graphs around the forward, for each shape of batch that comes a second time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from flux2_te.errors import log
-from flux2_te.model.weights import Layer
-from flux2_te.runtime.capture import Captured, Cut, allocates_late, capture
+from flux2_te.runtime.capture import Captured, allocates_late, capture
 from flux2_te.runtime.inputs import Batch
 
-Compute = Callable[[Batch, Tensor, Cut], Tensor]
+Compute = Callable[[Batch, Tensor], Tensor]
 
 # Each keeps its input and output, so together they may have the rows of two whole batches. Later
 # shapes run without one: replacing graphs would have a service capture over and over. One prompt
 # gains the most from a graph, so its rows do not count.
 MOST_GRAPHS = 48
-
-
-def with_head(layers: Iterable[Layer], cut: Cut) -> Iterator[Layer]:
-    """A long graph is slow to launch, so the first layers get their own and run meanwhile."""
-    for index, layer in enumerate(layers):
-        if cut and index == 2:
-            cut()
-        yield layer
 
 
 class Graphs:
@@ -49,24 +40,23 @@ class Graphs:
         return len(self) < MOST_GRAPHS and (shape[0] == 1 or held <= self._room)
 
     def run(self, compute: Compute, batch: Batch, may_capture: bool) -> Tensor:
-        """`compute(batch, its bytes on the device)`, which the next call may overwrite."""
+        """Returns `compute(batch, its bytes on the device)`, which the next call may overwrite."""
         shape = batch.shape
         if shape not in self._captured:
             if may_capture and shape in self._seen and self._has_room(shape) and not self._failed:
                 self._capture(compute, batch)
             self._seen.add(shape)
             if shape not in self._captured:
-                return compute(batch, batch.packed.to(self._device, non_blocking=True), None)
+                return compute(batch, batch.packed.to(self._device, non_blocking=True))
         packed, captured = self._captured[shape]
         packed.copy_(batch.packed, non_blocking=True)
-        for graph in captured.graphs:
-            graph.replay()
+        captured.graph.replay()
         return captured.result
 
     @torch.inference_mode(False)  # a later call outside that mode must be able to write the input
     def _capture(self, compute: Compute, batch: Batch) -> None:
         # Graphs share their scratch memory: one runs at a time, and its result is copied at once.
-        pool = next((other.graphs[0].pool() for _, other in self._captured.values()), None)
+        pool = next((other.graph.pool() for _, other in self._captured.values()), None)
         packed = batch.packed.to(self._device, copy=True)
         try:
             pool = pool or torch.cuda.graph_pool_handle()

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class EngineHolder:
-    """Calls take turns. With LEAST_MEMORY, each builds an engine around layers kept on the host."""
+    """Owns an engine, for one call at a time. With LEAST_MEMORY each call builds its own."""
 
     def __init__(self, spec: Spec, engine: Engine | None = None) -> None:
         self.spec = spec
@@ -39,7 +39,7 @@ class EngineHolder:
         return cls(spec, None if spec.service else start(spec))
 
     def _keep(self, engine: Engine) -> Engine:
-        """A later load must give the same values, in the same place."""
+        """Keeps an engine and its settings, so that a later load gives the same values there."""
         self._engine, self.spec = engine, engine.spec.using(device=engine.plan.device)
         return engine
 
@@ -54,7 +54,7 @@ class EngineHolder:
             raise Flux2TEError(f"--device {name}: torch cannot use it here") from None
 
     def _turn(self) -> threading.RLock:
-        """A forked child has none of its parent's threads, and may have inherited held locks."""
+        """Returns the lock, which a forked child makes anew: it may have inherited a held one."""
         if self._process != os.getpid():
             if self.spec.options.device not in ("cpu", "auto"):
                 raise Flux2TEError(
@@ -91,7 +91,7 @@ class EngineHolder:
             return on_device(engine, texts)
 
     def _encode_and_leave(self, texts: Sequence[str], spec: Spec) -> tuple[list[int], list[Tensor]]:
-        """The results are on the host. A card that is too full is left alone."""
+        """Encodes to the host and leaves the card empty. The CPU stands in for a full card."""
         from flux2_te.runtime.loop import on_device
         from flux2_te.runtime.release import leaving_nothing
 
@@ -110,7 +110,7 @@ class EngineHolder:
         return on_device(start(spec.using(device="cpu", precision="auto", backend="torch")), texts)
 
     def write(self, texts: Sequence[str], write: Callable[[int, memoryview], None]) -> None:
-        """As `Pipeline.encode`."""
+        """Encodes `texts`, and calls `write` from threads with each one's number and bytes."""
         from flux2_te.runtime.pipeline import Pipeline
 
         with self._turn():
@@ -128,7 +128,7 @@ class EngineHolder:
                 release_memory()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy carries no weights. It opens the same files, and loads them when it is used."""
+        """Pickles the options and no weights. The copy opens the same files when it is used."""
         identity = self.spec.identity(self._digests)
         return _reopen, (self.spec.portable_options(), identity, dict(self._digests))
 

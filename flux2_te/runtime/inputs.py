@@ -24,8 +24,6 @@ from flux2_te.spec import Spec
 INLINE_BYTES = 2**16  # a larger copy from unpinned memory can wait for the card's earlier work
 _SHORT = 256  # rows, which few captions pass; attention launches programs for the bound
 
-_Arranged = tuple[list[Span], list[Layout], int, int, "array[int]"]
-
 
 class Batch(NamedTuple):
     spans: list[Span]
@@ -36,28 +34,27 @@ class Batch(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Batches of one shape launch the same kernels."""
+        """(prompts, rows, longest span). Batches of one shape launch the same kernels."""
         return len(self.spans), self.rows, self.longest
 
 
 def _in_common(prefix: "array[int]", ids: Sequence[int]) -> int:
-    """A prompt's start can merge with the prefix's end, and each prompt keeps a row of its own."""
+    """Counts a prompt's ids that match the prefix. It keeps at least one row of its own."""
     if len(ids) > len(prefix) and ids[: len(prefix)] == prefix:
         return len(prefix)
     return sum(itertools.takewhile(bool, map(operator.eq, prefix, ids[:-1])))
 
 
 class Embedder:
-    """Not for two threads at once. Each batch must be run before the next is packed."""
+    """Turns ids into batches, for one thread. Each must be run before the next is packed."""
 
     def __init__(self, table: Table | Tensor, spec: Spec, plan: Plan) -> None:
-        """A tensor is the whole table, on the device."""
+        """`table` is on the host, or is a tensor that holds all of it on the device."""
         self._layout, self._limit = lru_cache(1024)(spec.layout), spec.tokenize.limit
         self._pad_id, self._prefix = spec.tokenize.pad_id, array("i", spec.tokenize.prefix)
         self._stride = self._limit if spec.recipe.has_fixed_rows(self._limit) else 0
         self._usual = spec.usual_tokens
         self._places: dict[int, int] = {}
-        self._lone: dict[object, _Arranged] = {}  # the card idles while one prompt is laid out
         self._table = table if isinstance(table, Table) else None
         if isinstance(table, Table):
             needed = max(plan.batch_size * self._usual, self._limit) + 1
@@ -84,30 +81,25 @@ class Embedder:
     def _placed(self, ids: Sequence[int]) -> "array[int]":
         return array("i", list(map(self._places.__getitem__, ids)) if self._table else ids)
 
-    def _arrange(self, counts: Sequence[int], shared: Sequence[int]) -> _Arranged:
-        layouts = list(map(self._layout, counts))
-        spans = lay_out(layouts, shared, self._stride)
-        rows, longest = self._stride * len(spans), self._stride
-        if not rows:
-            rows, longest = spans[-1].start + spans[-1].rows, max(span.rows for span in spans)
-            rows = rounded_rows(rows) if self._cuda else rows  # with no graph too: same bits
-            bounds = (n for n in (_SHORT, self._usual) if longest <= n <= self._usual)
-            longest = min(rows, next(bounds, 0) or rounded_rows(longest))
-        return spans, layouts, rows, longest, describe(spans, rows)
+    def _bounds(self, spans: list[Span]) -> tuple[int, int]:
+        """Returns the batch's rows and its longest span's, rounded so that shapes come again."""
+        if self._stride:
+            return self._stride * len(spans), self._stride
+        rows, longest = spans[-1].start + spans[-1].rows, max(span.rows for span in spans)
+        rows = rounded_rows(rows) if self._cuda else rows  # with no graph too: same bits
+        bounds = (n for n in (_SHORT, self._usual) if longest <= n <= self._usual)
+        return rows, min(rows, next(bounds, 0) or rounded_rows(longest))
 
     def pack(self, prompts: Sequence[Sequence[int]]) -> Batch:
         if self._table:
             self._send_vectors(self._table, {self._pad_id}.union(*prompts))
-        key = tuple(map(len, prompts)), tuple([_in_common(self._prefix, ids) for ids in prompts])
-        if (arranged := self._lone.get(key)) is None:
-            arranged = self._arrange(*key)
-            if len(prompts) == 1 and len(prompts[0]) <= _SHORT:
-                self._lone[key] = arranged
-        spans, layouts, rows, longest, table = arranged
+        layouts = [self._layout(len(ids)) for ids in prompts]
+        spans = lay_out(layouts, (_in_common(self._prefix, ids) for ids in prompts), self._stride)
+        rows, longest = self._bounds(spans)
         places = self._placed([self._pad_id]) * rows
         for span, ids in zip(spans, prompts, strict=True):
             places[span.start : span.start + span.keys] = self._placed(ids[span.shared :])
-        packed = torch.frombuffer(table + places, dtype=torch.int32)
+        packed = torch.frombuffer(describe(spans, rows) + places, dtype=torch.int32)
         return Batch(spans, layouts, rows, longest, packed)
 
     def look_up(self, ids: list[int]) -> Tensor:

@@ -20,7 +20,7 @@ Fetch = Callable[[], memoryview]  # waits for one prompt's embedding, checks it,
 
 
 def _shortage(error: Exception, advice: str) -> OutOfMemory | None:
-    """`advice` is for a GPU. torch gives a CPU's shortage no class of its own."""
+    """Returns our error if `error` is a shortage of memory. `advice` is for a GPU."""
     if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
         return OutOfMemory(HOST_ADVICE, "the machine")
     return OutOfMemory(advice) if isinstance(error, torch.OutOfMemoryError) else None
@@ -68,7 +68,7 @@ def _check(engine: Engine, prompt: Tokens, peak: float) -> None:
 
 
 def on_host(engine: Engine, prompts: Iterable[Tokens]) -> Iterator[list[Fetch]]:
-    """For each batch, a call for each prompt. Any thread may make it, and one can fail alone."""
+    """Yields, for each batch, a call that fetches each prompt. Any thread may make one."""
 
     def fetch(filled: Callable[[], None], prompt: Tokens, rows: Any, peak: Any) -> memoryview:
         filled()
@@ -124,7 +124,7 @@ def on_device(engine: Engine, texts: Sequence[str]) -> tuple[list[int], list[Ten
 def from_service(
     spec: Spec, texts: Sequence[str], device: torch.device
 ) -> tuple[list[int], list[Tensor]]:
-    """As `on_device`. The loop then runs in the service."""
+    """Returns what `on_device` does, from a service."""
     assert spec.service and spec.options.dtype
     counts, dtype = spec.tokenize.count(texts), DTYPES[spec.options.dtype]
     described = _described(spec, counts)

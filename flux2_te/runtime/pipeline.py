@@ -17,7 +17,7 @@ _WRITERS = 8
 
 
 class Pipeline:
-    """Threads take turns at the device, and one's first batches overlap another's last writes."""
+    """Encodes to writer threads. One caller's first batches overlap another's last writes."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self._turn = engine, threading.Lock()
@@ -25,10 +25,7 @@ class Pipeline:
         self._depth = 1 if engine.plan.streamed_layers else 2  # streamed batches are large and slow
 
     def encode(
-        self,
-        texts: Sequence[str],
-        write: Write,
-        advance: Callable[[int], object] = lambda count: None,
+        self, texts: Sequence[str], write: Write, advance: Callable[[int], object] = lambda _: None
     ) -> None:
         """Call `write` for each text from a writer thread."""
         places = places_of(texts)
@@ -47,9 +44,8 @@ class Pipeline:
             with explaining_gpu_errors("free the card, or use --device cpu"):
                 with self._turn:
                     for batch in on_host(self.engine, prompts):
-                        ours.append(
-                            [pool.submit(finish, n, f) for f in batch for n in next(numbers)]
-                        )
+                        writes = [pool.submit(finish, n, f) for f in batch for n in next(numbers)]
+                        ours.append(writes)
                         self._flying.append(ours[-1])
                         self._settle()
                         land(self._depth)

@@ -10,7 +10,7 @@ from flux2_te.torch_private import drop_cublas_workspaces, free_pinned_memory
 
 
 def _drop_workspaces(maybe_in_use: bool) -> None:
-    """cuBLAS makes them anew when it needs them, but a live graph may point into them."""
+    """Frees cuBLAS's workspaces, unless a live graph may point into them."""
     if not (maybe_in_use and any(type(one) is torch.cuda.CUDAGraph for one in gc.get_objects())):
         drop_cublas_workspaces()
 
@@ -30,7 +30,7 @@ def _allocated() -> int:
 
 @contextmanager
 def leaving_nothing() -> Iterator[None]:
-    """For a block that keeps no tensor on a card. It is quick, and spares pinned memory."""
+    """Frees what a block that keeps no tensor leaves on the card. Pinned memory stays."""
     before = _allocated()
     try:
         yield

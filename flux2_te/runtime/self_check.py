@@ -12,7 +12,7 @@ _WORST = {"fp32": 1e-3, "bf16": 3e-2, "fp8": 0.2}  # of a row's change; a fault 
 
 
 def kernels_disagree(engine: Engine) -> bool:
-    """On one layer, with text rows and pad rows."""
+    """Whether the kernels and the torch ops differ on one layer, with text rows and pad rows."""
     config, device, count = engine.spec.config, engine.device, min(engine.spec.tokenize.limit, 96)
     if (layer := next(engine.layers(), None)) is None:
         return False
@@ -26,6 +26,5 @@ def kernels_disagree(engine: Engine) -> bool:
             forward(ops, x.clone(), [layer], engine.rotaries, None, rows, [1], out)
             changes.append(ops.land(out, backwards)[0][0] - x.flip(0))
     errors = (changes[0] - changes[1]).norm(dim=1) / changes[1].norm(dim=1)
-    return bool(errors.max() > _WORST[engine.plan.precision]) or bool(
-        changes[0].isnan().any() > changes[1].isnan().any()
-    )
+    has_new_nan = changes[0].isnan().any() > changes[1].isnan().any()
+    return bool(has_new_nan or errors.max() > _WORST[engine.plan.precision])

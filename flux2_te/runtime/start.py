@@ -38,7 +38,7 @@ def _import_torch(options: Options) -> None:
 
 
 def import_ahead(options: Options) -> None:
-    """For a command that will start unless a check fails. tokenizers 1.x loads meanwhile."""
+    """Imports torch in another thread, while tokenizers 1.x loads without the GIL."""
     if "torch" in sys.modules:  # then the process is not the command's own
         return
     # Threads that hash or read need the GIL after each chunk, and by default wait 5 ms for it.
@@ -59,7 +59,7 @@ def settle_precision(spec: Spec) -> str:
 
 
 def start(spec: Spec, prompt_count: int | None = None, kept: HostCache | None = None) -> Engine:
-    """`prompt_count` is given where it is known, so that a short job prepares less."""
+    """Loads an engine. `prompt_count` is given where known, so that a short job prepares less."""
     while _importing:
         _importing.pop().result()
     _before_torch(spec.options)
@@ -70,7 +70,7 @@ def start(spec: Spec, prompt_count: int | None = None, kept: HostCache | None = 
 
 
 def start_job(spec: Spec, prompt_count: int | None = None) -> Engine:
-    """The process is the job's own, so torch's cache too is held within --max-memory."""
+    """Loads an engine in the job's own process, where torch's cache too obeys --max-memory."""
     engine, cap = start(spec, prompt_count), spec.options.max_memory
     if cap and engine.device.type == "cuda":
         import torch

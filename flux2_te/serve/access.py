@@ -23,7 +23,7 @@ def _is_own(host: str, names: Collection[str], public: bool) -> bool:
 
 
 def refusing_web_pages(app: ASGIApp, names: Collection[str], public: bool) -> ASGIApp:
-    """`names` are the service's own, besides localhost. A `public` one takes any IP address."""
+    """Wraps `app` to answer only to localhost, `names`, and any IP address if it is `public`."""
     names = {name.rstrip(".").lower() for name in names}
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:

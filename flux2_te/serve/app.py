@@ -15,20 +15,15 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from flux2_te.checkpoint.base import public_name
-from flux2_te.client.protocol import (
-    MAX_BODY_BYTES,
-    MAX_COUNTED,
-    MAX_PROMPTS,
-    MAX_REPLY_BYTES,
-    SAFETENSORS,
-)
+from flux2_te.client import protocol
+from flux2_te.client.protocol import MAX_BODY_BYTES, MAX_REPLY_BYTES, SAFETENSORS
 from flux2_te.errors import Flux2TEError, log
-from flux2_te.outputs.contents import Contents
+from flux2_te.outputs.contents import Contents, Parts
 from flux2_te.outputs.formats import FORMATS
 from flux2_te.serve.batcher import Batcher, Busy
 from flux2_te.serve.connections import Connections
 from flux2_te.serve.identity import Identity, offered_dtypes
-from flux2_te.serve.replies import Pieces, converted, torch_bytes
+from flux2_te.serve.replies import converted, torch_bytes
 from flux2_te.spec import Spec
 from flux2_te.tokenizer.tokens import check_prompt
 
@@ -87,9 +82,9 @@ async def _tokenized(
 
 
 class _Reply(Response):
-    """Its memory is let go when it ends, and not when garbage is next collected."""
+    """A reply whose memory is let go when it ends, and not when garbage is next collected."""
 
-    def __init__(self, parts: Pieces, held: ExitStack, headers: dict[str, str], kind: str) -> None:
+    def __init__(self, parts: Parts, held: ExitStack, headers: dict[str, str], kind: str) -> None:
         super().__init__(headers=headers, media_type=kind)
         self._parts, self._held = parts, held
         held.callback(parts.clear)
@@ -155,14 +150,14 @@ def make_app(
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         check_key(request)
-        prompts = await _read_prompts(request, MAX_COUNTED)
+        prompts = await _read_prompts(request, protocol.MAX_COUNTED)
         ready = await served(request)
         return JSONResponse({"counts": await _tokenized(ready.tokenize.count, prompts, spec)})
 
     @app.post("/predict")
     async def predict(request: Request) -> Response:
         check_key(request)
-        prompts = await _read_prompts(request, MAX_PROMPTS)
+        prompts = await _read_prompts(request, protocol.MAX_PROMPTS)
         ready = await served(request)
         dtype = request.headers.get("x-dtype") or spec.options.dtype or "bf16"
         if dtype not in (offered := offered_dtypes(ready)):
@@ -183,7 +178,7 @@ def make_app(
             held.enter_context(connections.holding(results))
             if dtype != (kept := str(ready.options.dtype)):
                 results = [await asyncio.to_thread(converted, one, kept, dtype) for one in results]
-            parts: Pieces = [part for result in results for part in contents.padded(result)]
+            parts: Parts = [part for result in results for part in contents.padded(result)]
             if SAFETENSORS in request.headers.get("accept", "").lower():
                 kind, parts = SAFETENSORS, [*FORMATS["safetensors"].preamble(contents), *parts]
             else:

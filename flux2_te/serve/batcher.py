@@ -97,7 +97,7 @@ class Batcher:
         return rows * self.spec.width * DTYPE_BYTES[str(self.spec.options.dtype)]
 
     def _take(self, most: int) -> list[_Item] | None:
-        """None once it is time to stop. What a client has cancelled is dropped."""
+        """Takes a batch from the queue, less what was cancelled. None means stop."""
         items = [self._next()]
         self._wait_for_room()
         size = self._result_bytes(items[0])
@@ -139,7 +139,7 @@ class Batcher:
         return _launch(self.engine, batch)
 
     def _serve(self, size: int, taken: list[_Item]) -> None:
-        """Sending replies starves this thread of Python, so the card first gets its next work."""
+        """Runs batches until told to stop. The card gets its next work before replies are sent."""
         flying: deque[_Launched] = deque()
 
         def launch() -> bool:
@@ -167,20 +167,17 @@ class Batcher:
             taken[:] = [item for item in taken if not item.result.done()]
 
     def _work(self) -> None:
-        batch: list[_Item] | None = []
+        taken: list[_Item] = []
         try:
-            assert batch is not None
-            self._serve(self._begin(), batch)
+            self._serve(self._begin(), taken)
         except BaseException as error:  # the card's state is unknown, so the service ends
             with self._admitting:
                 self.spec, self.engine, self.failure = None, None, error
             self._on_failure()
-            while batch is not None:
+            refusal = Busy("the encoder failed, and the service is stopping")
+            for batch in chain([taken], iter(lambda: self._take(MAX_WAITING), None)):
                 for item in (item for item in batch if not item.result.done()):
-                    item.result.set_exception(
-                        Busy("the encoder failed, and the service is stopping")
-                    )
-                batch = self._take(MAX_WAITING)
+                    item.result.set_exception(refusal)
 
 
 def _launch(engine: Engine, batch: list[_Item]) -> _Launched:

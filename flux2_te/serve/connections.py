@@ -30,7 +30,7 @@ class _Connection:
 
 
 class Connections:
-    """All but `wait_for_room` runs on the event loop."""
+    """Closes stalled connections. All but `wait_for_room` runs on the event loop."""
 
     def __init__(self) -> None:
         self.ending = False
@@ -48,7 +48,7 @@ class Connections:
 
     @contextmanager
     def holding(self, results: Sequence[memoryview]) -> Iterator[None]:
-        """Each is a view of its batch, and so keeps all of that in memory."""
+        """Counts a reply's memory. Each result is a view of its batch, and keeps all of that."""
         batches = (getattr(result.obj, "base", result) for result in results)
         self._held[reply := object()] = {id(batch): batch.nbytes for batch in batches}
         self._count()

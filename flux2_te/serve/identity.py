@@ -13,7 +13,7 @@ from flux2_te.spec import Spec
 
 
 class Identity:
-    """Worked out when it is first asked for, since that reads every weight."""
+    """The reply to /model. It is worked out on first use, since that reads every weight."""
 
     def __init__(self) -> None:
         self._lock, self._known = threading.Lock(), dict[str, Any]()
@@ -25,11 +25,10 @@ class Identity:
 
 
 def offered_dtypes(spec: Spec) -> list[str]:
-    """All of them, unless the engine's results are coarser than its arithmetic."""
+    """Returns the types that clients may ask for: all, unless the results are already rounded."""
     kept, precision = str(spec.options.dtype), spec.options.precision
-    return (
-        list(DTYPE_BYTES) if kept == "fp32" or (kept == "bf16" and precision != "fp32") else [kept]
-    )
+    is_exact = kept == "fp32" or (kept == "bf16" and precision != "fp32")
+    return list(DTYPE_BYTES) if is_exact else [kept]
 
 
 def _describe(spec: Spec) -> dict[str, Any]:

@@ -7,9 +7,7 @@ from typing import BinaryIO, cast
 import numpy as np
 
 from flux2_te.errors import Flux2TEError
-from flux2_te.outputs.contents import Contents
-
-Pieces = list[bytes | memoryview]
+from flux2_te.outputs.contents import Contents, Parts
 
 
 def converted(data: memoryview, old: str, new: str) -> memoryview:
@@ -41,7 +39,7 @@ class _Frame:
 
 @lru_cache(1024)
 def _torch_frame(dtype: str, shape: tuple[int, ...]) -> list[bytes]:
-    """It serves for any values, since torch.load does not check the archive's checksums."""
+    """Returns torch.save's bytes around a tensor's. torch.load does not check their checksums."""
     import torch
 
     from flux2_te.model.weights import DTYPES
@@ -54,7 +52,7 @@ def _torch_frame(dtype: str, shape: tuple[int, ...]) -> list[bytes]:
     return frame.parts
 
 
-def torch_bytes(contents: Contents, results: Pieces) -> Pieces:
+def torch_bytes(contents: Contents, results: Parts) -> Parts:
     """What torch.save would write for them as one tensor. They are not copied."""
     before, after = _torch_frame(contents.dtype, contents.shape)
     return [before, *results, after]

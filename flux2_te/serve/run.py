@@ -10,6 +10,7 @@ from contextlib import ExitStack
 import uvicorn
 from starlette.types import ASGIApp
 
+from flux2_te.client import protocol
 from flux2_te.config.options import Options
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.runtime.start import start_job
@@ -25,7 +26,7 @@ _ENDING_SECONDS = 25
 
 
 def _give_up(batcher: Batcher) -> None:
-    """No thread can be stopped in a batch or a load, and the service has nothing to save."""
+    """Ends the process. No thread can be stopped in a batch, and there is nothing to save."""
     log.warning("what was unfinished %d s after the signal to stop is dropped", _ENDING_SECONDS)
     os._exit(int(batcher.failure is not None))
 
@@ -51,14 +52,9 @@ def _unkeyed(app: ASGIApp, listener: socket.socket, names: list[str]) -> ASGIApp
 
 
 def run_service(
-    options: Options,
-    host: str,
-    port: int,
-    api_key: str | None,
-    no_key: bool,
-    other_names: list[str],
-    idle: float | None,
+    options: Options, host: str, port: int, no_key: bool, other_names: list[str], idle: float | None
 ) -> None:
+    api_key = protocol.api_key()
     with _listen(host, port, bool(api_key) or no_key) as listener:
         spec = resolve(options, local=True)
 

@@ -14,7 +14,7 @@ _senders = ThreadPoolExecutor(8)
 
 
 def _push(link: socket.socket, data: memoryview) -> int:
-    """Gives the count of bytes sent. The event loop meets any error again."""
+    """Sends for one turn, and returns the bytes sent. The event loop meets any error again."""
     sent, end = 0, time.monotonic() + _TURN_SECONDS
     with link, suppress(OSError):
         while sent < len(data) and (left := end - time.monotonic()) > 0:
@@ -37,7 +37,7 @@ class Bypassed:
             self._transport.write(data)
 
     async def pieces(self, body: bytes | memoryview) -> AsyncIterator[memoryview]:
-        """Each must be written before the next is asked for. The body has no chunked encoding."""
+        """Yields a body's pieces, each of which must be written before the next is asked for."""
         transport, rest = self._transport, memoryview(body)
         while rest:
             idle = not (transport.get_write_buffer_size() or transport.is_closing())

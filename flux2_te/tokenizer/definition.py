@@ -36,7 +36,7 @@ def byte_level_bpe(
     specials: Sequence[str],
     split: str | None,
 ) -> bytes:
-    """Qwen's tokenizer if `split` is Qwen's, and with any other one that works as tekken does."""
+    """Builds a tokenizer.json: Qwen's if `split` is Qwen's, and otherwise one like tekken."""
     for first, second in merges:
         if not (first in vocabulary and second in vocabulary and first + second in vocabulary):
             raise ValueError(f"the merge of {first!r} and {second!r} is out of the vocabulary")

@@ -36,7 +36,7 @@ def read_tokenizer(path: Path) -> tuple[bytes, str]:
 
 
 def _from_merges(folder: Path) -> bytes:
-    """vocab.json, merges.txt and tokenizer_config.json. The class stands for the split pattern."""
+    """Builds Qwen's tokenizer.json from vocab.json, merges.txt and tokenizer_config.json."""
     try:
         settings = json.loads((folder / "tokenizer_config.json").read_bytes())
         if not settings["tokenizer_class"].startswith("Qwen2Tokenizer"):
@@ -55,21 +55,19 @@ def _from_merges(folder: Path) -> bytes:
 
 
 def from_tekken(data: bytes, origin: str) -> bytes:
-    """Tekken stores no merges: any two tokens that join into a third merge, at the third's rank."""
+    """Builds a tokenizer.json from tekken's file. Two tokens merge at the rank of their join."""
     try:
         tekken = json.loads(data)
         settings = tekken["config"]
         reserved = settings["default_num_special_tokens"]
         listed = tekken.get("special_tokens") or []
-        names = {t["rank"]: t["token_str"] for t in listed} or dict(
-            enumerate(_TEKKEN_SPECIALS.split())
-        )
+        names = {token["rank"]: token["token_str"] for token in listed}
+        names = names or dict(enumerate(_TEKKEN_SPECIALS.split()))
         specials = [names.get(rank, f"<SPECIAL_{rank}>") for rank in range(reserved)]
-        ids = {
-            base64.b64decode(t["token_bytes"]).decode("latin-1").translate(MOVED_BYTES): t["rank"]
-            + reserved
-            for t in tekken["vocab"][: settings["default_vocab_size"] - reserved]
-        }
+        ids = {}
+        for token in tekken["vocab"][: settings["default_vocab_size"] - reserved]:
+            word = base64.b64decode(token["token_bytes"]).decode("latin-1")
+            ids[word.translate(MOVED_BYTES)] = token["rank"] + reserved
         merges = sorted(
             (id, ids[word[:cut]], ids[word[cut:]], word[:cut], word[cut:])
             for word, id in ids.items()

@@ -51,7 +51,7 @@ def describe_cut(prompt: str, where: str, count: int, length: int) -> str:
 
 
 def _open(definition: bytes) -> tuple[Any, Callable[..., list[Any]]]:
-    """With no padding or cutting of its own, and its quickest call for a batch."""
+    """Returns the tokenizer, with no padding or cutting, and its quickest call for a batch."""
     tokenizer: Any = Tokenizer.from_str(definition.decode())
     if hasattr(tokenizer, "compile"):  # tokenizers 1.0
         tokenizer.padding = tokenizer.truncation = None
@@ -84,21 +84,9 @@ class PromptTokenizer:
         self._recipe, self.dropped = recipe, len(self._ids(recipe.drops))
         self.limit = length + self.dropped  # the most tokens
         self.prefix = self._ids(recipe.before)[: self.limit]
-        self._head_length, self._head = self._fixed_head(recipe)
         self.kept_end = self._ids(recipe.after) if recipe.keeps_after else []
         if length < len(self.kept_end):
             raise Flux2TEError(f"--max-length for {recipe.name} is {len(self.kept_end)} at least")
-
-    def _fixed_head(self, recipe: Recipe) -> tuple[int, "array[int]"]:
-        """The length and ids of what precedes the last marker before the prompt.
-
-        No prompt can change those ids, so a system message is tokenized once.
-        """
-        before = recipe.before
-        cut = max(0, *map(before.rfind, recipe.markers))
-        head = self._ids(before[:cut])
-        apart = head + self._ids(before[cut:]) == self._ids(before)
-        return (cut, array("i", head)) if apart else (0, array("i"))
 
     def variant(self, length: int, recipe: Recipe) -> "PromptTokenizer":
         other = copy(self)
@@ -109,7 +97,7 @@ class PromptTokenizer:
         return self._tokenizer.encode(text, add_special_tokens=False).ids
 
     def after_prefix(self, prompt: str) -> list[int]:
-        """The prompt and the template's end, whatever the length."""
+        """Returns the ids of the prompt and of the template's end, whatever the length."""
         ids = self._ids(prompt + self._recipe.after)
         self._check_id(max(ids))
         return ids
@@ -143,14 +131,14 @@ class PromptTokenizer:
             raise self._misfit(f"it has {last + 1} tokens, and the model {self._config.vocabulary}")
 
     def __call__(self, prompts: Sequence[str]) -> list[Tokens]:
-        texts = [self._recipe.render(prompt)[self._head_length :] for prompt in prompts]
+        texts = [self._recipe.render(prompt) for prompt in prompts]
         if image := self._recipe.image_token:
             for prompt in (prompt for prompt in prompts if image in prompt):
                 raise Flux2TEError(f"{quote(prompt)} holds {image}, and {NO_IMAGES}")
         tokens, encoded = [], self._encode_batch(texts, add_special_tokens=False)
         for prompt, encoding in zip(prompts, encoded, strict=True):
             self._check_id(max(own := encoding.ids))  # a vocabulary with gaps passes `_check_fit`
-            ids = self._head + array("i", own)
+            ids = array("i", own)
             if (uncut := len(ids)) > self.limit:
                 ids[self.limit - len(self.kept_end) :] = array("i", self.kept_end)
             tokens.append(Tokens(prompt, ids, uncut))
@@ -161,7 +149,7 @@ class PromptTokenizer:
             yield from self(prompts[first : first + step])
 
     def count(self, prompts: Sequence[str]) -> list[int]:
-        """With the template, before any cut."""
+        """Counts each prompt's tokens, with the template and before any cut."""
         distinct = list(dict.fromkeys(prompts))
         longest = max(map(len, distinct), default=0)
         step = min(max(_CHARACTERS_AT_ONCE // max(longest, 1), 1), 1024)
@@ -169,7 +157,7 @@ class PromptTokenizer:
         return [counts[prompt] for prompt in prompts]
 
     def warn_of_cuts(self, counted: Iterable[tuple[str, int]], noun: str) -> None:
-        """The warnings point at the caller's caller."""
+        """Warns of each prompt that is cut. The warnings point at the caller's caller."""
         for number, (prompt, count) in enumerate(counted, 1):
             if count > self.limit:
                 cut = describe_cut(prompt, f"{noun} {number}", count, self.limit)

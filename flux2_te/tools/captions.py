@@ -4,15 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from flux2_te.errors import Flux2TEError
+from flux2_te.prompts import sidecars
 from flux2_te.prompts.prompt import Collector
-from flux2_te.prompts.sidecars import (
-    check_caption_size,
-    files_in,
-    no_captions,
-    note_ending,
-    other_endings,
-    warn_of_bare_images,
-)
 
 Captioned = list[tuple[Path, str | None]]
 
@@ -24,26 +17,24 @@ def captioned_images(
 
     Where caption files are not `needed`, a folder with none of any ending is no error.
     """
-    files, images = files_in(root, found), Captioned()
+    files, images = sidecars.files_in(root, found), Captioned()
     for image in (path for path in files if wanted(path.relative_to(root))):
         sidecar = image.with_name(image.stem + ending)
         text = _read(sidecar, found) if sidecar.exists() else None
         images.append((image.relative_to(root), text))
-    bare, others = (
-        [root / image for image, text in images if text is None],
-        other_endings(files, ending),
-    )
+    bare = [root / image for image, text in images if text is None]
+    others = sidecars.other_endings(files, ending)
     if images and len(bare) == len(images) and (needed or others):
-        raise no_captions(root, ending, (path.suffix for path in files))
-    note_ending(ending, others, found)
-    warn_of_bare_images(bare)
+        raise sidecars.no_captions(root, ending, (path.suffix for path in files))
+    sidecars.note_ending(ending, others, found)
+    sidecars.warn_of_bare_images(bare)
     return images
 
 
 def _read(sidecar: Path, found: Collector) -> str:
     text = ""
     try:
-        check_caption_size(sidecar, sidecar.stat().st_size, sidecar.is_file())
+        sidecars.check_caption_size(sidecar, sidecar.stat().st_size, sidecar.is_file())
         text = sidecar.read_bytes().decode()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from flux2_te.config.recipes import CHOICES, InTool
 from flux2_te.config.shapes import PUBLISHED
 from flux2_te.outputs.atomic import slug
-from flux2_te.outputs.contents import Contents
+from flux2_te.outputs.contents import Contents, Parts
 from flux2_te.outputs.formats import CONDITIONING
 from flux2_te.outputs.names import is_device
 from flux2_te.prompts.prompt import Prompt
@@ -23,7 +23,7 @@ def _place(prompts: Sequence[Prompt], model: InTool) -> list[tuple[str, Prompt]]
     return [(f"{stem(prompt)}.safetensors", prompt) for prompt in prompts]
 
 
-def _serialize(contents: Contents, data: memoryview, model: InTool) -> list[bytes | memoryview]:
+def _serialize(contents: Contents, data: memoryview, model: InTool) -> Parts:
     return [*CONDITIONING.preamble(contents), data]
 
 

@@ -26,7 +26,7 @@ _VARIABLE = re.compile(rf"\$\{{([^}}]{{1,{_MAX_VARIABLE_NAME}}})(\}}?)")
 
 
 def _with_variables(text: str) -> str:
-    """ai-toolkit puts each ${NAME} into the file's text, before it is parsed."""
+    """Fills in each ${NAME} from the environment, as ai-toolkit does before it parses a file."""
     added = 0
 
     def value(found: re.Match[str]) -> str:

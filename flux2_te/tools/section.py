@@ -54,7 +54,7 @@ class Section:
         return [self._inner(item, f"{key}[{number}]") for number, item in enumerate(items)]
 
     def path(self, key: str) -> Path:
-        """One that exists. As in the trainer, it is taken from the working folder."""
+        """Returns a path that exists. As in the trainer, it is taken from the working folder."""
         path = Path(self.need(key, str))
         if "\0" in str(path) or not path.exists():
             message = f"{key} {str(path)!r} does not exist"

@@ -91,14 +91,12 @@ class Setup:
         caption_ext: str | None,
         trigger: str | None,
     ) -> None:
-        def places(paths: Collection[str | Path]) -> set[object]:
-            return set(map(realpath, paths))
-
+        """Raises if a flag of `encode` was given that contradicts the config."""
         flags: list[tuple[str, set[object], Collection[object]]] = [
             ("--format", {format}, {tool}),
             ("--arch", {arch}, {self.model.arch or arch}),
-            ("--file", places(files), places(self.sources)),
-            ("-o", places([output] if output else []), places(self.caches)),
+            ("--file", set(map(realpath, files)), set(map(realpath, self.sources))),
+            ("-o", {realpath(output) if output else None}, set(map(realpath, self.caches))),
             ("--caption-ext", {caption_ending(caption_ext)}, self.endings),
             ("--trigger", {trigger}, self.triggers),
         ]

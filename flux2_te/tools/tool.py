@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flux2_te.config.recipes import CHOICES, InTool
-from flux2_te.outputs.contents import Contents
+from flux2_te.outputs.contents import Contents, Parts
 from flux2_te.prompts.prompt import Prompt
 from flux2_te.tools.setup import ConfigFile, Setup
 
@@ -24,7 +24,7 @@ class Tool:
     # The prompts that get a file, each with that file's path under the output.
     place: Callable[[Sequence[Prompt], InTool], list[tuple[str, Prompt]]]
     # One prompt's file, given its embedding's bytes.
-    serialize: Callable[[Contents, memoryview, InTool], list[bytes | memoryview]]
+    serialize: Callable[[Contents, memoryview, InTool], Parts]
     # Whether one of our files is named for this model, and not for another in the same cache.
     is_for: Callable[[Path, InTool], bool]
     # The captions of a folder of images, given their ending and the trigger word.

@@ -23,7 +23,7 @@ def row_errors(ours: Tensor, truth: Tensor) -> Tensor:
 
 
 def group_errors(ours: Tensor, truth: Tensor, mask: Tensor, taps: int) -> list[GroupError]:
-    """For embeddings [prompts, length, taps * hidden]. A group with no rows is left out."""
+    """Returns the error of each tap's text rows and pad rows. An empty group is left out."""
     errors = row_errors(ours.unflatten(-1, (taps, -1)), truth.unflatten(-1, (taps, -1)))
     text = mask.to(errors.device).bool()
     return [

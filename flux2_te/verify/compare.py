@@ -39,7 +39,7 @@ class Judgement:
 
 
 def encode_once(spec: Spec, prompts: Sequence[str]) -> Tensor:
-    """On the host, with the device's memory given back."""
+    """Encodes to the host, and gives the device's memory back."""
     with Encoder(start(spec, len(prompts))) as encoder:
         return encoder.encode(prompts).prompt_embeds.cpu()
 

@@ -44,7 +44,7 @@ class Report:
         ]
 
     def record(self) -> dict[str, Any]:
-        """It holds no prompt, and no path but the model's last name."""
+        """Returns the JSON report, which holds no prompt, and no path but the model's last name."""
         spec, machine = self.spec, probe(self.spec.options.device, idle=True)
         plan, name = spec.plan(machine), spec.checkpoint.name
 

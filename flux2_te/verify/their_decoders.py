@@ -16,9 +16,8 @@ EMBEDDING = "embed_tokens.weight"
 
 
 def prefix_of(names: Iterable[str]) -> str:
-    return min((name for name in names if name.endswith(EMBEDDING)), key=len).removesuffix(
-        EMBEDDING
-    )
+    shortest = min((name for name in names if name.endswith(EMBEDDING)), key=len)
+    return shortest.removesuffix(EMBEDDING)
 
 
 def _by_bitsandbytes(codes: Tensor, parts: dict[str, Tensor]) -> Tensor:
@@ -75,8 +74,7 @@ def safetensors_reader(paths: list[Path], stack: ExitStack) -> Read:
             return codes
         marker = get(f"{layer}.comfy_quant")
         marker = markers.get(layer) if marker is None else json.loads(marker.numpy().tobytes())
-        return _by_kitchen(
-            codes, scale, get(f"{name}_scale_2"), marker if isinstance(marker, dict) else {}
-        )
+        marker = marker if isinstance(marker, dict) else {}
+        return _by_kitchen(codes, scale, get(f"{name}_scale_2"), marker)
 
     return read

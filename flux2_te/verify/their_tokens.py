@@ -51,11 +51,11 @@ def _tekken(data: bytes) -> Callable[[str], list[int]]:
         tekken = Tekkenizer.from_file(path)
     special = {tekken.id_to_piece(id): id for id in range(tekken.num_special_tokens)}
     pieces = re.compile(f"({'|'.join(map(re.escape, special))})").split
-    return lambda text: [
-        id
-        for piece in pieces(text)
-        for id in ([special[piece]] if piece in special else tekken.encode(piece, False, False))
-    ]
+
+    def ids_of(piece: str) -> list[int]:
+        return [special[piece]] if piece in special else tekken.encode(piece, False, False)
+
+    return lambda text: [id for piece in pieces(text) for id in ids_of(piece)]
 
 
 def _tekken_inside(spec: Spec) -> bytes:

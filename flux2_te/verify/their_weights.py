@@ -15,7 +15,7 @@ from flux2_te.checkpoint.containers.folder import FolderCheckpoint
 from flux2_te.checkpoint.containers.gguf_file import COPIED, GgufFile
 from flux2_te.checkpoint.containers.safetensors_file import SafetensorsFile, with_siblings
 from flux2_te.checkpoint.hub import ADAPTER_CONFIG
-from flux2_te.checkpoint.json_object import read_json_object
+from flux2_te.checkpoint.sources import read_json_object
 from flux2_te.checkpoint.tensors import FileTensor
 from flux2_te.errors import Flux2TEError, need_extra
 from flux2_te.spec import Spec
@@ -70,7 +70,7 @@ def _from_pretrained(spec: Spec, folder: Path) -> tuple[Any, Read]:
 
 
 def _factors_as_stored(folder: Path, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """transformers rounds them to the type in which it holds the model."""
+    """Reads a LoRA's factors again, since transformers rounds them to the model's type."""
     from safetensors.torch import load_file
 
     stored = load_file(folder / "adapter_model.safetensors")
@@ -83,16 +83,12 @@ def _factors_as_stored(folder: Path, weights: dict[str, Tensor]) -> dict[str, Te
 
 
 def _config_from_shapes(read: Read, depth: int, sees: bool) -> Any:
-    """A lone file says nothing else of itself, so the rest is as the family publishes it."""
+    """Builds a lone file's config from its shapes, and from what its family publishes."""
     from transformers import MistralConfig, Qwen3Config
 
     try:
-        kind, head, eps, theta = (
-            Qwen3Config,
-            len(read("layers.0.self_attn.q_norm.weight")),
-            1e-6,
-            5e6 if sees else 1e6,  # Qwen3-VL's
-        )
+        head = len(read("layers.0.self_attn.q_norm.weight"))
+        kind, eps, theta = Qwen3Config, 1e-6, 5e6 if sees else 1e6
     except KeyError:
         kind, head, eps, theta = MistralConfig, 128, 1e-5, 1e9
     try:
@@ -140,11 +136,8 @@ def _from_gguf(path: Path, depth: int) -> tuple[Any, Read, dict[str, Any]]:
 
         if tekken := decoded.get("tekken_model"):
             fields["tekken_model"] = tekken().astype("uint8").tobytes()
-        return (
-            _config_from_shapes(by_name, depth, any("visual." in n for n in tensors)),
-            by_name,
-            fields,
-        )
+        sees = any("visual." in name for name in tensors)
+        return _config_from_shapes(by_name, depth, sees), by_name, fields
     hidden, heads = fields[f"{arch}.embedding_length"], fields[f"{arch}.attention.head_count"]
     config = (Qwen3Config if arch.startswith("qwen3") else MistralConfig)(
         hidden_size=hidden,
@@ -171,7 +164,7 @@ def _from_gguf(path: Path, depth: int) -> tuple[Any, Read, dict[str, Any]]:
 
 
 def their_trunk(spec: Spec, stack: ExitStack) -> tuple[Any, Read, str, dict[str, Any]]:
-    """With its parameters' reader, that reader's name, and a GGUF file's fields."""
+    """Returns the trunk, its parameters' reader, that reader's name, and a GGUF file's fields."""
     from transformers import AutoModel
 
     checkpoint, depth, fields = spec.checkpoint, max(spec.taps) or 1, dict[str, Any]()

@@ -18,13 +18,13 @@ from flux2_te.verify.their_weights import NoReference, Read, their_trunk
 
 
 def without_cudnn() -> AbstractContextManager[None]:
-    """sdpa gives a row with no keys zeros, except in cuDNN's kernel, which Hopper gets in bf16."""
+    """Turns off cuDNN's sdpa, the only one that does not give zeros for a row with no keys."""
     return sdpa_kernel(
         [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     )
 
 
-def qwen_fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def qwen_fp8(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Qwen's recipe, emulated: weights scaled per 128 x 128 block, and activations per 1 x 128."""
 
     def rounded(values: Tensor, rows: int) -> Tensor:
@@ -42,7 +42,7 @@ def qwen_fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _one_layer_at_a_time(
     trunk: Any, read: Read, device: torch.device, precision: str
 ) -> Iterator[None]:
-    """Each layer is read and widened only while it runs, so the model need fit nowhere."""
+    """Reads and widens each layer only while it runs, so that the model need fit nowhere."""
     dtype, names = DTYPES.get(precision, torch.float32), {m: n for n, m in trunk.named_modules()}
 
     def bring(module: torch.nn.Module, *_: object) -> None:
@@ -60,11 +60,8 @@ def _one_layer_at_a_time(
         hooks += [module.register_forward_pre_hook(bring), module.register_forward_hook(drop)]
     for linear in trunk.modules() if precision == "fp8" else ():
         if isinstance(linear, torch.nn.Linear) and "lora_" not in names[linear]:
-            hooks.append(
-                linear.register_forward_hook(
-                    lambda m, x, _: qwen_fp8_linear(x[0], m.weight, m.bias)
-                )
-            )
+            hook = linear.register_forward_hook(lambda m, x, _: qwen_fp8(x[0], m.weight, m.bias))
+            hooks.append(hook)
     try:
         yield
     finally:

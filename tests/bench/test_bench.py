@@ -1,14 +1,14 @@
 import json
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 
 import pytest
 import torch
 
 from flux2_te.bench.cases import Case
-from flux2_te.bench.kernels import Ceilings, measure_kernel
-from flux2_te.bench.library import LibraryRow, Part, measure_part
+from flux2_te.bench.kernels import Ceilings, KernelRow, measure_kernel
+from flux2_te.bench.library import Part, measure_part
 from flux2_te.bench.prompts import unseen
 from flux2_te.bench.report import print_report
 from flux2_te.bench.run import Report
@@ -38,7 +38,9 @@ def test_without_a_gpu_it_times_the_torch_backend_and_says_so(cli):
 
 
 def test_a_slow_machines_long_figures_keep_each_row_on_one_line(capsys):
-    row = LibraryRow("rotary_embedding interleaved BSHD", 1e-7, 2.0, 3.0, 4.0, 0.01, "TFLOP/s", 1.5)
+    row = KernelRow(
+        "rotary_embedding interleaved BSHD", None, 1e-7, 2.0, 3.0, 4.0, 0.01, "TFLOP/s", 1.5
+    )
     print_report(Report("tiny", "cpu", "torch", "made up", 9, {}, {}, {}, [], {"fp32": [row]}))
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert f"{row.name} 2,000,000.0 3,000,000.0 4,000,000.0 0.01 TFLOP/s 150% 1.0e-07" in lines
@@ -100,3 +102,31 @@ def test_a_cpu_with_amx_is_timed_on_the_ops_that_its_forward_runs(monkeypatch):
     values = sum(matrix.weight.numel() for matrix in matrices)
     pad_keys = (512 - 20) * 2 * engine.spec.config.kv_width * engine.spec.config.hidden
     assert sum(case.flops for case in cases) == 2 * (512 * values - pad_keys)
+
+
+def test_a_jobs_time_includes_its_slow_first_calls_and_a_lone_prompt_waits(monkeypatch):
+    from flux2_te.bench import prompts, timing
+
+    clock, pauses = [0.0], []
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(timing.time, "sleep", pauses.append)
+    monkeypatch.setattr(timing, "synchronize", lambda _: None)
+
+    def measured(size):
+        costs = chain([0, 65], repeat(1))  # the first call only compares the results
+
+        def encode(texts):
+            clock[0] += next(costs)
+            return torch.ones(len(texts), 1, 1)
+
+        def floor():
+            clock[0] += 1
+
+        floors = {prompts.MATMULS: floor, prompts.WEIGHT_READ: floor}
+        streams = {"ours": unseen(["a"])}
+        return prompts._race({"ours": encode}, floors, streams, size, torch.device("cuda"))[-1]
+
+    assert measured(16).seconds_per_prompt == (65 + 63) / 1024 and not any(pauses)
+    pauses.clear()
+    lone = measured(1)
+    assert (lone.seconds_per_prompt, lone.slowest_call_seconds) == (1, 65) and all(pauses)

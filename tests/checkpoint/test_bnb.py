@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from flux2_te.checkpoint.containers.safetensors_header import read_shard
 from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
-from flux2_te.checkpoint.quant.bnb import four_bit
+from flux2_te.checkpoint.quant.bnb import _four_bit
 from flux2_te.config.options import Options
 from flux2_te.spec import resolve
 from tests import references as ref
@@ -68,7 +68,7 @@ def test_any_shape_run_and_storage_type(tmp_path, seed):
     parts = {f"w.{name}": part for name, part in state.as_dict(packed=True).items()}
     stored = codes.flatten().view(torch.bfloat16 if seed % 3 else torch.uint8)[:, None]
     save_file({"w": stored, **parts}, tmp_path / "w.safetensors")
-    ours = four_bit("w", "nf4", shape, read_shard(tmp_path / "w.safetensors").__getitem__)
+    ours = _four_bit("w", "nf4", shape, read_shard(tmp_path / "w.safetensors").__getitem__)
     torch.testing.assert_close(ours.read(), theirs.dequantize_4bit(codes, state), rtol=1e-6, atol=0)
 
 

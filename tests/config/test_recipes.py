@@ -100,3 +100,10 @@ def test_an_all_in_one_file_gets_its_image_models_recipe(cli, refused, tensor, r
         assert recipe_of(cli, "all.safetensors") == recipe
     else:
         assert "--recipe" in refused("inspect", "all.safetensors")
+
+
+def test_a_renamed_encoder_and_a_link_to_its_file(cli, folder, symlinks):
+    encoder = ref.save_random_model(folder / "turbo/qwen")
+    (folder / "turbo/model_index.json").write_text(named("ZImagePipeline"))
+    (folder / "q.safetensors").symlink_to(encoder / "model.safetensors")
+    assert recipe_of(cli, encoder) == recipe_of(cli, "q.safetensors") == "z-image"

@@ -1,3 +1,4 @@
+import numpy
 import pytest
 import torch
 import triton
@@ -20,8 +21,10 @@ HALF = torch.bfloat16 if ON_GPU else torch.float16
 SMALL_HOPPER = Card(90, HOPPER_SHARED_BYTES, 3)
 
 has_loops = pytest.mark.skipif(
-    not ON_GPU and triton.__version__.startswith("3.6"),
-    reason="Triton 3.6's interpreter crashes on run-time loop bounds",
+    not ON_GPU
+    and triton.__version__.startswith("3.6")
+    and numpy.lib.NumpyVersion(numpy.__version__) >= "2.4.0",
+    reason="with NumPy 2.4, Triton 3.6's interpreter crashes on run-time loop bounds",
 )
 has_hopper = pytest.mark.skipif(ON_GPU and not CARD.hopper, reason="needs Hopper")
 has_fp8 = pytest.mark.skipif(

@@ -190,3 +190,36 @@ def test_comfyui_takes_a_folder_of_whatever_it_takes_one_file_of(cli):
         Path("one.safetensors").read_bytes()[-9999:]
         == files()[Path("out/0-a-fox.safetensors")][-9999:]
     )
+
+
+def test_one_equal_caption_does_not_make_an_input_a_renamed_one(cli, refused):
+    images("dogs", x="ohwx", y="a dog")
+    images("cats", x="ohwx", y="a cat")
+    cli(*job("musubi", "dogs"))
+    Path("dogs").rename("hounds")
+    assert "--overwrite" in refused(*job("musubi", "cats"))
+
+
+def test_musubi_is_not_left_with_a_caption_that_went_with_a_rename(cli, refused):
+    images("dogs", x="a dog", y="a pup")
+    cli(*job("musubi", "dogs"))
+    Path("dogs").rename("hounds")
+    Path("hounds/y.txt").unlink()
+    assert "y_f2d_te.safetensors is from" in refused(*job("musubi", "hounds"))
+    assert cli(*job("musubi", "hounds"), "--overwrite").code == 0 and len(files()) == 1
+
+
+def test_a_released_file_that_any_input_may_need_is_not_pruned(cli, folder):
+    shutil.copytree(RELEASED / "23a7bea", folder, dirs_exist_ok=True)
+    before, encode = files("simpletuner"), (*job("simpletuner", "a.txt", "simpletuner/"), *FLAGS)
+    for text in ("a red fox", "a hen"):
+        Path("a.txt").write_text(text)
+        assert cli(*encode, "--prune").code == 0
+    assert before.items() < files("simpletuner").items()
+
+
+@pytest.mark.parametrize("output", ["all.safetensors", "all.npy"])
+def test_a_stack_may_grow_from_one_prompt_and_shrink_to_one(cli, output):
+    for text in ("a", "b\nc", "d"):
+        Path("a.txt").write_text(text)
+        assert cli("encode", "--file", "a.txt", "-o", output, *SHORT).code == 0

@@ -78,6 +78,7 @@ def test_one_inputs_files_are_not_replaced_from_another(cli, refused, folder, fo
     before, message = files(), refused(*job(format, "cats"))
     assert str(folder / "dogs") in message and str(folder / "cats") in message and files() == before
     Path("dogs").rename("hounds")
+    assert "0 written" in cli(*job(format, "hounds")).err
     images("hounds", x="a hound")
     assert "1 written" in cli(*job(format, "hounds")).err
     assert "1 written" in cli(*job(format, "cats"), "--overwrite").err

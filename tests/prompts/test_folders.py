@@ -112,8 +112,10 @@ def test_of_two_kinds_a_flag_must_choose(read, files, kinds):
         ({"notes.txt": "n", "d/a.png": "", "d/a.txt": "a"}, {}, "a"),
         ({"README.txt": "n", "notice board.txt": "a"}, {}, "a"),
         ({"license.png": "", "license.txt": "a"}, {}, "a"),
+        ({"logs/run.txt": "n", "d/a.png": "", "d/a.txt": "a"}, {}, "a"),
+        ({"a.png": "", "B.jfif": "", "b.txt": "a"}, {}, "a"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_what_is_no_second_kind_and_no_caption(read, files, options, expected):
     assert [text for _, text in read("in", files, **options)] == [expected]

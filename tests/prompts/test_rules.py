@@ -87,6 +87,7 @@ def numbered(*texts):
             {"input_format": "json-ids"},
             [("job", "a baker"), ("pet", "a cat")],
         ),
+        ("p.csv", "\ufeffid,text\n1,a\n\ufeffid,text\n2,b", {}, [("1", "a"), ("2", "b")]),
         ("p.txt", "a\nb\tc\nd", {}, numbered("a", "b\tc", "d")),
         (
             "p.txt",
@@ -128,6 +129,12 @@ def test_what_is_read(read, name, content, options, expected):
         ("p.csv", "prompt\nmeme,caption\nfox,red", {}, "line 1 or line 2.*--header-line"),
         ("p.txt", "```text\na fox\n```", {}, "line 1 is a Markdown fence"),
         ("p.csv", "```csv\nprompt\na fox\n```", {}, "line 4 is a Markdown fence"),
+        ("p.csv", "a fox\nportrait, text, logo\na dog, grass, sun", {}, "--header-line 2"),
+        ("p.json", json.dumps({"text": "SALE", "subjects": [{"about": "a"}]}), {}, "whole"),
+        ("p.json", json.dumps({"scene": "a", "style": "b", "subjects": [FOX]}), {}, "whole"),
+        ("p.json", json.dumps({"train": [FOX], "val": ["b"]}), {}, "--column val"),
+        ("p.txt", '{"scene": "a", "subjects": [{"a": 1}\n]}', {}, "line 1 begins JSON"),
+        ("p.txt", "My captions\nfile_name,caption\na.png,a", {}, "--column caption"),
         ("p.txt", "prompt\na fox", {}, "header.*--column prompt"),
         ("p.txt", '"a fox"\n"an owl"', {}, "in quotes.*--input-format lines"),
         ("p.txt", '["a fox", "an owl"]', {}, "--input-format json"),
@@ -153,7 +160,13 @@ def test_what_is_read(read, name, content, options, expected):
         ("p.gz", b"plain", {}, "cannot read p.gz"),
         ("p.gz", compress(b"a\n" * 999)[:-9], {}, "cannot read p.gz"),
         pytest.param("p.json.gz", compress(b" " * 2**20) * 9000, {}, "200 times", id="bomb"),
-        pytest.param("p.gz", compress(b"a" * 2**20) * 9000, {}, "line 1: over", id="line"),
+        pytest.param(
+            "p.gz",
+            compress(bytes(random.Random(0).choices(b"ab", k=2**20))) * 20,
+            {},
+            "line 1: over",
+            id="line",
+        ),
     ],
 )
 def test_what_is_refused(read, name, content, options, message):

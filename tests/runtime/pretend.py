@@ -53,10 +53,10 @@ capturing = []  # not empty while the input holds nothing yet
 def capture(work, stream, pool):
     """As with a real graph, nothing is computed until a replay, and always into one place."""
     capturing.append(work)
-    result = torch.full_like(work(int), torch.nan)
+    result = torch.full_like(work(), torch.nan)
     capturing.clear()
-    graph = SimpleNamespace(replay=lambda: result.copy_(work(int)), pool=lambda: pool)
-    return Captured([graph], result)
+    graph = SimpleNamespace(replay=lambda: result.copy_(work()), pool=lambda: pool)
+    return Captured(graph, result)
 
 
 def card(monkeypatch, free_bytes):

@@ -15,12 +15,12 @@ FLAGS = {"max_length": 48, "layers": (2,), "device": "cpu", "batch_size": 8}
 def encoder(monkeypatch):
     pretend.streams(monkeypatch)
     monkeypatch.setattr(graphs, "capture", pretend.capture)
-    monkeypatch.setattr(graphs, "allocates_late", bool)
+    monkeypatch.setattr(graphs, "allocates_late", lambda: False)
     encoder = Encoder.load("tiny", **FLAGS)
     engine, compute = encoder._engine, encoder._engine._compute
     engine.graphs = graphs.Graphs(engine.device, 8 * 48)
 
-    def from_device_bytes_alone(batch, packed, cut):
+    def from_device_bytes_alone(batch, packed):
         """A replay has only the device's table: the spans on the host are the captured call's."""
         packed = batch.packed if pretend.capturing else packed
         table = packed[: -batch.rows][-6 * len(batch.spans) :].view(-1, 6).tolist()

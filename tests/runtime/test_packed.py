@@ -9,6 +9,7 @@ from flux2_te import Encoder
 from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
 from flux2_te.checkpoint.quant.base import packed_sizes
 from flux2_te.config.options import Options
+from flux2_te.planning.plan import Machine
 from flux2_te.runtime.weights import packed
 from flux2_te.runtime.weights.loading import blank_layer, fill_layer
 from flux2_te.runtime.weights.streaming import StreamedLayers
@@ -40,7 +41,8 @@ def test_packed_layers_decode_to_the_loaded_ones(mixed, monkeypatch):
 
         monkeypatch.setattr(packed, "_unpack", on_host)
     spec = resolve(Options(str(mixed), layers=(3,)))
-    form = packed.Packed(spec.tensors, blank_layer(spec.config, "fp32", DEVICE))
+    plan = replace(spec.plan(Machine()), backend="triton")
+    form = packed.Packed(spec.tensors, blank_layer(spec.config, "fp32", DEVICE), plan)
     sizes = [form.size(index) for index in range(3)]
     assert sizes == packed_sizes(spec.tensors, 4) and len(set(sizes)) > 1
     kept, *buffers = torch.empty(3, max(sizes), dtype=torch.uint8, device=DEVICE)

@@ -11,8 +11,8 @@ from flux2_te.bench import peers
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options
 from flux2_te.planning.machine import probe
-from flux2_te.runtime.weights import placement
 from flux2_te.runtime.start import start
+from flux2_te.runtime.weights import placement
 from flux2_te.runtime.weights.streaming import StreamedLayers
 from flux2_te.spec import Spec, resolve
 from tests import references as ref
@@ -22,11 +22,12 @@ from tests.runtime.test_gpu import need
 PROMPTS, TAPS = ["", "a red fox", "two hounds"], (1, 2, 4)
 
 
-def on_the_host(streamed, config, tensors, sources, count, plan, kept):
+def on_the_host(streamed, spec, sources, plan, kept):
     """In place of `placement._layers`, which leaves a CPU's layers in their files."""
+    config, tensors, count = spec.config, spec.tensors, max(spec.taps)
     cpu, plan = torch.device("cpu"), replace(plan, packed=True)
     example = placement.blank_layer(config, "fp32", cpu)
-    form = placement._form(config, tensors, sources, plan, example)
+    form = placement.Packed(tensors, example, plan)
     assert form.size(0) < 0.6 * len(example.storage)
     new = partial(example.storage.new_empty, form.size(0))
     blocks = [None] * streamed + [new() for _ in range(count - streamed)]

@@ -33,12 +33,11 @@ def whole_ids(definition, texts):
 
 
 @pytest.mark.parametrize("recipe", [KREA_2, QWEN_IMAGE], ids=lambda recipe: recipe.name)
-def test_a_system_message_that_is_tokenized_once_changes_no_id(data, recipe):
+def test_a_prompt_is_tokenized_as_one_text_with_its_system_message(data, recipe):
     definition, rng = (data / "qwen3-tokenizer/tokenizer.json").read_bytes(), random.Random(0)
     pieces = ["\n", " ", "user", "<|im_start|>", "<|im_", "\u0301", "狐", "'s", "a fox", "."]
     prompts = ["".join(rng.choices(pieces, k=rng.randint(0, 6))) for _ in range(500)]
     tokenize = PromptTokenizer(definition, "the.json", recipe, SHAPES["klein-4b"], 512)
-    assert len(tokenize._head) > 10
     assert [list(t.ids) for t in tokenize(prompts)] == whole_ids(
         definition, map(recipe.render, prompts)
     )

@@ -9,8 +9,7 @@ from flux2_te.checkpoint.clues import clue_around, clue_in_pipeline, pipeline_in
 from flux2_te.checkpoint.config_json import describes_trunk, parse_config
 from flux2_te.checkpoint.containers.safetensors_header import read_shard, read_shard_and_metadata
 from flux2_te.checkpoint.hub import ADAPTER_CONFIG
-from flux2_te.checkpoint.json_object import read_json_object
-from flux2_te.checkpoint.sources import WEIGHT_LISTS, Folder, Source
+from flux2_te.checkpoint.sources import WEIGHT_LISTS, Folder, Source, read_json_object
 from flux2_te.checkpoint.tensor_names import FINAL_NORM, needed_shapes
 from flux2_te.checkpoint.tensor_set import TensorSet
 from flux2_te.checkpoint.tensors import FileTensor, Stored
@@ -98,12 +97,11 @@ class FolderCheckpoint(Checkpoint):
 
 
 def adapted(weights: dict[str, Stored], source: Source, folder: str = "") -> dict[str, Stored]:
-    """With the folder's adapter, which transformers would apply."""
+    """Returns the weights with the folder's adapter merged in, as transformers would apply it."""
     if (path := source.find_unusual(folder + ADAPTER_CONFIG)) is None:
         return weights
-    return with_adapter(
-        weights, path, read_json_object(path), source.find(folder + ADAPTER_WEIGHTS)
-    )
+    factors = source.find(folder + ADAPTER_WEIGHTS)
+    return with_adapter(weights, path, read_json_object(path), factors)
 
 
 def list_tensors(

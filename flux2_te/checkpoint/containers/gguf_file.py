@@ -7,29 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from flux2_te.checkpoint import tensor_names
 from flux2_te.checkpoint.config_json import parse_config
 from flux2_te.checkpoint.containers.gguf_header import GgufEntry, read_header
 from flux2_te.checkpoint.containers.lone_file import LoneFile, with_siblings
 from flux2_te.checkpoint.inferred import infer_config
 from flux2_te.checkpoint.quant.base import Decoded
-from flux2_te.checkpoint.tensor_names import (
-    EMBEDDING,
-    FINAL_NORM,
-    WHICH_FILE,
-    Shape,
-    find_prefix,
-    needed_shapes,
-    refuse_unread,
-)
+from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, WHICH_FILE, Shape, needed_shapes
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import QWENS, Config
 from flux2_te.errors import Flux2TEError, need_extra
 from flux2_te.tokenizer.definition import QWEN_SPLIT, byte_level_bpe
-from flux2_te.tokenizer.files import (
-    TEKKEN_SPLIT,
-    from_tekken,
-)
+from flux2_te.tokenizer.files import TEKKEN_SPLIT, from_tekken
 
 if TYPE_CHECKING:
     import torch
@@ -100,7 +90,7 @@ class GgufFile(LoneFile):
             self._fields, self._all = fields | self._fields, self._all | entries
         super().__init__(path, self._all)
         copied = self._value("general.architecture") in COPIED
-        self._prefix = find_prefix(self._all, self.name) if copied else None
+        self._prefix = tensor_names.find_prefix(self._all, self.name) if copied else None
         self.config = self._config()
 
     def _stored_name(self, name: str) -> str:
@@ -138,7 +128,7 @@ class GgufFile(LoneFile):
         return self._all[stored]
 
     def _tekken(self) -> bytes:
-        """Each of its bytes is stored as a number."""
+        """Returns the tokenizer inside the file, where each of its bytes is stored as a number."""
         import gguf
 
         kind, _, raw = self._all["tekken_model"]
@@ -148,7 +138,7 @@ class GgufFile(LoneFile):
         raise Flux2TEError(f"{self.name}: its tokenizer is {kind.name}; pass one with --tokenizer")
 
     def _built_tokenizer(self) -> bytes:
-        """The file has neither the split pattern nor the normaliser: they are the family's."""
+        """Builds a tokenizer.json. The file lacks a split pattern, so the family's is used."""
         try:
             tokens, merges, types = (
                 self._value(f"tokenizer.ggml.{key}") for key in ("tokens", "merges", "token_type")
@@ -173,7 +163,7 @@ class GgufFile(LoneFile):
     def tensors(self, last_tap: int) -> dict[str, Stored]:
         shapes = needed_shapes(self.config, last_tap, self._stored_name(FINAL_NORM) in self._all)
         if self._prefix is not None:
-            refuse_unread(self._all, self._prefix, shapes, self.name)
+            tensor_names.refuse_unread(self._all, self._prefix, shapes, self.name)
         known = set(map(self._stored_name, shapes))
         layers = tuple(f"blk.{n}." for n in range(last_tap))
         for name in self._all:

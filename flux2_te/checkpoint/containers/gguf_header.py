@@ -12,6 +12,7 @@ from flux2_te.errors import Flux2TEError
 
 _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
+_DAMAGE = (ValueError, LookupError, TypeError, ArithmeticError, RuntimeError, struct.error)
 _LENGTH = struct.Struct("<Q").unpack_from
 
 
@@ -82,20 +83,13 @@ def _parse(path: Path, cursor: _Cursor) -> tuple[dict[str, Any], dict[str, GgufE
 
 
 def read_header(path: Path) -> tuple[dict[str, Any], dict[str, GgufEntry]]:
-    """Its settings, and its tensors."""
+    """Returns the file's settings and its tensors."""
     with path.open("rb") as file:
         refuse_lfs_pointer(path, file.read(64))
         try:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 return _parse(path, _Cursor(data))
-        except (
-            ValueError,
-            LookupError,
-            TypeError,
-            ArithmeticError,
-            RuntimeError,
-            struct.error,
-        ) as e:
+        except _DAMAGE as error:
             raise Flux2TEError(
-                f"{path} is cut short, or is not a GGUF file that can be read ({e})"
+                f"{path} is cut short, or is not a GGUF file that can be read ({error})"
             ) from None

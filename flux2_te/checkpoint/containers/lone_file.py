@@ -28,16 +28,16 @@ class LoneFile(Checkpoint):
         self.name, self._path, self._tensor_names = str(path), path, tensor_names
 
     def clue(self) -> Clue | None:
-        return clue_inside(self._tensor_names, self._path) or clue_around(self._path.parent)
+        inside, target = clue_inside(self._tensor_names, self._path), self._path.resolve()
+        return inside or clue_around(self._path.parent) or clue_around(target.parent)
 
     def pipeline_index(self) -> Path | None:
         return pipeline_index(Folder(pipeline_root(self._path.parent)))
 
     def _tokenizer(self, recipe: Recipe, inside: Callable[[], bytes] | None) -> tuple[bytes, str]:
-        """The one beside the file if it is the family's, else the one inside, else the hub's."""
-        if beside := Folder(self._path.parent).find(
-            *TOKENIZER_FILES, "../tokenizer/tokenizer.json"
-        ):
+        """Returns the tokenizer beside the file if it fits, else the one inside, else the hub's."""
+        folder = Folder(self._path.parent)
+        if beside := folder.find(*TOKENIZER_FILES, "../tokenizer/tokenizer.json"):
             data, origin = read_tokenizer(beside)
             if all(marker.encode() in data for marker in recipe.markers):
                 return data, origin

@@ -7,8 +7,7 @@ from flux2_te.checkpoint.containers.folder import adapted
 from flux2_te.checkpoint.containers.lone_file import LoneFile, with_siblings
 from flux2_te.checkpoint.containers.safetensors_header import read_shard_and_metadata
 from flux2_te.checkpoint.inferred import infer_config
-from flux2_te.checkpoint.json_object import read_json_object
-from flux2_te.checkpoint.sources import Folder
+from flux2_te.checkpoint.sources import Folder, read_json_object
 from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, needed_shapes
 from flux2_te.checkpoint.tensor_set import TensorSet
 from flux2_te.checkpoint.tensors import FileTensor, Stored
@@ -34,7 +33,7 @@ class SafetensorsFile(LoneFile):
         self.folder = path.parent if beside else None  # where that is the model's own
 
     def _config_beside(self) -> Config | None:
-        """Only one of this model's sizes: ComfyUI keeps many models in one folder."""
+        """Returns the config.json beside the file if its sizes fit, since models share folders."""
         path = self._path.with_name("config.json")
         if not path.is_file():
             return None

@@ -36,7 +36,7 @@ class Decoded(ABC):
 
     @abstractmethod
     def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
-        """Those rows in fp32, from the mapped parts."""
+        """Decodes the given rows to fp32, from the mapped parts."""
 
     @property
     def size(self) -> int:
@@ -119,7 +119,7 @@ class Format(Decoded):
 
 
 def packed_pieces(stored: Stored, value_bytes: int) -> list[tuple[int, int]]:
-    """The size of each of its pieces in a packed layer, and the aligned room that it takes."""
+    """Returns the size of each piece of a packed tensor, and the aligned room that it takes."""
     sizes = [math.prod(stored.shape) * value_bytes]
     if isinstance(stored, Decoded) and stored.packing:
         sizes = [part.size for part in stored.parts]
@@ -127,7 +127,7 @@ def packed_pieces(stored: Stored, value_bytes: int) -> list[tuple[int, int]]:
 
 
 def packed_sizes(tensors: Mapping[str, Stored], value_bytes: int) -> list[int]:
-    """Of each layer, or nothing if no tensor has a kernel."""
+    """Returns each layer's size when packed, or an empty list if no tensor has a kernel."""
     sizes = Counter[int | None]()
     if any(isinstance(stored, Decoded) and stored.packing for stored in tensors.values()):
         for name, stored in tensors.items():
@@ -148,7 +148,7 @@ def fp8_rows(codes: Tensor, rows: Tensor, device: torch.device) -> Tensor:
 
 
 def nibbles(packed: Tensor) -> Tensor:
-    """Two codes from each byte, the high one first."""
+    """Unpacks two codes from each byte, the high one first."""
     import torch
 
     return torch.stack([packed >> 4, packed & 15], -1).flatten(1).int()

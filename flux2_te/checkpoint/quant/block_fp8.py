@@ -21,10 +21,8 @@ class BlockScaledFp8(Format):
     def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:
         if not tensors.has(f"{name}_scale_inv"):
             return None
-        codes, grid = (
-            tensors.checked(name, shape, ["F8_E4M3"]),
-            tuple(-(-n // _BLOCK) for n in shape),
-        )
+        codes = tensors.checked(name, shape, ["F8_E4M3"])
+        grid = tuple(-(-n // _BLOCK) for n in shape)
         return cls("block fp8", shape, (codes, tensors.checked(f"{name}_scale_inv", grid)))
 
     @staticmethod

@@ -32,15 +32,13 @@ def marker_of(tensors: Tensors, name: str) -> Marker:
         settings = (marker["params"] if isinstance(marker.get("params"), dict) else {}) | marker
         kind = str(marker.get("format"))
         rotated = any("convrot" in key and value for key, value in settings.items())
-        return Marker(
-            f"{kind} with convrot" if rotated and kind != "int8_tensorwise" else kind, settings
-        )
+        is_other = rotated and kind != "int8_tensorwise"
+        return Marker(f"{kind} with convrot" if is_other else kind, settings)
     if tensors.has(f"{layer}.scale_weight") and any(
         n.endswith("scaled_fp8") for n in tensors.names
     ):
-        return Marker(
-            "float8_e5m2" if tensors.get(name).dtype == "F8_E5M2" else "float8_e4m3fn", {}
-        )
+        is_e5m2 = tensors.get(name).dtype == "F8_E5M2"
+        return Marker("float8_e5m2" if is_e5m2 else "float8_e4m3fn", {})
     return Marker("" if marker is None else str(marker), {})
 
 
@@ -50,12 +48,9 @@ def blocks_and_scales(
     """A weight's codes, padded to whole blocks, and their tiled scales, of these two types."""
     rows, blocks = shape[0], -(-shape[1] // block)
     stored = rows if tensors.length(name) == rows else rows + -rows % block
-    return (
-        tensors.checked(name, (stored, blocks * block // per_byte), [codes]),
-        tensors.checked(
-            f"{name}_scale", (rows + -rows % 128, blocks + -blocks % 4), [scales, "U8"]
-        ),
-    )
+    values = tensors.checked(name, (stored, blocks * block // per_byte), [codes])
+    tiles = rows + -rows % 128, blocks + -blocks % 4
+    return values, tensors.checked(f"{name}_scale", tiles, [scales, "U8"])
 
 
 def tiled_rows(tiled: Tensor, rows: Tensor) -> Tensor:

@@ -24,9 +24,8 @@ class TensorScaledFp8(Format):
             return None
         older = name.removesuffix("weight") + "scale_weight"
         codes = tensors.checked(name, shape, [_TYPES[kind]])
-        return cls(
-            kind, shape, (codes, tensors.scalar(older if tensors.has(older) else f"{name}_scale"))
-        )
+        scale = tensors.scalar(older if tensors.has(older) else f"{name}_scale")
+        return cls(kind, shape, (codes, scale))
 
     def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
         codes, scale = parts

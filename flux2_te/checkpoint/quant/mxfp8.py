@@ -20,9 +20,8 @@ class Mxfp8(Format):
     def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:
         if marker_of(tensors, name).format != "mxfp8":
             return None
-        return cls(
-            "mxfp8", shape, blocks_and_scales(tensors, name, shape, 32, 1, "F8_E4M3", "F8_E8M0")
-        )
+        parts = blocks_and_scales(tensors, name, shape, 32, 1, "F8_E4M3", "F8_E8M0")
+        return cls("mxfp8", shape, parts)
 
     def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
         import torch

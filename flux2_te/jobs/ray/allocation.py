@@ -45,7 +45,7 @@ def allocate(asked: int | None, device: str, nodes: Sequence[Node], owner: str) 
 
 
 def common_precision(spec: Spec, cards: Sequence[Machine]) -> str:
-    """One for the whole job, since it is part of every file's name. No cards means CPUs.
+    """Returns the one precision of the whole job, which is part of every file's name.
 
     Making each card's plan also refuses, while the folder is untouched, what a worker would refuse.
     """
@@ -61,10 +61,9 @@ def common_precision(spec: Spec, cards: Sequence[Machine]) -> str:
 
 
 def chunk_size(tasks: int, workers: Allocation, batch_size: int | None) -> int:
-    """Whole batches of `batch_size`, or on a CPU. A card's own size need not divide a chunk."""
+    """Returns the tasks in one chunk: whole batches, where their size is known."""
     on_cpu = workers.threads is not None
     unit = batch_size or (HOST_BATCH if on_cpu else STREAMED_BATCH)
-    most = min(
-        _CHUNK_ON_CPU if on_cpu else _CHUNK_ON_GPU, tasks // (_CHUNKS_A_WORKER * workers.count)
-    )
+    most = _CHUNK_ON_CPU if on_cpu else _CHUNK_ON_GPU
+    most = min(most, tasks // (_CHUNKS_A_WORKER * workers.count))
     return max(most // unit, 1) * unit

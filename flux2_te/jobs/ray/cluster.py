@@ -41,7 +41,7 @@ NO_TPUS = {"TPU": 0}  # given a TPU, Ray asks Google's metadata service about it
 
 @contextmanager
 def kept_private(token: str) -> Iterator[None]:
-    """Ray nodes that start in this block talk to nothing outside this machine.
+    """Keeps the Ray nodes that start in this block from talking to any other machine.
 
     With no dashboard and no statistics Ray still starts its API server, which asks three clouds'
     metadata services where it is. No setting stops that, so that process is never started. If a

@@ -36,7 +36,7 @@ def _explaining_ray_errors(where: str) -> Iterator[None]:
 
 
 def _on_each(nodes: Sequence[Node], function: Callable[[], Any]) -> list[Any]:
-    """Asks for no resources, so that a busy node answers too."""
+    """Calls `function` on each node. It asks for no resources, so that a busy node answers too."""
     import ray
 
     def run(version: str, call: bytes) -> tuple[Any, str | None]:  # nested, so it travels whole
@@ -47,12 +47,8 @@ def _on_each(nodes: Sequence[Node], function: Callable[[], Any]) -> list[Any]:
         return run_pickled(version, call)
 
     remote = ray.remote(num_cpus=0, max_calls=1)(run)
-    pending = [
-        remote.options(label_selector={"ray.io/node-id": node.id}).remote(
-            VERSION, pickle.dumps(function)
-        )
-        for node in nodes
-    ]
+    placed = (remote.options(label_selector={"ray.io/node-id": node.id}) for node in nodes)
+    pending = [each.remote(VERSION, pickle.dumps(function)) for each in placed]
     results, problems = [], []
     for node, answer in zip(nodes, pending, strict=True):
         with _explaining_ray_errors(f"on the node {node.address}"):
@@ -75,7 +71,7 @@ def _warn_if_busy(workers: Allocation) -> None:
 
 
 class Driver(Executor):
-    """A private Ray starts only once there is something to encode. `stack` ends either kind."""
+    """Encodes on Ray workers. A private Ray starts only when there is work; `stack` ends it."""
 
     def __init__(self, workers: Workers, stack: ExitStack) -> None:
         self._asked, self._stack = workers, stack
@@ -83,7 +79,7 @@ class Driver(Executor):
         stack.callback(self._tidy)
 
     def _tidy(self) -> None:
-        """A killed worker leaves partial files. They go last, once Ray has been left."""
+        """Removes the partial files that killed workers left. It runs once Ray has been left."""
         for folder in self._folders:
             remove_partials(folder)
 
@@ -104,15 +100,10 @@ class Driver(Executor):
         self._stack.enter_context(cluster.joined(address))
         import ray
 
-        nodes = [
-            Node(
-                node["NodeID"],
-                node["NodeManagerAddress"],
-                *(int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU")),
-            )
-            for node in ray.nodes()
-            if node["Alive"]
-        ]
+        nodes = []
+        for node in (node for node in ray.nodes() if node["Alive"]):
+            cpus, gpus = (int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
+            nodes.append(Node(node["NodeID"], node["NodeManagerAddress"], cpus, gpus))
         self._allocation = allocate(self._asked.count, options.device, nodes, "the cluster")
         if self._allocation.threads:
             return []

@@ -68,7 +68,7 @@ def check(options: Options, to: Destination, marker: Path) -> Spec:
 
 
 def check_node(options: Options, to: Destination, marker: Path) -> dict[str, str]:
-    """The digests that the check worked out, which spare this node's workers a second read."""
+    """Checks a node, and returns the weights' digests, which spare its workers a second read."""
     check(options, to, marker)
     partial_path(to.root).touch()  # this node may write there
     return to.digests
@@ -111,7 +111,7 @@ class Worker:
             self._error = str(error)
 
     def _count_start(self) -> None:
-        """Ray restarts a worker for ever, even one that dies each time."""
+        """Raises if this worker keeps dying, since Ray would restart it for ever."""
         again = self._starts.exists()
         with self._starts.open("ab") as tally:
             tally.write(b".")

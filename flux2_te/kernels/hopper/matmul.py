@@ -118,7 +118,7 @@ def suits(matrix: Matrix, card: Card) -> bool:
 
 
 def fills_card(rows: int, matrix: Matrix, card: Card) -> bool:
-    """With fewer tiles than two for each multiprocessor, cuBLAS's odd tile sizes win."""
+    """Whether there are two tiles for each SM. With fewer, cuBLAS's odd tile sizes win."""
     tiles = triton.cdiv(rows, KEY_BLOCK) * triton.cdiv(len(matrix.weight), WIDE.width)
     return tiles >= 2 * card.multiprocessors
 
@@ -174,7 +174,7 @@ def _launch(
 def qkv_matmul(
     h: Tensor | Quantized, matrix: Matrix, out: Tensor, q_width: int, rows: Rows, card: Card
 ) -> None:
-    """Q for every row, and K and V only for the row blocks that hold a key."""
+    """Computes Q for every row, and K and V only for the row blocks that hold a key."""
     columns = triton.cdiv(q_width, WIDE.width)
     key_columns = triton.cdiv(out.shape[1], WIDE.width) - columns
     _launch(h, matrix, out, WIDE, card, range(columns), (rows.table, key_columns))
@@ -186,7 +186,7 @@ def add_matmul(h: Tensor | Quantized, matrix: Matrix, out: Tensor, card: Card) -
 
 
 def gated_columns(rows: int, width: int, card: Card) -> dict[Tile, range]:
-    """Wide tiles, but for a last wave that would leave half the card idle: that goes narrow."""
+    """Chooses each tile's columns: wide, but narrow for a last wave that is half empty."""
     blocks, wide = triton.cdiv(rows, KEY_BLOCK), triton.cdiv(width, WIDE.width // 2)
     waves = blocks * wide // card.multiprocessors
     whole = waves * card.multiprocessors // blocks

@@ -16,7 +16,7 @@ def launch_options(overlap: bool) -> dict[str, bool]:
 
 @triton.jit
 def wait(OVERLAP: tl.constexpr):
-    """Until the kernel before has ended."""
+    """Waits until the kernel before has ended."""
     if OVERLAP:
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
 

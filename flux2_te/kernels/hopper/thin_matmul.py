@@ -32,7 +32,7 @@ _MOST_PARTS = 8
 
 @triton.jit
 def _prefetch_rows(first, K, count, lines, OVERLAP: tl.constexpr):
-    """The first `lines` cache lines of `count` rows. More than a few MB gains nothing."""
+    """Prefetches the first `lines` cache lines of `count` rows. Over a few MB gains nothing."""
     if OVERLAP:
         for done in range(0, count * lines, 256):
             i = done + tl.arange(0, 256)
@@ -46,7 +46,7 @@ def _halves(tile):
 
 @triton.jit
 def _positions(rows, spans, count):
-    """0 for a row that is in no span."""
+    """Returns each row's position, and 0 for a row that is in no span."""
     positions = tl.zeros_like(rows)
     for number in range(count):
         span = spans + SPAN * number
@@ -75,7 +75,7 @@ def thin_qkv_kernel(
     KV_HEADS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
-    """One head of half the rows. The table, gains and angles are older than the kernel before."""
+    """Computes one head for half the rows. The table, gains and angles need no `wait`."""
     head, half = tl.program_id(0) // 2, tl.program_id(0) % 2
     _prefetch_rows(stored + (head * _SIDE + half * _HALF) * K, K, _HALF, 2, OVERLAP)
     rows, pairs = half * _HALF + tl.arange(0, _HALF)[:, None], tl.arange(0, _HALF)[None, :]
@@ -185,7 +185,7 @@ def _tiled(tensor: Tensor, *box: int) -> Any:
 def qkv(
     x: Tensor, count: int, layer: Layer, rotary: Rotary, rows: Rows, config: Config, overlaps: bool
 ) -> Tensor:
-    """Q and K get their norm and rotary."""
+    """Returns Q, K and V side by side. Q and K have their norm and rotary."""
     weight = layer.qkv.weight
     out = x.new_empty(SIDE, len(weight))
     launch(
@@ -225,7 +225,7 @@ def split_of(outputs: int, card: Card) -> tuple[int, int]:
 def partial_sums(
     x: Tensor, count: int, weight: Tensor, card: Card, overlaps: bool, after_gate: bool
 ) -> Tensor:
-    """[parts, count, outputs], whose sum is the product.
+    """Returns [parts, count, outputs], whose sum is the product.
 
     The gate's programs fill shared memory until they end, so a long prefetch then only delays.
     """
@@ -254,7 +254,7 @@ def partial_sums(
 
 
 def more_outputs(width: int, card: Card) -> int:
-    """Beside a program's 64, so that the last wave of programs is nearly full."""
+    """Returns the outputs to add to each program's 64, so that the last wave is nearly full."""
 
     def cost(more: int) -> int:
         programs = triton.cdiv(width, SIDE // 2 + more)

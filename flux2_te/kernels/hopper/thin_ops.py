@@ -28,7 +28,7 @@ class ThinOps:
 
     @classmethod
     def of(cls, config: Config, layer: Layer, card: Card) -> "ThinOps | None":
-        """For 16-bit weights with no biases, and heads of 128 as in every published trunk."""
+        """Returns these ops if they can serve: for 16-bit weights, no biases and heads of 128."""
         plain = not (config.attention_bias or config.mlp_bias)
         whole = config.head_size == SIDE and not (config.hidden % SIDE or config.mlp_width % SIDE)
         if not (card.hopper and layer.qkv.weight.element_size() == 2 and plain and whole):

@@ -42,9 +42,8 @@ def activated_matmul_kernel(
     product = tl.zeros([SIDE, SIDE], tl.float32)
     for k in range(0, K, DEPTH):
         product = tl.dot(tl.load(x + k), tl.load(weight + k), product)
-    result = activate(
-        scale_and_shift(product, outputs, True, None, None, None, None, bias), ACTIVATION, False
-    )
+    product = scale_and_shift(product, outputs, True, None, None, None, None, bias)
+    result = activate(product, ACTIVATION, False)
     tl.store(out + rows * N + outputs, result.to(out.dtype.element_ty), rows < M)
 
 

@@ -42,7 +42,7 @@ def strided_rotary_kernel(
     INTERLEAVED: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    """Strides count in units, which tells the compiler how heads are aligned."""
+    """Rotates SLOTS heads. Strides count in units, which tells the compiler their alignment."""
     PARTS: tl.constexpr = (HALF + BLOCK - 1) // BLOCK
     program = tl.program_id(0).to(INDEX)
     slots, first = program // PARTS * SLOTS + tl.arange(0, SLOTS)[:, None], program % PARTS * BLOCK
@@ -100,7 +100,7 @@ def _launch(interleaved: bool, shape: tuple[int, ...], *strides: tuple[int, ...]
 
 
 def strided_rotary(x: Tensor, cos: Tensor, sin: Tensor, step: int, interleaved: bool) -> Tensor:
-    """All three are broadcast to [..., head / 2]. x's heads go on past that, `step` apart."""
+    """Rotates `x`, which is given as its first half [..., head / 2], with elements `step` apart."""
     out = x.new_empty(*x.shape[:-1], 2 * x.shape[-1])
     strides = (*x.stride()[:-1], step), cos.stride(), sin.stride()
     _launch(interleaved, x.shape, *strides)(x, cos, sin, out)

@@ -46,7 +46,7 @@ def blank_layer(config: Config, precision: str, device: torch.device) -> Layer:
 
 
 def _lay_out(config: Config, precision: str, storage: torch.Tensor | None) -> tuple[Layer, int]:
-    """Without storage, only the size means anything."""
+    """Lays a layer out in `storage`, and returns it and its size. None only measures it."""
     fp8, used = precision == "fp8", 0
     dtype = torch.bfloat16 if fp8 else DTYPES[precision]
     nothing = torch.empty(0, device="cpu")

@@ -13,7 +13,7 @@ from flux2_te.runtime.weights.loading import GAINS, MATRICES, Readable, fill_lay
 
 @dataclass(frozen=True)
 class CopiedLayers:
-    """Each pass widens or decodes them, one at a time, into one buffer."""
+    """Layers that each pass widens or decodes, one at a time, into one buffer."""
 
     buffer: Layer
     tensors: Mapping[str, Readable]
@@ -24,19 +24,18 @@ class CopiedLayers:
 
 
 class MappedLayers:
-    """Matmuls read the files' own pages. It serves the torch ops, where the types agree."""
+    """Layers that matmuls read from the files' own pages, where the types agree."""
 
     def __init__(self, example: Layer, tensors: Mapping[str, FileTensor], count: int) -> None:
         self._files = list({tensor.path: tensor for tensor in tensors.values()}.values())
         mapped = dict(zip(tensors, map_together(list(tensors.values())), strict=True))
+        gains = [field for field in GAINS if getattr(example, field) is not None]
 
         def layer(index: int) -> Layer:
             def weight(name: str) -> Tensor:
                 return mapped[f"layers.{index}.{name}.weight"]
 
-            fields: dict = {
-                f: weight(n) for f, n in GAINS.items() if getattr(example, f) is not None
-            }
+            fields: dict = {f: weight(n) for f, n in GAINS.items() if f in gains}
             fields |= {f: Stacked.of(list(map(weight, names))) for f, names in MATRICES.items()}
             return replace(example, **fields)
 

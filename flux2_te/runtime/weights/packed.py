@@ -1,4 +1,4 @@
-"""Quantised weights that reach the card as they are stored, and are decoded there."""
+"""Weights that reach the card as they are stored, and are decoded or widened there."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -8,11 +8,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from flux2_te.checkpoint.quant.base import Decoded, packed_pieces
+from flux2_te.checkpoint.quant.base import Decoded, packed_pieces, sixteen_bit_type
 from flux2_te.checkpoint.tensor_names import layer_of
 from flux2_te.checkpoint.tensors import FLOATS, FileTensor, Stored
-from flux2_te.model.weights import Layer
+from flux2_te.model.weights import DTYPES, Layer
 from flux2_te.planning.memory import QUANTIZERS
+from flux2_te.planning.plan import Plan
 from flux2_te.runtime.weights.loading import GAINS, Readable, layer_reads
 
 _UPLOADING = threading.Semaphore(QUANTIZERS)  # each holds a packed matrix
@@ -78,10 +79,12 @@ def decoded_by_kernels(
 class Packed:
     """A form of layer: its files' bytes in one block, decoded into `scratch` for each use.
 
-    A tensor that has no kernel lies there decoded, in the arithmetic's type.
+    A matrix that has no kernel lies there decoded, in the arithmetic's type. Cards without bf16
+    compute in fp32 on the torch ops, and there a 16-bit matrix keeps its own type.
     """
 
-    def __init__(self, tensors: Mapping[str, Stored], scratch: Layer) -> None:
+    def __init__(self, tensors: Mapping[str, Stored], scratch: Layer, plan: Plan) -> None:
+        self._narrow = sixteen_bit_type(tensors) if plan.backend == "torch" else None
         self._tensors, self._scratch, self._dtype = tensors, scratch, scratch.mlp_gain.dtype
         self._places: dict[int, dict[str, list[slice]]] = {}
         self._sizes: dict[int, int] = {}
@@ -89,10 +92,13 @@ class Packed:
         for name, stored in tensors.items():
             if (index := layer_of(name)) is not None:
                 places = self._places.setdefault(index, {}).setdefault(name, [])
-                for size, room in packed_pieces(stored, self._dtype.itemsize):
+                for size, room in packed_pieces(stored, self._type_of(stored).itemsize):
                     start = self._sizes.get(index, 0)
                     places.append(slice(start, start + size))
                     self._sizes[index] = start + room
+
+    def _type_of(self, stored: Stored) -> torch.dtype:
+        return DTYPES[self._narrow] if self._narrow and len(stored.shape) == 2 else self._dtype
 
     def size(self, index: int) -> int:
         return self._sizes[index]
@@ -109,9 +115,9 @@ class Packed:
                 parts = [block[place].view(_type(part)) for part, place in pairs]
                 sources[name] = _Lazy(stored.shape, partial(_unpack, stored, parts))
             else:
-                values = block[places[0]].view(self._dtype).view(stored.shape)
+                values = block[places[0]].view(self._type_of(stored)).view(stored.shape)
                 reads.append(partial(stored.read_into, values))
-                sources[name] = _Lazy(stored.shape, partial(_copy, values))
+                sources[name] = _Lazy(stored.shape, partial(Tensor.copy_, other=values))
         return reads, sources
 
     def reads(self, block: Tensor, index: int) -> list[Callable[[], object]]:
@@ -120,9 +126,8 @@ class Packed:
     def layer(self, block: Tensor, index: int) -> Layer:
         if (key := (block.data_ptr(), index)) not in self._decodes:
             bare: dict = dict.fromkeys(GAINS)  # gains serve where they lie, which saves launches
-            decodes = layer_reads(
-                replace(self._scratch, **bare), self._steps(block, index)[1], index
-            )
+            sources = self._steps(block, index)[1]
+            decodes = layer_reads(replace(self._scratch, **bare), sources, index)
             for field, name in GAINS.items():
                 for place in self._places[index].get(f"layers.{index}.{name}.weight", ()):
                     bare[field] = block[place].view(self._dtype)
@@ -131,7 +136,3 @@ class Packed:
         for decode in decodes:
             decode()
         return layer
-
-
-def _copy(values: Tensor, target: Tensor) -> None:
-    target.copy_(values)

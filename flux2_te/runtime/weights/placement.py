@@ -9,27 +9,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from flux2_te.checkpoint.quant.base import sixteen_bit_type
 from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM
-from flux2_te.checkpoint.tensors import Stored, Table
-from flux2_te.config.shapes import Config
+from flux2_te.checkpoint.tensors import Table
 from flux2_te.model.known_rows import Known
 from flux2_te.model.weights import DTYPES, Layer
 from flux2_te.planning.memory import spread_evenly
 from flux2_te.planning.plan import Plan
 from flux2_te.runtime.fallback import trying_triton
-from flux2_te.runtime.weights.loading import (
-    READERS,
-    Plain,
-    Readable,
-    blank_layer,
-    fill_layer,
-    layer_reads,
-)
+from flux2_te.runtime.weights import loading
+from flux2_te.runtime.weights.loading import Plain, Readable, blank_layer, fill_layer
 from flux2_te.runtime.weights.mapped import CopiedLayers, MappedLayers
 from flux2_te.runtime.weights.packed import Packed, decoded_by_kernels
-from flux2_te.runtime.weights.streaming import Form, Pinned, StreamedLayers
-from flux2_te.runtime.weights.widened import Widened
+from flux2_te.runtime.weights.streaming import Pinned, StreamedLayers
+from flux2_te.spec import Spec
 
 Reads = list[Callable[[], object]]
 
@@ -53,17 +45,17 @@ class Weights:
 
 
 def _read_again(
-    config: Config, sources: Mapping[str, Readable], count: int, device: torch.device
+    spec: Spec, sources: Mapping[str, Readable], device: torch.device
 ) -> Iterator[Layer]:
     def wait() -> None:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
 
-    layer = blank_layer(config, "bf16", device)
+    layer = blank_layer(spec.config, "bf16", device)
     with _readers(device) as pool:
-        for index in range(count):
+        for index in range(max(spec.taps)):
             wait()
-            list(pool.map(lambda read: read(), layer_reads(layer, sources, index)))
+            list(pool.map(lambda read: read(), loading.layer_reads(layer, sources, index)))
             wait()
             yield layer
 
@@ -71,32 +63,14 @@ def _read_again(
 def _readers(device: torch.device) -> ThreadPoolExecutor:
     if device.type != "cuda":
         return ThreadPoolExecutor(1)
-    return ThreadPoolExecutor(READERS, initializer=partial(torch.cuda.set_device, device))
-
-
-def _form(
-    config: Config,
-    tensors: Mapping[str, Stored],
-    sources: Mapping[str, Readable],
-    plan: Plan,
-    scratch: Layer,
-) -> Form:
-    if not plan.packed:
-        return Plain(config, plan.precision, sources)
-    if plan.backend == "torch" and (stored_as := sixteen_bit_type(tensors)):
-        return Widened(config, tensors, stored_as, scratch)
-    return Packed(tensors, scratch)
+    return ThreadPoolExecutor(loading.READERS, initializer=partial(torch.cuda.set_device, device))
 
 
 def _layers(
-    config: Config,
-    tensors: Mapping[str, Stored],
-    sources: Mapping[str, Readable],
-    count: int,
-    plan: Plan,
-    kept: HostCache,
+    spec: Spec, sources: Mapping[str, Readable], plan: Plan, kept: HostCache
 ) -> tuple[Iterable[Layer], Layer, Reads]:
     """The layers, an example, and the calls that load them."""
+    config, tensors, count = spec.config, spec.tensors, max(spec.taps)
     device = torch.device(plan.device)
     blank = partial(blank_layer, config, plan.precision, device)
     if not (plan.streamed_layers or plan.packed):
@@ -109,7 +83,7 @@ def _layers(
         mapped = MappedLayers.of(example, tensors, count) if direct else None
         return mapped or CopiedLayers(example, sources, count), example, []
 
-    form = _form(config, tensors, sources, plan, example)
+    form = Packed(tensors, example, plan) if plan.packed else Plain(config, plan.precision, sources)
     block, streamed = example.storage.new_empty, spread_evenly(plan.streamed_layers, count)
     blocks = [None if n in streamed else block(form.size(n)) for n in range(count)]
     buffers = [] if plan.packed else [example.storage]
@@ -123,10 +97,9 @@ def _layers(
 
 
 @contextmanager
-def loading_weights(
-    config: Config, tensors: Mapping[str, Stored], count: int, plan: Plan, kept: HostCache
-) -> Iterator[Weights]:
-    """Reads `count` layers in other threads while the block runs. They are whole once it ends."""
+def loading_weights(spec: Spec, plan: Plan, kept: HostCache) -> Iterator[Weights]:
+    """Reads the layers in other threads while the block runs. They are whole once it ends."""
+    tensors = spec.tensors
     device, dtype, final_gain = torch.device(plan.device), DTYPES[plan.arithmetic], None
     cuda = device.type == "cuda"
     if FINAL_NORM in tensors:
@@ -135,7 +108,7 @@ def loading_weights(
     if cuda and plan.backend == "triton":
         with trying_triton(), torch.cuda.device(device):
             sources = decoded_by_kernels(tensors, device, dtype)
-    layers, example, reads = _layers(config, tensors, sources, count, plan, kept)
+    layers, example, reads = _layers(spec, sources, plan, kept)
     embedding: Table | Tensor
     if plan.whole_table:
         embedding = torch.empty(tensors[EMBEDDING].shape, dtype=dtype, device=device)
@@ -144,7 +117,7 @@ def loading_weights(
         embedding = tensors[EMBEDDING].table()
     if cuda:
         torch.cuda.current_stream(device).synchronize()  # readers write on other streams
-    pool, again = _readers(device), partial(_read_again, config, sources, count, device)
+    pool, again = _readers(device), partial(_read_again, spec, sources, device)
     try:
         running = list(map(pool.submit, reads))
         yield Weights(embedding, layers, final_gain, example, kept, again)

@@ -24,11 +24,11 @@ class Form(Protocol):
         """Calls that fill the block from the files, in any order and from any threads."""
 
     def layer(self, block: Tensor, index: int) -> Layer:
-        """Ready on the current stream, until the next is asked for."""
+        """Returns the layer, ready on the current stream until the next is asked for."""
 
 
 class StreamedLayers:
-    """Layers with no block take turns in two buffers, from pinned copies or from their files."""
+    """An iterable of layers. Those with no block are copied into two buffers in turn."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class StreamedLayers:
         self._fetcher, self._readers = ThreadPoolExecutor(1), ThreadPoolExecutor(READERS)
 
     def _pieces(self, buffer: Tensor, index: int) -> tuple[Tensor, ...]:
-        """Powers of two, to which torch would round each pinned block up, and then a small rest."""
+        """Splits a layer into powers of two and a rest, since torch rounds pinned blocks up."""
         whole, rest = divmod(self._form.size(index), _LARGEST_PIECE)
         sizes = [_LARGEST_PIECE] * whole + [2**n for n in range(25, 21, -1) if rest & 2**n]
         return buffer[: self._form.size(index)].split([*sizes, rest % 2**22])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from flux2_te.config.recipes import InTool
-from flux2_te.outputs.contents import Contents
+from flux2_te.outputs.contents import Contents, Parts
 from flux2_te.outputs.formats import lone_tensor_header
 from flux2_te.outputs.stored import stored_prompts
 from flux2_te.prompts.prompt import Collector, Prompt
@@ -36,7 +36,7 @@ class Rules:
     follows_links: bool = True
 
     def _with_trigger(self, text: str) -> str:
-        """Its own quirks included: nothing is stripped, and every comma gains a space."""
+        """Adds the trigger as ai-toolkit does: nothing is stripped, and a comma gains a space."""
         trigger = self.trigger or ""
         caption = text.replace(",", ", ").replace("[name]", trigger).replace("[trigger]", trigger)
         missing = trigger.strip() and trigger not in caption and not self.regularises
@@ -51,7 +51,7 @@ class Rules:
 
 
 def read_images(root: Path, rules: Rules) -> list[Prompt]:
-    """Each prompt's id is its image's path, which several share."""
+    """Reads the captions of a folder of images. Each prompt's id is its image's path."""
 
     def wanted(image: Path) -> bool:
         linked = not rules.follows_links and any(
@@ -96,8 +96,6 @@ def is_for(path: Path, model: InTool) -> bool:
     return any(path.name.endswith(_ending(caption, model)) for caption in stored_prompts(path))
 
 
-def serialize(contents: Contents, data: memoryview, model: InTool) -> list[bytes | memoryview]:
-    return [
-        lone_tensor_header(contents, model.tensor, contents.shape_in(model), model.metadata),
-        data,
-    ]
+def serialize(contents: Contents, data: memoryview, model: InTool) -> Parts:
+    header = lone_tensor_header(contents, model.tensor, contents.shape_in(model), model.metadata)
+    return [header, data]

@@ -26,7 +26,7 @@ def _arch(process: Section) -> str:
 
 
 def _z_image_encoder(model: Section) -> str | None:
-    """A whole pipeline's folder has its own. Any other model takes that of its extras."""
+    """Returns where Z-Image's encoder is: in a whole pipeline's folder, or else in its extras."""
     name = model.get("name_or_path", str)
     if name and os.path.isdir(f"{name}/text_encoder"):  # noqa: PTH112 (it never raises)
         return name

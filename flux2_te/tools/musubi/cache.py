@@ -5,7 +5,7 @@ from pathlib import Path, PureWindowsPath
 
 from flux2_te.config.recipes import InTool
 from flux2_te.errors import Flux2TEError
-from flux2_te.outputs.contents import Contents
+from flux2_te.outputs.contents import Contents, Parts
 from flux2_te.outputs.formats import lone_tensor_header
 from flux2_te.prompts.kinds import IMAGES
 from flux2_te.prompts.prompt import Collector, Prompt
@@ -53,6 +53,6 @@ def is_for(path: Path, model: InTool) -> bool:
     return path.name.endswith(f"_{model.name}_te.safetensors")
 
 
-def serialize(contents: Contents, data: memoryview, model: InTool) -> list[bytes | memoryview]:
+def serialize(contents: Contents, data: memoryview, model: InTool) -> Parts:
     theirs = {**model.metadata, "caption1": contents.prompts[0], "format_version": "1.0.1"}
     return [lone_tensor_header(contents, model.tensor, contents.shape_in(model), theirs), data]

@@ -14,12 +14,11 @@ from flux2_te.tools.setup import ConfigFile, Setup
 
 
 def _read_json_lines(path: Path) -> list[Prompt]:
-    """Its captions are not stripped."""
+    """Reads an image_jsonl_file. musubi does not strip these captions."""
     found, name = Collector(), str(path)
     with path.open("rb") as file:
-        for where, row, _ in json_lines(
-            read_lines(file, name, webencodings.UTF8, found), name, found
-        ):
+        lines = read_lines(file, name, webencodings.UTF8, found)
+        for where, row, _ in json_lines(lines, name, found):
             image = isinstance(row, dict) and row.get("image_path", row.get("image_path_0"))
             if isinstance(image, str) and "caption" in row:
                 found.add(row["caption"], where, image)
@@ -41,18 +40,14 @@ def read_config(file: ConfigFile) -> Setup | None:
             source, cache = dataset.path("image_jsonl_file"), dataset.need("cache_directory", str)
             prompts = _read_json_lines(source)
         else:
-            source, ending = (
-                dataset.path("image_directory"),
-                dataset.get("caption_extension", str, usual),
-            )
+            source = dataset.path("image_directory")
+            ending = dataset.get("caption_extension", str, usual)
             if not re.fullmatch(r"\.[^./\\]+", ending or ""):
                 raise dataset.error(
                     f"musubi needs a caption_extension such as '.txt', not {ending!r}"
                 )
-            cache, prompts = (
-                dataset.get("cache_directory", str, source),
-                read_images(source, ending),
-            )
+            cache = dataset.get("cache_directory", str, source)
+            prompts = read_images(source, ending)
             setup.endings.add(ending)
         count = len(setup.caches)
         setup.add(Path(cache), from_source(prompts, str(source.resolve())))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from flux2_te.config.recipes import InTool
 from flux2_te.config.shapes import PUBLISHED
-from flux2_te.outputs.contents import Contents
+from flux2_te.outputs.contents import Contents, Parts
 from flux2_te.prompts.kinds import IMAGES
 from flux2_te.prompts.prompt import Collector, Prompt
 from flux2_te.tools.captions import captioned_images
@@ -19,7 +19,7 @@ MODELS = models_in("simpletuner", dict.fromkeys(PUBLISHED, FLUX2))
 
 
 def read_images(root: Path, ending: str, lead: str = "", whole: bool = False) -> list[Prompt]:
-    """Each line is a caption with `lead` before it, or each `whole` file is."""
+    """Reads each line of a caption file, or each `whole` file, with `lead` before it."""
     found = Collector()
     for image, text in captioned_images(root, ending, lambda p: p.suffix.lower() in IMAGES, found):
         lines = [] if text is None else [text] if whole else text.split("\n")
@@ -42,7 +42,7 @@ def is_for(path: Path, model: InTool) -> bool:
     return path.name.endswith(f"-{model.name}.pt")
 
 
-def serialize(contents: Contents, data: memoryview, model: InTool) -> list[bytes | memoryview]:
+def serialize(contents: Contents, data: memoryview, model: InTool) -> Parts:
     import torch
 
     from flux2_te.model.weights import DTYPES

@@ -47,7 +47,7 @@ def _need_local(backend: Section) -> None:
 
 
 def _cache(backend: Section | None, config: Section, output: str | None) -> Path:
-    """`output` serves where the trainer would take the folder from its main config."""
+    """Returns a backend's cache folder, or `output` where the trainer's main config decides it."""
     folder = backend and backend.get("cache_dir", str)
     if backend:
         _need_local(backend)
@@ -73,7 +73,7 @@ def _written_prompts(section: Section, key: str) -> list[Prompt]:
 
 
 def _conditioning_captions(backend: Section) -> list[Prompt]:
-    """Those of the conditioning images that the trainer makes from this backend's."""
+    """Returns the captions of the conditioning images that the trainer makes from a backend's."""
     one = isinstance(backend.values.get("conditioning"), dict)
     parts = [backend.table("conditioning")] if one else backend.tables("conditioning")
     with_captions = (part for part in parts if part.values.get("captions"))
@@ -115,11 +115,8 @@ def _has_captions(backend: Section) -> bool:
     if kind == "conditioning":
         masks = backend.get("conditioning_type", str) == "mask"
         if not masks and "caption_strategy" not in backend.values:
-            warn(
-                str(
-                    backend.error("with no caption_strategy here, the trainer encodes its captions")
-                )
-            )
+            advice = "with no caption_strategy here, the trainer encodes its captions"
+            warn(str(backend.error(advice)))
         return not masks and bool(backend.get("caption_strategy", str))
     if kind not in ("image", "eval", *_WITHOUT_CAPTIONS):
         raise backend.error(f"dataset_type {kind!r} is not supported")

@@ -15,7 +15,7 @@ _OTHER_FAMILIES = {theirs.name: ours for ours, theirs in MODELS.items() if their
 
 
 def main_config(document: object, path: Path) -> Section | None:
-    """None for a document of another kind. Its keys may be written as flags."""
+    """Returns the document as a main config, or else None. Its keys may be written as flags."""
     if not isinstance(document, dict):
         return None
     values = {str(key).removeprefix("--"): value for key, value in document.items()}

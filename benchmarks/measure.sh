@@ -1,0 +1,49 @@
+#!/usr/bin/env bash
+# Measures the figures of docs/performance.md on Linux, from the repository's root:
+#   benchmarks/measure.sh DATA OUT NAME...
+# Each NAME is a case below, and is written to OUT/NAME.json. DATA is the folder of reference data
+# that CONTRIBUTING.md describes. The models are written to build/, and take about 15 GB.
+set -euo pipefail
+tokenizer=$1/qwen3-tokenizer prompts=$1/prompts/dpg-bench.jsonl parti=$1/prompts/PartiPrompts.tsv
+out=$2 model=build/klein-4b
+shift 2
+mkdir -p build "$out"
+
+script() { python -m "benchmarks.$1" "${@:2}"; }
+save() { script "$name" "$@" >"build/$name.json" && mv "build/$name.json" "$out"; }
+bench() { python -m flux2_te bench --file "$prompts" --json "$out/$name.json" --overwrite "$@"; }
+need_model() { [ -e $model/model.safetensors ] || script random_model klein-4b "$tokenizer" $model; }
+
+for name in "$@"; do
+  case $name in
+    klein) bench --tokenizer "$tokenizer" --peers --precision bf16,fp8 --batch-size 16 ;;
+    z-image | flux3 | krea-2 | qwen-image-2.1)
+      bench --tokenizer "$tokenizer" --peers --recipe "$name" --batch-size 16 ;;
+    start | cpu) need_model && save $model ;;
+    memory) save "$tokenizer" ;;
+    streaming) save "$tokenizer" "$prompts" klein-4b=2GiB klein-9b=3GiB ;;
+    from_files) need_model && save 1.5GiB $model "$prompts" ;;
+    packed)
+      files=(build/fp8.safetensors build/nvfp4.safetensors build/Q4_K.gguf)
+      for file in "${files[@]}"; do
+        script quantized_model klein-4b "$(basename "${file%.*}")" "$tokenizer" "$file"
+      done
+      save 768MiB "$tokenizer" "$prompts" "${files[@]}"
+      ;;
+    comfyui) # COMFYUI names its folder. ComfyUI itself chooses this allocator.
+      need_model && ln -sf "$PWD/$model/model.safetensors" "$COMFYUI/models/text_encoders/"
+      PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync save "$COMFYUI" model.safetensors "$prompts"
+      ;;
+    dataset) need_model && save $model /dev/shm build "$prompts" "$parti" ;;
+    serve) need_model && save $model "$prompts" ;;
+    client) save --model tiny --layers 1 ;;
+    scaling) save build ;;
+    reading) # one layer, joined three times, makes files of klein-4b's size quickly
+      need_model && seq 128 >build/numbers.txt
+      python -m flux2_te encode --file build/numbers.txt -o build/reading/ --model $model --layers 1,1,1
+      save build/reading
+      ;;
+    workers) save /dev/shm "$prompts" 600 --model tiny --layers 3 --device cpu ;;
+    *) echo "no benchmark is called $name" >&2 && exit 1 ;;
+  esac
+done
