@@ -5,7 +5,6 @@ with the result on the host.
 """
 
 import gc
-import re
 import statistics
 import sys
 import time
@@ -25,16 +24,12 @@ import comfy.sd  # noqa: E402
 prompts = list(dict.fromkeys(prompt.text for prompt in read_prompts(file)))[:24]
 
 
-def resident_gib() -> float:
-    return int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 2**20
-
-
 @torch.inference_mode()
 def measure(label: str, load) -> tuple[dict[str, object], torch.Tensor]:
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    before, clip, times = resident_gib(), load(), []
+    clip, times = load(), []
     for text in prompts:
         time.sleep(0.1)
         began = time.perf_counter()
@@ -46,7 +41,6 @@ def measure(label: str, load) -> tuple[dict[str, object], torch.Tensor]:
         "First prompt, s": times[0],
         "GPU between prompts, GiB": torch.cuda.memory_reserved() / 2**30,
         "GPU peak, GiB": torch.cuda.max_memory_reserved() / 2**30,
-        "Main memory, GiB": resident_gib() - before,
     }
     return row, embeds
 

@@ -40,7 +40,7 @@ def whole_process(place: str, *arguments: str) -> float:
         out.mkdir()
         filled = [{"SOURCE": source, "OUT": out}.get(word, word) for word in arguments]
         began = time.perf_counter()
-        run = subprocess.run([sys.executable, *filled], stderr=subprocess.PIPE, text=True)
+        run = subprocess.run([sys.executable, *filled], capture_output=True, text=True)
         assert run.returncode == 0, run.stderr
         return time.perf_counter() - began
 

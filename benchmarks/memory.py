@@ -1,6 +1,6 @@
 """Peak GPU memory for one prompt, with every layer on the card: memory.py TOKENIZER."""
 
-import gc
+import multiprocessing
 import sys
 
 import torch
@@ -14,9 +14,6 @@ from flux2_te.spec import resolve
 
 
 def peak_gib(shape: str, precision: str, cap: int | None) -> float:
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
     options = Options(tokenizer=sys.argv[1], precision=precision, batch_size=1, max_memory=cap)
     with Encoder(start(resolve(options, RandomCheckpoint(shape, SHAPES[shape])))) as encoder:
         for number in range(3):  # the last replays a CUDA graph
@@ -24,15 +21,17 @@ def peak_gib(shape: str, precision: str, cap: int | None) -> float:
     return torch.cuda.max_memory_reserved() / 2**30
 
 
-record(
-    [
-        {
-            "Shape": shape,
-            "Precision": precision,
-            "Peak, GiB": peak_gib(shape, precision, 2**34),  # a cap keeps the table off the card
-            "With the embedding table": peak_gib(shape, precision, None),
-        }
-        for shape in ("klein-4b", "klein-9b")
-        for precision in ("bf16", "fp8")
-    ]
-)
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as processes:
+        rows = [
+            {
+                "Shape": shape,
+                "Precision": precision,
+                # Any cap keeps the embedding table off the card.
+                "Peak, GiB": processes.apply(peak_gib, (shape, precision, 2**34)),
+                "With the embedding table": processes.apply(peak_gib, (shape, precision, None)),
+            }
+            for shape in ("klein-4b", "klein-9b")
+            for precision in ("bf16", "fp8")
+        ]
+    record(rows)

@@ -1,4 +1,4 @@
-"""A long job's rate under a memory cap, beside the resident rate.
+"""A long job's steady rate under a memory cap, beside the resident rate.
 
 streaming.py TOKENIZER PROMPT_FILE SHAPE=SIZE... Results are copied to the host, and not written.
 """
@@ -27,6 +27,7 @@ def rate(shape: str, share_of_card: float) -> float:
     torch.cuda.set_per_process_memory_fraction(share_of_card)
     engine = start(resolve(Options(tokenizer=tokenizer), RandomCheckpoint(shape, SHAPES[shape])))
     print(engine.plan.reasons["weights"], file=sys.stderr)
+    Pipeline(engine).encode([str(n) for n in range(3 * engine.plan.batch_size)], lambda *_: None)
     began = time.perf_counter()
     Pipeline(engine).encode(texts, lambda *_: None)
     return len(texts) / (time.perf_counter() - began)
@@ -34,6 +35,6 @@ def rate(shape: str, share_of_card: float) -> float:
 
 total, rows = torch.cuda.get_device_properties(0).total_memory, []
 for shape, size in (case.split("=") for case in cases):
-    share = rate(shape, parse_size(size) / total) / rate(shape, 1.0)
-    rows.append({"Shape": shape, "Cap": size, "% of the rate with no cap": 100 * share})
+    capped, free = rate(shape, parse_size(size) / total), rate(shape, 1.0)
+    rows.append({"Shape": shape, "Cap": size, "Prompts a second": capped, "With no cap": free})
 record(rows)

@@ -163,7 +163,8 @@ def recipe_name(options: Options) -> str:
 
 def _own_recipe(options: Options, checkpoint: Checkpoint) -> Recipe:
     clue = checkpoint.clue()
-    if clue is None and (preset := options.model_name) in PRESETS:  # a folder of that name
+    preset = options.model_name
+    if clue is None and preset in PRESETS and isinstance(checkpoint, FolderCheckpoint):
         clue = Clue(PRESETS[preset], f"the model is {preset}")
     return choose_recipe(checkpoint.config.family, clue)
 

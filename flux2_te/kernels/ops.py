@@ -87,7 +87,7 @@ class TritonOps:
         total, card = norm.settle(x), self.card
         h = h if isinstance(h, Quantized) else self.operand(Residual(h), None, matrix)
         if not isinstance(h, Quantized) and matrix.bias is None:
-            total.addmm_(h, matrix.weight.T)
+            total.addmm_(h, matrix.weight.T)  # so few columns fill the card badly in Triton
         elif matmul.suits(matrix, card) and matmul.fills_card(len(total), matrix, card):
             matmul.add_matmul(h, matrix, total, card)
         elif isinstance(product := self.cublas(h, matrix), Unscaled):

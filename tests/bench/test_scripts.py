@@ -14,8 +14,18 @@ def test_every_name_that_they_take_from_the_project_exists():
         node
         for script in SCRIPTS
         for node in ast.walk(ast.parse(script.read_bytes()))
-        if isinstance(node, ast.ImportFrom) and node.module.startswith(("flux2_te", "tests"))
+        if isinstance(node, ast.ImportFrom)
+        and node.module.startswith(("flux2_te", "tests", "benchmarks"))
     ]
     assert len(imports) > len(SCRIPTS)
     for node in imports:
         exec(ast.unparse(node), {})
+
+
+def test_the_docs_tables_are_those_of_the_stored_results():
+    from benchmarks import tables
+
+    for path in tables.PAGES:
+        page = path.read_text("utf-8")
+        assert "<!-- table: " in page
+        assert tables.with_tables(page) == page, "run `python -m benchmarks.tables`"

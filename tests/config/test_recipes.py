@@ -107,3 +107,14 @@ def test_a_renamed_encoder_and_a_link_to_its_file(cli, folder, symlinks):
     (folder / "turbo/model_index.json").write_text(named("ZImagePipeline"))
     (folder / "q.safetensors").symlink_to(encoder / "model.safetensors")
     assert recipe_of(cli, encoder) == recipe_of(cli, "q.safetensors") == "z-image"
+
+
+def test_the_default_models_name_is_no_clue_for_a_shape_that_bench_is_given():
+    from dataclasses import replace
+
+    from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
+    from flux2_te.config.options import Options
+    from flux2_te.spec import settle_recipe
+
+    shape = RandomCheckpoint("dev shape", replace(SHAPES["dev"], vocabulary=272))
+    assert settle_recipe(Options(), shape).name == "dev"

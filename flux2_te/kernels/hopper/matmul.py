@@ -2,6 +2,7 @@
 
 That is FP8's scales and anchor, the bias, and then the gated activation or the residual add.
 The kernel is persistent and moves every tile by TMA, which also clips tiles at the edges.
+Triton 3.6 does not compile it with warp specialisation or clusters.
 """
 
 from dataclasses import dataclass

@@ -1,0 +1,125 @@
+"""Rewrites the docs' tables and chart from `results/`: python -m benchmarks.tables.
+
+A table stands between `<!-- table: NAME -->` and `<!-- end -->`. NAME is a file in `results/`, or
+one of the tables below that are put together from the reports of `flux2-te bench`.
+"""
+
+import json
+import re
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+ROOT = Path(__file__).parents[1]
+PAGES = (ROOT / "README.md", ROOT / "docs/performance.md")
+RECIPES = ("z-image", "flux3", "krea-2", "qwen-image-2.1")
+OURS, MATMULS = "flux2-te bf16", "bare matmuls"
+
+Rows = list[dict[str, Any]]
+
+
+def result(name: str) -> dict[str, Any]:
+    return json.loads((ROOT / f"benchmarks/results/{name}.json").read_bytes())
+
+
+def timings(name: str) -> dict[tuple[str, int], dict[str, Any]]:
+    return {(row["name"], row["prompts"]): row for row in result(name)["whole_prompts"]}
+
+
+def ms(row: dict[str, Any]) -> float:
+    return row["seconds_per_prompt"] * 1e3
+
+
+def klein() -> Rows:
+    times = timings("klein")
+    return [
+        {
+            "klein-4b": name,
+            "One prompt, ms": ms(times[name, 1]),
+            "Times the matmuls": times[name, 1]["times_matmuls"],
+            "In a job, ms a prompt": ms(times[name, 16]),
+            "Times the job's matmuls": times[name, 16]["times_matmuls"],
+        }
+        for name in ("diffusers", "compiled", MATMULS, OURS, "flux2-te fp8")
+    ]
+
+
+def recipes() -> Rows:
+    return [
+        {
+            "Recipe": f"`{name}`",
+            "One prompt, ms": ms(times[OURS, 1]),
+            "Its slowest call": times[OURS, 1]["slowest_call_seconds"] * 1e3,
+            "diffusers": ms(times["diffusers", 1]),
+            "In a job, ms a prompt": ms(times[OURS, 16]),
+            "The job's bare matmuls": ms(times[MATMULS, 16]),
+            "The job in diffusers": ms(times["diffusers", 16]),
+        }
+        for name, times in zip(RECIPES, map(timings, RECIPES), strict=True)
+    ]
+
+
+def library() -> Rows:
+    columns = {"Ours": "seconds", "Eager torch": "torch_seconds", "Compiled": "compiled_seconds"}
+    return [
+        {"Call, in microseconds": row["name"]}
+        | {title: row[key] and row[key] * 1e6 for title, key in columns.items()}
+        for row in result("klein")["library"]["bf16"]
+    ]
+
+
+def headline() -> Rows:
+    times, (load_clip, node, _) = timings("klein"), result("comfyui")["rows"]
+    theirs, ours, _ = result("dataset")["rows"]
+    held = "GPU between prompts, GiB"
+    cases = {
+        "One new prompt in diffusers": (ms(times["diffusers", 1]), ms(times[OURS, 1]), "ms"),
+        f"Caching {ours['Prompts']:,} captions, start to end": (
+            theirs["Seconds"],
+            ours["Seconds"],
+            "s",
+        ),
+        "GPU memory that ComfyUI's encoder holds": (load_clip[held], node[held], "GiB"),
+    }
+    return [
+        {"klein-4b": what, "Without flux2-te": f"{a:.2g} {unit}", "With it": f"{b:.2g} {unit}"}
+        for what, (a, b, unit) in cases.items()
+    ]
+
+
+JOINED = {"klein": klein, "recipes": recipes, "library": library, "headline": headline}
+
+
+def cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value >= 100 or value == 0 else f"{value:#.3g}"
+    return f"{value:,}" if isinstance(value, int) else str(value or "")
+
+
+def table(name: str) -> str:
+    rows = JOINED[name]() if name in JOINED else result(name)["rows"]
+    source = result("klein" if name in JOINED else name)
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(cell, row.values()) for row in rows)]
+    text = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return f"{text}\nMeasured on {source['device']}, with torch {source['versions']['torch']}.\n"
+
+
+def with_tables(page: str) -> str:
+    marked = r"(?s)(<!-- table: (\S+) -->\n).*?(<!-- end -->)"
+    return re.sub(marked, lambda found: found[1] + table(found[2]) + found[3], page)
+
+
+def draw_chart() -> None:
+    from flux2_te.bench.prompts import PromptRow
+    from flux2_te.bench.report import draw_report
+
+    report: Any = SimpleNamespace(**result("klein"))
+    report.whole_prompts = [PromptRow(**row) for row in report.whole_prompts]
+    with (ROOT / "docs/performance.png").open("wb") as file:
+        draw_report(report, file, "png", "Drawn from benchmarks/results/klein.json")
+
+
+if __name__ == "__main__":
+    for path in PAGES:
+        path.write_text(with_tables(path.read_text("utf-8")), "utf-8")
+    draw_chart()
