@@ -14,7 +14,8 @@ FLAGS = ["--model", "tiny", "--layers", "1", "--max-length", "48", "--batch-size
 def job(scratch: str) -> tuple[float, float]:
     arguments = ["-m", "flux2_te", "encode", "--file", f"{scratch}/p.txt", "-o", f"{scratch}/out/"]
     began = time.perf_counter()
-    child = os.posix_spawn(sys.executable, [sys.executable, *arguments, *FLAGS], os.environ)
+    command, to_stderr = [sys.executable, *arguments, *FLAGS], [(os.POSIX_SPAWN_DUP2, 2, 1)]
+    child = os.posix_spawn(sys.executable, command, os.environ, file_actions=to_stderr)
     _, status, usage = os.wait4(child, 0)
     assert status == 0
     return time.perf_counter() - began, usage.ru_maxrss / 1024

@@ -57,7 +57,7 @@ class Recipe:
     length: int = MAX_LENGTH  # the most rows, unless --max-length is given
     for_empty: str = ""  # stands for the empty prompt
     drops: str = ""  # the start of `before`, whose rows are not in the result
-    dropped: int = 0  # how many those are, once a tokenizer has counted them
+    dropped: int = 0  # how many those are. A tokenizer counts them; a padded recipe must state it
     keeps_after: bool = False  # a cut shortens the prompt, and not the template's end
     final_norm: bool = True  # on a tap at the model's depth, as in transformers
     taps_key: str = ""  # where a pipeline's index may name other taps

@@ -71,7 +71,7 @@ class EmbeddingFolder(Sequence[Any]):
             return EmbeddingFolder(self._root, self._recipe, self._rows[key], self._sums)
         id, prompt, name, tokens = self._rows[self._positions[key] if isinstance(key, str) else key]
         embeds = self._read(id, prompt, name)
-        mask = torch.from_numpy(self._recipe.mask([tokens], len(embeds))[0])
+        mask = torch.from_numpy(self._recipe.mask([tokens], len(embeds) + self._recipe.dropped)[0])
         return {"id": id, "prompt": prompt, "prompt_embeds": embeds, "attention_mask": mask}
 
     def _read(self, id: str, prompt: str, name: str) -> Tensor:
