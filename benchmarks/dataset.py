@@ -54,7 +54,12 @@ jobs = {
 times = {name: whole_process(*arguments) for name, arguments in jobs.items()}
 record(
     [
-        {"Job": name, "Prompts": len(prompts), "Seconds": took, "A second": len(prompts) / took}
+        {
+            "Job": name,
+            "Prompts": len(prompts),
+            "Seconds": took,
+            "Prompts a second": len(prompts) / took,
+        }
         for name, took in times.items()
     ]
 )

@@ -32,4 +32,6 @@ times = {
     "`flux2-te encode`": warm,
     "`flux2-te encode` for the first time, which compiles the kernels": first_ever,
 }
-record([{"Process": k, "Seconds": t, "Times the first": t / floor} for k, t in times.items()])
+record(
+    [{"Process": k, "Seconds": t, "Relative to the first row": t / floor} for k, t in times.items()]
+)

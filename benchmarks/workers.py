@@ -55,5 +55,7 @@ for _ in range(ROUNDS):
 rows = []
 for name, results in runs.items():
     first, rate, after = map(statistics.mean, zip(*results, strict=True))
-    rows.append({"Job": name, "First file, s": first, "A second": rate, "After the last, s": after})
+    rows.append(
+        {"Job": name, "First file, s": first, "Prompts a second": rate, "After the last, s": after}
+    )
 record(rows, gpu="cpu" not in flags)

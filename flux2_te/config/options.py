@@ -32,7 +32,7 @@ class Options:
     model: str | None = _flag(
         "NAME|PATH",
         f"A preset ({', '.join(PRESETS)}), tiny, a hub id, a diffusers or transformers folder, a "
-        ".safetensors or .gguf file, or the URL of a running `flux2-te serve`. By default "
+        ".safetensors or .gguf file, or for `encode` the URL of a service. By default "
         f"FLUX2_TE_MODEL, or else {DEFAULT_MODEL}.",
     )
     tokenizer: str | None = _flag(
@@ -58,7 +58,7 @@ class Options:
         default="auto",
     )
     dtype: str | None = _flag(
-        "bf16|fp16|fp32", "What is stored. By default bf16 in .safetensors, fp32 in .npy."
+        "bf16|fp16|fp32", "The results' type. By default bf16, or fp32 in a .npy file."
     )
     max_memory: int | None = _flag(
         "SIZE", "GPU memory to use at most, as in 6GiB. What does not fit is streamed."
