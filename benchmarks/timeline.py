@@ -52,7 +52,7 @@ def stamp(owner: object, method: str, label: str) -> None:
 
 stamp(PromptTokenizer, "__call__", "check and tokenize")
 stamp(engine._embedder, "pack", "lay out the rows")
-stamp(torch.cuda.CUDAGraph, "replay", "send them, and launch the first graph")
+stamp(torch.cuda.CUDAGraph, "replay", "send them, and launch the graph")
 stamp(torch.Tensor, "tolist", WAIT)
 steps = defaultdict(list)
 for _ in range(calls_each):

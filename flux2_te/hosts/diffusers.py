@@ -45,7 +45,7 @@ def _cannot_write_text(*_: object, **__: object) -> None:
 
 
 class _Embed:
-    """Stands in for a pipeline's method. Each subclass has the signature of the one it hides."""
+    """Stands in for a pipeline's method. Each subclass takes the arguments of the one it hides."""
 
     def __init__(self, holder: EngineHolder, pipe: Any) -> None:
         self._recent = Recent(holder)

@@ -110,7 +110,7 @@ def ready_ops(
     result: torch.dtype,
     meanwhile: Callable[[], object],
 ) -> TritonOps:
-    """Compiles and loads every kernel variant in other threads, while this one runs `meanwhile`."""
+    """Readies each kernel variant in threads. If there are any, this one runs `meanwhile`."""
     device = rotary.cos.device
     ops = TritonOps(config, layer, card_of(device))
     thin = ops.for_rows(fewest_rows)

@@ -5,7 +5,6 @@ no id or prompt has any say in a path.
 """
 
 import hashlib
-import io
 import json
 import os
 import re
@@ -46,11 +45,14 @@ class Listed(NamedTuple):
 
 def read_manifest(path: Path, known: Collection[str]) -> tuple[str, list[Listed] | None]:
     """Returns its hash and its rows. There are no rows unless the hash is one of `known`."""
-    data = path.read_bytes()
-    if (digest := hashlib.sha256(data).hexdigest()) not in known:
-        return digest, None
-    rows = map(json.loads, io.BytesIO(data))
-    return digest, [Listed(row["id"], row["prompt"], row["file"], row["tokens"]) for row in rows]
+    with path.open("rb") as file:
+        digest = hashlib.sha256()
+        for line in file:
+            digest.update(line)
+        if (found := digest.hexdigest()) not in known:
+            return found, None
+        file.seek(0)
+        return found, [Listed(*map(json.loads(line).get, Listed._fields)) for line in file]
 
 
 def read_record(root: Path) -> Record | None:

@@ -59,7 +59,7 @@ class Paged:
         delete(*self._pages())
 
     def gather(self) -> None:
-        """Appends the pages to the file unread, since a network disk may be slow to show files."""
+        """Appends the pages unchecked, since a network disk may be slow to show their files."""
         with naming_errors(self.path), self.path.open("ab") as file:
             for page in self._pages():
                 file.write(page.read_bytes())

@@ -50,9 +50,12 @@ def read_table(
     rows = _rows(itertools.chain(top[table.first_row :], lines), name, table, literal, found)
     if literal and reading.input_format is None:
         rows = _refusing_a_spreadsheets_quotes(rows, table)
-    header = next(csv.reader([table.style], delimiter=table.delimiter), None)
+    header = next(csv.reader([table.style], delimiter=table.delimiter, skipinitialspace=True), None)
     for where, row in rows:
-        if row != header:  # which comes again where two files were joined
+        if row == header:  # as where two files were joined. A lone word may be a caption, though
+            kept = "skipped" if table.width > 1 else "read as a prompt"
+            found.doubt(where, f"this line equals the header, and is {kept}")
+        if row != header or table.width == 1:
             _add_row(row, where, table, found)
 
 

@@ -42,8 +42,8 @@ def files_in(root: Path, found: Collector) -> list[Path]:
 def caption_files(files: Sequence[Path], ending: str) -> list[Path]:
     """The files with that ending, less those that are no captions.
 
-    In a folder with images, a caption is named after an image or after another file, such as a
-    video. In any other folder, only a README and its like are left out.
+    If there is an image anywhere among `files`, a caption is named after an image or after another
+    file, such as a video. Otherwise only a README and its like are left out.
     """
     texts = [path for path in files if path.name.lower().endswith(ending.lower())]
     others = set(files).difference(texts)

@@ -277,3 +277,20 @@ def test_what_libraries_write_is_read_back_or_refused(read, seed):
         assert found == [row["caption"] for row in rows], (name, text)
         exact += 1
     assert exact >= 6  # the JSON ones, which nothing makes ambiguous
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ("text\na\ntext\nb\n", ["a", "text", "b"]),
+        ("id, prompt\n1, a\nid, prompt\n2, b\n", ["a", "b"]),
+    ],
+)
+def test_a_header_that_comes_again_is_skipped_unless_it_could_be_a_caption(
+    tmp_path, content, texts
+):
+    from flux2_te.prompts.read import read_prompts
+
+    (tmp_path / "p.csv").write_text(content)
+    with pytest.warns(UserWarning, match="line 3: this line equals the header"):
+        assert [prompt.text for prompt in read_prompts(str(tmp_path / "p.csv"))] == texts
