@@ -16,6 +16,7 @@ from tests import references as ref
 pytestmark = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows, or .ci/wine")
 
 TINY = ("--model", "tiny", "--layers", 1, "--max-length", 48)
+BY_ID = ("--input-format", "json-ids")
 MUSUBI = ("--format", "musubi", "--arch", "dev")
 
 
@@ -57,9 +58,9 @@ def test_drives_backslashes_and_the_home_folder(cli, refused, folder, monkeypatc
 
 
 def test_names_that_are_devices_or_streams(cli, refused):
-    assert cli(*job({"CON": "a", "nul.png": "b"}, "--format", "comfyui")).code == 0
+    assert cli(*job({"CON": "a", "nul.png": "b"}, *BY_ID, "--format", "comfyui")).code == 0
     assert names() == ["CON-.safetensors", "nul-.safetensors"]
-    assert cli(*job({"CON": "a", "ab:c": "b"}, to="ours\\")).code == 0
+    assert cli(*job({"CON": "a", "ab:c": "b"}, *BY_ID, to="ours\\")).code == 0
     assert flux2_te.load("ours")["CON"]["prompt"] == "a"
     assert cli("encode", "aux", *TINY).out == "aux-2.safetensors\n"
     assert "a device" in refused("encode", "a", "-o", "NUL.npy", *TINY)

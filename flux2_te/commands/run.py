@@ -6,7 +6,15 @@ import warnings
 
 from flux2_te.commands.app import app
 from flux2_te.commands.signals import stopping_on_signals
-from flux2_te.errors import HOST_ADVICE, Flux2TEError, Flux2TEWarning, OutOfMemory, log, printable
+from flux2_te.errors import (
+    HOST_ADVICE,
+    Flux2TEError,
+    Flux2TEWarning,
+    OutOfMemory,
+    log,
+    printable,
+    too_long,
+)
 
 
 class _Stderr(logging.Handler):
@@ -37,7 +45,7 @@ def run_command(arguments: list[str] | None) -> None:
             finally:
                 _flush_stdout()
     except (Flux2TEError, OSError) as error:
-        log.error("%s", error)
+        log.error("%s%s", error, too_long(getattr(error, "filename", None)))
         sys.exit(1)
     except MemoryError:
         log.error("%s", OutOfMemory(HOST_ADVICE, "the machine"))
