@@ -117,11 +117,14 @@ def cli(folder, capsys):
 def refused(cli, folder):
     """Runs a command that must fail with one error and write nothing, and gives that error."""
 
+    def files():  # on Windows, letting go of a folder's lock deletes the lock's file
+        return sorted(path for path in folder.rglob("*") if path.suffix != ".lock")
+
     def run(*arguments):
-        before = sorted(folder.rglob("*"))
+        before = files()
         result = cli(*arguments)
         assert (result.code, result.out) == (1, "")
-        assert sorted(folder.rglob("*")) == before
+        assert files() == before
         (_, message) = ("\n" + result.err).split("\nerror: ")
         return message
 

@@ -89,6 +89,7 @@ def test_one_prompt_replaces_no_file_of_a_cache_or_of_another_program(cli, refus
 
 
 def test_a_report_replaces_only_a_report(cli, refused):
+    pytest.importorskip("matplotlib")
     cli("encode", "a fox", "-o", "fox.safetensors", *SHORT)
     shutil.copy("fox.safetensors", "fox.png")
     before = Path("fox.png").read_bytes()
