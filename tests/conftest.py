@@ -26,6 +26,12 @@ def lacking(reason):
     pytest.skip(reason)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, to use the time that Ray's and the service's tests spend waiting."""
+    return min((os.cpu_count() or 1) + 1, 8)
+
+
 def pytest_configure(config):
     if getattr(config.option, "dist", "no") == "load":  # a file's tests share slow fixtures
         config.option.dist, config.option.loadscopereorder = "loadfile", False
