@@ -21,8 +21,6 @@ def test_dev_on_either_side(tmp_path, monkeypatch, backend, side):
         pytest.importorskip("triton", minversion=None if torch.cuda.is_available() else "3.7")
     model = ref.load_model(mistral.save(tmp_path, num_hidden_layers=3))
     file, prompts = tmp_path / "tokenizer.json", mistral.PROMPTS[1::2]
-    if (backend, side) == ("triton", "right") and not torch.cuda.is_available():
-        prompts = prompts[:2]  # each has all its rows, for which the interpreter is slow
     truth = mistral.diffusers_embeds(model, file, prompts, TAPS, LENGTH, side)
     recipe = replace(DEV, layout=padded_right) if side == "right" else DEV
     monkeypatch.setitem(RECIPES, "other", replace(recipe, name="other", taps=TAPS))
