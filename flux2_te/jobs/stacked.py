@@ -52,10 +52,10 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
         if output and not job.overwrite:
             refuse_replacing_others(output, spec, job.prompts, TOOLS)
         sums = [""] * len(texts)
-        input = input_hash(job.prompts, output.parent if output else Path())
+        folder = output.parent if output else Path()
+        input = input_hash(job.prompts, folder)
         contents = Contents(spec, texts, spec.tokenize.count(texts), of_embeddings(sums), input)
         needed = len(next(kind.preamble(contents))) + kind.data_bytes(contents)
-        folder = output.parent if output else Path()
         limit, counts = spec.tokenize.limit, contents.token_counts
         if not Preflight(job, limit, counts, len(texts), {folder: needed}).approve():
             return None

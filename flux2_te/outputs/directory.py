@@ -52,7 +52,8 @@ def read_manifest(path: Path, known: Collection[str]) -> tuple[str, list[Listed]
         if (found := digest.hexdigest()) not in known:
             return found, None
         file.seek(0)
-        return found, [Listed(*map(json.loads(line).get, Listed._fields)) for line in file]
+        rows = map(json.loads, file)
+        return found, [Listed(row["id"], row["prompt"], row["file"], row["tokens"]) for row in rows]
 
 
 def read_record(root: Path) -> Record | None:
