@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from flux2_te.encoder import Embeddings, Encoder
     from flux2_te.errors import Flux2TEError, Flux2TEWarning
     from flux2_te.hosts.ray_data import BatchEncoder
+    from flux2_te.hosts.transformers.text_encoder import TextEncoder
     from flux2_te.outputs.dataset import load
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Encoder",
     "Flux2TEError",
     "Flux2TEWarning",
+    "TextEncoder",
     "__version__",
     "load",
 ]
@@ -29,6 +31,7 @@ _MODULES = {
     "Encoder": "encoder",
     "Flux2TEError": "errors",
     "Flux2TEWarning": "errors",
+    "TextEncoder": "hosts.transformers.text_encoder",
     "kernels": "kernels",
     "load": "outputs.dataset",
 }

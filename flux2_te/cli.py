@@ -8,7 +8,7 @@ from contextlib import suppress
 
 
 def main(arguments: list[str] | None = None) -> None:
-    from flux2_te.commands.run import run_command
+    from flux2_te.commands.main import run_command
 
     run_command(arguments)
 

@@ -143,5 +143,5 @@ def computed(monkeypatch):
     from flux2_te.runtime.engine import Engine
 
     run, seen = Engine.run, []
-    monkeypatch.setattr(Engine, "run", lambda engine, ids: seen.extend(ids) or run(engine, ids))
+    monkeypatch.setattr(Engine, "run", lambda e, ids, *rest: seen.extend(ids) or run(e, ids, *rest))
     return seen

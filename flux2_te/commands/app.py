@@ -8,7 +8,9 @@ from flux2_te.commands.bench import bench
 from flux2_te.commands.encode import encode
 from flux2_te.commands.help import GroupedHelp, examples
 from flux2_te.commands.inspect import inspect
+from flux2_te.commands.install_ai_toolkit import install_ai_toolkit
 from flux2_te.commands.install_comfyui import install_comfyui
+from flux2_te.commands.run import run
 from flux2_te.commands.serve import serve
 from flux2_te.commands.verify import verify
 from flux2_te.version import VERSION
@@ -20,6 +22,15 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 _COMMANDS: list[tuple[Any, str, str]] = [  # each with its line in the list, and its examples
+    (
+        run,
+        "Run a trainer or a script, with us as its text encoder.",
+        examples(
+            "run --gpu-memory none run.py config/my_lora.yaml",
+            "run simpletuner train",
+            "run accelerate launch train.py --rank 16",
+        ),
+    ),
     (
         encode,
         "Turn prompts into embeddings, in files or a trainer's cache.",
@@ -34,9 +45,17 @@ _COMMANDS: list[tuple[Any, str, str]] = [  # each with its line in the list, and
     (verify, "Compare our embeddings with transformers'.", examples("verify --precision fp8")),
     (bench, "Time the kernels and whole prompts.", examples("bench --peers --plot speed.png")),
     (install_comfyui, "Add our node to ComfyUI.", examples("install-comfyui ~/ComfyUI")),
+    (
+        install_ai_toolkit,
+        "Be the text encoder of the jobs that ai-toolkit's page starts.",
+        examples("install-ai-toolkit ~/ai-toolkit --gpu-memory none"),
+    ),
 ]
 for command, summary, epilog in _COMMANDS:
-    app.command(cls=GroupedHelp, short_help=summary, epilog=epilog)(command)
+    settings = {"allow_interspersed_args": command is not run}  # a script's flags are its own
+    app.command(cls=GroupedHelp, short_help=summary, epilog=epilog, context_settings=settings)(
+        command
+    )
 
 
 def _print_version(asked: bool) -> None:

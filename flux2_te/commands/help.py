@@ -10,8 +10,8 @@ _GROUPS = {  # a flag that is in none of them is listed last
     "caption_ext",
     "Output": "output format arch dtype as_json json_path plot dry_run overwrite prune check",
     "Model": "model shape tokenizer recipe layers max_length pad_side",
-    "Speed and memory": "device precision max_memory batch_size backend workers ray_address "
-    "idle_unload",
+    "Speed and memory": "device precision gpu_memory max_memory batch_size backend workers "
+    "ray_address idle_unload",
     "Access": "host port no_key allow_host",
 }
 

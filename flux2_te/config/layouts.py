@@ -13,9 +13,11 @@ class Layout(NamedTuple):
 
     tokens: int
     lands: Sequence[int]  # for each row of the result, the computed row that fills it
-    pads: int = 0  # rows of the pad token; they are no keys
+    pads: int = 0  # rows that are no keys; they hold the pad token, unless the ids go on
     pad_position: int = 0  # of the first; the others count on
     pad_keys: int = 0  # how many of the tokens they see
+    # Each computed row's position, where they follow neither rule. Such a prompt runs alone.
+    positions: Sequence[int] = ()
 
 
 def padded_right(tokens: int, length: int) -> Layout:

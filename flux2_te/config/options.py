@@ -151,3 +151,16 @@ def is_url(model: str) -> bool:
 
 def user_path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for an unknown user)
+
+
+def parse_held(size: str | int, name: str) -> int | None:
+    """Returns the `max_memory` for what may stay on a GPU: "none", "all" or a size."""
+    word = str(size).strip().lower()
+    if word in ("none", "0", "", "all"):
+        return None if word == "all" else LEAST_MEMORY
+    try:
+        return parse_size(word)
+    except Flux2TEError:
+        raise Flux2TEError(
+            f"{name} is none, all or a size with its unit, such as 4GiB, not {word!r}"
+        ) from None

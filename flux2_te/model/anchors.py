@@ -17,6 +17,8 @@ from flux2_te.model.weights import Anchor, Layer
 
 # The anchors are the mean of the pad rows at these positions, after this caption.
 CAPTION = "A photo of a dog that runs across a green field in the morning."
+# Qwen's ids for it, which serve where a host keeps the tokenizer. Other words would do as well.
+CAPTION_IDS = (32, 6548, 315, 264, 5562, 429, 8473, 3941, 264, 6176, 2070, 304, 279, 6556, 13)
 PAD_POSITIONS = (96, 160, 256, 416)
 
 

@@ -31,7 +31,7 @@ class Span(NamedTuple):
 def lay_out(layouts: Sequence[Layout], shared: Iterable[int], stride: int = 0) -> list[Span]:
     """Returns each prompt's span. With a stride, each starts that many rows after the last."""
     spans, start = [], 0
-    for (tokens, _, pads, position, seen), common in zip(layouts, shared, strict=True):
+    for (tokens, _, pads, position, seen, _), common in zip(layouts, shared, strict=True):
         keys, unseen = tokens - common, tokens - seen if pads else 0
         spans.append(Span(start, keys + pads, keys, common, tokens - position, unseen))
         start += stride or keys + pads

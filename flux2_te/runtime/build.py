@@ -71,6 +71,9 @@ def _checked_engine(engine: Engine) -> Engine:
 def build_engine(spec: Spec, prompt_count: int | None, kept: HostCache) -> Engine:
     machine, engine, again = probe(spec.options.device), None, bool(kept.known)
     head_start.end()
+    if machine.gpu and kept.resident:  # the plan is for all layers, so their room is its own
+        free = machine.gpu.free_bytes + sum(layer.storage.nbytes for layer in kept.resident)
+        machine = replace(machine, gpu=replace(machine.gpu, free_bytes=free))
     try:
         engine = _checked_engine(_follow(spec, spec.plan(machine, prompt_count), kept))
     except TritonFailed as cause:

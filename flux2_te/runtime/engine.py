@@ -10,6 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from flux2_te.config.layouts import Layout
 from flux2_te.model.anchors import CAPTION, PAD_POSITIONS, blank_anchors
 from flux2_te.model.forward import Ops, forward
 from flux2_te.model.known_rows import Known, computing
@@ -43,7 +44,8 @@ class Engine:
         self.graphs = Graphs(self.device, rows) if plan.graphs else None
         self._embedder = Embedder(weights.embedding, spec, plan)
         self._prefix = tuple(spec.tokenize.prefix)
-        kept = weights.kept.known.get(self._prefix)
+        self._known_key = self._prefix, spec.tokenize.pad_id, spec.taps, plan.dtype
+        kept = weights.kept.known.get(self._known_key)
         self._known, self._knows = kept.to(self.device) if kept else self._unknown(), bool(kept)
         self._lock = threading.Lock()
         self._cuda = self.device.type == "cuda"
@@ -79,7 +81,8 @@ class Engine:
             ids += pad * len(PAD_POSITIONS)
         vectors = self._embedder.look_up(pad + ids)
         yield from computing(self._known, vectors, layers, rotaries, gain, spec.taps, spec.config)
-        self.weights.kept.known[self._prefix], self._knows = self._known.to("cpu"), True
+        self.weights.kept.remember(self._known_key, self._known.to("cpu"))
+        self._knows = True
 
     def layers(self) -> Iterator[Layer]:
         """Yields the layers as the ops take them, with their prefix and anchors."""
@@ -95,16 +98,19 @@ class Engine:
             engine.learn_early()
         return engine
 
-    def run(self, prompts: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
+    def run(
+        self, prompts: Sequence[Sequence[int]], layouts: Sequence[Layout] = ()
+    ) -> tuple[Tensor, ...]:
         """Embeddings [prompts, rows, width], and peaks, as `Backend.land` gives them.
 
         It takes up to the plan's batch size, and on a GPU returns before they are computed.
+        Without `layouts`, the prompts are laid out as the recipe says.
         """
         with self._lock:
             if self._cuda and (stream := torch.cuda.current_stream(self.device)) != self._stream:
                 self._move_to(stream)
-            batch = self._embedder.pack(prompts)
-            if self.graphs is not None:
+            batch = self._embedder.pack(prompts, layouts)
+            if self.graphs is not None and not batch.layouts[0].positions:
                 rows = self.graphs.run(self._compute, batch, may_capture=self._knows)
             else:
                 rows = self._compute(batch, self.send(batch.packed))
@@ -124,6 +130,8 @@ class Engine:
         """The known rows' results, and then the batch's."""
         taps, gain = self.spec.taps, self.weights.final_gain
         known, rotaries, lead = self._known, self.rotaries, len(self._known.results)
+        if positions := batch.layouts[0].positions:  # a table of its own, with a line for each row
+            rotaries = layer_tables(self.spec.config, positions, self.device)
         x, rows = self._embedder.unpack(batch, packed)
         out = known.results.new_empty(lead + len(x), len(taps), x.shape[1])
         layers = self.layers() if self._knows else self._learning(self.weights.layers)

@@ -81,24 +81,31 @@ class Embedder:
     def _placed(self, ids: Sequence[int]) -> "array[int]":
         return array("i", list(map(self._places.__getitem__, ids)) if self._table else ids)
 
+    def _stride_of(self, layouts: Sequence[Layout]) -> int:
+        """Returns the rows of each prompt if all are padded to one round length, and else 0."""
+        length, *others = {layout.tokens + layout.pads for layout in layouts}
+        return 0 if others or length % _SHORT else length
+
     def _bounds(self, spans: list[Span]) -> tuple[int, int]:
         """Returns the batch's rows and its longest span's, rounded so that shapes come again."""
-        if self._stride:
-            return self._stride * len(spans), self._stride
         rows, longest = spans[-1].start + spans[-1].rows, max(span.rows for span in spans)
         rows = rounded_rows(rows) if self._cuda else rows  # with no graph too: same bits
         bounds = (n for n in (_SHORT, self._usual) if longest <= n <= self._usual)
         return rows, min(rows, next(bounds, 0) or rounded_rows(longest))
 
-    def pack(self, prompts: Sequence[Sequence[int]]) -> Batch:
+    def pack(self, prompts: Sequence[Sequence[int]], given: Sequence[Layout] = ()) -> Batch:
+        """Lays the prompts out as `given`, or else as the recipe does."""
         if self._table:
             self._send_vectors(self._table, {self._pad_id}.union(*prompts))
-        layouts = [self._layout(len(ids)) for ids in prompts]
-        spans = lay_out(layouts, (_in_common(self._prefix, ids) for ids in prompts), self._stride)
-        rows, longest = self._bounds(spans)
+        layouts = list(given) or [self._layout(len(ids)) for ids in prompts]
+        stride = self._stride_of(given) if given else self._stride
+        keys = (ids[: layout.tokens] for ids, layout in zip(prompts, layouts, strict=True))
+        spans = lay_out(layouts, (_in_common(self._prefix, ids) for ids in keys), stride)
+        rows, longest = (stride * len(spans), stride) if stride else self._bounds(spans)
         places = self._placed([self._pad_id]) * rows
         for span, ids in zip(spans, prompts, strict=True):
-            places[span.start : span.start + span.keys] = self._placed(ids[span.shared :])
+            own = self._placed(ids[span.shared :])
+            places[span.start : span.start + len(own)] = own
         packed = torch.frombuffer(describe(spans, rows) + places, dtype=torch.int32)
         return Batch(spans, layouts, rows, longest, packed)
 

@@ -42,7 +42,8 @@ def _batches(
         count = _fitting(batch, size * usual)
         batch, put_off = batch[:count], batch[count:]
         try:
-            results = engine.run([prompt.ids for prompt in batch])
+            layouts = [prompt.layout for prompt in batch if prompt.layout]
+            results = engine.run([prompt.ids for prompt in batch], layouts)
         except (RuntimeError, MemoryError) as error:
             if (short := _shortage(error, "Free the card, or use --device cpu")) is None:
                 raise
@@ -56,15 +57,14 @@ def _batches(
         log.warning("%s ran out of memory; going on in batches of %d", short.holder, size)
 
 
-def _check(engine: Engine, prompt: Tokens, peak: float) -> None:
+def _check(spec: Spec, prompt: Tokens, peak: float) -> None:
     if peak < torch.inf:
         return
-    fault = (
-        f"is not finite: the weights of {engine.spec.checkpoint.name} may hold NaN or be damaged"
-    )
-    if peak == torch.inf and engine.plan.dtype == "fp16":
+    fault = f"is not finite: the weights of {spec.checkpoint.name} may hold NaN or be damaged"
+    if peak == torch.inf and spec.options.dtype == "fp16":
         fault = "overflows fp16; use --dtype bf16 or fp32"
-    raise Flux2TEError(f"the embedding of {quote(prompt.text)} {fault}")
+    which = "a prompt" if prompt.layout else quote(prompt.text)  # a host gives only ids
+    raise Flux2TEError(f"the embedding of {which} {fault}")
 
 
 def on_host(engine: Engine, prompts: Iterable[Tokens]) -> Iterator[list[Fetch]]:
@@ -72,7 +72,7 @@ def on_host(engine: Engine, prompts: Iterable[Tokens]) -> Iterator[list[Fetch]]:
 
     def fetch(filled: Callable[[], None], prompt: Tokens, rows: Any, peak: Any) -> memoryview:
         filled()
-        _check(engine, prompt, peak.item())
+        _check(engine.spec, prompt, peak.item())
         return rows[: len(engine.spec.layout(prompt.uncut).lands)].reshape(-1).data
 
     for batch, (embeds, peaks) in _batches(engine, prompts):
@@ -117,8 +117,23 @@ def on_device(engine: Engine, texts: Sequence[str]) -> tuple[list[int], list[Ten
             raise OutOfMemory(advice, short.holder) from None
         raise
     for prompt, peak in zip(prompts.values(), peaks.tolist(), strict=True):  # the one wait
-        _check(engine, prompt, peak)
+        _check(engine.spec, prompt, peak)
     return counts, [embeds, *described]
+
+
+def laid_out(engine: Engine, prompts: Sequence[Tokens]) -> tuple[Tensor, Callable[[], None]]:
+    """Runs prompts whose layouts have one length. Returns their rows, and the check of those.
+
+    The check waits for the device, so the caller can do other work first.
+    """
+    spec, batches = engine.spec, [results for _, results in _batches(engine, prompts)]
+    embeds, peaks = map(torch.cat, zip(*batches, strict=True)) if batches[1:] else batches[0]
+
+    def check() -> None:
+        for prompt, peak in zip(prompts, peaks.tolist(), strict=True):
+            _check(spec, prompt, peak)
+
+    return embeds, check
 
 
 def from_service(

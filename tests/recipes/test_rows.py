@@ -60,7 +60,7 @@ def test_on_the_kernels(made, recipe):
 
 def test_long_prompts_go_in_smaller_batches_and_are_not_cut(made, monkeypatch):
     case, run, batches = made("flux3"), Engine.run, []
-    monkeypatch.setattr(Engine, "run", lambda e, ids: batches.append(len(ids)) or run(e, ids))
+    monkeypatch.setattr(Engine, "run", lambda e, ids, _: batches.append(len(ids)) or run(e, ids))
     encoder = Encoder.load(case.folder, precision="fp32", batch_size=3)
     prompts = ["a", "b", "x" * 600, "c", "d", "e", "f"]
     assert_equals_diffusers(encoder, "flux3", case.pipe, prompts, 8192)

@@ -27,7 +27,7 @@ def test_attention_takes_rows_in_pieces_and_gives_the_same(monkeypatch):
 def test_a_failed_allocation_halves_the_batch_and_then_is_a_clear_error(monkeypatch, caplog):
     encoder, run, most = Encoder.load("tiny", max_length=40, **CPU), Engine.run, [1]
 
-    def limited(engine, ids):
+    def limited(engine, ids, _):
         return run(engine, ids) if len(ids) <= most[0] else torch.empty(2**60, dtype=torch.uint8)
 
     monkeypatch.setattr(Engine, "run", limited)

@@ -59,7 +59,7 @@ def room(monkeypatch):
     def limit(most):
         run, sizes = Engine.run, []
 
-        def cramped(engine, prompts):
+        def cramped(engine, prompts, _):
             sizes.append(len(prompts))
             if len(prompts) > most:
                 raise torch.OutOfMemoryError
@@ -91,7 +91,7 @@ def test_one_prompt_that_does_not_fit_is_an_error(way, cli, room):
 def test_nan_in_a_late_batch_names_its_prompt(way, cli, monkeypatch):
     run = Engine.run
 
-    def spoilt(engine, prompts):
+    def spoilt(engine, prompts, _):
         embeds, peaks = run(engine, prompts)
         return embeds, peaks.where(peaks.new_tensor(list(map(len, prompts))) != 39, torch.nan)
 

@@ -159,7 +159,7 @@ def test_waiting_prompts_share_batches_up_to_the_queues_limit(encoder, monkeypat
     engine, sizes, entered, go = encoder._engine, [], threading.Event(), threading.Event()
     run = engine.run
 
-    def held(prompts):
+    def held(prompts, _):
         sizes.append(len(prompts))
         entered.set()
         go.wait()

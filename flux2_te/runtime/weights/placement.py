@@ -24,14 +24,20 @@ from flux2_te.runtime.weights.streaming import Pinned, StreamedLayers
 from flux2_te.spec import Spec
 
 Reads = list[Callable[[], object]]
+_MOST_KNOWN = 64  # a host's prompts may each begin with another token
 
 
 @dataclass
 class HostCache:
-    """What the host can keep for a later engine of the same weights, precision and type."""
+    """What the host can keep for a later engine of the same weights and precision."""
 
     pinned: dict[bool, Pinned] = field(default_factory=dict)  # by whether layers are packed
-    known: dict[tuple[int, ...], Known] = field(default_factory=dict)  # by the prefix's ids
+    known: dict[object, Known] = field(default_factory=dict)  # by all that decides them
+    # The device's own layers, from an engine that gives way to one with deeper taps.
+    resident: list[Layer] = field(default_factory=list)
+
+    def remember(self, key: object, known: Known) -> None:
+        self.known = dict([*self.known.items(), (key, known)][-_MOST_KNOWN:])
 
 
 @dataclass(frozen=True)
@@ -74,9 +80,11 @@ def _layers(
     device = torch.device(plan.device)
     blank = partial(blank_layer, config, plan.precision, device)
     if not (plan.streamed_layers or plan.packed):
-        layers = [blank() for _ in range(count)]
-        reads: Reads = [partial(fill_layer, layer, sources, n) for n, layer in enumerate(layers)]
+        layers, loaded, kept.resident = kept.resident, len(kept.resident), []
+        layers += [blank() for _ in range(loaded, count)]
+        reads: Reads = [partial(fill_layer, layers[n], sources, n) for n in range(loaded, count)]
         return layers, layers[0] if layers else blank(), reads
+    kept.resident = []
     example = blank()
     if device.type != "cuda":
         direct = plan.backend == "torch" and device.type == "cpu"

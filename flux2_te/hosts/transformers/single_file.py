@@ -1,0 +1,70 @@
+"""transformers' config and model for a weight file that transformers cannot read itself."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from flux2_te.checkpoint.base import Checkpoint
+from flux2_te.checkpoint.config_json import ACTIVATION_NAMES
+from flux2_te.checkpoint.tensor_names import FINAL_NORM
+from flux2_te.checkpoint.tensors import Stored
+from flux2_te.config.shapes import Config
+from flux2_te.errors import Flux2TEError
+
+_TEXT_MODELS = {
+    "qwen3": "Qwen3Model",
+    "qwen3_vl": "Qwen3VLTextModel",
+    "mistral": "MistralModel",
+    "llama": "LlamaModel",
+}
+
+
+def text_model_class(config: Config) -> Any:
+    """Returns the class with no output head and no vision tower, which such files may lack."""
+    return getattr(transformers, _TEXT_MODELS[config.family])
+
+
+def config_for(config: Config) -> Any:
+    if config.named_thetas or config.windows:
+        raise Flux2TEError("a model with several kinds of layer must be loaded from its folder")
+    rope: dict[str, Any] = {"rope_type": "default"}
+    if config.family == "qwen3_vl":  # for text, any split among the three axes gives the same
+        rope["mrope_section"] = [config.head_size // 2, 0, 0]
+    if transformers.__version__.startswith("4."):
+        rotary = {"rope_theta": config.theta, "rope_scaling": rope}
+    else:
+        rotary = {"rope_parameters": rope | {"rope_theta": config.theta}}
+    return text_model_class(config).config_class(
+        vocab_size=config.vocabulary,
+        hidden_size=config.hidden,
+        intermediate_size=config.mlp_width,
+        num_hidden_layers=config.whole_depth,  # so that indices from the end keep their meaning
+        num_attention_heads=config.heads,
+        num_key_value_heads=config.kv_heads,
+        head_dim=config.head_size,
+        rms_norm_eps=config.eps,
+        hidden_act=next(k for k, ours in ACTIVATION_NAMES.items() if ours == config.activation),
+        attention_bias=config.attention_bias,
+        mlp_bias=config.mlp_bias,
+        sliding_window=None,
+        dtype="bfloat16",
+        **rotary,
+    )
+
+
+def filled_model(
+    model_class: Any, config: Any, checkpoint: Checkpoint, tensors: Mapping[str, Stored]
+) -> nn.Module:
+    """Returns transformers' model, with the file's weights decoded into it."""
+    if FINAL_NORM not in tensors:
+        raise Flux2TEError(f"{checkpoint.name} is pruned, so transformers cannot run it")
+    with torch.device("meta"):
+        model = model_class(config).to(config.dtype)
+    model.to_empty(device="cpu")
+    model.rotary_emb = type(model.rotary_emb)(config)
+    for name, parameter in model.named_parameters():
+        tensors[name].read_into(parameter.data)
+    return model.eval()

@@ -1,0 +1,1 @@
+"""The folder that `flux2-te run` puts on PYTHONPATH."""

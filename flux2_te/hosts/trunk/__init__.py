@@ -1,0 +1,1 @@
+"""The trunk alone, for a host that brings its own tokenizer, template and padding."""

@@ -1,0 +1,117 @@
+"""The engines behind a host's calls. They are built when needed, and as deep as needed."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+from flux2_te.checkpoint.base import Checkpoint
+from flux2_te.checkpoint.tensor_names import needed_shapes
+from flux2_te.checkpoint.tensors import Stored
+from flux2_te.config.options import LEAST_MEMORY, Options
+from flux2_te.config.recipes import Z_IMAGE
+from flux2_te.errors import NoRoom, log
+from flux2_te.model.anchors import CAPTION_IDS
+from flux2_te.runtime.engine import Engine
+from flux2_te.runtime.release import release_memory
+from flux2_te.runtime.start import start
+from flux2_te.runtime.weights.placement import HostCache
+from flux2_te.spec import Spec
+from flux2_te.tokenizer.tokens import PromptTokenizer
+
+Result = TypeVar("Result")
+_NO_TEMPLATE = replace(Z_IMAGE, name="host", before="", after="", final_norm=False)
+
+
+class Frame(NamedTuple):
+    """What an engine fixes about its prompts, as a template would."""
+
+    first_id: int  # every row attends to it, so its own row is computed in fp32
+    pad_id: int
+    limit: int  # the most rows
+
+
+class _HostTokenizer(PromptTokenizer):
+    """What an engine needs to know of a tokenizer that the host keeps to itself."""
+
+    def __init__(self, frame: Frame, vocabulary: int) -> None:
+        self.prefix, self.pad_id, self.limit = [frame.first_id], frame.pad_id, frame.limit
+        self._vocabulary = vocabulary
+
+    def after_prefix(self, prompt: str) -> list[int]:
+        return [id % self._vocabulary for id in CAPTION_IDS]
+
+
+class Engines:
+    """Runs work on an engine for given options, taps and frame. It serves one thread at a time."""
+
+    def __init__(self, checkpoint: Checkpoint, tensors: Mapping[str, Stored]) -> None:
+        self._checkpoint, self._tensors = checkpoint, tensors
+        self._options, self._taps = Options(), tuple[int, ...]()
+        self._kept, self._backend = HostCache(), "auto"
+        self._loaded: dict[Frame, Engine] = {}  # the first, and the latest variant of it
+
+    def _spec(self, options: Options, frame: Frame) -> Spec:
+        config = self._checkpoint.config
+        names = needed_shapes(config, max(self._taps), has_norm=False)
+        return Spec(
+            replace(options, max_length=frame.limit, backend=self._backend),
+            self._checkpoint,
+            replace(_NO_TEMPLATE, taps=self._taps),
+            _HostTokenizer(frame, config.vocabulary),
+            {name: self._tensors[name] for name in names},
+        )
+
+    def prepare(self, options: Options, taps: tuple[int, ...]) -> None:
+        """Sets the options and taps of later runs. New taps keep the layers that are loaded."""
+        if options != self._options:
+            self.leave_device()
+            if (options.device, options.precision) != (
+                self._options.device,
+                self._options.precision,
+            ):
+                self._kept, self._backend = HostCache(), options.backend
+        elif taps != self._taps and self._loaded:
+            layers = next(iter(self._loaded.values())).weights.layers
+            self._kept.resident = layers if isinstance(layers, list) else []
+            self._loaded.clear()
+        self._options, self._taps = options, taps
+
+    def _engine(self, frame: Frame) -> Engine:
+        if frame in self._loaded:
+            return self._loaded[frame]
+        spec = self._spec(self._options, frame)
+        if self._loaded:
+            first_frame, first = next(iter(self._loaded.items()))
+            self._loaded = {first_frame: first, frame: first.variant(spec)}
+            return self._loaded[frame]
+        engine = start(spec, kept=self._kept)
+        if engine.plan.fallback:  # so that a broken Triton is tried and reported once
+            self._backend = "torch"
+        if self._options.max_memory != LEAST_MEMORY:
+            self._loaded[frame] = engine
+        return engine
+
+    def run(self, frame: Frame, work: Callable[[Engine], Result]) -> Result:
+        """Returns `work(engine)`. The CPU stands in for a card that is full."""
+        try:
+            return work(self._engine(frame))
+        except NoRoom as error:
+            if self._options.device == "cpu":
+                raise
+            log.warning("%s. This prompt is encoded on the CPU, which is slow", str(error))
+        self.leave_device()
+        on_cpu = self._spec(replace(self._options, device="cpu", precision="auto"), frame)
+        return work(start(on_cpu.using(backend="torch")))
+
+    def leave_device(self) -> None:
+        """Gives back the device's memory. What main memory holds for streaming stays."""
+        if self._loaded or self._kept.resident:
+            self._loaded, self._kept.resident = {}, []
+            release_memory()
+
+    def unload(self) -> None:
+        """Gives back main memory too."""
+        was_used = bool(self._kept.known)
+        self._loaded, self._kept = {}, HostCache()
+        if was_used:
+            release_memory()

@@ -1,0 +1,101 @@
+"""Hidden states for a host's ids, masks and positions. `TextEncoder` and the node both end here."""
+
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from flux2_te.checkpoint.base import Checkpoint
+from flux2_te.checkpoint.tensors import Stored
+from flux2_te.config.options import Options
+from flux2_te.config.recipes import MAX_LENGTH
+from flux2_te.hosts.trunk.engines import Engines, Frame
+from flux2_te.hosts.trunk.pieces import Piece, Prompt, pieces_of
+from flux2_te.hosts.trunk.remembered import MOST_BYTES, Remembered
+from flux2_te.runtime.loop import laid_out
+from flux2_te.tokenizer.tokens import Tokens
+
+
+def _frame(piece: Piece, length: int, precision: str) -> Frame:
+    pad_id = piece.blind_id
+    if pad_id is None:  # then only FP8's anchors depend on it
+        pad_id = piece.tokens.ids[-1] if precision == "fp8" and _has_pads(piece.tokens) else 0
+    return Frame(piece.tokens.ids[0], pad_id, max(MAX_LENGTH, 1 << (length - 1).bit_length()))
+
+
+def _has_pads(tokens: Tokens) -> bool:
+    return bool(tokens.layout and tokens.layout.pads)
+
+
+class Trunk:
+    """A checkpoint's layers. It learns which hidden states its host reads, and runs no deeper."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, tensors: Mapping[str, Stored], remembers: int = MOST_BYTES
+    ) -> None:
+        self.taps: tuple[int, ...] = ()  # all that have been asked for
+        self._engines, self._remembered = Engines(checkpoint, tensors), Remembered(remembers)
+        self._lock, self._settled = threading.Lock(), tuple[object, ...]()
+
+    def states(
+        self, prompts: Sequence[Prompt], taps: Collection[int], options: Options
+    ) -> dict[int, Tensor]:
+        """Returns [prompts, rows, hidden] for these taps and for earlier ones, with no final norm.
+
+        The prompts have one length. The tensors are views of a new one, on the options' device.
+        """
+        with self._lock, torch.no_grad():
+            self.taps = tuple(sorted({*self.taps, *taps}))
+            if (settled := (self.taps, options.precision, options.dtype)) != self._settled:
+                self._remembered.clear()
+                self._settled = settled
+            keys = [prompt.key() for prompt in prompts]
+            found = {key: rows for key in keys if (rows := self._remembered.get(key)) is not None}
+            new = {key: one for key, one in zip(keys, prompts, strict=True) if key not in found}
+            if new:
+                self._engines.prepare(options, self.taps)
+                found |= zip(new, self._compute_and_remember(new, options), strict=True)
+            joined = torch.stack([found[key].to(options.device) for key in keys])
+            return dict(zip(self.taps, joined.chunk(len(self.taps), -1), strict=True))
+
+    def _compute_and_remember(self, prompts: dict[bytes, Prompt], options: Options) -> list[Tensor]:
+        results, checks = self._launch(list(prompts.values()), options)
+        # New memory is slow to touch, so that is done while the device works.
+        copies = [torch.zeros_like(rows, device="cpu") for rows in results]
+        for check in checks:
+            check()
+        for key, copy, rows in zip(prompts, copies, results, strict=True):
+            self._remembered.keep(key, copy.copy_(rows))
+        return results
+
+    def _launch(
+        self, prompts: Sequence[Prompt], options: Options
+    ) -> tuple[list[Tensor], list[Callable[[], None]]]:
+        """Starts computing. Returns each prompt's rows, and the checks that they are finite."""
+        runs: dict[tuple[Frame, int], list[tuple[int, Tokens]]] = {}
+        for number, prompt in enumerate(prompts):
+            for piece in pieces_of(prompt):
+                is_alone = piece.tokens.layout and piece.tokens.layout.positions
+                frame = _frame(piece, len(prompt.ids), options.precision)
+                run = runs.setdefault((frame, len(runs) if is_alone else -1), [])
+                run.append((number, piece.tokens))
+        results: dict[int, Tensor] = {}
+        checks = []
+        for (frame, _), run in runs.items():
+            numbers, pieces = zip(*run, strict=True)
+            embeds, check = self._engines.run(frame, partial(laid_out, prompts=pieces))
+            checks.append(check)
+            for number, rows in zip(numbers, embeds.to(options.device), strict=True):
+                results[number] = results[number] + rows if number in results else rows
+        return [results[number] for number in range(len(prompts))], checks
+
+    def leave_device(self) -> None:
+        with self._lock:
+            self._engines.leave_device()
+
+    def unload(self) -> None:
+        with self._lock:
+            self._remembered.clear()
+            self._engines.unload()

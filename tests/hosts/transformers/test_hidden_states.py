@@ -1,0 +1,262 @@
+"""The stand-in's values, against the model that it stands in for."""
+
+import pickle
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from flux2_te import Flux2TEError, TextEncoder
+from flux2_te.hosts.trunk import engines
+from flux2_te.hosts.trunk.remembered import Remembered
+from flux2_te.runtime.weights import placement
+from flux2_te.verify.accuracy import group_errors
+from tests import references as ref
+from tests.hosts.transformers.conftest import DEPTH, assert_rows_agree, batch
+from tests.runtime import pretend
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+MASKS = {
+    "right": [[1] * 9 + [0] * 5, [1] * 14],
+    "left": [[0] * 5 + [1] * 9, [0] * 13 + [1]],
+    "middle": [[1] * 4 + [0] * 7 + [1] * 3, [1] * 10 + [0] + [1] * 3],
+    "everywhere": [[0, 0, 1, 1, 0, 1, 0, 0, 1, 1, 1, 0, 0, 0], [0] * 14],
+}
+POSITIONS = {
+    "unsaid": lambda mask: None,
+    "counted": lambda mask: (mask.cumsum(1) - 1).clamp(min=0),
+    "pads at one": lambda mask: (mask.cumsum(1) - 1).masked_fill(mask == 0, 1),
+    "scattered": lambda mask: torch.randint(600, mask.shape),
+}
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="module", params=["qwen3", "qwen3_vl", "mistral3"])
+def family(request, small, tmp_path_factory):
+    folder, theirs = small, transformers.Qwen3Model
+    if request.param == "qwen3_vl":
+        from tests.recipes.models import random_vl
+
+        model = random_vl(num_hidden_layers=DEPTH)
+    elif request.param == "mistral3":
+        text = ref.random_model("mistral", torch.float32, num_hidden_layers=DEPTH)
+        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+        vision |= {"num_attention_heads": 2, "model_type": "pixtral"}
+        config = transformers.Mistral3Config(vision_config=vision, text_config=text.config)
+        model = transformers.Mistral3ForConditionalGeneration(config)
+        model.model.language_model = text.model
+    if request.param != "qwen3":
+        model.save_pretrained(folder := tmp_path_factory.mktemp(request.param))
+        theirs = type(model)
+    return TextEncoder.from_pretrained(folder).to(DEVICE), theirs.from_pretrained(folder).to(DEVICE)
+
+
+def compare(ours, theirs, **arguments):
+    arguments = {k: v if v is None else v.to(DEVICE) for k, v in arguments.items()}
+    a, b = (model(**arguments, output_hidden_states=True).hidden_states for model in (ours, theirs))
+    assert len(a) == len(b) == DEPTH + 1
+    for k in range(-1, DEPTH + 1):
+        assert_rows_agree(a[k], b[k])
+    assert isinstance(ours, TextEncoder)
+
+
+@pytest.mark.parametrize("positions", POSITIONS)
+@pytest.mark.parametrize("padding", MASKS)
+def test_every_state_agrees_for_any_padding_and_positions(family, padding, positions):
+    torch.manual_seed(0)
+    mask = torch.tensor(MASKS[padding])
+    ids = torch.randint(12, 272, mask.shape).masked_fill(mask == 0, 2)
+    compare(*family, input_ids=ids, attention_mask=mask, position_ids=POSITIONS[positions](mask))
+
+
+@pytest.mark.parametrize("kind", [torch.bool, torch.float32, torch.bfloat16, torch.int32, None])
+def test_masks_of_each_type(family, kind):
+    ids, mask, _ = batch().values()
+    compare(*family, input_ids=ids + 9 * (ids < 12), attention_mask=kind and mask.to(kind))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_masks_over_random_tokens(pair, seed):
+    torch.manual_seed(seed)
+    shape = 1 + seed % 3, int(torch.randint(1, 24, ()))
+    ids, mask = torch.randint(4, shape) + 20, (torch.rand(shape) < seed / 11).long()
+    positions = list(POSITIONS.values())[seed % 4](mask)
+    models = (model.to(DEVICE) for model in pair)
+    compare(*models, input_ids=ids, attention_mask=mask, position_ids=positions)
+
+
+def test_a_prompt_longer_than_the_first_engines(pair):
+    models = [model.to(DEVICE) for model in pair]
+    for rows in (256, 700, 30):
+        ids, mask, _ = batch(rows=rows).values()
+        compare(*models, input_ids=ids, attention_mask=mask)
+
+
+@pytest.mark.parametrize("padding", MASKS)
+def test_the_kernels_take_every_layout(small, padding, monkeypatch):
+    if DEVICE == "cpu":
+        start = engines.start
+        on_triton = lambda spec, **more: start(spec.using(backend="triton"), **more)  # noqa: E731
+        monkeypatch.setattr(engines, "start", on_triton)
+    ours, theirs = TextEncoder.from_pretrained(small).to(DEVICE), ref.load_model(small).to(DEVICE)
+    mask = torch.tensor(MASKS[padding][:1], device=DEVICE)
+    ids = (torch.arange(14, device=DEVICE) + 20) * mask
+    a, b = (model(ids, mask, output_hidden_states=True) for model in (ours, theirs))
+    assert_rows_agree(a.hidden_states[1], b.hidden_states[1])
+    (engine,) = ours._stand_in.source.trunk._engines._loaded.values()
+    assert engine.plan.backend == "triton"
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_on_trained_weights_the_error_is_within_the_peers(smollm2, precision, side):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2, padding_side=side)
+    texts = ["<|im_start|>user\nA lighthouse on a cliff at dusk, oil painting", "Two red foxes"]
+    how = {"padding": "max_length", "max_length": 48, "return_tensors": "pt"}
+    given = {**tokenizer(texts, **how).to(DEVICE), "output_hidden_states": True}
+    ours = TextEncoder.from_pretrained(smollm2, precision=precision, dtype=torch.bfloat16)
+    peer = ref.load_model(smollm2)
+    peer = ref.emulate_qwen_fp8(peer) if precision == "fp8" else ref.load_model(smollm2, ours.dtype)
+
+    def taps(model):
+        states = model.to(DEVICE)(**given).hidden_states
+        return torch.cat([states[12], states[6]], -1)
+
+    truth = taps(ref.load_model(smollm2))
+    a, b = (group_errors(taps(m), truth, given["attention_mask"], 2) for m in (ours, peer))
+    print(*(f"{x.rows} {x.mean:.4f}/{y.mean:.4f}" for x, y in zip(a, b, strict=True)))
+    assert all(x.mean <= 1.25 * y.mean for x, y in zip(a, b, strict=True))
+
+
+def test_outputs_read_as_transformers_do(small):
+    ours = TextEncoder.from_pretrained(small).model
+    theirs = transformers.Qwen3Model.from_pretrained(small)
+    a, b = (model(**batch(), use_cache=False) for model in (ours, theirs))
+    assert list(a.keys()) == list(b.keys()) and a.attentions is None and "hidden_states" in a
+    readings = [
+        lambda out: out.last_hidden_state,
+        lambda out: out[0],
+        lambda out: out["hidden_states"][-2],
+        lambda out: out[1][2],
+        lambda out: torch.stack(out.hidden_states),
+        lambda out: torch.cat(tensors=out.hidden_states[1::2], dim=-1),
+        lambda out: sum(out.hidden_states),
+        lambda out: torch.stack((out[0],) + out.hidden_states + (out[0],)),  # noqa: RUF005
+        lambda out: next(reversed(out.hidden_states)),
+        lambda out: out.hidden_states[1].view(-1, 48),
+        lambda out: pickle.loads(pickle.dumps(out)).hidden_states[3],
+    ]
+    for read in readings:
+        assert_rows_agree(read(a), read(b))
+    a, b = (model(**batch(), use_cache=False, return_dict=False) for model in (ours, theirs))
+    assert isinstance(a, tuple) and len(a) == len(b)
+    assert_rows_agree(a[1][2], b[1][2])
+    assert ours(batch()["input_ids"]).hidden_states is None and isinstance(ours, TextEncoder)
+
+
+def test_a_hook_on_the_final_norm_counts_though_it_is_removed_before_the_reading(pair):
+    outputs = []
+    for model in pair:
+        with model.model.norm.register_forward_hook(lambda _, given, result: given[0]):
+            outputs.append(model(**batch()))
+    assert_rows_agree(*(out.hidden_states[-1] for out in outputs))
+    assert isinstance(pair[0], TextEncoder)
+
+
+def test_no_layer_past_the_deepest_state_is_read_and_none_twice(pair, monkeypatch):
+    pretend.card(monkeypatch, 2**33)
+    monkeypatch.setattr("flux2_te.planning.plan._device", lambda *_: "cuda:0")
+    monkeypatch.setattr("flux2_te.planning.plan.triton_obstacle", lambda *_: "none here")
+    filled, fill = [], placement.fill_layer
+    monkeypatch.setattr(placement, "fill_layer", lambda *a: filled.append(a[2]) or fill(*a))
+    out, truth = (model(**batch()).hidden_states for model in pair)
+    assert filled == []
+    for k in (1, 3, 2):
+        assert_rows_agree(out[k], truth[k])
+    assert filled == [0, 1, 2]
+
+
+def test_a_prompt_that_comes_again_is_not_computed_and_its_result_is_the_callers(pair, computed):
+    ours, theirs = pair
+    ours(**batch()).hidden_states[2].zero_()
+    assert len(computed) == 2
+    given = {k: v.flip(0) if torch.is_tensor(v) else v for k, v in batch().items()}
+    ours(**given).hidden_states[2].zero_()
+    assert_rows_agree(ours(**given).hidden_states[2], theirs(**given).hidden_states[2])
+    assert len(computed) == 2
+    given["attention_mask"][0, 7] = 1
+    assert_rows_agree(ours(**given).hidden_states[2], theirs(**given).hidden_states[2])
+    assert len(computed) == 3
+
+
+def test_the_memory_of_results_is_bounded_and_forgets_the_longest_unused():
+    remembered = Remembered(100)
+    for key in (b"a", b"b"):
+        remembered.keep(key, torch.zeros(10))
+    remembered.get(b"a")
+    remembered.keep(b"c", torch.zeros(10))
+    assert [remembered.get(key) is not None for key in (b"a", b"b", b"c")] == [True, False, True]
+    remembered.keep(b"d", torch.zeros(26))
+    assert remembered.size == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_results_have_the_type_that_the_model_was_moved_to(pair, dtype):
+    ours, theirs = pair
+    ours(**batch()).hidden_states[2]
+    out = ours.to(dtype)(**batch())
+    assert ours.dtype == out.hidden_states[2].dtype == out.last_hidden_state.dtype == dtype
+    assert_rows_agree(out.hidden_states[-1].float(), theirs(**batch()).hidden_states[-1], 1e-2)
+
+
+def test_one_file_and_a_pipelines_folder_load(small, tmp_path):
+    theirs = transformers.Qwen3Model.from_pretrained(small)
+    file = shutil.copy(small / "model.safetensors", tmp_path / "qwen.safetensors")
+    shutil.copytree(small, tmp_path / "pipe/text_encoder")
+    truth = theirs(**batch()).last_hidden_state
+    for name in (tmp_path / "pipe", file):
+        ours = TextEncoder.from_pretrained(name, dtype=torch.float32)
+        assert_rows_agree(ours(**batch()).last_hidden_state, truth)
+        assert isinstance(ours, TextEncoder)
+    embedded = theirs.embed_tokens(batch()["input_ids"])
+    out = ours(inputs_embeds=embedded, attention_mask=batch()["attention_mask"])
+    assert_rows_agree(out.last_hidden_state, truth)
+    assert type(ours) is transformers.Qwen3Model
+
+
+def test_a_file_with_no_last_norm_refuses_only_the_last_state(small, tmp_path):
+    file = shutil.copy(small / "model.safetensors", tmp_path / "qwen.safetensors")
+    ref.drop_tensor(file, "model.norm.weight")
+    out = TextEncoder.from_pretrained(file, dtype="float32")(**batch())
+    assert_rows_agree(out.hidden_states[3], ref.load_model(small)(**batch()).hidden_states[3])
+    with pytest.raises(Flux2TEError, match="is pruned"):
+        out.hidden_states[-1]
+
+
+def test_bad_ids_and_settings_are_errors(pair, small):
+    with pytest.raises(IndexError, match="outside the 272"):
+        pair[0](torch.tensor([[5, 272]]))
+    with pytest.raises(Flux2TEError, match="gpu_memory is none, all or a size"):
+        TextEncoder.from_pretrained(small, gpu_memory="some")
+    with pytest.raises(Flux2TEError, match="precision must be"):
+        TextEncoder.from_pretrained(small, precision="int3")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gpu_memory", ["all", "none"])
+def test_on_the_cpu_it_holds_no_gpu_memory(small, gpu_memory):
+    ours = TextEncoder.from_pretrained(small, gpu_memory=gpu_memory, dtype=torch.bfloat16)
+    ours.cuda()(batch()["input_ids"].cuda()).last_hidden_state.sum().item()  # cuBLAS's workspace
+    ours.cpu()
+    before = torch.cuda.memory_allocated()
+    for seed in (1, 2, 3):
+        ours.cuda()(batch(seed)["input_ids"].cuda()).last_hidden_state.sum().item()
+    assert (torch.cuda.memory_allocated() > before + 2**16) or gpu_memory == "none"
+    ours.cpu()
+    assert torch.cuda.memory_allocated() <= before
