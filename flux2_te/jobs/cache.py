@@ -38,13 +38,18 @@ def by_name(placed: Sequence[tuple[str, Prompt]]) -> dict[str, Prompt]:
     return dict(placed)
 
 
+def _is_signed(path: Path) -> bool:
+    """Whether a .safetensors file's header says that we wrote it."""
+    with path.open("rb") as file:
+        return b'"producer": "flux2-te ' in file.read(128)
+
+
 def _is_damage(path: Path, note: Note) -> bool:
     """Whether a file that no longer matches its note is ours, and not one that the tool wrote."""
     if not note.checksum:
         return False
-    with path.open("rb") as file:
-        if b'"producer": "flux2-te ' in file.read(128):
-            return True
+    if _is_signed(path):
+        return True
     whole = is_whole_archive(path) if path.suffix == ".pt" else opens(path)
     return path.stat().st_size == note.size and not whole
 
@@ -68,6 +73,7 @@ class Cache:
         self.keys: dict[str, str] = {}
         self.todo: list[str] = []
         self.stale: set[str] = set()
+        self.theirs: set[str] = set()  # listed files that the trainer wrote, which stay
         self.dropped: list[str] = []  # this job's own files, whose captions have left its input
         self.others: list[str] = []  # ours too, but of other inputs or models
 
@@ -124,7 +130,7 @@ class Cache:
         self.stale = damaged.union(outdated)
         self.todo = [name for name in self.prompts if name not in ours or name in self.stale]
         if not overwrite:
-            self._refuse_the_tools_files()
+            self._leave_the_trainers_files()
             self._refuse_other_inputs_files(outdated)
         self._sort_unlisted(overwrite)
         for name in self.prompts.keys() & ours.keys():
@@ -169,15 +175,27 @@ class Cache:
             changed.pop(name, None)
         return set(damaged)
 
-    def _refuse_the_tools_files(self) -> None:
+    def _is_the_trainers(self, name: str) -> bool:
+        """Whether a file that we did not note is whole, and is the trainer's for this caption."""
+        path, note = self.root / name, self.journal.changed.get(name)
+        if note and not note.checksum and note.size == path.stat().st_size:
+            return False  # it may be ours, copied without its modification time
+        if not (self._tool.is_own and opens(path)) or _is_signed(path):
+            return False
+        return self._tool.is_own(path, self.prompts[name].text)
+
+    def _leave_the_trainers_files(self) -> None:
         ours = self.journal.ours
-        if theirs := [n for n in self.todo if n not in ours and os.path.lexists(self.root / n)]:
+        there = [n for n in self.todo if n not in ours and os.path.lexists(self.root / n)]
+        self.theirs = set(filter(self._is_the_trainers, there))
+        self.todo = [name for name in self.todo if name not in self.theirs]
+        if theirs := [name for name in there if name not in self.theirs]:
             advice = "--overwrite replaces them"
             if theirs[0] in self.journal.changed:
                 advice += ", and --check those that are damaged"
             raise Flux2TEError(
-                f"files that flux2-te did not write are in the way ({len(theirs):,}), such as "
-                f"{self.root / theirs[0]}; {advice}"
+                f"files that may be stale or damaged are in the way ({len(theirs):,}), such as "
+                f"{self.root / theirs[0]}, and flux2-te has no note of writing them; {advice}"
             )
 
     def _has_same_caption(self, name: str) -> bool:

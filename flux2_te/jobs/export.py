@@ -180,6 +180,8 @@ def encode_export(job: Job, export: Export) -> None:
         else:
             begin()
     log.info(f"{len(prompts):,} files: {count:,} written, {len(prompts) - count:,} already there")
+    if theirs := sum(len(cache.theirs) for cache in caches):
+        log.info(f"{tool.name} wrote {theirs:,} of those itself; --overwrite replaces them")
     if prunable and job.prune:
         log.info(f"deleted {len(prunable):,} files of earlier jobs")
     elif prunable:

@@ -1,5 +1,6 @@
 """One table of a config, whose values are checked as they are taken."""
 
+import re
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,6 +10,11 @@ from typing import Any
 from flux2_te.errors import Flux2TEError
 
 _KINDS = {str: "text", bool: "true or false", list: "a list", dict: "a table", float: "a number"}
+UNKNOWN = "is not known to flux2-te, and may change what the trainer caches"
+LIVE = "`flux2-te run` needs no cache, and serves any config"
+_OF_TEXT = re.compile(
+    r"caption|prompt|trigger|token|encoder|embed|revision|(^|_)text(_|$)|qwen|mistral|krea"
+)
 
 
 @dataclass(frozen=True)
@@ -66,5 +72,19 @@ class Section:
         return path
 
     def refuse(self, key: str, why: str) -> None:
+        """Raises if a setting is on that no cache of ours can serve."""
         if self.values.get(key):
-            raise self.error(f"{key} {why}")
+            raise self.error(f"{key} {why}. {LIVE}")
+
+    def unknown(self, known: str, only_of_text: bool = False) -> str | None:
+        """Returns a key that is turned on, and is not among the words of `known`.
+
+        A section that holds much besides the model and the captions passes `only_of_text`.
+        """
+        keys = (str(key) for key, value in self.values.items() if value)
+        keys = (key for key in keys if key not in known.split())
+        return next((key for key in keys if not only_of_text or _OF_TEXT.search(key)), None)
+
+    def refuse_unknown(self, known: str, only_of_text: bool = False) -> None:
+        if key := self.unknown(known, only_of_text):
+            raise self.error(f"{key[:100]} {UNKNOWN}. {LIVE}")

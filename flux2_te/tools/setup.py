@@ -14,10 +14,6 @@ from flux2_te.errors import Flux2TEError
 from flux2_te.prompts.prompt import Prompt
 from flux2_te.prompts.reading import caption_ending
 
-UNKNOWABLE = (
-    "makes the captions differ from run to run, so they cannot be cached ahead. Turn it off"
-)
-
 
 @dataclass(frozen=True)
 class ConfigFile:
@@ -40,6 +36,7 @@ class Model:
     encoder: str | None = None  # a hub id or a folder
     layers: tuple[int, ...] | None = None
     length: int | None = None  # the most rows
+    usual: str | None = None  # the hub id that the trainer loads if its config names no encoder
 
 
 @dataclass
@@ -79,7 +76,7 @@ class Setup:
             )
         if self.no_model and not arch and given.recipe in (None, "klein"):
             raise Flux2TEError(self.no_model)
-        return replace(given, model=encoder or arch)
+        return replace(given, model=encoder or self.model.usual or arch)
 
     def check_flags(
         self,

@@ -31,6 +31,8 @@ class Tool:
     read_folder: Callable[[Path, str, str | None], list[Prompt]] | None = None
     # What a config asks for, or None if it is not this tool's.
     read_config: Callable[[ConfigFile], Setup | None] | None = None
+    # Whether a file that the trainer wrote itself, under one of our names, is for this caption.
+    is_own: Callable[[Path, str], bool] | None = None
     config_kind: str = ""  # that config, for messages
     extra_prompts: tuple[Prompt, ...] = ()  # that it asks for beside any input's
     dtypes: tuple[str, ...] = ("bf16", "fp16", "fp32")

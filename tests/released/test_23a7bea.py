@@ -59,10 +59,12 @@ def test_a_folder(cli, name):
 @pytest.mark.parametrize("tool", CACHES)
 def test_a_tools_cache(cli, tool):
     before = embeddings()
-    for more in ((), (), ("--check", "--prune")):
+    new = 1 if tool == "ai-toolkit" else 0  # for its later releases: the caption with a comma
+    for more, count in (((), new), ((), 0), (("--check", "--prune"), 0)):
         result = cli("encode", "--file", "images", "--format", tool, *CACHES[tool], *FLAGS, *more)
-        assert result.code == 0 and " 0 written" in result.err
-    assert embeddings() == before
+        assert result.code == 0 and f" {count} written" in result.err
+    after = embeddings()
+    assert after.items() >= before.items() and len(after) == len(before) + new
 
 
 def test_single_files(cli):

@@ -111,6 +111,8 @@ def test_ai_toolkit(export, expected, sidecar, trigger, caption, code, dropout):
     flags = ("--trigger", trigger) if trigger else ()
     assert export("ai-toolkit", "--file", "data", "--arch", "klein-4b", *flags).out == "data\n"
     texts = {code: caption, dropout: "ohwx " if trigger else ""}
+    if "," in sidecar:  # as later releases ask for it
+        texts["U6E-BOD2FdzFWvuCXemB_g"] = "a cat, red hat\n"
     assert visible("data") == sorted(f"sub/_t_e_cache/a_{each}.safetensors" for each in texts)
     for each, text in texts.items():
         with safe_open(f"data/sub/_t_e_cache/a_{each}.safetensors", "pt") as file:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors import safe_open
+from safetensors.torch import save_file
 
 from flux2_te.runtime import build
 from tests import mistral
@@ -131,7 +132,11 @@ def test_musubi_with_one_load_and_a_caption_that_has_gone(cli, monkeypatch):
 def test_ai_toolkit(cli):
     assert cli("encode", "--trainer-config", "a.yaml", *SHORT).code == 0
     found = {name.replace("_t_e_cache/", "")[:-12]: text for name, text in stored().items()}
-    assert found == {
+    as_written = ["ohwx a dog, brown\n", *["ohwx rex, asleep"] * 2, "tabby one\ntwo, three\n"]
+    later = {name: text for name, text in found.items() if text in as_written}
+    assert sorted(later.values()) == sorted(as_written)
+    assert "dogs/a_yuQ4Hd5HjOKcb_PtRMinWA" in later
+    assert found == later | {
         "dogs/a_qbCE65peg-NVVAr4ofKMzg": "ohwx a dog,  brown\n",
         "dogs/b_yxVSzYrAuFKNvLRNEhaKZA": "ohwx rex,  asleep",
         "dogs/c_yxVSzYrAuFKNvLRNEhaKZA": "ohwx rex,  asleep",
@@ -148,7 +153,7 @@ def test_ai_toolkit(cli):
         "plain/a_Hzi4lwA5IEi-shUpTGqkug": "ohwx ",
         "plain/a_QIYkVxwc287ulpr6K0mfhA": "dog ",
     }
-    assert "15 files: 0 written" in cli("encode", "--trainer-config", "a.yaml", *SHORT).err
+    assert "19 files: 0 written" in cli("encode", "--trainer-config", "a.yaml", *SHORT).err
 
 
 @pytest.mark.parametrize("folders", [("dogs", "dogs/sub"), ("dogs/sub", "dogs")])
@@ -179,12 +184,111 @@ def test_simpletuners_folder_may_be_left_to_its_main_config(cli, refused):
     assert cli("encode", "--trainer-config", "s.json", "-o", "text", *SHORT).out == "text\n"
 
 
-def test_the_config_picks_the_model(refused, monkeypatch):
+def main_config(**settings):
+    Path("config.json").write_text(json.dumps({"data_backend_config": "s.json", **settings}))
+    return "config.json"
+
+
+@pytest.mark.parametrize(
+    ("trains", "encoder"),
+    [
+        ("flux2_klein_4b", "Qwen/Qwen3-4B"),
+        ("flux2_klein_9b", "Qwen/Qwen3-8B"),
+        ("flux2", "mistralai/Mistral-Small-3.1-24B-Instruct-2503"),
+        ("krea2", "Qwen/Qwen3-VL-4B-Instruct"),
+        (("flux2", None), "black-forest-labs/FLUX.2-klein-base-9B"),
+        (("flux2", "klein-4b"), "black-forest-labs/FLUX.2-klein-base-4B"),
+        (("z_image", "base"), "TONGYI-MAI/Z-Image"),
+        (("z_image", None), "TONGYI-MAI/Z-Image-Turbo"),
+        (("krea2", "turbo"), "krea/Krea-2-Turbo"),
+    ],
+)
+def test_the_model_is_the_one_that_the_trainer_downloads(refused, monkeypatch, trains, encoder):
     def stop(job, export):
         raise OSError(job.options.model)
 
     monkeypatch.setattr("flux2_te.commands.encode.encode_export", stop)
-    assert refused("encode", "--trainer-config", "a.yaml") == "klein-9b\n"
+    if isinstance(trains, str):
+        Path(config := "a.yaml").write_text(AI_TOOLKIT.replace("flux2_klein_9b", trains))
+    else:
+        config = main_config(model_family=trains[0], model_flavour=trains[1])
+    assert refused("encode", "--trainer-config", config) == f"{encoder}\n"
+    assert refused("encode", "--trainer-config", config, "--model", "mine") == "mine\n"
+
+
+def test_musubis_model_is_never_assumed(refused):
+    assert "names no model" in refused("encode", "--trainer-config", "m.toml")
+
+
+def test_simpletuners_backends_take_their_captions_settings_from_its_main_config(cli):
+    embeds = {"id": "t", "dataset_type": "text_embeds", "cache_dir": "sc"}
+    Path("s.json").write_text(json.dumps([{"id": "c", "instance_data_dir": "cats"}, embeds]))
+    captions = {"caption_strategy": "filename", "prepend_instance_prompt": True}
+    config = main_config(model_family="flux2", instance_prompt="ohwx", **captions)
+    assert cli("encode", "--trainer-config", config, *SHORT).code == 0
+    names = {path.name for path in Path("sc").glob("*.pt")}
+    assert names == set(map(pickle_name, ["", "ohwx a", "ohwx red hat"]))
+
+
+def test_a_shipped_example_of_simpletuners_finds_its_backends(cli):
+    Path("examples/one").mkdir(parents=True)
+    Path("s.json").rename("examples/s.json")
+    main = {"data_backend_config": "config/examples/s.json", "model_family": "flux2"}
+    Path("examples/one/config.json").write_text(json.dumps(main))
+    assert "12 written" in cli("encode", "--trainer-config", "examples/one/config.json", *SHORT).err
+
+
+@pytest.mark.parametrize(
+    ("config", "old", "new"),
+    [
+        ("a.yaml", "{arch:", "{te_name_or_path: mine, arch:"),
+        ("a.yaml", "{arch:", "{model_kwargs: {system: x}, arch:"),
+        ("a.yaml", "is_reg: true", "replacements: [a|b]"),
+        ("a.yaml", "is_reg: true", "shuffle_tokens: true"),
+        ("a.yaml", "- trigger_word: ohwx", "- embedding: {trigger: x}"),
+        ("a.yaml", "{cache_text", "{train_text_encoder: true, cache_text"),
+        ("a.yaml", "{cache_text", "{short_and_long_captions: true, cache_text"),
+        ("s.json", '"default"', '"caption_prefix": "a", "default"'),
+        ("s.json", '"default"', '"text_cache_disable": true, "default"'),
+        ("config.json", '"seed"', '"text_cache_disable"'),
+        ("config.json", '"seed"', '"--text_encoder_revision"'),
+        ("config.json", '"seed"', '"krea2_reference_latents"'),
+    ],
+)
+def test_a_key_that_may_change_the_files_points_to_the_live_way(refused, config, old, new):
+    main_config(model_family="flux2", seed=1)
+    Path(config).write_text(Path(config).read_text("utf-8-sig").replace(old, new))
+    assert "`flux2-te run`" in refused("encode", "--trainer-config", config, *SHORT)
+
+
+def test_an_unknown_key_that_is_off_is_harmless(cli):
+    Path("a.yaml").write_text(AI_TOOLKIT.replace("is_reg: true", "replacements: [], new: false"))
+    assert cli("encode", "--trainer-config", "a.yaml", "--dry-run", *SHORT).code == 0
+
+
+@pytest.mark.parametrize("config", ["m.toml", "a.yaml", "s.json"])
+def test_only_the_missing_files_of_a_cache_that_the_trainer_began_are_written(cli, config):
+    job = ("encode", "--trainer-config", config, "--arch", "klein-9b", *SHORT)
+    cli(*job)
+    captions = stored()
+    theirs, *missing = sorted([*Path().rglob("*.pt"), *map(Path, captions)])
+    for path in [*missing, *Path().rglob(".flux2-te-*.jsonl")]:
+        path.unlink()
+    if captions:
+        assert "no note of writing them" in cli(*job).err  # ours, of unknown weights
+        save_file({"x": torch.ones(1)}, theirs, {"caption1": captions[theirs.as_posix()]})
+    else:
+        torch.save({"x": torch.ones(1)}, theirs)
+    whole = theirs.read_bytes()
+    error = cli(*job).err
+    assert f"{len(missing)} written, 1 already there" in error and "wrote 1 of those" in error
+    assert theirs.read_bytes() == whole and all(path.exists() for path in missing)
+    theirs.write_bytes(whole[:-3])
+    assert "stale or damaged" in cli(*job).err
+    if config == "m.toml":
+        save_file({"x": torch.ones(1)}, theirs, {"caption1": "an older caption"})
+        assert "stale or damaged" in cli(*job).err
+    assert " 1 written" in cli(*job, "--overwrite").err
 
 
 @pytest.mark.parametrize(
@@ -202,6 +306,13 @@ def test_the_config_picks_the_model(refused, monkeypatch):
         ("m.toml", '"reg"', '"cats"\ncaption_extension = ".cap"', (), ".png (2), .txt (2)"),
         ("m.toml", '"mc"', '"./reg"', (), "a cache_directory for each dataset"),
         ("m.toml", "image_directory", "video_directory", (), "videos"),
+        (
+            "m.toml",
+            "[general]",
+            "[general]\ncaption_prefix = 'a'",
+            (),
+            "caption_prefix is not known",
+        ),
         ("m.toml", "[general]", "[general", (), "cannot read m.toml"),
         ("a.yaml", "is_reg", "shuffle_tokens", (), "datasets[1]: shuffle_tokens makes"),
         ("a.yaml", "is_reg: true", "random_triggers: [a]", (), "random_triggers makes"),

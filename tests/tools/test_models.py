@@ -15,6 +15,11 @@ from tests.prompts.test_cases import cases  # noqa: F401
 TINY = ("--model", "tiny", "--layers", 1, "--max-length", 32)
 
 
+@pytest.fixture(autouse=True)
+def one_file_for_the_caption(cases):  # noqa: F811
+    Path("images/a.txt").write_text("a green kite")
+
+
 def job(config, *flags):
     return ("encode", "--trainer-config", config, *flags)
 
@@ -31,7 +36,7 @@ def test_z_image_takes_the_encoder_in_its_own_folder(cli, refused, qwen, monkeyp
     assert "'my-z-image', which is missing" in refused(*config)
     shutil.copytree(qwen, "my-z-image/text_encoder")
     assert cli(*config).code == 0
-    expected = Encoder.load(qwen, recipe="z-image", dtype="bf16").encode("a kite,  green")
+    expected = Encoder.load(qwen, recipe="z-image", dtype="bf16").encode("a green kite")
     assert torch.equal(ai_toolkits_tensor(), expected.prompt_embeds[0].cpu())
 
 

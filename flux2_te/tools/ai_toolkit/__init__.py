@@ -11,6 +11,7 @@ AI_TOOLKIT = Tool(
     cache.is_for,
     read_folder=cache.read_folder,
     read_config=config.read_config,
+    is_own=lambda path, caption: True,  # the caption is in the name
     config_kind="ai-toolkit's job YAML",
     needs_arch=True,
     takes_trigger=True,

@@ -36,15 +36,19 @@ class Rules:
     follows_links: bool = True
 
     def _with_trigger(self, text: str) -> str:
-        """Adds the trigger as ai-toolkit does: nothing is stripped, and a comma gains a space."""
+        """Adds the trigger as ai-toolkit does, which strips nothing."""
         trigger = self.trigger or ""
-        caption = text.replace(",", ", ").replace("[name]", trigger).replace("[trigger]", trigger)
+        caption = text.replace("[name]", trigger).replace("[trigger]", trigger)
         missing = trigger.strip() and trigger not in caption and not self.regularises
         return f"{trigger} {caption}" if missing else caption
 
     def captions(self, text: str) -> list[str]:
         text = text if text.strip() or self.default is None else self.default
-        captions = [self._with_trigger(each) for each in ([text, ""] if self.dropout else [text])]
+        # Earlier releases of ai-toolkit add a space after each comma, and later ones do not.
+        texts = [text, text.replace(",", ", ")]
+        if self.dropout:
+            texts.append("")
+        captions = [self._with_trigger(each) for each in texts]
         if self.preserved is not None and self.trigger is not None:
             captions += [caption.replace(self.trigger, self.preserved) for caption in captions]
         return list(dict.fromkeys(captions))

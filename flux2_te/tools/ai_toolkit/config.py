@@ -8,12 +8,21 @@ from pathlib import Path
 from flux2_te.config.options import LONGEST_LENGTH
 from flux2_te.errors import Flux2TEError, warn
 from flux2_te.prompts.prompt import Prompt
+from flux2_te.tools.ai_toolkit import keys
 from flux2_te.tools.ai_toolkit.cache import MODELS, Rules, read_images
 from flux2_te.tools.section import Section
-from flux2_te.tools.setup import UNKNOWABLE, ConfigFile, Model, Setup
+from flux2_te.tools.setup import ConfigFile, Model, Setup
+from flux2_te.tools.tool import MISTRAL_3_1
 
 _MAX_NAME = 255  # it names a folder
 _KREA_END_TOKENS = 5  # the template's end, which follows the cut
+_USUAL_ENCODERS = {
+    "klein-4b": "Qwen/Qwen3-4B",
+    "klein-9b": "Qwen/Qwen3-8B",
+    "dev": MISTRAL_3_1,
+    "krea-2": "Qwen/Qwen3-VL-4B-Instruct",
+}
+_UNKNOWABLE = "makes the captions differ from run to run, so they cannot be cached ahead"
 
 
 def _arch(process: Section) -> str:
@@ -36,16 +45,19 @@ def _z_image_encoder(model: Section) -> str | None:
 
 def _model(process: Section) -> Model:
     arch, model = _arch(process), process.table("model")
+    more, usual = model.table("model_kwargs"), _USUAL_ENCODERS.get(arch)
+    model.refuse_unknown(keys.MODEL)
+    more.refuse_unknown(keys.MODEL_KWARGS)
     if arch == "z-image":
         return Model(arch, _z_image_encoder(model))
     if arch != "krea-2":
-        return Model(arch)
-    more = model.table("model_kwargs")
+        return Model(arch, usual=usual)
     more.refuse("edit", "puts images into the prompt, so only the trainer can encode it")
     length = more.get("max_text_length", float, 512)
     if not 1 <= length <= LONGEST_LENGTH - _KREA_END_TOKENS:
         raise more.error(f"max_text_length must be from 1 to {LONGEST_LENGTH - _KREA_END_TOKENS}")
-    return Model(arch, more.get("text_encoder_path", str), length=int(length) + _KREA_END_TOKENS)
+    rows = int(length) + _KREA_END_TOKENS
+    return Model(arch, more.get("text_encoder_path", str), length=rows, usual=usual)
 
 
 def _name(config: Section) -> str:
@@ -57,10 +69,14 @@ def _name(config: Section) -> str:
 
 
 def _rules(process: Section, dataset: Section) -> Rules:
-    dataset.refuse("shuffle_tokens", UNKNOWABLE)
+    dataset.refuse("shuffle_tokens", _UNKNOWABLE)
     if dataset.get("random_triggers_max", float, 1) > 0:
-        dataset.refuse("random_triggers", UNKNOWABLE)
+        dataset.refuse("random_triggers", _UNKNOWABLE)
     train, ending = process.table("train"), dataset.get("caption_ext", str, ".txt")
+    train.refuse("train_text_encoder", "changes the encoder at every step")
+    process.refuse_unknown(keys.PROCESS, only_of_text=True)
+    train.refuse_unknown(keys.TRAIN, only_of_text=True)
+    dataset.refuse_unknown(keys.DATASET)
     if not any(part.get("cache_text_embeddings", bool) for part in (train, dataset)):
         warn(str(dataset.error("the trainer reads no cache until cache_text_embeddings is true")))
     if ending and not ending.startswith("."):

@@ -11,6 +11,7 @@ MUSUBI = Tool(
     cache.is_for,
     read_folder=cache.read_images,
     read_config=config.read_config,
+    is_own=cache.is_own,
     config_kind="musubi-tuner's dataset TOML",
     dtypes=("bf16",),
     needs_arch=True,

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
+from flux2_te.checkpoint.containers.safetensors_header import read_shard_and_metadata
 from flux2_te.config.recipes import InTool
 from flux2_te.errors import Flux2TEError
 from flux2_te.outputs.contents import Contents, Parts
@@ -51,6 +52,10 @@ def place(prompts: Sequence[Prompt], model: InTool) -> list[tuple[str, Prompt]]:
 
 def is_for(path: Path, model: InTool) -> bool:
     return path.name.endswith(f"_{model.name}_te.safetensors")
+
+
+def is_own(path: Path, caption: str) -> bool:
+    return read_shard_and_metadata(path)[1].get("caption1") == caption
 
 
 def serialize(contents: Contents, data: memoryview, model: InTool) -> Parts:

@@ -9,8 +9,11 @@ from flux2_te.prompts.prompt import Collector, Prompt, from_source
 from flux2_te.prompts.records import json_lines
 from flux2_te.prompts.text import read_lines
 from flux2_te.tools.musubi.cache import read_images
-from flux2_te.tools.section import Section
+from flux2_te.tools.section import UNKNOWN, Section
 from flux2_te.tools.setup import ConfigFile, Setup
+
+_NO_MODEL = "musubi's dataset config names no model. Pass one, as in --model klein-4b"
+_VIDEOS = ("video_directory", "video_jsonl_file")
 
 
 def _read_json_lines(path: Path) -> list[Prompt]:
@@ -32,10 +35,14 @@ def read_config(file: ConfigFile) -> Setup | None:
     if not file.has("datasets"):
         return None
     config = Section(file.document, file.path)
-    setup, usual = Setup(file.path), config.table("general").get("caption_extension", str)
+    setup, general = Setup(file.path, no_model=_NO_MODEL), config.table("general")
+    usual = general.get("caption_extension", str)
     for dataset in config.tables("datasets"):
-        for key in ("video_directory", "video_jsonl_file"):
-            dataset.refuse(key, "names videos, which FLUX.2 is not trained on")
+        if key := next((key for key in _VIDEOS if dataset.values.get(key)), None):
+            raise dataset.error(f"{key} names videos, which FLUX.2 is not trained on")
+        for section in (general, dataset):
+            if unknown := section.unknown("caption_extension", only_of_text=True):
+                raise section.error(f"{unknown} {UNKNOWN}. Cache with musubi's own script")
         if "image_directory" not in dataset.values and "image_jsonl_file" in dataset.values:
             source, cache = dataset.path("image_jsonl_file"), dataset.need("cache_directory", str)
             prompts = _read_json_lines(source)

@@ -11,6 +11,7 @@ SIMPLETUNER = Tool(
     cache.is_for,
     read_folder=lambda root, ending, trigger: cache.read_images(root, ending),
     read_config=config.read_config,
+    is_own=lambda path, caption: True,  # the caption is in the name
     config_kind="SimpleTuner's config.json or its JSON of data backends",
     extra_prompts=(cache.DROPOUT,),
     pads=True,

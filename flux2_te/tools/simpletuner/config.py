@@ -12,12 +12,26 @@ from flux2_te.prompts.kinds import IMAGES
 from flux2_te.prompts.prompt import Collector, Prompt
 from flux2_te.prompts.sidecars import files_in
 from flux2_te.tools.config_file import parse_config_file
-from flux2_te.tools.section import Section
+from flux2_te.tools.section import LIVE, Section
 from flux2_te.tools.setup import ConfigFile, Model, Setup
 from flux2_te.tools.simpletuner.cache import DROPOUT, FLUX2, MODELS, read_images
-from flux2_te.tools.simpletuner.main_config import main_config, main_config_beside, read_model
+from flux2_te.tools.simpletuner.main_config import (
+    INHERITED,
+    NO_CACHE,
+    backends_file,
+    main_config,
+    main_config_beside,
+    read_model,
+)
 
-_BY_HAND = "Pass its captions with --file and --format simpletuner"
+_BY_HAND = f"Pass its captions with --file and --format simpletuner. {LIVE}"
+# A backend's keys that are named after text, and that we read or that change no cached file.
+_KNOWN = """
+    caption_strategy instance_prompt prepend_instance_prompt only_instance_prompt caption_shuffle
+    caption_dropout_probability caption_column csv_caption_column text_embeds text_embed_cache
+    text_cache_ondemand image_embeds conditioning_image_embeds conditioning_image_embed_cache
+    cache_dir_conditioning_image_embeds aws_session_token hf_token token
+"""
 _NO_MODEL = (
     "SimpleTuner gives every FLUX.2 model the same file names, and its data backends name no "
     "model. Pass its main config.json as --trainer-config, or pass --model"
@@ -51,9 +65,6 @@ def _cache(backend: Section | None, config: Section, output: str | None) -> Path
     folder = backend and backend.get("cache_dir", str)
     if backend:
         _need_local(backend)
-        backend.refuse(
-            "caption_filter_list", "is not supported; the trainer must encode these itself"
-        )
     if not folder or "{output_dir}" in folder:
         if not output:
             raise (backend or config).error(
@@ -94,7 +105,7 @@ def _captions(backend: Section, setup: Setup) -> list[Prompt]:
     if strategy not in ("textfile", "filename", "instanceprompt"):
         raise backend.error(f"caption_strategy {strategy!r} is not supported. {_BY_HAND}")
     backend.table("caption_shuffle").refuse(
-        "enable", "makes captions that only the trainer's own shuffle knows. Turn it off"
+        "enable", "makes captions that only the trainer's own shuffle knows"
     )
     is_local = backend.get("type", str, "local") == "local"
     if is_local:
@@ -108,6 +119,16 @@ def _captions(backend: Section, setup: Setup) -> list[Prompt]:
         return _from_names(folder, lead)
     setup.endings.add(".txt")
     return read_images(folder, ".txt", lead, backend.get("disable_multiline_split", bool, False))
+
+
+def _with_main_config(backend: Section, main: Section | None) -> Section:
+    """Returns a backend with the settings for captions that it leaves to the main config."""
+    if main is None:
+        return backend
+    values = {key: main.values[key] for key in INHERITED if key in main.values} | backend.values
+    if main.get("only_instance_prompt", bool):
+        values["only_instance_prompt"] = True
+    return replace(backend, values=values)
 
 
 def _has_captions(backend: Section) -> bool:
@@ -126,7 +147,7 @@ def _has_captions(backend: Section) -> bool:
 
 def read_config(file: ConfigFile) -> Setup | None:
     if main := main_config(file.document, file.path):
-        path = main.path("data_backend_config")
+        path = backends_file(main)
         config = Section({"backends": parse_config_file(path)}, path)
     elif isinstance(file.document, list):
         config = Section({"backends": file.document}, file.path)
@@ -143,6 +164,9 @@ def read_config(file: ConfigFile) -> Setup | None:
         for backend in config.tables("backends")
         if not (backend.get("disabled", bool) or backend.get("disable", bool))
     ]
+    for backend in backends:
+        backend.refuse("text_cache_disable", NO_CACHE)
+        backend.refuse_unknown(_KNOWN, only_of_text=True)
     embeds = [backend for backend in backends if backend.get("dataset_type", str) == "text_embeds"]
     by_id = {backend.get("id", str): backend for backend in embeds}
     default = max(embeds, key=lambda backend: backend.get("default", bool, False), default=None)
@@ -151,7 +175,8 @@ def read_config(file: ConfigFile) -> Setup | None:
         id = backend.get("text_embeds", str, backend.get("text_embed_cache", str))
         if id is not None and id not in by_id:
             raise backend.error(f"no text_embeds backend has the id {id!r}")
-        prompts = _captions(backend, setup) + _conditioning_captions(backend)
+        prompts = _captions(_with_main_config(backend, main), setup)
+        prompts += _conditioning_captions(backend)
         cache = _cache(default if id is None else by_id[id], config, output)
         setup.add(cache, [prompt for prompt in prompts if prompt.text.strip()])
     if setup.caches:
