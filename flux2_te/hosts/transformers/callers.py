@@ -18,6 +18,7 @@ _LOOKS_FOR_DEVICES = re.compile(
     r"accelerate\.(big_modeling|hooks|utils\.(modeling|offload)):.*"
     r"|accelerate\.(accelerator:(prepare|prepare_model|verify_device_map|<\w+>)|utils\.other:.*)"
     r"|diffusers\.(hooks\.\w+|pipelines\.pipeline_(loading_)?utils):.*"
+    r"|diffusers\.utils\.torch_utils:get_module_execution_device"
     r"|diffusers\.modular_pipelines\.(components_manager|modular_pipeline):.*"
 )
 

@@ -133,7 +133,9 @@ def _device(device_map: Any) -> torch.device:
 
 
 def _check(request: Request, config: Any, checkpoint: Checkpoint) -> None:
-    for name, value in request.arguments.items():
+    arguments = dict(request.arguments)
+    arguments |= arguments.pop("adapter_kwargs", None) or {}  # an Auto class repeats some there
+    for name, value in arguments.items():
         if name not in _HARMLESS and value not in (None, False, {}):
             raise Unsupported(f"from_pretrained was given {name}")
     if (attention := request.arguments.get("attn_implementation")) not in (None, "sdpa", "eager"):

@@ -100,8 +100,13 @@ class _PatchOnImport:
         return spec
 
 
-class _Stderr(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
+class _AlwaysHeard(logging.Logger):
+    """Prints our few lines, whatever the program does to logging. ai-toolkit turns it all off."""
+
+    def isEnabledFor(self, level: int) -> bool:
+        return level >= logging.INFO
+
+    def handle(self, record: logging.LogRecord) -> None:
         print(f"flux2-te: {printable(record.getMessage())}", file=sys.stderr)
 
 
@@ -110,9 +115,7 @@ def activate(precision: str = "auto", gpu_memory: str = "auto") -> None:
     if _active:
         return
     _active.append(_Settings(precision, gpu_memory))
-    log.addHandler(_Stderr())  # a trainer's own settings might hide our few lines
-    log.setLevel(logging.INFO)
-    log.propagate = False
+    log.__class__ = _AlwaysHeard
     if _MODELS in sys.modules:
         _patch(sys.modules[_MODELS])
     else:
