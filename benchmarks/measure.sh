@@ -34,6 +34,8 @@ for name in "$@"; do
       need_model && ln -sf "$PWD/$model/model.safetensors" "$COMFYUI/models/text_encoders/"
       PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync save "$COMFYUI" model.safetensors "$prompts"
       ;;
+    stand_in) need_model && save $model "$prompts" ;;
+    ai_toolkit) need_model && save "$AI_TOOLKIT" $model "$prompts" build/training ;; # its folder
     dataset) need_model && save $model /dev/shm build "$prompts" "$parti" ;;
     serve) need_model && save $model "$prompts" ;;
     client) save --model tiny --layers 1 ;;

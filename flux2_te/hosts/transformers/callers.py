@@ -14,12 +14,14 @@ _PASSING = ("torch.nn.modules.", "flux2_te.hosts.transformers.")
 # Methods of torch's Module that move a model or set its flags.
 _BOOKKEEPING = ("_apply", "train", "requires_grad_", "zero_grad")
 _SAVES_MEMORY = re.compile(r"quanto|quanti[sz]|torchao|sdnq|memory_management|ramtorch")
-_LOOKS_FOR_DEVICES = re.compile(
+# Code that asks where a model is, or how it is stored, as module:function.
+_ONLY_LOOKS = re.compile(
     r"accelerate\.(big_modeling|hooks|utils\.(modeling|offload)):.*"
-    r"|accelerate\.(accelerator:(prepare|prepare_model|verify_device_map|<\w+>)|utils\.other:.*)"
+    r"|accelerate\.(accelerator:(prepare|prepare_model|verify_device_map)|utils\.other:.*)"
     r"|diffusers\.(hooks\.\w+|pipelines\.pipeline_(loading_)?utils):.*"
     r"|diffusers\.utils\.torch_utils:get_module_execution_device"
     r"|diffusers\.modular_pipelines\.(components_manager|modular_pipeline):.*"
+    r"|simpletuner\.helpers\.models\.common:(_is_bitsandbytes_model|unload_text_encoder)"
 )
 
 
@@ -36,8 +38,8 @@ def caller() -> tuple[Purpose, str]:
         module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
         if module == "torch.nn.modules.module" and function in _BOOKKEEPING:
             return Purpose.HARMLESS, module
-        if not module.startswith(_PASSING):
-            if _LOOKS_FOR_DEVICES.fullmatch(f"{module}:{function}"):
+        if not module.startswith(_PASSING) and function not in ("<genexpr>", "<listcomp>"):
+            if _ONLY_LOOKS.fullmatch(f"{module}:{function}"):
                 return Purpose.HARMLESS, module
             purpose = Purpose.SAVES_MEMORY if _SAVES_MEMORY.search(module) else Purpose.UNKNOWN
             return purpose, f"{module}.{function}"
