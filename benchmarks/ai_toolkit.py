@@ -89,6 +89,8 @@ def train(label: str, all_loaded, turn) -> dict[str, object]:
             losses = step(batch)
             torch.cuda.synchronize()
             times.append(time.perf_counter() - began)
+        is_ours = hasattr(trainer.sd.text_encoder[0], "_stand_in")
+        assert is_ours == bool(gpu_memory), "transformers' own model took over"
         return losses
 
     trainer.hook_train_loop = timed_step
@@ -97,8 +99,6 @@ def train(label: str, all_loaded, turn) -> dict[str, object]:
     finally:
         if not times:
             all_loaded.abort()
-    is_ours = hasattr(trainer.sd.text_encoder[0], "_stand_in")
-    assert is_ours == bool(gpu_memory), "transformers' own model took over"
     return {
         "Encoder": label,
         "GPU peak, GiB": torch.cuda.max_memory_reserved() / 2**30,
