@@ -13,6 +13,7 @@ from typing import Any
 ROOT = Path(__file__).parents[1]
 PAGES = (ROOT / "README.md", ROOT / "docs/performance.md")
 RECIPES = ("z-image", "flux3", "krea-2", "qwen-image-2.1")
+PEAK = "GPU peak, GiB"
 OURS, MATMULS = "flux2-te bf16", "bare matmuls"
 
 Rows = list[dict[str, Any]]
@@ -72,7 +73,9 @@ def headline() -> Rows:
     times, (load_clip, node, _) = timings("klein"), result("comfyui")["rows"]
     theirs, ours, _ = result("dataset")["rows"]
     held = "GPU between prompts, GiB"
+    own, _, streamed, _ = result("ai_toolkit")["rows"]
     cases = {
+        "GPU peak of ai-toolkit's training": (own[PEAK], streamed[PEAK], "GiB"),
         "One new prompt in diffusers": (ms(times["diffusers", 1]), ms(times[OURS, 1]), "ms"),
         f"Caching {ours['Prompts']:,} captions, start to end": (
             theirs["Seconds"],

@@ -58,15 +58,19 @@ def pending_output(
         with torch.enable_grad():
             return _Recomputed.apply(trained, ours(state), again)
 
-    def pending(value: Any, *keys: object) -> Any:
+    def single(value: Any, *keys: object) -> Any:
         if value is None:
             return None
         if state := state_marked(value):
             return Pending(partial(hidden_state, state, *keys))
-        if isinstance(value, tuple) and any(map(state_marked, value)):
-            return PendingTuple(pending(item, *keys, n) for n, item in enumerate(value))
         name = keys[0] if isinstance(keys[0], str) else f"output {keys[0]}"
         return Pending(partial(from_theirs, f"the program reads its {name}", *keys))
+
+    # It must not call itself: that cycle would hold the results' GPU memory until a collection.
+    def pending(value: Any, key: object) -> Any:
+        if isinstance(value, tuple) and any(map(state_marked, value)):
+            return PendingTuple(single(item, key, n) for n, item in enumerate(value))
+        return single(value, key)
 
     if isinstance(traced, tuple):
         return PendingTuple(pending(item, n) for n, item in enumerate(traced))

@@ -21,6 +21,7 @@ _ONLY_LOOKS = re.compile(
     r"|diffusers\.(hooks\.\w+|pipelines\.pipeline_(loading_)?utils):.*"
     r"|diffusers\.utils\.torch_utils:get_module_execution_device"
     r"|diffusers\.modular_pipelines\.(components_manager|modular_pipeline):.*"
+    r"|torch\._dynamo\..*"
     r"|simpletuner\.helpers\.models\.common:(_is_bitsandbytes_model|unload_text_encoder)"
 )
 

@@ -43,6 +43,8 @@ class StandIn:
         self.source, self.norm = source, norm  # the final norm, which is the one real module
         self.shells = weakref.WeakValueDictionary[str, Any]()  # by their paths in the model
         self.is_shrunk = False  # the program has tried to quantise or offload it
+        # Calls for the real model, should it load: a module's path, a method and its arguments.
+        self.put_off: list[tuple[str, str, tuple[Any, ...], dict[str, Any]]] = []
         self._tracer, self._precision, self._gpu_memory = tracer, precision, gpu_memory
         self._lock, self._has_handed_over = threading.RLock(), False
         self._last_device = torch.device("cpu")
@@ -161,6 +163,8 @@ class StandIn:
             real.to(self._last_device if weight.is_meta else weight.device)
             if not weight.requires_grad:
                 real.requires_grad_(False)
+            for path, method, values, named in self.put_off:
+                getattr(real.get_submodule(path), method)(*values, **named)
             for path, shell in sorted(self.shells.items()):
                 _become(shell, real.get_submodule(path))
             self._has_handed_over = True

@@ -13,6 +13,11 @@ from flux2_te.hosts.transformers.callers import Purpose, caller
 from flux2_te.hosts.transformers.stand_in import StandIn
 
 _VISION_PARTS = ("visual", "vision_tower", "multi_modal_projector")
+# Methods that change no value. Trainers call them on a frozen encoder too.
+_FOR_TRAINING = (
+    *("gradient_checkpointing_enable", "gradient_checkpointing_disable"),
+    *("activation_checkpointing_enable", "activation_checkpointing_disable"),
+)
 
 
 class TextEncoder(nn.Module):
@@ -164,6 +169,17 @@ def _handing_over(theirs: Callable[..., Any], reason: str) -> Callable[..., Any]
     return method
 
 
+def _put_off(theirs: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(theirs)
+    def method(self: Any, *values: Any, **named: Any) -> Any:
+        if not isinstance(self, TextEncoder):
+            return theirs(self, *values, **named)
+        self._stand_in.put_off.append((self._path, theirs.__name__, values, named))
+        return None
+
+    return method
+
+
 @cache
 def shell_class(theirs: Any) -> type[TextEncoder]:
     """Returns the subclass of both. It has their name, which pipelines note when they are saved."""
@@ -176,6 +192,8 @@ def shell_class(theirs: Any) -> type[TextEncoder]:
         return self._stand_in.call(self, dict(zip(names, values, strict=False), **named))
 
     members = {"__module__": theirs.__module__, "forward": torch.compiler.disable(forward)}
+    for name in (name for name in _FOR_TRAINING if hasattr(theirs, name)):
+        members[name] = _put_off(getattr(theirs, name))
     if hasattr(theirs, "generate"):
         members["generate"] = _handing_over(theirs.generate, "the program generates text")
     return type(theirs.__name__, (TextEncoder, theirs), members)

@@ -72,10 +72,27 @@ def _positions_in(positions: Tensor, shape: torch.Size) -> np.ndarray:
     return axes[0].long().numpy()
 
 
+def _right_padded(arguments: Mapping[str, Any]) -> list[Prompt] | None:
+    """Returns a call's prompts if its only tensors are ids and a mask that pads on the right."""
+    tensors = {name for name, value in arguments.items() if isinstance(value, Tensor)}
+    if tensors != {"input_ids", "attention_mask"}:
+        return None
+    ids, mask = arguments["input_ids"].long().numpy(), arguments["attention_mask"]
+    if mask.shape != ids.shape or mask.dtype == torch.bfloat16:
+        return None
+    positions, keys = np.arange(ids.shape[1]), mask.numpy() != 0
+    is_padded_right = np.array_equal(mask.numpy(), positions < keys.sum(1, keepdims=True))
+    if not (is_padded_right and keys[:, 0].all()):
+        return None
+    return [Prompt(line.copy(), own, positions) for line, own in zip(ids, keys, strict=True)]
+
+
 class Tracer:
     def __init__(self, skeleton: nn.Module) -> None:
         """Takes over a model on the meta device, which can then only be traced."""
         self._skeleton, self._lock = skeleton, threading.Lock()
+        # By its settings, the last output of a call that meant what `_right_padded` reads.
+        self._usual: dict[str, Any] = {}
         self._masks: dict[int, object] = {}
         self._positions: list[Tensor] = []
         masks, positions = self._masks, self._positions
@@ -105,6 +122,27 @@ class Tracer:
             raise Unsupported("the call has no batch of token ids")
         if not ids.numel() or ids.shape[1] > LONGEST_LENGTH:
             raise Unsupported(f"the batch has the shape {list(ids.shape)}")
+        # Following the forward takes as long as a GPU needs for the prompt, so it is not repeated.
+        usual, settings = _right_padded(given), self._settings(path, given)
+        if usual and (output := self._usual.get(settings)) is not None:
+            return usual, output
+        prompts, output = self._follow(path, given)
+        has_pads = usual and any(not prompt.mask[-2:].any() for prompt in usual)
+        if usual and has_pads and list(map(Prompt.key, usual)) == list(map(Prompt.key, prompts)):
+            self._usual = {settings: output}
+        return prompts, output
+
+    def _settings(self, path: str, arguments: Mapping[str, Any]) -> str:
+        """Returns all that a call's meaning depends on, besides the values of its tensors."""
+        config: Any = self._skeleton.config
+        given = {
+            k: (v.shape, v.dtype) if isinstance(v, Tensor) else v for k, v in arguments.items()
+        }
+        fields = (v for part in (config, config.get_text_config()) for v in vars(part).values())
+        return repr((path, given, [value for value in fields if isinstance(value, int | str)]))
+
+    def _follow(self, path: str, given: Mapping[str, Any]) -> tuple[list[Prompt], Any]:
+        ids = given["input_ids"]
         with self._lock, torch.no_grad(), torch.device("cpu"):
             self._masks.clear()
             self._positions.clear()

@@ -152,6 +152,11 @@ def test_a_job_that_trains_the_encoder_trains_it(pair, prepare):
     assert not torch.allclose(ours, before, atol=1e-2)
 
 
+def test_the_real_model_gets_the_checkpointing_that_was_asked_for(pair):
+    pair[0].gradient_checkpointing_enable()
+    assert pair[0].model.layers[0].gradient_checkpointing
+
+
 def test_gradients_cost_nothing_until_they_are_asked_for(pair):
     losses = [state(model).square().mean() for model in pair]
     assert isinstance(pair[0], TextEncoder) and losses[0].requires_grad
@@ -190,6 +195,7 @@ def offloaded(model):
 
 PASSING = [
     frozen_by_hand,
+    lambda model: model.gradient_checkpointing_enable(),
     quantised,
     prepared,
     offloaded,

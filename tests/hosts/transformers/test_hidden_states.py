@@ -1,7 +1,9 @@
 """The stand-in's values, against the model that it stands in for."""
 
+import gc
 import pickle
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -89,6 +91,29 @@ def test_random_masks_over_random_tokens(pair, seed):
     positions = list(POSITIONS.values())[seed % 4](mask)
     models = (model.to(DEVICE) for model in pair)
     compare(*models, input_ids=ids, attention_mask=mask, position_ids=positions)
+
+
+def test_later_calls_of_one_shape_agree_whatever_their_masks(family):
+    for keys in (5, 9, 14, 1, -4, 0):
+        mask = torch.arange(14)[None] < keys if keys >= 0 else torch.arange(14)[None] >= -keys
+        ids = torch.arange(14)[None] + 30 + keys
+        compare(*family, input_ids=ids, attention_mask=mask.long())
+
+
+def test_a_change_of_the_config_counts_in_the_next_call(pair):
+    ids, mask, _ = batch().values()
+    assert pair[0](ids, mask).hidden_states is None
+    pair[0].config.output_hidden_states = True
+    assert len(pair[0](ids, mask).hidden_states) == DEPTH + 1
+
+
+def test_a_result_is_freed_without_a_collection(pair):
+    gc.disable()
+    try:
+        result = weakref.ref(pair[0](**batch()).hidden_states[2])
+        assert result() is None
+    finally:
+        gc.enable()
 
 
 def test_a_prompt_longer_than_the_first_engines(pair):

@@ -38,7 +38,9 @@ def save_ovis(folder):
 def save_klein(folder):
     model = ref.random_model(dtype=torch.float32)
     parts = ref.image_model_parts(3 * 48)
-    return diffusers.Flux2KleinPipeline(text_encoder=model, tokenizer=tokenizer_for(folder), **parts)
+    return diffusers.Flux2KleinPipeline(
+        text_encoder=model, tokenizer=tokenizer_for(folder), **parts
+    )
 
 
 @pytest.mark.parametrize("make", [save_ovis, save_klein])

@@ -44,7 +44,9 @@ def test_arguments_and_the_exit_code_pass_through(folder, program):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_reaches_the_program(folder, number):
     handler = f"signal.signal({int(number)}, lambda *_: sys.exit(9))"
-    Path("wait.py").write_text(f"import signal, sys, time\n{handler}\nprint(flush=True)\ntime.sleep(99)")
+    Path("wait.py").write_text(
+        f"import signal, sys, time\n{handler}\nprint(flush=True)\ntime.sleep(99)"
+    )
     command = [sys.executable, "-m", "flux2_te", "run", "wait.py"]
     with subprocess.Popen(command, env=ref.python_environment(), stdout=subprocess.PIPE) as process:
         process.stdout.readline()
@@ -87,7 +89,9 @@ def test_the_extension_replaces_the_encoder_and_no_file_of_anothers(cli, refused
     assert "is not ai-toolkit's folder" in refused("install-ai-toolkit", ".")
     for name in ("toolkit", "extensions"):
         Path(name).mkdir()
-    Path("run.py").write_text("import transformers.modeling_utils, extensions.flux2_te_encoder" + LOADS)
+    Path("run.py").write_text(
+        "import transformers.modeling_utils, extensions.flux2_te_encoder" + LOADS
+    )
     assert cli("install-ai-toolkit", ".", "--precision", "fp8").code == 0
     file = Path(cli("install-ai-toolkit", ".").out.strip(), "__init__.py")
     is_replaced, error = ref.run_python("run.py", small).stdout.split()
