@@ -21,6 +21,8 @@ class Flux2TEError(Exception):
 class NoRoom(Flux2TEError):
     """The device has too little free memory, which may change."""
 
+    needed = 0  # the bytes that would do, where they are known
+
 
 class OutOfMemory(NoRoom):
     def __init__(self, advice: str, holder: str = "the GPU") -> None:

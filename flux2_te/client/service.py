@@ -18,6 +18,7 @@ from flux2_te.tokenizer.tokens import PromptTokenizer, places_of
 
 _PROMPTS_A_REQUEST = 8
 _BYTES_A_REQUEST = 2**27  # of its reply, padding included, unless it has only one prompt
+_LARGEST_TOKENIZER = 2**26
 _SKIP_BYTES = 2**20
 _REQUESTS = 4  # at once, which fills the service's batches while replies travel
 
@@ -107,6 +108,11 @@ class Service:
     @property
     def limit(self) -> int:
         return self.length + self.recipe.dropped
+
+    def tokenizer(self) -> bytes:
+        """Returns its tokenizer.json."""
+        with self._link.ask("/tokenizer", If_Match=self.tag) as reply:
+            return reply.read(_LARGEST_TOKENIZER)
 
     def check_unchanged(self) -> None:
         self.count([""])

@@ -1,8 +1,9 @@
-"""What the node asks of ComfyUI: its weight files, its tokenizer and its device."""
+"""What the node asks of ComfyUI: its files, its kinds of encoder and its card's memory."""
 
 import os
-import sys
 from pathlib import Path
+
+import torch
 
 from flux2_te.errors import Flux2TEError
 
@@ -31,15 +32,34 @@ def weight_path(name: str) -> str:
     return str(path)
 
 
-def qwen_tokenizer() -> str | None:
+def embedding_folders() -> list[str]:
     import folder_paths
 
-    folder = Path(folder_paths.__file__).parent / "comfy/text_encoders/qwen25_tokenizer"
-    return str(folder) if folder.is_dir() else None
+    return folder_paths.get_folder_paths("embeddings")
 
 
-def device() -> str:
-    """Returns the device that ComfyUI was started on, or the CPU if we cannot run there."""
-    manager = sys.modules.get("comfy.model_management")
-    found = manager.get_torch_device() if manager else "auto"
-    return str(found) if str(found).partition(":")[0] in ("auto", "cuda", "mps") else "cpu"
+def clip_types() -> list[str]:
+    """Returns the choices of Load CLIP's `type`, from either form of a node's inputs."""
+    import nodes
+
+    choices, *more = nodes.NODE_CLASS_MAPPINGS["CLIPLoader"].INPUT_TYPES()["required"]["type"]
+    return list(more[0]["options"] if choices == "COMBO" else choices)
+
+
+class Memory:
+    """The GPU memory that ComfyUI's models hold, and can give back."""
+
+    def evictable_bytes(self, device: str) -> int:
+        """With dynamic VRAM, weights fill the card, and go as soon as anyone allocates."""
+        import comfy.memory_management
+
+        if not getattr(comfy.memory_management, "aimdo_enabled", False):
+            return 0
+        import comfy_aimdo.model_vbar
+
+        return comfy_aimdo.model_vbar.vbars_analyze(torch.device(device).index)
+
+    def make_room(self, size: int, device: str) -> None:
+        import comfy.model_management
+
+        comfy.model_management.free_memory(size, torch.device(device))

@@ -1,6 +1,5 @@
 """`flux2-te install-comfyui`."""
 
-from importlib.resources import files
 from pathlib import Path
 
 import typer
@@ -10,23 +9,20 @@ from flux2_te.errors import Flux2TEError, printable
 from flux2_te.outputs.atomic import naming_errors
 
 _NODE = b"from flux2_te.comfyui import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS\n"
-_EXAMPLE = "example_workflows/flux2-te-klein.json"
 
 
 def install_comfyui(
     folder: str = typer.Argument(..., metavar="FOLDER", help="ComfyUI's, or its portable build's."),
 ) -> None:
-    """Add the node and its example to ComfyUI. Run this with ComfyUI's own Python."""
+    """Add the node to ComfyUI, from this installation. Run this with ComfyUI's own Python."""
     places = [user_path(folder) / name for name in ("custom_nodes", "ComfyUI/custom_nodes")]
     if (nodes := next(filter(Path.is_dir, places), None)) is None:
         raise Flux2TEError(f"{folder} is not ComfyUI's folder: it has no custom_nodes")
     root = nodes / "flux2-te"
-    node, example = root / "__init__.py", root / _EXAMPLE
+    node = root / "__init__.py"
     with naming_errors(root):
         if node.exists() and node.read_bytes() != _NODE:
             raise Flux2TEError(f"{node} was not written by flux2-te, and is not replaced")
-        example.parent.mkdir(parents=True, exist_ok=True)
+        root.mkdir(exist_ok=True)
         node.write_bytes(_NODE)
-        if not example.exists():
-            example.write_bytes((files("flux2_te.comfyui") / _EXAMPLE).read_bytes())
     print(printable(str(root)))

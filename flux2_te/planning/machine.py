@@ -88,10 +88,17 @@ def _triton_problem(interpreter: bool) -> str | None:
         return f"Triton is not installed (pip install {package})"
     if torch.version.hip:
         return "the kernels are written for NVIDIA cards"
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    if sys.platform == "win32" and not (has_headers or interpreter):
+        version = f"{sys.version_info.major}.{sys.version_info.minor}"
+        return (
+            "Triton needs Python's headers, which a portable build lacks. Copy the folders "
+            f"include and libs from python.org's Python {version} into {sys.base_prefix}"
+        )
     if interpreter or sys.platform != "linux":  # triton-windows brings its own compiler
         return None
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs a C compiler, and neither gcc nor clang is on PATH"
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+    if not has_headers:
         return "Triton needs Python's headers (python3-dev), and Python.h is missing"
     return None

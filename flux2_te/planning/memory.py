@@ -106,8 +106,10 @@ def fit(options: Options, config: Config, needs: Needs, free: int, pinnable: int
         how = f"{'main memory' if pinned else 'their files'}, in batches of {batch_size}"
         why = f"{streamed} layers are streamed from {how}: {about(packed, sizes)}"
         return Placement(streamed, pinned, batch_size, why, packed)
-    raise NoRoom(
+    error = NoRoom(
         f"streaming this model in batches of {batch_size} needs {size_text(budget - room)} of "
         f"GPU memory, and {size_text(budget)} is free or allowed. "
         "Raise --max-memory, lower --batch-size, or use --device cpu"
     )
+    error.needed = budget - room
+    raise error

@@ -69,10 +69,11 @@ def _checked_engine(engine: Engine) -> Engine:
 
 
 def build_engine(spec: Spec, prompt_count: int | None, kept: HostCache) -> Engine:
-    machine, engine, again = probe(spec.options.device), None, bool(kept.known)
+    machine, engine = probe(spec.options.device), None
     head_start.end()
-    if machine.gpu and kept.resident:  # the plan is for all layers, so their room is its own
-        free = machine.gpu.free_bytes + sum(layer.storage.nbytes for layer in kept.resident)
+    if machine.gpu:  # the plan is for all layers, so the room of those that are loaded is its own
+        loaded = sum(layer.storage.nbytes for layer in kept.resident)
+        free = machine.gpu.free_bytes + loaded + kept.evictable
         machine = replace(machine, gpu=replace(machine.gpu, free_bytes=free))
     try:
         engine = _checked_engine(_follow(spec, spec.plan(machine, prompt_count), kept))
@@ -82,9 +83,9 @@ def build_engine(spec: Spec, prompt_count: int | None, kept: HostCache) -> Engin
         gc.collect()
         torch.cuda.empty_cache()
         engine = _follow(spec, spec.plan(machine, prompt_count), kept)
-    if again:  # an earlier engine has said all this
+    if kept.has_spoken:
         return engine
-    plan = engine.plan
+    plan, kept.has_spoken = engine.plan, True
     unexpected = plan.fallback and (plan.device.startswith("cuda") or machine.unseen_gpu)
     log.log(logging.WARNING if unexpected else logging.INFO, "%s", plan.describe())
     if plan.advice:

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from flux2_te.config.options import LEAST_MEMORY, Options
-from flux2_te.errors import Flux2TEError, NoRoom, log
+from flux2_te.config.options import Options
+from flux2_te.errors import Flux2TEError
 from flux2_te.runtime.start import start
 from flux2_te.spec import Spec, resolve
 
@@ -17,17 +17,15 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from flux2_te.runtime.engine import Engine
-    from flux2_te.runtime.weights.placement import HostCache
 
 
 class EngineHolder:
-    """Owns an engine, for one call at a time. With LEAST_MEMORY each call builds its own."""
+    """Owns an engine, for one call at a time."""
 
     def __init__(self, spec: Spec, engine: Engine | None = None) -> None:
         self.spec = spec
         self._engine: Engine | None = None
         self._variant: Engine | None = None  # the last one with another length or template
-        self._kept: HostCache | None = None  # between engines, with LEAST_MEMORY
         self._digests: dict[str, str] = {}  # so that untouched files are hashed once
         self._lock, self._process = threading.RLock(), os.getpid()
         if engine:
@@ -81,33 +79,12 @@ class EngineHolder:
         with self._turn():
             if self.spec.service:
                 return from_service(self.spec, texts, self.device)
-            if self.spec.options.max_memory == LEAST_MEMORY:
-                return self._encode_and_leave(texts, spec or self.spec)
             engine = self.engine()
             if spec and spec.tokenize is not self.spec.tokenize:
                 if not (self._variant and self._variant.spec.tokenize is spec.tokenize):
                     self._variant = engine.variant(spec)
                 engine = self._variant
             return on_device(engine, texts)
-
-    def _encode_and_leave(self, texts: Sequence[str], spec: Spec) -> tuple[list[int], list[Tensor]]:
-        """Encodes to the host and leaves the card empty. The CPU stands in for a full card."""
-        from flux2_te.runtime.loop import on_device
-        from flux2_te.runtime.release import leaving_nothing
-
-        def run(engine: Engine) -> tuple[list[int], list[Tensor]]:
-            if engine.plan.fallback:  # so that a broken Triton is tried and reported once
-                self.spec = self.spec.using(backend="torch")
-            self._kept = engine.weights.kept
-            counts, tensors = on_device(engine, texts)
-            return counts, [tensor.cpu() for tensor in tensors]
-
-        with leaving_nothing():
-            try:
-                return run(start(spec.using(backend=self.spec.options.backend), None, self._kept))
-            except NoRoom as error:
-                log.warning("%s. This prompt is encoded on the CPU, which is slow", str(error))
-        return on_device(start(spec.using(device="cpu", precision="auto", backend="torch")), texts)
 
     def write(self, texts: Sequence[str], write: Callable[[int, memoryview], None]) -> None:
         """Encodes `texts`, and calls `write` from threads with each one's number and bytes."""
@@ -120,8 +97,8 @@ class EngineHolder:
 
     def unload(self) -> None:
         with self._turn():
-            loaded = bool(self._engine or self._kept)
-            self._engine = self._variant = self._kept = None
+            loaded = bool(self._engine)
+            self._engine = self._variant = None
             if loaded:
                 from flux2_te.runtime.release import release_memory
 

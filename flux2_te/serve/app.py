@@ -147,6 +147,12 @@ def make_app(
         check_key(request)
         return JSONResponse(await asyncio.to_thread(identity.of, await served(request)))
 
+    @app.get("/tokenizer")
+    async def tokenizer(request: Request) -> Response:
+        check_key(request)
+        definition = await asyncio.to_thread((await served(request)).tokenize.definition)
+        return Response(definition, media_type="application/json")
+
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         check_key(request)

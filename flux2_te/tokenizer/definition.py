@@ -68,7 +68,3 @@ def byte_level_bpe(
             "model": model,
         }
     )
-
-
-def with_split(definition: bytes, split: str) -> bytes:
-    return _dump(json.loads(definition) | {"pre_tokenizer": _words(split)})

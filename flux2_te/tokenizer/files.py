@@ -78,3 +78,21 @@ def from_tekken(data: bytes, origin: str) -> bytes:
         return byte_level_bpe(ids, [merge[3:] for merge in merges], specials, settings["pattern"])
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise Flux2TEError(f"{origin}: the tekken tokenizer is damaged ({error!r})") from None
+
+
+def to_tekken(definition: bytes) -> bytes:
+    """Returns the tekken file of Mistral's tokenizer.json."""
+    whole = json.loads(definition)
+    specials = {token["id"]: token["content"] for token in whole["added_tokens"]}
+    words = sorted((id, word) for word, id in whole["model"]["vocab"].items() if id not in specials)
+    if sorted(specials) + [id for id, _ in words] != list(range(len(specials) + len(words))):
+        raise Flux2TEError("the tokenizer is not Mistral's: its special tokens do not come first")
+    back = {shown: byte for byte, shown in MOVED_BYTES.items()}
+    tokens = (base64.b64encode(word.translate(back).encode("latin-1")) for _, word in words)
+    settings = {"pattern": TEKKEN_SPLIT, "default_num_special_tokens": len(specials)}
+    tekken = {
+        "config": settings | {"default_vocab_size": len(specials) + len(words)},
+        "vocab": [{"rank": n, "token_bytes": token.decode()} for n, token in enumerate(tokens)],
+        "special_tokens": [{"rank": id, "token_str": specials[id]} for id in sorted(specials)],
+    }
+    return json.dumps(tekken).encode()

@@ -106,7 +106,11 @@ class PromptTokenizer:
 
     def copy(self) -> Tokenizer:
         """The plain tokenizer, for a reference that sets its own padding."""
-        return Tokenizer.from_str(self._tokenizer.to_str())
+        return Tokenizer.from_str(self.definition())
+
+    def definition(self) -> str:
+        """Returns its tokenizer.json."""
+        return self._tokenizer.to_str()
 
     def _misfit(self, why: str) -> Flux2TEError:
         return Flux2TEError(

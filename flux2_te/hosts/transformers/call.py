@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flux2_te.hosts.transformers.outputs import Output, Pending, PendingTuple
+from flux2_te.hosts.transformers.outputs import Output
 from flux2_te.hosts.transformers.trace import State, state_marked
+from flux2_te.hosts.trunk.pending import Pending, PendingTuple
 
 
 class _Recomputed(torch.autograd.Function):

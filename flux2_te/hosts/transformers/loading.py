@@ -25,7 +25,8 @@ from flux2_te.hosts.transformers.replacing import real_loading
 from flux2_te.hosts.transformers.single_file import config_for, filled_model, text_model_class
 from flux2_te.hosts.transformers.stand_in import Source, StandIn
 from flux2_te.hosts.transformers.text_encoder import TextEncoder, shell_of
-from flux2_te.hosts.transformers.trace import Tracer, Unsupported, text_model_path
+from flux2_te.hosts.transformers.trace import Tracer, text_model_path
+from flux2_te.hosts.trunk.pieces import Unsupported
 from flux2_te.hosts.trunk.trunk import Trunk
 from flux2_te.spec import open_checkpoint
 

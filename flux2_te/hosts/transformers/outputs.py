@@ -1,50 +1,9 @@
-"""What a call returns. Each value is computed when it is read, so unread layers never load."""
+"""What a call of the stand-in returns."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-
-class Pending:
-    """A value that is computed once, when it is first needed."""
-
-    def __init__(self, compute: Callable[[], Any]) -> None:
-        self.value = cache(compute)
-
-    @classmethod
-    def __torch_function__(cls, call: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
-        """Serves calls such as `torch.stack`, which read a tuple's items without asking it."""
-        return call(*map(_settled, args), **{k: _settled(v) for k, v in (kwargs or {}).items()})
-
-
-def _settled(item: Any) -> Any:
-    if isinstance(item, PendingTuple):
-        return tuple(item)
-    return _value(item)
-
-
-def _value(item: Any) -> Any:
-    return item.value() if isinstance(item, Pending) else item
-
-
-class PendingTuple(tuple):
-    """A tuple that shows the values of its pending items."""
-
-    def __getitem__(self, index: Any) -> Any:
-        found = super().__getitem__(index)
-        return PendingTuple(found) if isinstance(index, slice) else _value(found)
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(_value, super().__iter__())
-
-    def __add__(self, other: Any) -> Any:
-        return tuple(self) + other
-
-    def __radd__(self, other: Any) -> Any:
-        return other + tuple(self)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, (tuple(self),)
+from flux2_te.hosts.trunk.pending import Pending, PendingTuple, value_of
 
 
 class Output:
@@ -68,7 +27,7 @@ class Output:
         return value if value is None else self[next(same, name)]
 
     def __getitem__(self, key: Any) -> Any:
-        return _value(self._fields[key]) if isinstance(key, str) else self.to_tuple()[key]
+        return value_of(self._fields[key]) if isinstance(key, str) else self.to_tuple()[key]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._fields)

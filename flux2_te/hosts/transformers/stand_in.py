@@ -15,8 +15,8 @@ from flux2_te.config.options import LEAST_MEMORY, Options, parse_held
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.hosts.transformers.call import pending_output
-from flux2_te.hosts.transformers.trace import State, Tracer, Unsupported
-from flux2_te.hosts.trunk.pieces import Prompt
+from flux2_te.hosts.transformers.trace import State, Tracer
+from flux2_te.hosts.trunk.pieces import Prompt, Unsupported
 from flux2_te.hosts.trunk.trunk import Trunk
 from flux2_te.model.torch_ops import rms_norm
 from flux2_te.model.weights import DTYPES

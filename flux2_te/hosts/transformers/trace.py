@@ -14,17 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from flux2_te.config.options import LONGEST_LENGTH
-from flux2_te.hosts.trunk.pieces import Prompt
+from flux2_te.hosts.trunk.pieces import Prompt, Unsupported
 
 _UNDERSTOOD = {
     *("input_ids", "attention_mask", "position_ids", "cache_position", "mm_token_type_ids"),
     *("token_type_ids", "use_cache", "return_dict", "logits_to_keep", "output_hidden_states"),
     "tie_last_hidden_states",
 }
-
-
-class Unsupported(Exception):
-    """Something that only transformers' own model can do. The message says what."""
 
 
 class State(NamedTuple):

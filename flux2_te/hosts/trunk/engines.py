@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import NamedTuple, Protocol, TypeVar
 
 from flux2_te.checkpoint.base import Checkpoint
+from flux2_te.checkpoint.quant.base import sixteen_bit_type
 from flux2_te.checkpoint.tensor_names import needed_shapes
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.config.options import LEAST_MEMORY, Options
@@ -30,6 +32,15 @@ class Frame(NamedTuple):
     limit: int  # the most rows
 
 
+class HostsMemory(Protocol):
+    """A host that fills the card with weights of its own, and can take them off."""
+
+    def evictable_bytes(self, device: str) -> int:
+        """Returns how much it gives back unasked, as soon as we allocate."""
+
+    def make_room(self, size: int, device: str) -> None: ...
+
+
 class _HostTokenizer(PromptTokenizer):
     """What an engine needs to know of a tokenizer that the host keeps to itself."""
 
@@ -44,10 +55,18 @@ class _HostTokenizer(PromptTokenizer):
 class Engines:
     """Runs work on an engine for given options, taps and frame. It serves one thread at a time."""
 
-    def __init__(self, checkpoint: Checkpoint, tensors: Mapping[str, Stored]) -> None:
-        self._checkpoint, self._tensors = checkpoint, tensors
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        tensors: Mapping[str, Stored],
+        memory: HostsMemory | None,
+        is_quiet: bool,
+    ) -> None:
+        self._checkpoint, self._tensors, self._memory = checkpoint, tensors, memory
         self._options, self._taps = Options(), tuple[int, ...]()
-        self._kept, self._backend = HostCache(), "auto"
+        # A person waits for the first prompt in a host that shares its card, as ComfyUI does.
+        self._new_cache = partial(HostCache, pins_later=memory is not None, has_spoken=is_quiet)
+        self._kept, self._backend = self._new_cache(), "auto"
         self._loaded: dict[Frame, Engine] = {}  # the first, and the latest variant of it
 
     def _spec(self, options: Options, frame: Frame) -> Spec:
@@ -69,12 +88,31 @@ class Engines:
                 self._options.device,
                 self._options.precision,
             ):
-                self._kept, self._backend = HostCache(), options.backend
+                self._kept, self._backend = self._new_cache(), options.backend
         elif taps != self._taps and self._loaded:
             layers = next(iter(self._loaded.values())).weights.layers
             self._kept.resident = layers if isinstance(layers, list) else []
             self._loaded.clear()
         self._options, self._taps = options, taps
+
+    def _start(self, spec: Spec) -> Engine:
+        options, memory = spec.options, self._memory
+        if not options.device.startswith("cuda"):
+            return start(spec, kept=self._kept)
+        is_plain = options.precision in ("auto", "bf16") and sixteen_bit_type(spec.tensors)
+        if options.max_memory == LEAST_MEMORY and is_plain and memory:
+            # One prompt waits for the layers' copies whatever the ops, and Triton is slow to start.
+            spec = spec.using(backend="torch")
+        if memory is None:
+            return start(spec, kept=self._kept)
+        try:
+            self._kept.evictable = memory.evictable_bytes(options.device)
+            return start(spec, kept=self._kept)
+        except NoRoom as error:
+            needed = error.needed
+        memory.make_room(needed, options.device)
+        self._kept.evictable = memory.evictable_bytes(options.device)
+        return start(spec, kept=self._kept)
 
     def _engine(self, frame: Frame) -> Engine:
         if frame in self._loaded:
@@ -84,7 +122,7 @@ class Engines:
             first_frame, first = next(iter(self._loaded.items()))
             self._loaded = {first_frame: first, frame: first.variant(spec)}
             return self._loaded[frame]
-        engine = start(spec, kept=self._kept)
+        engine = self._start(spec)
         if engine.plan.fallback:  # so that a broken Triton is tried and reported once
             self._backend = "torch"
         if self._options.max_memory != LEAST_MEMORY:
@@ -103,6 +141,10 @@ class Engines:
         on_cpu = self._spec(replace(self._options, device="cpu", precision="auto"), frame)
         return work(start(on_cpu.using(backend="torch")))
 
+    def pin_later(self) -> None:
+        """Starts to pin the layers that the last run read from their files, if it is to."""
+        self._kept.pin_in_background()
+
     def leave_device(self) -> None:
         """Gives back the device's memory. What main memory holds for streaming stays."""
         if self._loaded or self._kept.resident:
@@ -112,6 +154,6 @@ class Engines:
     def unload(self) -> None:
         """Gives back main memory too."""
         was_used = bool(self._kept.known)
-        self._loaded, self._kept = {}, HostCache()
+        self._loaded, self._kept = {}, self._new_cache()
         if was_used:
             release_memory()

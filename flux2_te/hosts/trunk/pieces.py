@@ -17,6 +17,10 @@ from flux2_te.tokenizer.tokens import Tokens
 Integers = NDArray[np.int64]
 
 
+class Unsupported(Exception):
+    """Something that only the host's own model can do. The message says what."""
+
+
 class Prompt(NamedTuple):
     """One line of a host's batch."""
 

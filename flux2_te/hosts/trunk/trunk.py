@@ -11,7 +11,7 @@ from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import MAX_LENGTH
-from flux2_te.hosts.trunk.engines import Engines, Frame
+from flux2_te.hosts.trunk.engines import Engines, Frame, HostsMemory
 from flux2_te.hosts.trunk.pieces import Piece, Prompt, pieces_of
 from flux2_te.hosts.trunk.remembered import MOST_BYTES, Remembered
 from flux2_te.runtime.loop import laid_out
@@ -33,18 +33,26 @@ class Trunk:
     """A checkpoint's layers. It learns which hidden states its host reads, and runs no deeper."""
 
     def __init__(
-        self, checkpoint: Checkpoint, tensors: Mapping[str, Stored], remembers: int = MOST_BYTES
+        self,
+        checkpoint: Checkpoint,
+        tensors: Mapping[str, Stored],
+        remembers: int = MOST_BYTES,
+        memory: HostsMemory | None = None,
+        is_quiet: bool = False,
     ) -> None:
         self.taps: tuple[int, ...] = ()  # all that have been asked for
-        self._engines, self._remembered = Engines(checkpoint, tensors), Remembered(remembers)
+        self.vocabulary = checkpoint.config.vocabulary
+        self._engines = Engines(checkpoint, tensors, memory, is_quiet)
+        self._remembered = Remembered(remembers)
         self._lock, self._settled = threading.Lock(), tuple[object, ...]()
 
     def states(
-        self, prompts: Sequence[Prompt], taps: Collection[int], options: Options
+        self, prompts: Sequence[Prompt], taps: Collection[int], options: Options, place: str = ""
     ) -> dict[int, Tensor]:
         """Returns [prompts, rows, hidden] for these taps and for earlier ones, with no final norm.
 
-        The prompts have one length. The tensors are views of a new one, on the options' device.
+        The prompts have one length. The tensors are views of a new one, which is on `place` or
+        else on the options' device.
         """
         with self._lock, torch.no_grad():
             self.taps = tuple(sorted({*self.taps, *taps}))
@@ -57,7 +65,8 @@ class Trunk:
             if new:
                 self._engines.prepare(options, self.taps)
                 found |= zip(new, self._compute_and_remember(new, options), strict=True)
-            joined = torch.stack([found[key].to(options.device) for key in keys])
+                self._engines.pin_later()
+            joined = torch.stack([found[key].to(place or options.device) for key in keys])
             return dict(zip(self.taps, joined.chunk(len(self.taps), -1), strict=True))
 
     def _compute_and_remember(self, prompts: dict[bytes, Prompt], options: Options) -> list[Tensor]:

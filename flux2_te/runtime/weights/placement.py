@@ -1,7 +1,7 @@
 """Puts the weights where the plan says: on the device, streamed to it, or left in their files."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,7 +20,7 @@ from flux2_te.runtime.weights import loading
 from flux2_te.runtime.weights.loading import Plain, Readable, blank_layer, fill_layer
 from flux2_te.runtime.weights.mapped import CopiedLayers, MappedLayers
 from flux2_te.runtime.weights.packed import Packed, decoded_by_kernels
-from flux2_te.runtime.weights.streaming import Pinned, StreamedLayers
+from flux2_te.runtime.weights.streaming import Pinned, StreamedLayers, pin_from_files
 from flux2_te.spec import Spec
 
 Reads = list[Callable[[], object]]
@@ -35,6 +35,20 @@ class HostCache:
     known: dict[object, Known] = field(default_factory=dict)  # by all that decides them
     # The device's own layers, from an engine that gives way to one with deeper taps.
     resident: list[Layer] = field(default_factory=list)
+    evictable: int = 0  # bytes of the card that a host program holds, and gives up when we allocate
+    has_spoken: bool = False  # an engine has logged its plan
+    # Pinning takes longer than several prompts from the files, so it can be left until after one.
+    pins_later: bool = False
+    to_pin: Callable[[], None] | None = None
+    pinning: Future[None] | None = None
+
+    def pin_in_background(self) -> None:
+        """Starts what an engine left for later. If that fails, layers come from their files."""
+        if self.to_pin and (self.pinning is None or self.pinning.done()):
+            worker = ThreadPoolExecutor(1)
+            self.pinning = worker.submit(self.to_pin)
+            worker.shutdown(wait=False)
+        self.to_pin = None
 
     def remember(self, key: object, known: Known) -> None:
         self.known = dict([*self.known.items(), (key, known)][-_MOST_KNOWN:])
@@ -100,7 +114,22 @@ def _layers(
     reads = [r for n, one in enumerate(blocks) if one is not None for r in form.reads(one, n)]
     if plan.packed not in kept.pinned:
         kept.pinned = {plan.packed: {}}
-    moving = StreamedLayers(blocks, buffers, form, device, kept.pinned[plan.packed])
+    pinned = kept.pinned[plan.packed]
+    moving = StreamedLayers(blocks, buffers, form, device, pinned)
+    needs_card = plan.precision == "fp8" or any(
+        sources[name] is not tensors[name] for name in tensors
+    )
+    if plan.pinned and kept.pins_later and (plan.packed or not needs_card):
+        # A form of its own, since the engine's holds memory on the card.
+        blank_on_host = partial(blank_layer, config, plan.precision, torch.device("meta"))
+        on_host = (
+            Packed(tensors, blank_on_host(), plan)
+            if plan.packed
+            else Plain(config, plan.precision, tensors)
+        )
+        if missing := [index for index in streamed if index not in pinned]:
+            kept.to_pin = partial(pin_from_files, on_host, missing, pinned, device)
+        return moving, example, reads
     return moving, example, [*reads, moving.pin] if plan.pinned else reads
 
 

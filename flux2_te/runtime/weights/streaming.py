@@ -27,6 +27,23 @@ class Form(Protocol):
         """Returns the layer, ready on the current stream until the next is asked for."""
 
 
+def _split(block: Tensor) -> tuple[Tensor, ...]:
+    """Splits a layer into powers of two and a rest, since torch rounds pinned blocks up."""
+    whole, rest = divmod(len(block), _LARGEST_PIECE)
+    sizes = [_LARGEST_PIECE] * whole + [2**n for n in range(25, 21, -1) if rest & 2**n]
+    return block.split([*sizes, rest % 2**22])
+
+
+def pin_from_files(form: Form, layers: list[int], pinned: Pinned, device: torch.device) -> None:
+    """Pins layers without using the card's memory. Their form must need no kernel to fill."""
+    block = torch.empty(max(map(form.size, layers)), dtype=torch.uint8, device="cpu")
+    with torch.cuda.device(device):
+        for index in layers:
+            for read in form.reads(block, index):
+                read()
+            pinned[index] = [piece.pin_memory() for piece in _split(block[: form.size(index)])]
+
+
 class StreamedLayers:
     """An iterable of layers. Those with no block are copied into two buffers in turn."""
 
@@ -46,10 +63,7 @@ class StreamedLayers:
         self._fetcher, self._readers = ThreadPoolExecutor(1), ThreadPoolExecutor(READERS)
 
     def _pieces(self, buffer: Tensor, index: int) -> tuple[Tensor, ...]:
-        """Splits a layer into powers of two and a rest, since torch rounds pinned blocks up."""
-        whole, rest = divmod(self._form.size(index), _LARGEST_PIECE)
-        sizes = [_LARGEST_PIECE] * whole + [2**n for n in range(25, 21, -1) if rest & 2**n]
-        return buffer[: self._form.size(index)].split([*sizes, rest % 2**22])
+        return _split(buffer[: self._form.size(index)])
 
     def pin(self) -> None:
         """Keep the streamed layers on the host as the card takes them."""

@@ -1,0 +1,125 @@
+"""Has ComfyUI build its own CLIP without reading the weights, and gives that our trunk."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import comfy.sd
+import torch
+from torch import Tensor
+
+from flux2_te.checkpoint.base import Checkpoint
+from flux2_te.checkpoint.tensor_names import needed_shapes
+from flux2_te.client.service import Service
+from flux2_te.comfyui import host
+from flux2_te.comfyui.clip import building_lazily
+from flux2_te.comfyui.sources import FileSource, ServedSource
+from flux2_te.comfyui.stand_in import StandIn
+from flux2_te.comfyui.their_trunk import find_trunk
+from flux2_te.config.options import Options
+from flux2_te.config.recipes import DEV
+from flux2_te.config.shapes import Config
+from flux2_te.errors import Flux2TEError, Flux2TEWarning, log, naming_read_errors
+from flux2_te.hosts.trunk.pieces import Unsupported
+from flux2_te.spec import open_checkpoint
+from flux2_te.tokenizer.files import to_tekken
+
+
+@dataclass(frozen=True)
+class Request:
+    """The node's inputs, besides the weights."""
+
+    clip_type: str
+    device: str
+    options: Options
+
+    def arguments(self, **model_options: object) -> dict[str, Any]:
+        """Returns those that Load CLIP passes to ComfyUI's loaders."""
+        if self.device == "cpu":
+            model_options |= dict.fromkeys(("load_device", "offload_device"), torch.device("cpu"))
+        kinds = comfy.sd.CLIPType
+        return {
+            "embedding_directory": host.embedding_folders(),
+            "clip_type": getattr(kinds, self.clip_type.upper(), kinds.STABLE_DIFFUSION),
+            "model_options": model_options,
+        }
+
+
+def _mapped(path: str, request: Request) -> Any:
+    """Returns ComfyUI's CLIP, with its weights left in the file."""
+    with building_lazily():
+        clip = comfy.sd.load_clip([path], **request.arguments(initial_device=torch.device("cpu")))
+    if again := getattr(clip.patcher, "cached_patcher_init", None):  # for Select CLIP Device
+        clip.patcher.cached_patcher_init = building_lazily()(again[0]), *again[1:]
+    return clip
+
+
+def _described(config: Config, tokenizer: Callable[[], bytes], request: Request) -> Any:
+    """Returns ComfyUI's CLIP with no weights, from the names and shapes that it goes by."""
+    shapes = {f"model.{name}": s for name, s in needed_shapes(config, config.depth).items()}
+    if config.family == "qwen3_vl":
+        shapes["model.visual.deepstack_merger_list.0.norm.weight"] = (1,)
+        shapes["model.visual.merger.linear_fc2.weight"] = (config.hidden, 1)
+    blank = partial(torch.empty, dtype=torch.bfloat16, device="meta")
+    tensors: dict[str, Tensor] = {name: blank(shape) for name, shape in shapes.items()}
+    if not config.qk_norm:  # Mistral's tokenizer does not come with ComfyUI
+        tekken = bytearray(to_tekken(tokenizer()))
+        tensors["tekken_model"] = torch.frombuffer(tekken, dtype=torch.uint8)
+    arguments = request.arguments(initial_device=torch.device("meta"))
+    with building_lazily():
+        return comfy.sd.load_text_encoder_state_dicts([tensors], **arguments)
+
+
+def _open(path: str) -> Checkpoint:
+    with naming_read_errors(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", Flux2TEWarning)  # of guesses that ComfyUI's config replaces
+        return open_checkpoint(path)
+
+
+def _with_our_trunk(clip: Any, checkpoint: Checkpoint, request: Request) -> Any:
+    trunk = find_trunk(clip.cond_stage_model, checkpoint.config)
+    clip.stand_in = StandIn(FileSource(checkpoint, trunk.config, request.options), trunk)
+    return clip
+
+
+def from_file(path: str, request: Request, is_chosen: bool) -> Any:
+    """Returns the CLIP of a file. `is_chosen` says that the user named its type."""
+    is_gguf = path.lower().endswith(".gguf")
+    try:
+        checkpoint = _open(path)
+        checkpoint.tensors(checkpoint.config.depth)  # checks them
+    except Flux2TEError as reason:
+        if is_gguf:
+            raise
+        log.warning("flux2-te: ComfyUI's own encoder is used, since %s", reason)
+        return comfy.sd.load_clip([path], **request.arguments())
+    if checkpoint.config.family == "qwen3_vl" and not is_chosen:
+        raise Flux2TEError(f"{path} is Qwen3-VL, which several models use: choose a recipe")
+    try:
+        clip = None if is_gguf else _mapped(path, request)
+        if clip is None or not clip.has_weights:  # such as an all-in-one file
+            clip = _described(checkpoint.config, lambda: checkpoint.tokenizer(DEV)[0], request)
+        return _with_our_trunk(clip, checkpoint, request)
+    except (Flux2TEError, MemoryError):
+        raise
+    except Exception as reason:  # anything else may be a change in ComfyUI
+        if is_gguf:
+            raise Flux2TEError(
+                f"flux2-te cannot serve {path} as {request.clip_type}, since {reason}. "
+                "Use a .safetensors file, which ComfyUI's own encoder can read"
+            ) from reason
+        log.warning("flux2-te: ComfyUI's own encoder is used for %s, since %s", path, reason)
+        return comfy.sd.load_clip([path], **request.arguments())
+
+
+def from_service(service: Service, request: Request) -> Any:
+    clip = _described(service.config, service.tokenizer, request)
+    try:
+        trunk = find_trunk(clip.cond_stage_model, service.config)
+    except Unsupported as reason:
+        raise Flux2TEError(f"{service.url} cannot serve {request.clip_type}: {reason}") from None
+    source = ServedSource(service, clip.tokenizer, trunk.config, request.options)
+    clip.stand_in = StandIn(source, trunk)
+    return clip

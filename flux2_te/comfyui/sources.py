@@ -1,0 +1,131 @@
+"""Where the node's hidden states come from: a file, or a service."""
+
+import weakref
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from flux2_te.checkpoint.base import Checkpoint, ServedCheckpoint
+from flux2_te.checkpoint.tensor_names import FINAL_NORM
+from flux2_te.client.service import Service
+from flux2_te.comfyui.host import Memory
+from flux2_te.comfyui.their_trunk import Weights
+from flux2_te.config.options import LEAST_MEMORY, Options, join_taps
+from flux2_te.config.shapes import Config
+from flux2_te.errors import Flux2TEError
+from flux2_te.hosts.trunk.pieces import Prompt, Unsupported
+from flux2_te.hosts.trunk.trunk import Trunk
+from flux2_te.model.weights import DTYPES
+from flux2_te.runtime.release import leaving_nothing
+
+_REMEMBERED_BYTES = 2**27  # 17 of klein 4B's prompts; ComfyUI itself keeps each node's last
+_in_use: "weakref.WeakValueDictionary[str, Trunk]" = weakref.WeakValueDictionary()
+
+
+class Source(Protocol):
+    name: str
+
+    def weights(self, device: torch.device) -> Weights: ...
+
+    def checked(self, result: Any) -> Any:
+        """Returns the result of `encode_from_tokens`, once it is known to be right."""
+        return result
+
+
+class FileSource(Source):
+    def __init__(self, checkpoint: Checkpoint, config: Config, options: Options) -> None:
+        self.name, self._options, self._depth = checkpoint.name, options, checkpoint.config.depth
+        self._tensors = checkpoint.tensors(self._depth)
+        as_comfyuis = ServedCheckpoint(self.name, replace(config, depth=self._depth), None)
+        self._trunk = Trunk(as_comfyuis, self._tensors, _REMEMBERED_BYTES, Memory())
+
+    def weights(self, device: torch.device) -> Weights:
+        if device.type == "cuda":
+            options = replace(self._options, device=f"cuda:{device.index or 0}")
+        else:
+            options = replace(self._options, device="mps" if device.type == "mps" else "cpu")
+        return Weights(partial(self._states, options), self._final_gain)
+
+    def _final_gain(self) -> Tensor:
+        if FINAL_NORM not in self._tensors:
+            raise Flux2TEError(f"{self.name} is pruned, and lacks the final norm")
+        return self._tensors[FINAL_NORM].read()
+
+    def _states(
+        self, options: Options, prompts: list[Prompt], taps: Collection[int]
+    ) -> Mapping[int, Tensor]:
+        if max(taps) > self._depth:
+            raise Flux2TEError(f"{self.name} is pruned: it has {self._depth} layers")
+        if max(prompt.ids.max() for prompt in prompts) >= self._trunk.vocabulary:
+            raise Flux2TEError(f"the prompt has a token that {self.name} lacks")
+        if (other := _in_use.get(self.name, self._trunk)) is not self._trunk:
+            other.unload()  # ComfyUI keeps old loaders' outputs, and memory is to hold a file once
+        _in_use[self.name] = self._trunk
+        if options.max_memory != LEAST_MEMORY:
+            return self._trunk.states(prompts, taps, options)
+        with leaving_nothing():
+            return self._trunk.states(prompts, taps, options, place="cpu")
+
+
+class ServedSource(Source):
+    """A service takes text. So the tokens are read back, and must be its template around a text."""
+
+    def __init__(self, service: Service, tokenizer: Any, config: Config, options: Options) -> None:
+        self.name, self._service, self._tokenizer = service.url, service, tokenizer
+        service.refuse_others(Options(max_length=service.length, precision=options.precision))
+        if (config.theta, config.eps) != (service.config.theta, service.config.eps):
+            raise Flux2TEError(f"{self.name} runs another model than this recipe's")
+
+    def weights(self, device: torch.device) -> Weights:
+        return Weights(self._states, self._final_gain)
+
+    def _final_gain(self) -> Tensor:
+        raise Unsupported("the final norm is asked for")
+
+    def _states(self, prompts: list[Prompt], taps: Collection[int]) -> Mapping[int, Tensor]:
+        served = self._service.taps
+        is_normed = self._service.recipe.final_norm and self._service.config.whole_depth in taps
+        if is_normed or not set(taps) <= set(served):
+            raise Flux2TEError(
+                f"ComfyUI asks for the layers {join_taps(list(taps))}, and {self.name} serves "
+                f"{join_taps(served)}, as {self._service.recipe.name}. Check the node's recipe"
+            )
+        rows = torch.stack([self._rows(prompt) for prompt in prompts])
+        return dict(zip(served, rows.chunk(len(served), -1), strict=True))
+
+    def _text(self, ids: list[int]) -> str:
+        recipe, whole = self._service.recipe, self._tokenizer.decode(ids, skip_special_tokens=False)
+        text = whole.removeprefix(recipe.before).removesuffix(recipe.after)
+        if recipe.render(text) != whole or self._service.count([text]) != [len(ids)]:
+            raise Unsupported(f"the tokens are not those of the template of {recipe.name}")
+        return text
+
+    def _rows(self, prompt: Prompt) -> Tensor:
+        """Returns a prompt's rows. Those that the service leaves out are NaN."""
+        service, count, length = self._service, int(prompt.mask.sum()), len(prompt.ids)
+        text, recipe = self._text(prompt.ids[prompt.mask].tolist()), service.recipe
+        if count > service.limit or (length > service.limit and recipe.has_fixed_rows(length)):
+            raise Flux2TEError(
+                f"this needs --max-length {length - recipe.dropped}, which {self.name} lacks"
+            )
+        replies, dtype = list[memoryview](), "fp32" if service.precision == "fp32" else "bf16"
+        dtype = dtype if dtype in service.dtypes else service.dtypes[0]
+        service.encode(dtype, [text], lambda _, data: replies.append(data))
+        width = len(service.taps) * service.config.hidden
+        served = torch.frombuffer(replies[0], dtype=DTYPES[dtype]).view(-1, width)
+        lands = torch.tensor(recipe.lay_out(count, service.limit).lands)
+        are_pads = set(prompt.ids[count:]) <= {prompt.ids[-1]} and prompt.mask[:count].all()
+        known = (lands >= 0) & (lands < (length if are_pads else count))
+        rows = torch.full((length, width), torch.nan)
+        rows[lands[known]] = served[known].float()
+        return rows
+
+    def checked(self, result: Any) -> Any:
+        rows = result["cond"] if isinstance(result, dict) else result
+        if (rows[0] if isinstance(rows, tuple) else rows).isnan().any():
+            raise Unsupported("it keeps rows that the service leaves out")
+        return result
