@@ -2,7 +2,7 @@
 # Measures the figures of docs/performance.md on Linux, from the repository's root:
 #   benchmarks/measure.sh DATA OUT NAME...
 # Each NAME is a case below, and is written to OUT/NAME.json. DATA is the folder of reference data
-# that CONTRIBUTING.md describes. The models are written to build/, and take about 15 GB.
+# that CONTRIBUTING.md describes. The models are written to build/, and take up to 65 GB.
 set -euo pipefail
 tokenizer=$1/qwen3-tokenizer prompts=$1/prompts/dpg-bench.jsonl parti=$1/prompts/PartiPrompts.tsv
 out=$2 model=build/klein-4b
@@ -12,7 +12,10 @@ mkdir -p build "$out"
 script() { python -m "benchmarks.$1" "${@:2}"; }
 save() { script "$name" "$@" >"build/$name.json" && mv "build/$name.json" "$out"; }
 bench() { python -m flux2_te bench --file "$prompts" --json "$out/$name.json" --overwrite "$@"; }
-need_model() { [ -e $model/model.safetensors ] || script random_model klein-4b "$tokenizer" $model; }
+need_model() {
+  local shape=${1:-klein-4b}
+  [ -e "build/$shape/model.safetensors" ] || script random_model "$shape" "$tokenizer" "build/$shape"
+}
 
 for name in "$@"; do
   case $name in
@@ -31,8 +34,12 @@ for name in "$@"; do
       save 768MiB "$tokenizer" "$prompts" "${files[@]}"
       ;;
     comfyui) # COMFYUI names its folder. ComfyUI itself chooses this allocator.
-      need_model && ln -sf "$PWD/$model/model.safetensors" "$COMFYUI/models/text_encoders/"
-      PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync save "$COMFYUI" model.safetensors "$prompts"
+      for shape in klein-4b klein-9b; do
+        need_model $shape
+        image=build/$shape-image.safetensors
+        [ -e $image ] || script random_image_model $shape $image
+      done
+      PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync save "$COMFYUI" "$prompts" build klein-{4b,9b}
       ;;
     stand_in) need_model && save $model "$prompts" ;;
     ai_toolkit) need_model && save "$AI_TOOLKIT" $model "$prompts" build/training ;; # its folder

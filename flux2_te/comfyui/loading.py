@@ -78,18 +78,12 @@ def _open(path: str) -> Checkpoint:
         return open_checkpoint(path)
 
 
-def _with_our_trunk(clip: Any, checkpoint: Checkpoint, request: Request) -> Any:
-    trunk = find_trunk(clip.cond_stage_model, checkpoint.config)
-    clip.stand_in = StandIn(FileSource(checkpoint, trunk.config, request.options), trunk)
-    return clip
-
-
 def from_file(path: str, request: Request, is_chosen: bool) -> Any:
     """Returns the CLIP of a file. `is_chosen` says that the user named its type."""
     is_gguf = path.lower().endswith(".gguf")
     try:
         checkpoint = _open(path)
-        checkpoint.tensors(checkpoint.config.depth)  # checks them
+        tensors = checkpoint.tensors(checkpoint.config.depth)
     except Flux2TEError as reason:
         if is_gguf:
             raise
@@ -101,7 +95,9 @@ def from_file(path: str, request: Request, is_chosen: bool) -> Any:
         clip = None if is_gguf else _mapped(path, request)
         if clip is None or not clip.has_weights:  # such as an all-in-one file
             clip = _described(checkpoint.config, lambda: checkpoint.tokenizer(DEV)[0], request)
-        return _with_our_trunk(clip, checkpoint, request)
+        trunk = find_trunk(clip.cond_stage_model, checkpoint.config)
+        clip.stand_in = StandIn(FileSource(path, tensors, trunk.config, request.options), trunk)
+        return clip
     except (Flux2TEError, MemoryError):
         raise
     except Exception as reason:  # anything else may be a change in ComfyUI

@@ -9,8 +9,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from flux2_te.checkpoint.base import Checkpoint, ServedCheckpoint
-from flux2_te.checkpoint.tensor_names import FINAL_NORM
+from flux2_te.checkpoint.base import ServedCheckpoint
+from flux2_te.checkpoint.tensor_names import FINAL_NORM, layer_of
+from flux2_te.checkpoint.tensors import Stored
 from flux2_te.client.service import Service
 from flux2_te.comfyui.host import Memory
 from flux2_te.comfyui.their_trunk import Weights
@@ -37,11 +38,13 @@ class Source(Protocol):
 
 
 class FileSource(Source):
-    def __init__(self, checkpoint: Checkpoint, config: Config, options: Options) -> None:
-        self.name, self._options, self._depth = checkpoint.name, options, checkpoint.config.depth
-        self._tensors = checkpoint.tensors(self._depth)
-        as_comfyuis = ServedCheckpoint(self.name, replace(config, depth=self._depth), None)
-        self._trunk = Trunk(as_comfyuis, self._tensors, _REMEMBERED_BYTES, Memory())
+    def __init__(
+        self, name: str, tensors: Mapping[str, Stored], config: Config, options: Options
+    ) -> None:
+        self.name, self._tensors, self._options = name, tensors, options
+        self._depth = len({layer_of(name) for name in tensors} - {None})
+        as_comfyuis = ServedCheckpoint(name, replace(config, depth=self._depth), None)
+        self._trunk = Trunk(as_comfyuis, tensors, _REMEMBERED_BYTES, Memory())
 
     def weights(self, device: torch.device) -> Weights:
         if device.type == "cuda":

@@ -9,11 +9,7 @@ import pytest
 import torch
 
 from flux2_te import BatchEncoder, Encoder, Flux2TEError
-from flux2_te.config.options import LEAST_MEMORY, Options
-from flux2_te.runtime.holder import EngineHolder
-from flux2_te.spec import resolve
 from tests import references as ref
-from tests.runtime import pretend
 
 SHORT = {"max_length": 48, "layers": (1, 3)}
 FORK = """
@@ -41,7 +37,7 @@ import os; os._exit(0)
 HELD = """
 import dataclasses, sys, torch, flux2_te
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
-from flux2_te.config.options import LEAST_MEMORY, Options
+from flux2_te.config.options import Options
 from flux2_te.runtime.holder import EngineHolder
 from flux2_te.spec import resolve
 shape = dataclasses.replace(SHAPES["klein-4b"], vocabulary=272)
@@ -51,10 +47,6 @@ with flux2_te.Encoder(EngineHolder(spec)) as encoder:
     assert len(encoder._engine.graphs) == 1
     print(torch.cuda.memory_reserved())
 print(torch.cuda.memory_reserved())
-holder = EngineHolder(spec.using(max_memory=LEAST_MEMORY, batch_size=1))
-torch.cuda.reset_peak_memory_stats()
-assert all(torch.equal(holder.encode([f"fox {n}"])[1][0], expected[n]) for n in range(3))
-print(torch.cuda.memory_reserved(), torch.cuda.max_memory_reserved())
 """
 
 
@@ -95,35 +87,14 @@ def test_a_child_forked_in_the_middle_of_a_call_works_or_says_what_to_do():
     assert len(lines) == 3 and all(expected in line for line in lines)
 
 
-def passing_holder():
-    return EngineHolder(resolve(Options("tiny", batch_size=1, max_memory=LEAST_MEMORY, **SHORT)))
-
-
-def test_with_the_least_memory_no_engine_is_kept_and_a_broken_triton_is_tried_once(monkeypatch):
-    pytest.importorskip("triton")
-    tries = []
-    monkeypatch.setattr("flux2_te.kernels.warmup.ready_ops", lambda *_: tries.append(1) or 1 / 0)
-    pretend.card(monkeypatch, 2**34)
-    holder = passing_holder()
-    first, second = (holder.encode(["a"])[1][0] for _ in range(2))
-    assert torch.equal(first, second) and holder._engine is None and tries == [1]
-
-
-def test_with_the_least_memory_a_full_card_is_left_alone(monkeypatch, caplog):
-    expected = Encoder.load("tiny", device="cpu", **SHORT).encode("a").prompt_embeds
-    pretend.card(monkeypatch, 2**20)
-    assert torch.equal(passing_holder().encode(["a"])[1][0], expected)
-    assert "encoded on the CPU" in caplog.text
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("allocator", ["native", "cudaMallocAsync"])  # the second is ComfyUI's
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
-def test_no_gpu_memory_is_held_after_unload_or_between_a_nodes_prompts(precision, allocator):
+def test_no_gpu_memory_is_held_after_unload(precision, allocator):
     """In a process of its own, since other tests' graphs keep cuBLAS's workspaces alive."""
     if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("FP8 needs sm_89")
     run = ref.run_python("-c", HELD, precision, PYTORCH_CUDA_ALLOC_CONF=f"backend:{allocator}")
     assert run.returncode == 0, run.stderr
-    loaded, unloaded, between, peak = map(int, run.stdout.split())
-    assert 2**28 < loaded < 2**30 and unloaded == between == 0 and peak <= 0.75 * 2**30
+    loaded, unloaded = map(int, run.stdout.split())
+    assert 2**28 < loaded < 2**30 and unloaded == 0

@@ -1,0 +1,110 @@
+"""How the trunk shares a card with its host."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from flux2_te.config.options import LEAST_MEMORY, Options
+from flux2_te.hosts.trunk.pieces import Prompt
+from flux2_te.hosts.trunk.trunk import Trunk
+from flux2_te.spec import Spec, open_checkpoint
+from tests import references as ref
+from tests.runtime import pretend
+
+NOTHING_HELD = Options(device="cuda:0", max_memory=LEAST_MEMORY, batch_size=1)
+HELD = """
+import dataclasses, sys, numpy as np, torch
+from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
+from flux2_te.runtime.release import leaving_nothing
+from tests.hosts.trunk.test_memory import *
+model = RandomCheckpoint("4b", dataclasses.replace(SHAPES["klein-4b"], vocabulary=272))
+trunk = Trunk(model, model.tensors(3), 0, Host())
+options, results = dataclasses.replace(NOTHING_HELD, precision=sys.argv[1]), []
+for _ in range(3):
+    with leaving_nothing():
+        results.append(trunk.states([prompt(512)], [1, 3], options, "cpu")[3])
+    if pinning := trunk._engines._kept.pinning:
+        pinning.result()
+assert torch.equal(results[1], results[2]) and torch.equal(results[0], results[1])
+assert len(*trunk._engines._kept.pinned.values()) == 3
+print(torch.cuda.memory_reserved(), torch.cuda.max_memory_reserved())
+"""
+
+
+class Host:
+    def __init__(self, evictable=0, on_request=0):
+        self.evictable, self._on_request, self.asked = evictable, on_request, []
+
+    def evictable_bytes(self, device):
+        return self.evictable
+
+    def make_room(self, size, device):
+        self.asked.append(size)
+        self.evictable = min(size, self._on_request)
+
+
+def prompt(rows=9):
+    places = np.arange(rows)
+    return Prompt(places % 200 + 20, places < 7, places)
+
+
+@pytest.fixture
+def encode(monkeypatch):
+    """Plans for a card with 1 MiB free, runs on the CPU, and gives the rows."""
+    pretend.card(monkeypatch, 2**20)
+    plan = Spec.plan
+
+    def on_its_device(spec, found, *rest):
+        gpu = found.gpu if spec.options.device != "cpu" else None
+        return plan(spec, replace(found, gpu=gpu), *rest)
+
+    monkeypatch.setattr(Spec, "plan", on_its_device)
+    monkeypatch.setattr(torch.Tensor, "to", _never_to_a_card(torch.Tensor.to))
+    model = open_checkpoint("tiny")
+
+    def run(host, **options):
+        trunk = Trunk(model, model.tensors(2), 0, host)
+        options = replace(NOTHING_HELD, **options)
+        return [trunk.states([prompt()], [2], options)[2].float() for _ in range(2)][1]
+
+    return run
+
+
+def _never_to_a_card(to):
+    return lambda x, *given, **named: x if given == ("cuda:0",) else to(x, *given, **named)
+
+
+@pytest.mark.parametrize(
+    ("host", "is_asked", "is_on_the_cpu"),
+    [(Host(2**30), False, False), (Host(0, 2**30), True, False), (Host(), True, True)],
+)
+def test_the_hosts_weights_give_way_before_the_cpu_is_used(
+    encode, caplog, host, is_asked, is_on_the_cpu
+):
+    expected = encode(None, device="cpu")
+    assert (encode(host) - expected).norm() < 0.02 * expected.norm()
+    assert (bool(host.asked), "encoded on the CPU" in caplog.text) == (is_asked, is_on_the_cpu)
+
+
+def test_a_broken_triton_is_tried_once_and_plain_streamed_layers_need_none(encode, monkeypatch):
+    pytest.importorskip("triton")
+    tries = []
+    monkeypatch.setattr("flux2_te.kernels.warmup.ready_ops", lambda *_: tries.append(1) or 1 / 0)
+    encode(Host(2**30))
+    assert tries == []
+    encode(Host(2**30), precision="fp32")
+    assert tries == [1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("allocator", ["native", "cudaMallocAsync"])  # the second is ComfyUI's
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_nothing_is_held_between_prompts_and_the_layers_get_pinned(precision, allocator):
+    if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("FP8 needs sm_89")
+    run = ref.run_python("-c", HELD, precision, PYTORCH_CUDA_ALLOC_CONF=f"backend:{allocator}")
+    assert run.returncode == 0, run.stderr
+    between, peak = map(int, run.stdout.split())
+    assert between == 0 and peak <= 0.75 * 2**30
