@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.record import record
 from flux2_te.prompts.read import read_prompts
 
-IMAGES, SIDE, EPOCHS = 16, 512, 2
+IMAGES, SIDE, EPOCHS = 10, 512, 2
 # Whether ai-toolkit quantises its encoder, and our `gpu_memory` if ours stands in.
 ENCODERS = {
     "ai-toolkit's, in bf16": (False, None),

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import comfy.model_management
 import comfy.sd
 
-from flux2_te.comfyui.stand_in import StandIn
+from flux2_te.comfyui.stand_in import StandIn, reason_of
 from flux2_te.errors import Flux2TEError
 
 
@@ -50,7 +50,7 @@ class Clip(comfy.sd.CLIP):
         except (Flux2TEError, comfy.model_management.InterruptProcessingException):
             raise
         except Exception as reason:  # what we know that we cannot do, or a change in ComfyUI
-            request = str(reason) or repr(reason)
+            request = reason_of(reason)
         with patch.object(self, "_request", request):
             return super().encode_from_tokens(tokens, *values, **named)
 

@@ -16,7 +16,7 @@ from flux2_te.client.service import Service
 from flux2_te.comfyui import host
 from flux2_te.comfyui.clip import building_lazily
 from flux2_te.comfyui.sources import FileSource, ServedSource
-from flux2_te.comfyui.stand_in import StandIn
+from flux2_te.comfyui.stand_in import StandIn, reason_of
 from flux2_te.comfyui.their_trunk import find_trunk
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import DEV
@@ -103,10 +103,12 @@ def from_file(path: str, request: Request, is_chosen: bool) -> Any:
     except Exception as reason:  # anything else may be a change in ComfyUI
         if is_gguf:
             raise Flux2TEError(
-                f"flux2-te cannot serve {path} as {request.clip_type}, since {reason}. "
+                f"flux2-te cannot serve {path} as {request.clip_type}, since {reason_of(reason)}. "
                 "Use a .safetensors file, which ComfyUI's own encoder can read"
             ) from reason
-        log.warning("flux2-te: ComfyUI's own encoder is used for %s, since %s", path, reason)
+        log.warning(
+            "flux2-te: ComfyUI's own encoder is used for %s, since %s", path, reason_of(reason)
+        )
         return comfy.sd.load_clip([path], **request.arguments())
 
 

@@ -17,6 +17,13 @@ from flux2_te.hosts.trunk.pending import PendingTuple
 from flux2_te.hosts.trunk.pieces import Unsupported
 
 
+def reason_of(error: Exception) -> str:
+    """Returns the end of a sentence on why our trunk cannot be used."""
+    if isinstance(error, Unsupported):
+        return str(error)
+    return f"ComfyUI does something that flux2-te does not expect ({repr(error)[:200]})"
+
+
 def _check_tokens(tokens: dict[str, Any]) -> None:
     sections = (section for some in tokens.values() if isinstance(some, list) for section in some)
     for token, *_ in (entry for section in sections for entry in section):
@@ -72,7 +79,7 @@ class StandIn:
             # Loading would apply this clone's object patches, and undo those of another.
             for path, value in (patcher.object_patches_backup | patcher.object_patches).items():
                 owner, _, name = f"cond_stage_model.{path}".rpartition(".")
-                stack.enter_context(patch.object(attrgetter(owner)(clip), name, value))
+                stack.enter_context(patch.object(attrgetter(owner)(clip), name, value, create=True))
             stack.enter_context(patch.object(trunk.module.embed_tokens, "forward", embed))
             stack.enter_context(patch.object(trunk.module, "forward", forward))
             yield

@@ -82,8 +82,9 @@ class TheirTrunk:
 def _prompts(ids: Tensor, mask: Tensor | None) -> list[Prompt]:
     if not 0 < ids.shape[1] <= LONGEST_LENGTH:
         raise Unsupported(f"the prompt has {ids.shape[1]:,} tokens")
-    keys = np.ones(ids.shape, bool) if mask is None else mask.cpu().numpy() == 1
-    if keys.shape != ids.shape or (mask is not None and keys.sum() != mask.count_nonzero()):
+    values = np.ones(ids.shape) if mask is None else mask.cpu().float().numpy()
+    keys = values == 1
+    if values.shape != ids.shape or values[~keys].any():
         raise Unsupported("the attention mask is unusual")
     prompts = []
     for line, own in zip(ids.numpy(), keys, strict=True):
