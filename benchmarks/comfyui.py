@@ -104,7 +104,8 @@ def check_devs_widths() -> None:
     options = Options(max_memory=LEAST_MEMORY, batch_size=1)
     source = FileSource("dev", RandomCheckpoint("dev", config).tensors(3), config, options)
     free = torch.cuda.mem_get_info()[0]
-    source.weights(torch.device("cuda")).states([Prompt(rows, rows >= 0, rows)], [3])
+    with source.cleaning_up():
+        source.weights(torch.device("cuda")).states([Prompt(rows, rows >= 0, rows)], [3])
     source._trunk._engines._kept.pinning.result()  # which would slow the next prompts
     print(f"dev's widths ran on a card with {free / GIB:.2f} GiB free", flush=True)
 
@@ -159,8 +160,12 @@ if __name__ == "__main__":
     context = multiprocessing.get_context("spawn")
     children = {(s, loader): ProcessPoolExecutor(1, context) for s in shapes for loader in LOADERS}
     folder = str(Path(folder).absolute())
-    for started in [child.submit(start_comfyui, root, folder) for child in children.values()]:
+    warming = ProcessPoolExecutor(1, context)  # whoever went first would find the caches cold
+    everyone = [warming, *children.values()]
+    for started in [child.submit(start_comfyui, root, folder) for child in everyone]:
         started.result()
+    warming.submit(generate, LOADERS[0], shapes[0], prompts.pop()).result()
+    warming.shutdown()
     rows = []
     for shape in shapes:
         results = (measure(children[shape, loader], loader, shape, prompts) for loader in LOADERS)

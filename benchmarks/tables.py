@@ -70,23 +70,38 @@ def library() -> Rows:
 
 
 def headline() -> Rows:
-    times, (load_clip, node, _) = timings("klein"), result("comfyui")["rows"]
-    theirs, ours, _ = result("dataset")["rows"]
-    held = "GPU between prompts, GiB"
+    times, (theirs, ours, _) = timings("klein"), result("dataset")["rows"]
     own, _, streamed, _ = result("ai_toolkit")["rows"]
-    cases = {
-        "GPU peak of ai-toolkit's training": (own[PEAK], streamed[PEAK], "GiB"),
-        "One new prompt in diffusers": (ms(times["diffusers", 1]), ms(times[OURS, 1]), "ms"),
-        f"Caching {ours['Prompts']:,} captions, start to end": (
-            theirs["Seconds"],
-            ours["Seconds"],
+    node = next(row for row in result("comfyui")["rows"] if row["Card, GB"] == 8)
+    caching = f"Caching {ours['Prompts']:,} captions, start to end"
+    cases = [
+        (
+            "ai_toolkit",
+            "GPU peak of a LoRA's training in ai-toolkit",
+            own[PEAK],
+            streamed[PEAK],
+            "GiB",
+        ),
+        (
+            "comfyui",
+            "A new prompt to its latent in ComfyUI, with 8 GB",
+            node["Load CLIP's latent"],
+            node["To the latent, s"],
             "s",
         ),
-        "GPU memory that ComfyUI's encoder holds": (load_clip[held], node[held], "GiB"),
-    }
+        (
+            "klein",
+            "One new prompt in diffusers",
+            ms(times["diffusers", 1]),
+            ms(times[OURS, 1]),
+            "ms",
+        ),
+        ("dataset", caching, theirs["Seconds"], ours["Seconds"], "s"),
+    ]
     return [
         {"klein-4b": what, "Without flux2-te": f"{a:.2g} {unit}", "With it": f"{b:.2g} {unit}"}
-        for what, (a, b, unit) in cases.items()
+        | {"Measured on": result(name)["device"].split()[1]}
+        for name, what, a, b, unit in cases
     ]
 
 
@@ -104,6 +119,8 @@ def table(name: str) -> str:
     source = result("klein" if name in JOINED else name)
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(cell, row.values()) for row in rows)]
     text = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    if "Measured on" in rows[0]:
+        return text
     return f"{text}\nMeasured on {source['device']}, with torch {source['versions']['torch']}.\n"
 
 

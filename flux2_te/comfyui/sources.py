@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
@@ -32,6 +33,10 @@ class Source(Protocol):
 
     def weights(self, device: torch.device) -> Weights: ...
 
+    def cleaning_up(self) -> AbstractContextManager[None]:
+        """Returns what surrounds a whole call."""
+        return nullcontext()
+
     def checked(self, result: Any) -> Any:
         """Returns the result of `encode_from_tokens`, once it is known to be right."""
         return result
@@ -53,6 +58,9 @@ class FileSource(Source):
             options = replace(self._options, device="mps" if device.type == "mps" else "cpu")
         return Weights(partial(self._states, options), self._final_gain)
 
+    def cleaning_up(self) -> AbstractContextManager[None]:
+        return leaving_nothing() if self._options.max_memory == LEAST_MEMORY else nullcontext()
+
     def _final_gain(self) -> Tensor:
         if FINAL_NORM not in self._tensors:
             raise Flux2TEError(f"{self.name} is pruned, and lacks the final norm")
@@ -68,10 +76,7 @@ class FileSource(Source):
         if (other := _in_use.get(self.name, self._trunk)) is not self._trunk:
             other.unload()  # ComfyUI keeps old loaders' outputs, and memory is to hold a file once
         _in_use[self.name] = self._trunk
-        if options.max_memory != LEAST_MEMORY:
-            return self._trunk.states(prompts, taps, options)
-        with leaving_nothing():
-            return self._trunk.states(prompts, taps, options, place="cpu")
+        return self._trunk.states(prompts, taps, options)
 
 
 class ServedSource(Source):
@@ -104,7 +109,9 @@ class ServedSource(Source):
         recipe, whole = self._service.recipe, self._tokenizer.decode(ids, skip_special_tokens=False)
         text = whole.removeprefix(recipe.before).removesuffix(recipe.after)
         if recipe.render(text) != whole or self._service.count([text]) != [len(ids)]:
-            raise Unsupported(f"the tokens are not those of the template of {recipe.name}")
+            raise Unsupported(
+                f"the tokens are not those of the template of {recipe.name}, which is served"
+            )
         return text
 
     def _rows(self, prompt: Prompt) -> Tensor:

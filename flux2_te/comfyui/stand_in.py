@@ -75,7 +75,7 @@ class StandIn:
                 raise Unsupported("the prompt's embeddings are changed")
             return trunk.output(ids, arguments, weights)
 
-        with ExitStack() as stack:
+        with self._source.cleaning_up(), ExitStack() as stack:
             # Loading would apply this clone's object patches, and undo those of another.
             for path, value in (patcher.object_patches_backup | patcher.object_patches).items():
                 owner, _, name = f"cond_stage_model.{path}".rpartition(".")

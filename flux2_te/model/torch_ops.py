@@ -5,12 +5,14 @@ activation on a CPU rounds twice, as in transformers.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flux2_te.config.shapes import Config
 from flux2_te.model.forward import Residual
@@ -20,6 +22,8 @@ from flux2_te.model.rows import Rows
 from flux2_te.model.weights import Layer, Matrix, Stacked
 
 MOST_SCORES = 2**23  # of one head at a time, so that memory is linear in the length
+# cuDNN's attention, which torch prefers on new cards, compiles a kernel for each count of keys.
+_NOT_CUDNN = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
@@ -137,7 +141,8 @@ class TorchOps:
             places = torch.arange(shared + keys, device=qkv.device)
             step = MOST_SCORES // k.shape[2]
             parts = zip(q.split(step, 2), last_keys.repeat(group)[:, None].split(step), strict=True)
-            pieces = [F.scaled_dot_product_attention(q, k, v, places <= last) for q, last in parts]
+            with sdpa_kernel(_NOT_CUDNN) if qkv.is_cuda else nullcontext():
+                pieces = [F.scaled_dot_product_attention(q, k, v, places <= n) for q, n in parts]
             mixed = (torch.cat(pieces, 2) if pieces[1:] else pieces[0])[0]
             out[start : start + count] = mixed.unflatten(1, (group, count)).permute(2, 0, 1, 3)
         return out.flatten(1)

@@ -1,45 +1,38 @@
-"""A stand-in for the little of ComfyUI that the node uses."""
-
-import json
 import sys
-from types import SimpleNamespace
+from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
-from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
 from flux2_te.comfyui import NODE_CLASS_MAPPINGS
 from tests import references as ref
 
 
 @pytest.fixture
-def weights(tmp_path, monkeypatch):
-    """Its text_encoders folder. No hub can be reached."""
-    root = tmp_path / "ComfyUI"
-    folder = root / "models/text_encoders"
-    folder.mkdir(parents=True)
-    ref.save_as_merges(json.loads(byte_tokenizer()), root / "comfy/text_encoders/qwen25_tokenizer")
-    paths = SimpleNamespace(
-        __file__=str(root / "folder_paths.py"),
-        get_folder_paths=lambda kind: [str(root / "models" / kind)],
-        get_filename_list=lambda kind: [
-            str(file.relative_to(folder))
-            for file in (root / "models" / kind).rglob("*.*")
-            if file.suffix in (".safetensors", ".pt")
-        ],
-        get_full_path=lambda kind, name: (
-            str(file) if (file := root / "models" / kind / name).is_file() else None
-        ),
-    )
-    monkeypatch.setitem(sys.modules, "folder_paths", paths)
+def comfy(tmp_path, monkeypatch):
+    """The stand-in's `comfy.sd`. No hub can be reached."""
+    monkeypatch.syspath_prepend(Path(__file__).with_name("small_comfyui"))
+    import comfy.sd
+    import folder_paths
+
+    monkeypatch.setattr(folder_paths, "models", tmp_path / "models")
+    monkeypatch.setattr(comfy.sd, "loaded", [])
     monkeypatch.setattr("flux2_te.checkpoint.sources.Hub.find", None)
+    return sys.modules["comfy.sd"]
+
+
+@pytest.fixture
+def weights(comfy, tmp_path, qwen):
+    """Its text_encoders folder, with klein.safetensors."""
+    (folder := tmp_path / "models/text_encoders").mkdir(parents=True)
+    save_file(ref.load_model(qwen).model.state_dict(prefix="model."), folder / "klein.safetensors")
     return folder
 
 
 @pytest.fixture
 def load_clip(weights):
     """Runs the node as ComfyUI does."""
-    import torch
-
     node = NODE_CLASS_MAPPINGS["Flux2TELoader"]
 
     @torch.inference_mode()
@@ -48,3 +41,9 @@ def load_clip(weights):
         return clip
 
     return load
+
+
+@pytest.fixture
+def their_clip(comfy, weights):
+    file = str(weights / "klein.safetensors")
+    return lambda kind="FLUX2": comfy.load_clip([file], clip_type=comfy.CLIPType[kind])

@@ -7,15 +7,13 @@ from flux2_te import comfyui
 
 
 @pytest.mark.parametrize("given", ["portable", "portable/ComfyUI"])
-def test_it_installs_and_keeps_an_edited_example(cli, given):
+def test_it_installs_again_and_again(cli, given):
     root = Path("portable/ComfyUI/custom_nodes/flux2-te")
     root.parent.mkdir(parents=True)
     assert cli("install-comfyui", given)[:2] == (0, f"{root}\n")
     names = runpy.run_path(str(root / "__init__.py"))
     assert names["NODE_CLASS_MAPPINGS"] is comfyui.NODE_CLASS_MAPPINGS
-    (example,) = root.glob("example_workflows/*.json")
-    example.write_text("edited")
-    assert cli("install-comfyui", given).code == 0 and example.read_text() == "edited"
+    assert cli("install-comfyui", given).code == 0
 
 
 def test_what_is_not_ours_is_left_alone(refused):

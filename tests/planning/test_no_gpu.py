@@ -1,8 +1,10 @@
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from flux2_te.planning import machine
 from flux2_te.planning.no_gpu import why_unseen
 
 
@@ -36,3 +38,12 @@ def test_an_owner_with_a_cpu_only_torch_is_warned(cli, refused, tmp_path, monkey
     assert "without CUDA" in refused(*job, "--device", "cuda")
     assert "RTX" not in cli(*job, "--device", "cpu").err
     assert cli("inspect", "tiny").out.splitlines()[-1].startswith("to be faster: this torch is")
+
+
+def test_a_portable_python_is_told_which_folders_triton_needs(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(machine, "sys", SimpleNamespace(**vars(sys) | {"platform": "win32"}))
+    monkeypatch.setattr(machine.sysconfig, "get_path", lambda _: tmp_path)
+    assert "Copy the folders include and libs" in machine._triton_problem(False)
+    (tmp_path / "Python.h").touch()
+    assert machine._triton_problem(False) is None

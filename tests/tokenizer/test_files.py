@@ -9,7 +9,7 @@ from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import DEV
 from flux2_te.spec import resolve
-from flux2_te.tokenizer.files import TEKKEN_SPLIT, from_tekken, read_tokenizer
+from flux2_te.tokenizer.files import TEKKEN_SPLIT, from_tekken, read_tokenizer, to_tekken
 from tests import mistral
 from tests import references as ref
 
@@ -83,3 +83,14 @@ def test_a_folder_with_only_a_tekken_file(tmp_path):
     (folder / "tekken.json").write_bytes(mistral.small_tekken())
     ids = list(resolve(Options(str(folder), layers=(1,))).tokenize(["a"])[0].ids)
     assert ids[:2] + ids[-3:] == [1, 17, 3, 1000 + ord("a"), 4]
+
+
+def test_a_tekken_file_comes_back_from_its_tokenizer():
+    whole = json.loads(mistral.small_tekken())
+    back = json.loads(to_tekken(from_tekken(mistral.small_tekken(), "")))
+    count = whole["config"]["default_vocab_size"] - 1000
+    words = [[(t["rank"], t["token_bytes"]) for t in x["vocab"][:count]] for x in (whole, back)]
+    assert words[0] == words[1] and back["config"].items() <= whole["config"].items()
+    assert back["special_tokens"][11] == {"rank": 11, "token_str": "<pad>"}
+    with pytest.raises(Flux2TEError, match="not Mistral's"):
+        to_tekken(byte_tokenizer())

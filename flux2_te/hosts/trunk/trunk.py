@@ -47,12 +47,11 @@ class Trunk:
         self._lock, self._settled = threading.Lock(), tuple[object, ...]()
 
     def states(
-        self, prompts: Sequence[Prompt], taps: Collection[int], options: Options, place: str = ""
+        self, prompts: Sequence[Prompt], taps: Collection[int], options: Options
     ) -> dict[int, Tensor]:
         """Returns [prompts, rows, hidden] for these taps and for earlier ones, with no final norm.
 
-        The prompts have one length. The tensors are views of a new one, which is on `place` or
-        else on the options' device.
+        The prompts have one length. The tensors are views of a new one, on the options' device.
         """
         with self._lock, torch.no_grad():
             self.taps = tuple(sorted({*self.taps, *taps}))
@@ -66,7 +65,7 @@ class Trunk:
                 self._engines.prepare(options, self.taps)
                 found |= zip(new, self._compute_and_remember(new, options), strict=True)
                 self._engines.pin_later()
-            joined = torch.stack([found[key].to(place or options.device) for key in keys])
+            joined = torch.stack([found[key].to(options.device) for key in keys])
             return dict(zip(self.taps, joined.chunk(len(self.taps), -1), strict=True))
 
     def _compute_and_remember(self, prompts: dict[bytes, Prompt], options: Options) -> list[Tensor]:

@@ -1,10 +1,12 @@
 """Layers for a card that cannot hold them all: each is copied while the one before it computes."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,13 +37,19 @@ def _split(block: Tensor) -> tuple[Tensor, ...]:
 
 
 def pin_from_files(form: Form, layers: list[int], pinned: Pinned, device: torch.device) -> None:
-    """Pins layers without using the card's memory. Their form must need no kernel to fill."""
-    block = torch.empty(max(map(form.size, layers)), dtype=torch.uint8, device="cpu")
+    """Pins layers without using the card's memory. Their form must need no kernel to fill.
+
+    The memory is filled first and pinned then, so that the driver keeps other threads waiting less.
+    """
+    runtime: Any = torch.cuda.cudart()
     with torch.cuda.device(device):
         for index in layers:
+            block = torch.from_numpy(memory := np.empty(form.size(index), np.uint8))
             for read in form.reads(block, index):
                 read()
-            pinned[index] = [piece.pin_memory() for piece in _split(block[: form.size(index)])]
+            torch.cuda.check_error(runtime.cudaHostRegister(block.data_ptr(), len(block), 0))
+            weakref.finalize(memory, runtime.cudaHostUnregister, block.data_ptr()).atexit = False
+            pinned[index] = list(_split(block))
 
 
 class StreamedLayers:

@@ -24,7 +24,7 @@ trunk = Trunk(model, model.tensors(3), 0, Host())
 options, results = dataclasses.replace(NOTHING_HELD, precision=sys.argv[1]), []
 for _ in range(3):
     with leaving_nothing():
-        results.append(trunk.states([prompt(512)], [1, 3], options, "cpu")[3])
+        results.append(trunk.states([prompt(512)], [1, 3], options)[3].cpu())
     if pinning := trunk._engines._kept.pinning:
         pinning.result()
 assert torch.equal(results[1], results[2]) and torch.equal(results[0], results[1])

@@ -1,0 +1,6 @@
+class InterruptProcessingException(Exception):
+    pass
+
+
+def free_memory(size, device):
+    pass
