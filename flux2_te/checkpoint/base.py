@@ -1,5 +1,6 @@
 """What every kind of checkpoint offers."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -40,6 +41,10 @@ class Checkpoint(Protocol):
         return path if Path(origin).is_file() and path.is_file() else None
 
     def tensors(self, last_tap: int) -> dict[str, Stored]: ...
+
+    def others(self, is_wanted: Callable[[str], bool]) -> dict[str, Stored]:
+        """Unchecked tensors outside the trunk, such as the output head, by their stored names."""
+        return {}
 
 
 class ServedCheckpoint(Checkpoint):

@@ -6,7 +6,6 @@ from functools import cache, partial
 from inspect import signature
 from typing import Any, NamedTuple
 
-import comfy.ops
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -100,6 +99,8 @@ def _prompts(ids: Tensor, mask: Tensor | None) -> list[Prompt]:
 
 def _check_in_miniature(trunk: TheirTrunk) -> None:
     """Raises unless a small random trunk of ComfyUI's class and settings agrees with ours."""
+    import comfy.ops
+
     config = replace(trunk.config, hidden=16, mlp_width=16, depth=2, vocabulary=8)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "vocab_size": 8}
     settings = replace(trunk.module.config, **sizes)

@@ -10,6 +10,7 @@ from flux2_te.commands.help import GroupedHelp, examples
 from flux2_te.commands.inspect import inspect
 from flux2_te.commands.install_ai_toolkit import install_ai_toolkit
 from flux2_te.commands.install_comfyui import install_comfyui
+from flux2_te.commands.quantize import quantize
 from flux2_te.commands.run import run
 from flux2_te.commands.serve import serve
 from flux2_te.commands.verify import verify
@@ -44,6 +45,11 @@ _COMMANDS: list[tuple[Any, str, str]] = [  # each with its line in the list, and
     (inspect, "Describe a model or a file of embeddings.", examples("inspect klein-4b")),
     (verify, "Compare our embeddings with transformers'.", examples("verify --precision fp8")),
     (bench, "Time the kernels and whole prompts.", examples("bench --peers --plot speed.png")),
+    (
+        quantize,
+        "Write a model as one INT8 file of half the size.",
+        examples("quantize --model qwen_3_4b.safetensors -o qwen_3_4b_int8.safetensors"),
+    ),
     (install_comfyui, "Add our node to ComfyUI.", examples("install-comfyui ~/ComfyUI")),
     (
         install_ai_toolkit,

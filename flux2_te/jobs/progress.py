@@ -18,7 +18,7 @@ class Advance(Protocol):
 
 
 @contextmanager
-def progress(total: int) -> Iterator[Advance]:
+def progress(total: int, unit: str = "prompts") -> Iterator[Advance]:
     began = last_line = time.monotonic()
     done = 0
 
@@ -29,7 +29,7 @@ def progress(total: int) -> Iterator[Advance]:
         done += count
         rate = done / max(time.monotonic() - began, 1e-9)
         left = timedelta(seconds=round((total - done) / rate))
-        return f"{done:,}/{total:,} prompts, {rate:.1f} a second, {left} left"
+        return f"{done:,}/{total:,} {unit}, {rate:.1f} a second, {left} left"
 
     if total > 1 and sys.stderr.isatty():
         from rich.console import Console
@@ -37,7 +37,7 @@ def progress(total: int) -> Iterator[Advance]:
 
         columns, console = (BarColumn(), "{task.description}"), Console(stderr=True)
         with Progress(*columns, console=console, redirect_stdout=False) as bar:
-            task = bar.add_task(f"0/{total:,} prompts", total=total)
+            task = bar.add_task(f"0/{total:,} {unit}", total=total)
 
             def move_bar(count: int, /, took: float | None = None) -> None:
                 bar.update(task, advance=count, description=status(count, took))

@@ -112,7 +112,7 @@ def test_the_client_waits_aloud_for_a_slow_batch_and_not_for_ever(impatient, mon
 import time
 from flux2_te.runtime.engine import Engine
 usual, waits = Engine.run, {26: 4, 27: 999}  # for "a" and "ab"
-Engine.run = lambda self, ids: time.sleep(waits.get(len(ids[0]), 0)) or usual(self, ids)
+Engine.run = lambda self, ids, *rest: time.sleep(waits.get(len(ids[0]), 0)) or usual(self, ids)
 """
     caplog.set_level("INFO", "flux2_te")
     with service("--model", "tiny", "--layers", 0, key="", before=slow) as process:

@@ -97,7 +97,7 @@ from flux2_te.runtime.engine import Engine
 from flux2_te.serve import run
 run._ENDING_SECONDS, usual = 1, Engine.run
 waits = {26: 1.5, 27: 999}  # for "a" and "ab"
-Engine.run = lambda self, ids: time.sleep(waits.get(len(ids[0]), 0)) or usual(self, ids)
+Engine.run = lambda self, ids, *rest: time.sleep(waits.get(len(ids[0]), 0)) or usual(self, ids)
 """
     )
     with service(*WIDE, key="", before=stuck) as process, ExitStack() as stack:

@@ -29,7 +29,9 @@ def test_every_recipe_runs(cli, monkeypatch):
         "[[datasets]]\n" + "".join(f"{k}={v!r}\n" for k, v in dataset.items())
     )
     for line in "".join(re.findall(r"(?s)```sh\n(.*?)```", PAGE)).splitlines():
-        assert cli(*shlex.split(line, comments=True)[1:]).code == 0, line
+        assert cli(*shlex.split(line.replace("klein-4b", "tiny"), comments=True)[1:]).code == 0, (
+            line
+        )
     folders = (
         "ComfyUI/models/embeddings",
         "images/cache",

@@ -95,6 +95,10 @@ class FolderCheckpoint(Checkpoint):
         weights = found.weights(needed_shapes(self.config, last_tap, has_norm))
         return adapted(weights, self.source, self._folder)
 
+    def others(self, is_wanted: Callable[[str], bool]) -> dict[str, Stored]:
+        _, names, open_tensor = list_tensors(self.source, self._folder)
+        return {name: open_tensor(name) for name in names if is_wanted(name)}
+
 
 def adapted(weights: dict[str, Stored], source: Source, folder: str = "") -> dict[str, Stored]:
     """Returns the weights with the folder's adapter merged in, as transformers would apply it."""

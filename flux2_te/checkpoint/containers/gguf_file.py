@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -170,6 +171,13 @@ class GgufFile(LoneFile):
             if name.startswith(layers) and name not in known:
                 raise Flux2TEError(f"{self.name}: the tensor {name} is not implemented")
         return {name: self._weight(name, shape) for name, shape in shapes.items()}
+
+    def others(self, is_wanted: Callable[[str], bool]) -> dict[str, Stored]:
+        head = self._all.get("output.weight") or self._all.get("lm_head.weight")
+        if head is None or not is_wanted("lm_head.weight"):
+            return {}
+        kind, shape, raw = head
+        return {"lm_head.weight": GgufTensor(f"gguf {kind.name}", shape, (raw,))}
 
     def _weight(self, name: str, shape: Shape) -> Stored:
         import gguf

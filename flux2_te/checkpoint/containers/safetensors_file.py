@@ -1,5 +1,6 @@
 """A safetensors file given by its path, as ComfyUI keeps them, or the first of several shards."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from flux2_te.checkpoint.config_json import parse_config, text_section
@@ -11,9 +12,12 @@ from flux2_te.checkpoint.sources import Folder, read_json_object
 from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, needed_shapes
 from flux2_te.checkpoint.tensor_set import TensorSet
 from flux2_te.checkpoint.tensors import FileTensor, Stored
+from flux2_te.config.recipe_choice import Clue
 from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import Config
 from flux2_te.tokenizer.files import from_tekken
+
+IMAGE_MODEL = "image_model"  # in the header of a file that we quantised from a known pipeline's
 
 
 class SafetensorsFile(LoneFile):
@@ -26,6 +30,9 @@ class SafetensorsFile(LoneFile):
             metadata |= more
         super().__init__(path, self._all)
         self._set = TensorSet(self.name, self._all, self._all.__getitem__, metadata)
+        self._image_model = (
+            metadata.get(IMAGE_MODEL) if "flux2-te" in str(metadata.get("producer")) else None
+        )
         beside = self._config_beside()
         self.config = beside or infer_config(
             self.name, self._all, self._set.prefix, self._set.length
@@ -42,6 +49,11 @@ class SafetensorsFile(LoneFile):
         ours = [self._set.length(EMBEDDING), self._set.length("layers.0.input_layernorm.weight")]
         return parse_config(raw, str(path)) if sizes == ours else None
 
+    def clue(self) -> Clue | None:
+        if name := self._image_model:
+            return Clue(str(name), f"{self.name} was made from the encoder of {name}")
+        return super().clue()
+
     def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
         tekken = self._all.get("tekken_model")
         inside = (lambda: from_tekken(tekken.raw(), self.name)) if tekken else None
@@ -50,3 +62,6 @@ class SafetensorsFile(LoneFile):
     def tensors(self, last_tap: int) -> dict[str, Stored]:
         weights = self._set.weights(needed_shapes(self.config, last_tap, self._set.has(FINAL_NORM)))
         return adapted(weights, Folder(self.folder)) if self.folder else weights
+
+    def others(self, is_wanted: Callable[[str], bool]) -> dict[str, Stored]:
+        return {name: tensor for name, tensor in self._all.items() if is_wanted(name)}

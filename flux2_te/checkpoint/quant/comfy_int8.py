@@ -1,8 +1,4 @@
-"""ComfyUI's int8: W = code * scale, for a row or the matrix. ConvRot then rotates column groups.
-
-The rotation is a Kronecker power of (J - 2R) / 2, where J is 4 x 4 ones and R reverses. On the
-codes those sums are exact, so every device gives the same bits.
-"""
+"""ComfyUI's int8: W = code * scale, for a row or the matrix. ConvRot then rotates column groups."""
 
 from __future__ import annotations
 
@@ -40,10 +36,9 @@ class Int8(Format):
         return cls(kind, shape, (codes, scales), group=group)
 
     def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
+        from flux2_te.model.int8 import rotated
+
         codes, scales = parts
-        values, stride = codes[rows].to(device).float(), 1
-        while stride < self.group:
-            fours = values.view(len(rows), -1, 4, stride)
-            values, stride = fours.sum(2, keepdim=True) / 2 - fours.flip(2), 4 * stride
+        values = rotated(codes[rows].to(device).float(), self.group)
         scale = scales[rows] if scales.numel() > 1 else scales.view(1, 1)
-        return values.flatten(1) * scale.to(device).float()
+        return values * scale.to(device).float()

@@ -1,0 +1,146 @@
+"""Evens out each matrix's input columns against its weights' columns, so that INT8 loses less.
+
+    x W' = (x / s) (W s)',    s = sqrt(RMS of x's column / RMS of W's column)
+
+The division folds into what makes x: a norm's gain, or the rows of V or of up. So a balanced model
+is an ordinary one with the same hidden states. The inputs are those of one built-in text.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flux2_te.checkpoint.tensor_names import EMBEDDING
+from flux2_te.checkpoint.tensors import Stored
+from flux2_te.config.shapes import Config
+from flux2_te.model.rotary import Rotary, layer_tables
+from flux2_te.model.torch_ops import gated, rms_norm, rotate
+
+# Qwen's ids for a caption of an old fisherman, in klein's template. They need no tokenizer, and
+# serve other vocabularies too, since the large columns are much the same for any tokens.
+TEXT_IDS = (
+    *(151644, 872, 198, 32, 6548, 315, 458, 2310, 7640, 4753, 304, 264, 13753, 11174, 67412, 11),
+    *(296, 2459, 264, 4179, 389, 264, 22360, 21944, 518, 63819, 13, 42374, 1435, 11, 220, 18, 2613),
+    *(31631, 2732, 389, 19300, 3015, 11, 323, 264, 1841, 15804, 330, 55653, 16608, 3263, 24079),
+    *(3100, 11, 25600, 7990, 315, 2070, 11, 220, 18, 20, 3821, 4531, 26, 11682, 11, 64665, 13),
+    *(151645, 198, 151644, 77091, 198),
+)
+_VALUES_AT_ONCE = 2**22
+_MOST_FACTOR = 256  # either way, for a column that the text leaves at nothing
+
+
+def row_chunks(stored: Stored) -> Iterator[tuple[slice, Tensor]]:
+    """Yields a matrix in fp32, a few rows at a time, so that none is ever whole in memory."""
+    count, width = stored.shape
+    step = max(_VALUES_AT_ONCE // width, 1)
+    for first in range(0, count, step):
+        table, rows = stored.table(), list(range(first, min(first + step, count)))
+        table.take(rows, chunk := torch.empty(len(rows), width, dtype=table.dtype, device="cpu"))
+        yield slice(first, first + step), chunk.float()
+
+
+@dataclass(frozen=True)
+class Balanced:
+    """A matrix with factors for its columns and for its rows."""
+
+    stored: Stored
+    columns: Tensor
+    rows: Tensor | None = None
+
+    def chunks(self) -> Iterator[Tensor]:
+        for rows, chunk in row_chunks(self.stored):
+            chunk *= self.columns
+            yield chunk if self.rows is None else chunk * self.rows[rows, None]
+
+
+def _factors(inputs: Tensor, weights: Tensor) -> Tensor:
+    """Returns s from the mean squares of both sides' columns. Its median is 1."""
+    logs = (inputs.clamp_min(1e-30).log() - weights.clamp_min(1e-30).log()) / 4
+    return (logs - logs.median()).exp().clamp(1 / _MOST_FACTOR, _MOST_FACTOR)
+
+
+def _mean_squares(x: Tensor) -> Tensor:
+    """The first token's huge values count too. Without them deep layers err twice as much."""
+    return x.square().mean(0)
+
+
+class _Layer:
+    """Runs the text through one layer, and changes the layer's tensors as it goes."""
+
+    def __init__(self, tensors: Mapping[str, Stored], index: int, config: Config) -> None:
+        prefix, self._config = f"layers.{index}.", config
+        self._own = {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
+        vectors = (item for item in self._own.items() if len(item[1].shape) == 1)
+        self.vectors = {name: stored.read().float().clone() for name, stored in vectors}
+        self.matrices: dict[str, Balanced] = {}
+
+    def _products(self, x: Tensor, *names: str) -> tuple[list[Tensor], Tensor]:
+        """Returns each projection of `x`, and the sum of the squares in each weights' column."""
+        products, squares = [], x.new_zeros(x.shape[1])
+        for name in names:
+            parts = []
+            for _, chunk in row_chunks(self._own[f"{name}.weight"]):
+                parts.append(F.linear(x, chunk))
+                squares += chunk.square().sum(0)
+            products.append(torch.cat(parts, 1) + self.vectors.get(f"{name}.bias", 0))
+        return products, squares
+
+    def _after_norm(self, x: Tensor, norm: str, *names: str) -> list[Tensor]:
+        gain = self.vectors[f"{norm}.weight"]
+        h = rms_norm(x, gain, self._config.eps)
+        products, squares = self._products(h, *names)
+        # The gain is stored in bf16, so the factors follow its rounding.
+        stored = (gain / _factors(_mean_squares(h), squares)).bfloat16().float()
+        factors = torch.where(stored == 0, 1, gain / stored)
+        self.vectors[f"{norm}.weight"] = stored
+        self.matrices |= {name: Balanced(self._own[f"{name}.weight"], factors) for name in names}
+        return products
+
+    def _divide_rows(self, name: str, factors: Tensor) -> None:
+        self.matrices[name] = replace(self.matrices[name], rows=1 / factors)
+        if f"{name}.bias" in self.vectors:
+            self.vectors[f"{name}.bias"] /= factors
+
+    def attention(self, x: Tensor, rotary: Rotary) -> Tensor:
+        config, names = self._config, [f"self_attn.{name}_proj" for name in "qkvo"]
+        products = self._after_norm(x, "input_layernorm", *names[:3])
+        q, k, v = (product.unflatten(1, (-1, config.head_size)) for product in products)
+        q = rotate(q, self.vectors.get("self_attn.q_norm.weight"), rotary, slice(None), config)
+        k = rotate(k, self.vectors.get("self_attn.k_norm.weight"), rotary, slice(None), config)
+        q, k, v = (each.transpose(0, 1)[None] for each in (q, k, v))
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        h = mixed[0].transpose(0, 1).flatten(1)
+        (product,), squares = self._products(h, names[3])
+        # Heads that share a KV head must share their factors.
+        shape = config.kv_heads, config.heads // config.kv_heads, config.head_size
+        shared = _factors(_mean_squares(h).view(shape).mean(1), squares.view(shape).mean(1))
+        self._divide_rows(names[2], shared.flatten())
+        columns = shared[:, None].expand(shape).flatten()
+        self.matrices[names[3]] = Balanced(self._own[f"{names[3]}.weight"], columns)
+        return x + product
+
+    def mlp(self, x: Tensor) -> Tensor:
+        gate, up, down = (f"mlp.{name}_proj" for name in ("gate", "up", "down"))
+        gates, ups = self._after_norm(x, "post_attention_layernorm", gate, up)
+        h = gated(gates, ups, self._config.activation)
+        (product,), squares = self._products(h, down)
+        factors = _factors(_mean_squares(h), squares)
+        self._divide_rows(up, factors)
+        self.matrices[down] = Balanced(self._own[f"{down}.weight"], factors)
+        return x + product
+
+
+def balanced_layers(
+    tensors: Mapping[str, Stored], config: Config
+) -> Iterator[dict[str, Tensor | Balanced]]:
+    """Yields each layer's balanced tensors, by their names within the layer."""
+    table, ids = tensors[EMBEDDING].table(), [id % config.vocabulary for id in TEXT_IDS]
+    table.take(ids, x := torch.empty(len(ids), config.hidden, dtype=table.dtype, device="cpu"))
+    x = x.float()
+    for index, rotary in enumerate(layer_tables(config, len(ids), "cpu")):
+        layer = _Layer(tensors, index, config)
+        x = layer.mlp(layer.attention(x, rotary))
+        yield {f"{name}.weight": matrix for name, matrix in layer.matrices.items()} | layer.vectors
