@@ -221,7 +221,7 @@ def test_a_replaced_file_is_a_change(weights, name):
 def test_a_new_node_has_no_recipe_until_one_is_chosen(load_clip):
     recipes, about = Node.INPUT_TYPES()["optional"]["recipe"]
     assert recipes[1:] == ["flux2", "z-image", "krea2", "lumina2", "wan"]
-    with pytest.raises(Flux2TEError, match="z-image for Z-Image"):
+    with pytest.raises(Flux2TEError, match=r"^choose .* z-image for Z-Image"):
         load_clip(recipe=about["default"])
 
 
