@@ -31,5 +31,8 @@ def free_pinned_memory() -> None:
 
 def end_failed_capture(card: int, pool: Any) -> None:
     """Takes the allocator out of capture mode, where a failed CUDA graph leaves it."""
-    torch._C._cuda_endAllocateToPool(card, pool)
+    if hasattr(torch._C, "_cuda_endAllocateToPool"):
+        torch._C._cuda_endAllocateToPool(card, pool)
+    else:  # its name before torch 2.8
+        vars(torch._C)["_cuda_endAllocateCurrentStreamToPool"](card, pool)
     torch._C._cuda_releasePool(card, pool)

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -30,6 +31,15 @@ def test_torch_has_them():
         assert flags is None or torch_private.has_cpu_tf32() <= torch_private.has_amx()
     stubs = Path(torch.__file__).with_name("_C").joinpath("__init__.pyi").read_text("utf-8")
     assert "def _cuda_releasePool(" in stubs  # a build for the CPU lacks the function itself
+
+
+@pytest.mark.parametrize("name", ["ToPool", "CurrentStreamToPool"])
+def test_a_failed_capture_is_ended_under_either_name(monkeypatch, name):
+    calls = []
+    names = {f"_cuda_endAllocate{name}": lambda *a: calls.append(a), "_cuda_releasePool": min}
+    monkeypatch.setattr(torch_private, "torch", SimpleNamespace(_C=SimpleNamespace(**names)))
+    torch_private.end_failed_capture(0, 7)
+    assert calls == [(0, 7)]
 
 
 @pytest.mark.gpu

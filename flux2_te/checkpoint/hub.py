@@ -3,6 +3,7 @@
 A file that is not cached may still exist, so only the hub's own answer counts as its absence.
 """
 
+import hashlib
 import re
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -32,6 +33,21 @@ def repository_of(folder: Path) -> str | None:
     cached = folder.parent.parent.name
     if folder.parent.name == "snapshots" and cached.startswith("models--"):
         return cached.removeprefix("models--").replace("--", "/")
+    return None
+
+
+def cached_copy(name: str, size: int, sha256: str) -> Path | None:
+    """Returns a file with these very bytes from any model in the hub's cache."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    for folder in ("", "*/"):
+        for path in sorted(Path(HF_HUB_CACHE).glob(f"models--*/snapshots/*/{folder}{name}")):
+            with suppress(OSError):
+                if (
+                    path.stat().st_size == size
+                    and hashlib.sha256(path.read_bytes()).hexdigest() == sha256
+                ):
+                    return path
     return None
 
 

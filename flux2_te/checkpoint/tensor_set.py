@@ -14,8 +14,11 @@ _REFUSED = {  # the first that a file has names it
     ".qweight": "AWQ or GPTQ",
     ".SCB": "bitsandbytes in 8 bits",
     ".weight_packed": "compressed-tensors",
+    ".weight._data": "optimum-quanto",
     ".pre_quant_scale": "NVFP4 with pre_quant_scale",
 }
+# What the formats that we read keep beside a weight. With these alone, that is simply missing.
+_BESIDE = ("comfy_quant", "_scale", "_scale_2", "_scale_inv", "scale_weight", "scale_input")
 
 
 class TensorSet:
@@ -50,6 +53,16 @@ class TensorSet:
 
     def get(self, name: str) -> FileTensor:
         if not self.has(name):
+            layer = self.prefix + name.removesuffix("weight")
+            parts = (
+                each for each in self.names if each.startswith(layer) and each != f"{layer}bias"
+            )
+            if (
+                name.endswith(".weight")
+                and (part := next(parts, ""))
+                and not part.endswith(_BESIDE)
+            ):
+                raise self.refusal(name, f"stored as {part}, in a quantisation")
             raise Flux2TEError(f"{self._origin}: the tensor {self.prefix}{name} is missing")
         self._used.add(name)
         return self._open(self.prefix + name)

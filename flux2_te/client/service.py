@@ -194,3 +194,6 @@ class ServedTokenizer(PromptTokenizer):
 
     def count(self, prompts: Sequence[str]) -> list[int]:
         return self._service.count(prompts)
+
+    def lost(self, prompt: str) -> None:
+        return None

@@ -42,7 +42,7 @@ _COMMANDS: list[tuple[Any, str, str]] = [  # each with its line in the list, and
         ),
     ),
     (serve, "Keep the encoder loaded, behind an HTTP address.", examples("serve --port 8000")),
-    (inspect, "Describe a model or a file of embeddings.", examples("inspect klein-4b")),
+    (inspect, "Describe a model, a file, a folder or a cache.", examples("inspect klein-4b")),
     (verify, "Compare our embeddings with transformers'.", examples("verify --precision fp8")),
     (bench, "Time the kernels and whole prompts.", examples("bench --peers --plot speed.png")),
     (

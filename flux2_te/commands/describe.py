@@ -8,6 +8,7 @@ from typing import Any
 from flux2_te.checkpoint.containers.folder import FolderCheckpoint
 from flux2_te.checkpoint.hub import Hub
 from flux2_te.client.service import Service
+from flux2_te.commands.describe_store import cut_in
 from flux2_te.config.options import Options, parse_layers
 from flux2_te.errors import Flux2TEError, naming_read_errors
 from flux2_te.outputs.stored import StoredEmbeddings
@@ -86,6 +87,7 @@ def describe_embeddings(stored: StoredEmbeddings) -> dict[str, Any]:
         "layers": taps and list(taps),
         **about,
         **counts,
+        "cut": cut_in(stored),
         "prompts": stored.prompts,
         "row_norms": [
             {"name": name, "norms": [n if 0 <= n < float("inf") else None for n in some.tolist()]}

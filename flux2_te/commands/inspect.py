@@ -10,13 +10,33 @@ from typing import Any
 import typer
 
 from flux2_te.commands.describe import describe_embeddings, describe_model, describe_service
+from flux2_te.commands.describe_store import describe_store
 from flux2_te.commands.flags import switch, with_model_flags
 from flux2_te.config.options import Options, is_url, user_path
 from flux2_te.errors import Flux2TEError, printable, size_text
 from flux2_te.outputs.stored import open_embeddings
 
 _BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "12345678"
-_COLUMNS = 64
+_COLUMNS, _BAR_WIDTH = 64, 40
+_LABELS = {  # for the keys of --json that do not read as they are
+    "published_shape": "Same shape as",
+    "config": "Architecture",
+    "layers": "Hidden states",
+    "max_length": "Most rows",
+    "layers_needed": "Layers in use",
+    "matrices": "Weight matrices",
+    "stored_bytes_needed": "Read from disk",
+    "loaded_bytes_needed": "Layers, once loaded",
+    "stored_bytes": "Size",
+    "prompt_count": "Prompts",
+    "cut": "Cut prompts",
+    "missing": "Prompts with no file",
+    "changed_since": "Changed by others",
+    "dtype": "Stored as",
+    "backend": "Ops",
+    "graphs": "CUDA graphs",
+    "tokenizer_sha256": "Tokenizer's hash",
+}
 
 
 def _picture(norms: list[float | None]) -> str:
@@ -37,43 +57,83 @@ def _picture(norms: list[float | None]) -> str:
     return f"{bars} {least:.3g} to {most:.3g}"
 
 
-def _lines(about: dict[str, Any]) -> Iterator[str]:
+def _value(key: str, value: Any) -> str:
+    if key == "config":
+        return (
+            f"{value['family']}, {value['depth']} layers of width {value['hidden']:,}, "
+            f"{value['heads']} heads, {value['vocabulary']:,} tokens, rope theta {value['theta']:g}"
+        )
+    if "bytes" in key:
+        return size_text(value)
+    if isinstance(value, dict):
+        return ", ".join(f"{count:,} in {kind}" for kind, count in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _rows(about: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yields the table's labels and values."""
     for key, value in about.items():
-        label = key.replace("_", " ")
         if key == "row_norms":
-            yield "row norms of the first prompt, from row 0, on a log scale:"
-            yield from (f"  {tap['name']:<8}{_picture(tap['norms'])}" for tap in value)
+            yield "Row norms", "of the first prompt, from row 0, on a log scale"
+            yield from ((f"  {tap['name']}", _picture(tap["norms"])) for tap in value)
         elif key == "plan":
-            yield "here it would run with:"
-            yield from (f"  {name}: {v['choice']} ({v['why']})" for name, v in value.items())
+            yield "On this machine", ""
+            for name, about_it in value.items():
+                choice = _value(name, about_it["choice"])
+                yield f"  {_label(name)}", f"{choice} ({about_it['why']})"
+        elif key == "tokens":
+            yield "Lengths", "in tokens, with the template"
+            most = max(each["prompts"] for each in value)
+            for each in value:
+                bar = "#" * math.ceil(_BAR_WIDTH * each["prompts"] / most)
+                yield f"  {each['least']} to {each['most']}", f"{bar} {each['prompts']:,}".strip()
         elif key == "row_counts":
-            yield f"rows of each prompt: {min(value)} to {max(value)}"
+            yield "Rows of a prompt", f"{min(value)} to {max(value)}"
         elif key == "prompts":
-            yield from (f"prompt: {prompt!r}" for prompt in value[:5])
+            yield from (("Prompt", repr(prompt)) for prompt in value[:5])
             if value[5:]:
-                yield f"and {len(value) - 5:,} more prompts"
-        elif isinstance(value, dict):
-            yield f"{label}: {', '.join(f'{name} {each}' for name, each in value.items())}"
+                yield "", f"and {len(value) - 5:,} more"
+        elif key == "caches":
+            yield from (row for cache in value for row in _rows(cache))
         elif value is not None:
-            yield f"{label}: {size_text(value) if key.endswith('bytes_needed') else value}"
+            yield _label(key), _value(key, value)
+
+
+def _label(key: str) -> str:
+    return _LABELS.get(key, key.replace("_", " ").capitalize())
+
+
+def _table(about: dict[str, Any]) -> str:
+    rows = list(_rows(about))
+    width = max(len(label) for label, _ in rows) + 2
+    return "\n".join(f"{label:<{width}}{value}".rstrip() for label, value in rows)
 
 
 @with_model_flags("model", "tokenizer", "dtype")
 def inspect(
     options: Options,
     path: str = typer.Argument(
-        ..., metavar="PATH", help="Whatever --model takes, or a file of embeddings."
+        ...,
+        metavar="PATH",
+        help="Whatever --model takes, a file of embeddings, a dataset folder or a cache.",
     ),
     as_json: bool = switch("--json", "Print JSON."),
 ) -> None:
-    """Describe a model and how it would run here, or a file of embeddings."""
+    """Describe a model and how it would run here, or embeddings that a job wrote."""
     stored = None if is_url(path) else open_embeddings(user_path(path))
-    if (stored or is_url(path)) and options != Options():
+    store = None if is_url(path) else describe_store(user_path(path))
+    if (stored or store or is_url(path)) and options != Options():
         raise Flux2TEError(f"the model flags apply to weights, and {path} is described as it is")
     if is_url(path):
         about = describe_service(path)
+    elif store:
+        about = store
     elif stored:
         about = describe_embeddings(stored)
     else:
         about = describe_model(replace(options, model=path))
-    print(json.dumps(about, indent=1) if as_json else printable("\n".join(_lines(about))))
+    print(json.dumps(about, indent=1) if as_json else printable(_table(about)))

@@ -34,6 +34,8 @@ def _made_for(family: str) -> str:
 
 def check_trunk(recipe: Recipe, config: Config, origin: str) -> None:
     """Raises unless the trunk can serve the recipe. FLUX.2's take any plain text model."""
+    if recipe.name == KLEIN.name and config.family == "qwen3_vl":
+        return  # it has klein's sizes, and is never chosen unasked
     needed = recipe.trunk or ("" if config.family != "qwen3_vl" else recipe.tokenizer_from)
     if needed and (config.family != recipe.family or config.trunk not in (None, needed)):
         message = (

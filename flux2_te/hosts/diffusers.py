@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from flux2_te.config.options import Options, join_taps
 from flux2_te.config.recipes import KREA_2
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, log
 from flux2_te.hosts.blocks import calls, hide, with_blocks
 from flux2_te.hosts.recent import Recent
 from flux2_te.runtime.holder import EngineHolder
@@ -239,3 +239,8 @@ def attach(holder: EngineHolder, pipe: Any) -> None:
         hide(part, method, embed)
     if hasattr(pipe, "upsample_prompt") and pipe.text_encoder is None:
         pipe.upsample_prompt = _cannot_write_text
+    if getattr(pipe, "text_encoder", None) is not None:
+        log.warning(
+            "the pipeline's own text encoder is still loaded, and no longer encodes. "
+            "To free its memory, load the pipeline with text_encoder=None"
+        )

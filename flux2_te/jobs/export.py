@@ -157,7 +157,7 @@ def encode_export(job: Job, export: Export) -> None:
             prunable += [cache.root / name for name in _prunable(job, tool, cache)]
         counts = [tokens[prompt.text] for prompt in prompts]
         job = replace(job, prompts=prompts)
-        preflight = Preflight(job, spec.tokenize.limit, counts, count, needs, prunable, obsolete)
+        preflight = Preflight(job, spec.tokenize, counts, count, needs, prunable, obsolete)
         if not preflight.approve():
             return
 

@@ -58,7 +58,7 @@ def encode_folder(job: Job, root: Path) -> None:
         needed += sum(len(texts[name].encode()) for name in todo)
         needed += sum(len(prompt.text.encode()) + 200 for prompt in job.prompts)  # the manifest
         counts = [tokens[name] for name in names]
-        preflight = Preflight(job, spec.tokenize.limit, counts, len(todo), {root: needed}, unlisted)
+        preflight = Preflight(job, spec.tokenize, counts, len(todo), {root: needed}, unlisted)
         if not preflight.approve():
             return
         (disk,) = preflight.disks

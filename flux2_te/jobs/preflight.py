@@ -12,7 +12,7 @@ from flux2_te.cached_property import cached_property
 from flux2_te.config.options import Options
 from flux2_te.errors import Flux2TEError, log, printable, size_text, warn
 from flux2_te.prompts.prompt import ARGUMENT, Prompt
-from flux2_te.tokenizer.tokens import describe_cut
+from flux2_te.tokenizer.tokens import PromptTokenizer
 
 _CUTS_SHOWN = 20
 _CHARACTERS_QUOTED = 200
@@ -63,16 +63,18 @@ def _nearest(folder: Path) -> Path:
 @dataclass(frozen=True)
 class Preflight:
     job: Job
-    limit: int  # the most tokens of a prompt
+    tokenizer: PromptTokenizer
     token_counts: Sequence[int]
     to_encode: int
     needs: Mapping[Path, int]  # bytes, for each folder
     unlisted: Sequence[Path] = ()  # ours, from earlier jobs, which --prune deletes
     obsolete: Sequence[Path] = ()  # which the job deletes with or without --prune
 
-    def _cuts(self) -> list[str]:
+    def _cuts(self, most: int) -> tuple[list[str], int]:
+        """Describes up to `most` cut prompts, and counts them all."""
         pairs = zip(self.job.prompts, self.token_counts, strict=True)
-        return [describe_cut(p.text, p.where, n, self.limit) for p, n in pairs if n > self.limit]
+        cut = [(prompt, count) for prompt, count in pairs if count > self.tokenizer.limit]
+        return [self.tokenizer.describe_cut(p.text, p.where, n) for p, n in cut[:most]], len(cut)
 
     @cached_property
     def disks(self) -> list[Disk]:
@@ -89,7 +91,8 @@ class Preflight:
         ]
 
     def describe(self) -> list[str]:
-        prompts, counts, cuts = self.job.prompts, self.token_counts, self._cuts()
+        prompts, counts = self.job.prompts, self.token_counts
+        cuts, _ = self._cuts(len(prompts))
         deleted = [*self.obsolete, *(self.unlisted if self.job.prune else ())]
         lines = [
             f"prompts: {len(prompts):,}",
@@ -114,9 +117,9 @@ class Preflight:
             print("\n".join(map(printable, self.describe())))
         elif self.job.prompts[0].where != ARGUMENT:
             log.info("the first prompt: %s", _quote(self.job.prompts[0]))
-        cuts = self._cuts()
-        if more := cuts[_CUTS_SHOWN:]:
-            cuts[_CUTS_SHOWN:] = [f"{len(more):,} more prompts are cut; --dry-run lists them all"]
+        cuts, count = self._cuts(_CUTS_SHOWN)
+        if more := count - len(cuts):
+            cuts.append(f"{more:,} more prompts are cut; --dry-run lists them all")
         if cuts and self.job.on_long == "error":
             raise Flux2TEError("\n  ".join(["--on-long error: some prompts are too long:", *cuts]))
         for cut in [] if self.job.dry_run else cuts:

@@ -56,8 +56,8 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
         input = input_hash(job.prompts, folder)
         contents = Contents(spec, texts, spec.tokenize.count(texts), of_embeddings(sums), input)
         needed = len(next(kind.preamble(contents))) + kind.data_bytes(contents)
-        limit, counts = spec.tokenize.limit, contents.token_counts
-        if not Preflight(job, limit, counts, len(texts), {folder: needed}).approve():
+        counts = contents.token_counts
+        if not Preflight(job, spec.tokenize, counts, len(texts), {folder: needed}).approve():
             return None
 
         if kind.suffix == ".npy" and len(set(contents.row_counts)) > 1:

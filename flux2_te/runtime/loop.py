@@ -12,6 +12,7 @@ from torch import Tensor
 
 from flux2_te.errors import HOST_ADVICE, Flux2TEError, OutOfMemory, log
 from flux2_te.model.weights import DTYPES
+from flux2_te.planning.no_gpu import no_kernel_image
 from flux2_te.runtime.engine import Engine
 from flux2_te.spec import Spec
 from flux2_te.tokenizer.tokens import Tokens, places_of, quote
@@ -23,7 +24,8 @@ def _shortage(error: Exception, advice: str) -> OutOfMemory | None:
     """Returns our error if `error` is a shortage of memory. `advice` is for a GPU."""
     if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
         return OutOfMemory(HOST_ADVICE, "the machine")
-    return OutOfMemory(advice) if isinstance(error, torch.OutOfMemoryError) else None
+    is_on_a_mac = "MPS backend out of memory" in str(error)  # a plain RuntimeError
+    return OutOfMemory(advice) if is_on_a_mac or isinstance(error, torch.OutOfMemoryError) else None
 
 
 def _fitting(batch: list[Tokens], rows: int) -> int:
@@ -162,4 +164,6 @@ def explaining_gpu_errors(advice: str) -> Iterator[None]:
             raise short from None
         if "CUDA" not in str(error):  # torch, cuBLAS and Triton share no class, only this word
             raise
+        if "no kernel image" in str(error):
+            raise Flux2TEError(no_kernel_image()) from None
         raise Flux2TEError(f"the GPU failed: {str(error).splitlines()[0]}") from None

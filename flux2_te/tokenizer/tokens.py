@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, warn
 
 NO_IMAGES = "prompts with images are not implemented: they need the vision tower"
+_LONGEST_TOKEN, _LONGEST_WORD = 128, 24  # in characters
 _CHARACTERS_AT_ONCE = 2**21  # `tokenizers` takes a few hundred bytes of memory for each token
 
 
@@ -46,10 +48,6 @@ def places_of(texts: Iterable[str]) -> dict[str, list[int]]:
     for number, text in enumerate(texts):
         places.setdefault(text, []).append(number)
     return places
-
-
-def describe_cut(prompt: str, where: str, count: int, length: int) -> str:
-    return f"{where} ({quote(prompt)}) has {count} tokens with the template, and is cut to {length}"
 
 
 def _open(definition: bytes) -> tuple[Any, Callable[..., list[Any]]]:
@@ -162,9 +160,24 @@ class PromptTokenizer:
         counts = {tokens.text: tokens.uncut for tokens in self.in_steps(distinct, step)}
         return [counts[prompt] for prompt in prompts]
 
+    def lost(self, prompt: str) -> str | None:
+        """Returns the end of a prompt that its cut takes, or None where that is not known."""
+        after = len(self._ids(self._recipe.after)) - len(self.kept_end)  # which goes first
+        sizes = range(min(len(prompt), self.limit * _LONGEST_TOKEN) + 1)
+        fits = bisect(sizes, self.limit + after, key=lambda size: self([prompt[:size]])[0].uncut)
+        kept = prompt[: max(fits - 1, 0)]
+        if kept != prompt and " " in kept[-_LONGEST_WORD:]:  # from the word that is cut into
+            kept = kept if prompt[len(kept)] == " " else kept[: kept.rindex(" ")]
+        return prompt[len(kept) :].lstrip()
+
+    def describe_cut(self, prompt: str, where: str, count: int) -> str:
+        cut = f"has {count} tokens with the template, and is cut to {self.limit}"
+        if (lost := self.lost(prompt)) is None:
+            return f"{where} ({quote(prompt)}) {cut}"
+        return f"{where} {cut}. It loses {quote(lost) if lost else 'the end of the template'}"
+
     def warn_of_cuts(self, counted: Iterable[tuple[str, int]], noun: str) -> None:
         """Warns of each prompt that is cut. The warnings point at the caller's caller."""
         for number, (prompt, count) in enumerate(counted, 1):
             if count > self.limit:
-                cut = describe_cut(prompt, f"{noun} {number}", count, self.limit)
-                warn(cut, stacklevel=3)
+                warn(self.describe_cut(prompt, f"{noun} {number}", count), stacklevel=3)

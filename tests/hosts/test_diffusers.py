@@ -147,3 +147,10 @@ def test_a_dropped_pipeline_is_freed_without_the_collector(encoder):
 def test_a_copied_pipeline_follows_its_own_dtype(encoder, duplicate):
     pipe = encoder.attach(pipeline())
     assert images(duplicate(pipe).to(torch.bfloat16), prompt="a").dtype == torch.bfloat16
+
+
+def test_a_pipelines_own_encoder_is_said_to_be_still_loaded(encoder, own, caplog):
+    encoder.attach(pipeline())
+    assert "still loaded" not in caplog.text
+    encoder.attach(pipeline(**own))
+    assert "text_encoder=None" in caplog.text

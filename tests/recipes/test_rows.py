@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from flux2_te import Encoder, Flux2TEError
-from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
+from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint, byte_tokenizer
 from flux2_te.config.options import Options
 from flux2_te.runtime.engine import Engine
 from flux2_te.spec import resolve
@@ -148,7 +148,7 @@ def test_bare_files(made, tmp_path, refused):
         ("klein-4b", "flux3", "no vision tower needs its config.json"),
         ("klein-9b", "z-image", "needs the trunk of klein-4b, and m is klein-9b"),
         ("dev", "z-image", "m is dev"),
-        ("qwen3-vl-4b", "klein", "needs the trunk of klein-4b"),
+        ("qwen3-vl-4b", "dev", "needs the trunk of dev"),
         ("qwen3-vl-4b", "z-image", "needs the trunk of klein-4b"),
         ("qwen3-vl-4b", "qwen-image-2.1", "needs the trunk of qwen3-vl-8b"),
     ],
@@ -162,3 +162,15 @@ def test_a_pruned_file_does_not_move_z_images_tap():
     pruned = RandomCheckpoint("m", replace(SHAPES["klein-4b"], depth=28))
     with pytest.raises(Flux2TEError, match="35 is out of range"):
         resolve(Options(recipe="z-image"), pruned)
+
+
+def test_klein_runs_on_qwen3_vl_where_it_is_asked_for(tmp_path):
+    (model := models.random_vl()).save_pretrained(tmp_path)
+    (tmp_path / "tokenizer.json").write_bytes(byte_tokenizer())
+    ours = Encoder.load(tmp_path, recipe="klein", precision="fp32", max_length=40).encode("a fox")
+    tokenizer = ref.load_tokenizer(tmp_path)
+    inputs = tokenizer.apply_chat_template([{"role": "user", "content": "a fox"}], tokenize=False)
+    given = tokenizer(inputs, padding="max_length", max_length=40, return_tensors="pt")
+    text = model.model.language_model
+    states = text(given.input_ids, given.attention_mask, output_hidden_states=True).hidden_states
+    ref.assert_fp32_agrees(ours, torch.cat([states[tap] for tap in (9, 18, 27)], -1))

@@ -56,13 +56,13 @@ WAYS = [by_library, by_columns, by_file, by_folder, by_service]
 
 @pytest.fixture
 def room(monkeypatch):
-    def limit(most):
+    def limit(most, error=torch.OutOfMemoryError):
         run, sizes = Engine.run, []
 
         def cramped(engine, prompts, _):
             sizes.append(len(prompts))
             if len(prompts) > most:
-                raise torch.OutOfMemoryError
+                raise error
             return run(engine, prompts)
 
         monkeypatch.setattr(Engine, "run", cramped)
@@ -78,6 +78,12 @@ def test_a_batch_that_does_not_fit_is_halved_and_stays_in_order(way, cli, room):
     sizes = room(3)
     torch.testing.assert_close(way(cli).view_as(alone), alone)
     assert way is by_service or sizes == [8, 4, 2, 2, 2, 2, 2, 1]  # its batches depend on timing
+
+
+def test_a_macs_shortage_halves_the_batch_too(room):
+    sizes = room(4, RuntimeError("MPS backend out of memory (MPS allocated: 5.1 GB)"))
+    Encoder.load("tiny", **FLAGS).encode(PROMPTS)
+    assert sizes[:2] == [8, 4]
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -56,5 +56,5 @@ def test_a_full_card_stops_only_a_job_with_work_to_do(cli, monkeypatch, memory):
 
     assert "0 encoded, 1 already there" in cli(*job, "a fox").err
     assert "to encode: 1" in cli(*job, "a dog", "--dry-run").out
-    assert "cannot run: " in cli("inspect", "tiny").out
+    assert "Cannot run " in cli("inspect", "tiny").out
     assert "is free or allowed" in cli(*job, "a dog").err

@@ -14,6 +14,7 @@ from flux2_te.planning.machine import probe
 from flux2_te.planning.memory import spread_evenly
 from flux2_te.runtime.start import start
 from flux2_te.runtime.weights.loading import Plain, blank_layer, fill_layer
+from flux2_te.runtime.weights.placement import HostCache
 from flux2_te.runtime.weights.streaming import StreamedLayers
 from flux2_te.spec import resolve
 from tests import references as ref
@@ -122,3 +123,23 @@ def test_real_shapes_under_a_capped_allocator(name, gib, monkeypatch):
     tidy()
     resident = Encoder(start(spec.using(batch_size=size))).encode(prompts).prompt_embeds.cpu()
     assert all(torch.equal(embeds, resident) for embeds in streamed)
+
+
+def test_where_pinning_fails_the_layers_come_from_their_files(monkeypatch, caplog):
+    pretend.streams(monkeypatch)
+    spec, cpu, copies = resolve(Options("tiny", layers=(3,))), torch.device("cpu"), []
+
+    def scarce(piece):
+        if copies:
+            raise RuntimeError("CUDA error: out of memory")
+        copies.append(piece)
+        return piece.clone()
+
+    monkeypatch.setattr("flux2_te.runtime.weights.streaming._pinned_copy", scarce)
+    blank, kept, pinned = partial(blank_layer, spec.config, "bf16", cpu), HostCache(), {}
+    form = Plain(spec.config, "bf16", spec.tensors)
+    layers = StreamedLayers([None] * 3, [blank().storage for _ in range(2)], form, cpu, pinned)
+    kept.try_to_pin(layers.pin)
+    assert (pinned, kept.may_pin) == ({}, False) and "pinning failed (CUDA error" in caplog.text
+    expected = [fill_layer(blank(), spec.tensors, n).down.weight.tolist() for n in range(3)]
+    assert [layer.down.weight.tolist() for layer in layers] == expected

@@ -7,7 +7,9 @@ from tokenizers import Tokenizer
 
 from flux2_te import Flux2TEError
 from flux2_te.checkpoint.containers.synthetic import SHAPES, byte_tokenizer
+from flux2_te.config.options import Options
 from flux2_te.config.recipes import KLEIN, KREA_2, QWEN_IMAGE
+from flux2_te.spec import resolve
 from flux2_te.tokenizer.tokens import PromptTokenizer
 
 
@@ -78,3 +80,20 @@ def test_an_id_past_a_gap_in_the_vocabulary_is_refused():
     definition["model"]["vocab"]["Z"] = 9000
     with pytest.raises(Flux2TEError, match="ids reach"):
         make(json.dumps(definition).encode())(["Z"])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "prompt", "lost"),
+    [
+        ("klein", "a red fox in the deep snow of a long winter night", "long winter night"),
+        ("klein", "狐" * 13, "狐狐"),
+        ("klein", "a" * 30, ""),
+        ("krea-2", "a red fox in the deep snow of a long winter", "of a long winter"),
+    ],
+)
+def test_a_cut_names_the_words_that_are_lost(recipe, prompt, lost):
+    """The tokens are bytes. klein keeps 34 of a prompt's in 40 rows, and Krea 2 keeps 27."""
+    model = "tiny" if recipe == "klein" else "tiny-vl"
+    tokenize = resolve(Options(model, recipe=recipe, max_length=40)).tokenize
+    ending = repr(lost) if lost else "the end of the template"
+    assert tokenize.describe_cut(prompt, "it", 99).endswith(f"It loses {ending}")

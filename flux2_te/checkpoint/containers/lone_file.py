@@ -6,12 +6,19 @@ from pathlib import Path
 
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.clues import clue_around, clue_inside, pipeline_index, pipeline_root
-from flux2_te.checkpoint.hub import Hub
+from flux2_te.checkpoint.hub import Hub, cached_copy
 from flux2_te.checkpoint.sources import Folder
 from flux2_te.config.recipe_choice import Clue
 from flux2_te.config.recipes import PRESETS, Recipe
 from flux2_te.errors import Flux2TEError
 from flux2_te.tokenizer.files import TOKENIZER_FILES, read_tokenizer
+
+# Its name, size and SHA-256. klein, Z-Image and Qwen3 itself all have this one.
+_QWEN3_TOKENIZER = (
+    "tokenizer.json",
+    11_422_654,
+    "aeb13307a71acd8fe81861d94ad54ab689df773318809eed3cbe794b4492dae4",
+)
 
 
 def with_siblings(path: Path) -> list[Path]:
@@ -45,7 +52,14 @@ class LoneFile(Checkpoint):
             return inside(), f"inside {self._path}"
         repository, name = PRESETS[recipe.tokenizer_from], TOKENIZER_FILES[0]
         hub = Hub(repository, f"get {name} of {repository}, and pass it with --tokenizer")
-        if (found := hub.find(name)) is None:
+        try:
+            found = hub.find(name)
+        except Flux2TEError:
+            if recipe.tokenizer_from != "klein-4b" or not (copy := cached_copy(*_QWEN3_TOKENIZER)):
+                raise
+            # Not by its path, since the settings beside it are another model's.
+            return copy.read_bytes(), "from the hub's cache"
+        if found is None:
             raise Flux2TEError(f"{self._path} has no tokenizer; pass one with --tokenizer")
         if recipe.has_two_sides:
             hub.find("tokenizer/tokenizer_config.json")  # it says which side

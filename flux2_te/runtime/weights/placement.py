@@ -11,6 +11,7 @@ from torch import Tensor
 
 from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM
 from flux2_te.checkpoint.tensors import Table
+from flux2_te.errors import log
 from flux2_te.model.known_rows import Known
 from flux2_te.model.weights import DTYPES, Layer
 from flux2_te.planning.memory import spread_evenly
@@ -20,7 +21,7 @@ from flux2_te.runtime.weights import loading
 from flux2_te.runtime.weights.loading import Plain, Readable, blank_layer, fill_layer
 from flux2_te.runtime.weights.mapped import CopiedLayers, MappedLayers
 from flux2_te.runtime.weights.packed import Packed, decoded_by_kernels
-from flux2_te.runtime.weights.streaming import Pinned, StreamedLayers, pin_from_files
+from flux2_te.runtime.weights.streaming import Pinned, PinningFailed, StreamedLayers, pin_from_files
 from flux2_te.spec import Spec
 
 Reads = list[Callable[[], object]]
@@ -41,12 +42,20 @@ class HostCache:
     pins_later: bool = False
     to_pin: Callable[[], None] | None = None
     pinning: Future[None] | None = None
+    may_pin: bool = True  # until it has failed
+
+    def try_to_pin(self, pin: Callable[[], None]) -> None:
+        try:
+            pin()
+        except PinningFailed as cause:
+            self.may_pin = False
+            log.warning("layers are read from their files, since pinning failed (%s)", cause)
 
     def pin_in_background(self) -> None:
-        """Starts what an engine left for later. If that fails, layers come from their files."""
+        """Starts what an engine left for later."""
         if self.to_pin and (self.pinning is None or self.pinning.done()):
             worker = ThreadPoolExecutor(1)
-            self.pinning = worker.submit(self.to_pin)
+            self.pinning = worker.submit(self.try_to_pin, self.to_pin)
             worker.shutdown(wait=False)
         self.to_pin = None
 
@@ -119,7 +128,9 @@ def _layers(
     needs_card = plan.precision == "fp8" or any(
         sources[name] is not tensors[name] for name in tensors
     )
-    if plan.pinned and kept.pins_later and (plan.packed or not needs_card):
+    if not (plan.pinned and kept.may_pin):
+        return moving, example, reads
+    if kept.pins_later and (plan.packed or not needs_card):
         # A form of its own, since the engine's holds memory on the card.
         blank_on_host = partial(blank_layer, config, plan.precision, torch.device("meta"))
         on_host = (
@@ -130,7 +141,7 @@ def _layers(
         if missing := [index for index in streamed if index not in pinned]:
             kept.to_pin = partial(pin_from_files, on_host, missing, pinned, device)
         return moving, example, reads
-    return moving, example, [*reads, moving.pin] if plan.pinned else reads
+    return moving, example, [*reads, partial(kept.try_to_pin, moving.pin)]
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from flux2_te.model.weights import Layer, Matrix
 from flux2_te.runtime.weights.loading import READERS
+from flux2_te.torch_private import free_pinned_memory
 
 _LARGEST_PIECE = 2**26
 Pinned = dict[int, list[Tensor]]  # layers on the host, in pieces; it may outlive an engine
@@ -36,6 +37,14 @@ def _split(block: Tensor) -> tuple[Tensor, ...]:
     return block.split([*sizes, rest % 2**22])
 
 
+class PinningFailed(Exception):
+    """The system pins too little memory. The layers then come from their files."""
+
+
+def _pinned_copy(piece: Tensor) -> Tensor:
+    return piece.to("cpu", non_blocking=True, copy=True)
+
+
 def pin_from_files(form: Form, layers: list[int], pinned: Pinned, device: torch.device) -> None:
     """Pins layers without using the card's memory. Their form must need no kernel to fill.
 
@@ -47,7 +56,10 @@ def pin_from_files(form: Form, layers: list[int], pinned: Pinned, device: torch.
             block = torch.from_numpy(memory := np.empty(form.size(index), np.uint8))
             for read in form.reads(block, index):
                 read()
-            torch.cuda.check_error(runtime.cudaHostRegister(block.data_ptr(), len(block), 0))
+            try:
+                torch.cuda.check_error(runtime.cudaHostRegister(block.data_ptr(), len(block), 0))
+            except RuntimeError as error:
+                raise PinningFailed(error) from None
             weakref.finalize(memory, runtime.cudaHostUnregister, block.data_ptr()).atexit = False
             pinned[index] = list(_split(block))
 
@@ -74,12 +86,23 @@ class StreamedLayers:
         return _split(buffer[: self._form.size(index)])
 
     def pin(self) -> None:
-        """Keep the streamed layers on the host as the card takes them."""
+        """Keeps the streamed layers on the host as the card takes them, if the system lets it."""
         for index in (index for index in self._streamed if index not in self._pinned):
             self._read(self._buffers[0], index, self._stream.record_event())
-            with torch.cuda.stream(self._stream):
-                pieces = self._pieces(self._buffers[0], index)
-                self._pinned[index] = [p.to("cpu", non_blocking=True, copy=True) for p in pieces]
+            try:
+                with torch.cuda.stream(self._stream):
+                    self._pinned[index] = list(
+                        map(_pinned_copy, self._pieces(self._buffers[0], index))
+                    )
+            except RuntimeError as error:  # WSL2 may allow under 1 GiB
+                cause = str(error).partition("\n")[0]
+                break
+        else:
+            return
+        self._stream.record_event().synchronize()
+        self._pinned.clear()
+        free_pinned_memory()  # reading the files needs a little
+        raise PinningFailed(cause)
 
     def _copy(self, buffer: Tensor, index: int, free: torch.cuda.Event) -> torch.cuda.Event:
         self._stream.wait_event(free)

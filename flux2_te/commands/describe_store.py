@@ -1,0 +1,109 @@
+"""Describes a dataset folder or a trainer's cache, as plain data."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from flux2_te.config.recipes import RECIPES
+from flux2_te.errors import Flux2TEError, naming_read_errors
+from flux2_te.outputs import directory
+from flux2_te.outputs.journal import Journal
+from flux2_te.outputs.stored import StoredEmbeddings, open_embeddings
+from flux2_te.tools.known import TOOLS
+
+_BINS = 8
+
+
+def count_cut(tokens: Sequence[int], recipe: str, length: int, fewest_rows: int) -> int:
+    """Counts the prompts that were cut. `fewest_rows` are those of the shortest one's result."""
+    dropped = 0
+    if recipe in RECIPES and RECIPES[recipe].drops:  # its first tokens have no rows
+        if fewest_rows >= length:
+            return len(tokens)
+        dropped = min(tokens) - fewest_rows
+    return sum(count > length + dropped for count in tokens)
+
+
+def cut_in(stored: StoredEmbeddings) -> int | None:
+    """Counts a file's cut prompts, if it is ours and says how long they were."""
+    about = stored.metadata
+    if not {"token_counts", "max_length"} <= about.keys():
+        return None
+    tokens, rows = json.loads(about["token_counts"]), json.loads(about.get("row_counts", "[0]"))
+    return count_cut(tokens, about["recipe"], int(about["max_length"]), min(rows))
+
+
+def _histogram(tokens: Sequence[int]) -> list[dict[str, int]]:
+    least, width = min(tokens), -(-(max(tokens) - min(tokens) + 1) // _BINS)
+    counts = Counter((count - least) // width for count in tokens)
+    return [
+        {"least": least + n * width, "most": least + (n + 1) * width - 1, "prompts": counts[n]}
+        for n in range(max(counts) + 1)
+    ]
+
+
+def _size(paths: Sequence[Path]) -> int:
+    return sum(path.stat().st_size for path in paths)
+
+
+def _folder(root: Path, record: directory.Record) -> dict[str, Any]:
+    names, settings = directory.Directory(root).stored_names(), record.settings
+    about: dict[str, Any] = {"kind": "dataset folder", "finished": record.complete}
+    about |= {"files": len(names), "stored_bytes": _size([root / name for name in names])}
+    if not (rows := directory.Directory(root).manifest()):
+        return about
+    tokens = [row.tokens for row in rows]
+    recipe, length = settings["recipe"][0], settings["max_length"]
+    there = [row for row in rows if row.file in names]
+    about |= {"prompt_count": len(rows), "missing": len(rows) - len(there) or None}
+    if there and record.complete:
+        shortest = min(there, key=lambda row: row.tokens)
+        stored = open_embeddings(root / shortest.file)
+        assert stored
+        about["model"] = stored.metadata.get("model")
+        about["cut"] = count_cut([row.tokens for row in there], recipe, length, stored.shape[1])
+    about |= {key: settings[key] for key in ("layers", "max_length", "precision", "dtype")}
+    return about | {"recipe": recipe, "tokens": _histogram(tokens)}
+
+
+def _cache(root: Path, tool: str, journal: Journal) -> dict[str, Any]:
+    paths = [root / name for name in journal.ours]
+    about: dict[str, Any] = {"kind": f"cache for {tool}", "files": len(paths)}
+    about |= {"stored_bytes": _size(paths), "changed_since": len(journal.changed) or None}
+    tokens, cut = list[int](), 0
+    named = {key: set[str]() for key in ("model", "recipe", "precision")}
+    for stored in filter(None, map(open_embeddings, paths)):  # a .pt says nothing of itself
+        tokens += json.loads(stored.metadata["token_counts"])
+        cut += cut_in(stored) or 0
+        for key, values in named.items():
+            values.add(stored.metadata[key])
+    if not tokens:
+        return about
+    about |= {key: ", ".join(sorted(values)) for key, values in named.items()}
+    return about | {"cut": cut, "tokens": _histogram(tokens)}
+
+
+def _caches(root: Path, within: str = "") -> list[dict[str, Any]]:
+    """Describes the caches whose journals are in `root`. ai-toolkit's is above its files."""
+    journals = {tool: Journal(root, tool) for tool in TOOLS}
+    return [
+        _cache(root, tool, journal)
+        for tool, journal in journals.items()
+        if any(name.startswith(within) for name in (*journal.ours, *journal.changed))
+    ]
+
+
+def describe_store(root: Path) -> dict[str, Any] | None:
+    """Returns None for a path that no job of ours has written to."""
+    if not root.is_dir():
+        return None
+    with naming_read_errors():
+        try:
+            if record := directory.read_record(root):
+                return _folder(root, record)
+            caches = _caches(root) or _caches(root.absolute().parent, f"{root.name}/")
+        except (KeyError, TypeError, ValueError) as error:
+            raise Flux2TEError(f"{root} holds a damaged file or record ({error!r})") from None
+    return {"kind": "caches", "caches": caches} if caches[1:] else next(iter(caches), None)
