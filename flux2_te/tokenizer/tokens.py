@@ -2,7 +2,6 @@
 
 import hashlib
 from array import array
-from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, warn
 
 NO_IMAGES = "prompts with images are not implemented: they need the vision tower"
-_LONGEST_TOKEN, _LONGEST_WORD = 128, 24  # in characters
+_LONGEST_WORD = 24  # in characters
 _CHARACTERS_AT_ONCE = 2**21  # `tokenizers` takes a few hundred bytes of memory for each token
 
 
@@ -162,12 +161,15 @@ class PromptTokenizer:
 
     def lost(self, prompt: str) -> str | None:
         """Returns the end of a prompt that its cut takes, or None where that is not known."""
-        after = len(self._ids(self._recipe.after)) - len(self.kept_end)  # which goes first
-        sizes = range(min(len(prompt), self.limit * _LONGEST_TOKEN) + 1)
-        fits = bisect(sizes, self.limit + after, key=lambda size: self([prompt[:size]])[0].uncut)
-        kept = prompt[: max(fits - 1, 0)]
-        if kept != prompt and " " in kept[-_LONGEST_WORD:]:  # from the word that is cut into
-            kept = kept if prompt[len(kept)] == " " else kept[: kept.rindex(" ")]
+        ids = self._ids(self._recipe.render(prompt))[self.limit - len(self.kept_end) :]
+        # A token's name has one character for each of its bytes.
+        size = sum(len(self._tokenizer.id_to_token(each)) for each in ids)
+        size -= len(self._recipe.after.encode())
+        if size <= 0:
+            return ""
+        kept = prompt.encode()[:-size].decode(errors="ignore")  # without half a character
+        if " " in kept[-_LONGEST_WORD:] and prompt[len(kept)] != " ":
+            kept = kept[: kept.rindex(" ")]  # the word that is cut into is quoted whole
         return prompt[len(kept) :].lstrip()
 
     def describe_cut(self, prompt: str, where: str, count: int) -> str:

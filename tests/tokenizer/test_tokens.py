@@ -97,3 +97,13 @@ def test_a_cut_names_the_words_that_are_lost(recipe, prompt, lost):
     tokenize = resolve(Options(model, recipe=recipe, max_length=40)).tokenize
     ending = repr(lost) if lost else "the end of the template"
     assert tokenize.describe_cut(prompt, "it", 99).endswith(f"It loses {ending}")
+
+
+def test_what_is_lost_is_an_end_of_the_prompt_at_any_length():
+    rng, tokenize = random.Random(0), make(byte_tokenizer())
+    for length in range(1, 60):
+        for prompt in ("", "".join(rng.choices("ab 狐🦊\n", k=12))):
+            lost = tokenize.variant(length, KLEIN).lost(prompt)
+            kept = prompt.removesuffix(lost).rstrip()
+            assert prompt.endswith(lost)
+            assert not kept or len((KLEIN.before + kept).encode()) - len("<|im_start|>") < length
