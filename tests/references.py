@@ -35,10 +35,13 @@ SMALL = {
 
 def random_model(family="qwen3", dtype=torch.bfloat16, seed=0, device="cpu", **settings):
     """Gains and biases are random too: fresh ones are 1 and 0, which hides faults."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, __version__
 
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **{**SMALL, **settings})
+    settings = SMALL | settings
+    if __version__.startswith("4."):  # which would keep its own default beside that
+        settings["rope_theta"] = settings.pop("rope_parameters")["rope_theta"]
+    config = AutoConfig.for_model(family, **settings)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
     for name, parameter in model.named_parameters():

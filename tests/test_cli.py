@@ -90,10 +90,10 @@ def test_the_fingerprint_follows_the_weights_not_their_path(cli, qwen, own_qwen)
 
 
 def test_a_cut_prompt_is_reported_as_text(cli):
-    Path("p.txt").write_text("short\n\n[/red]\x1b[2J" + "x" * 90)
+    Path("p.txt").write_text("short\n\n" + "y" * 34 + "[/red]\x1b[2J" + "x" * 56)
     result = cli("encode", "--file", "p.txt", *QUICK)
-    assert r"p.txt, line 3 ('[/red]\x1b[2Jxxx" in result.err
-    assert "has 125 tokens with the template, and is cut to 40" in result.err
+    assert "p.txt, line 3 has 125 tokens with the template, and is cut to 40" in result.err
+    assert r"It loses '[/red]\x1b[2Jxxx" in result.err
     assert json.loads(metadata("p.safetensors")["token_counts"]) == [30, 125]
 
 

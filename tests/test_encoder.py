@@ -103,7 +103,7 @@ def test_warnings(qwen):
         warnings.simplefilter("error", Flux2TEWarning)
         encoder = Encoder.load(qwen, layers="9,18,27", max_length=30)
         encoder.encode("x" * 5)  # exactly 30 tokens
-    with pytest.warns(Flux2TEWarning, match=r"prompt 2 .* has 31 tokens .* cut to 30"):
+    with pytest.warns(Flux2TEWarning, match=r"prompt 2 has 31 tokens .* cut to 30"):
         encoder.encode(["", "x" * 6])
     with pytest.warns(Flux2TEWarning, match="layers 10,20,27 are not the 9,18,27"):
         Encoder.load(qwen, layers=[10, 20, 27])

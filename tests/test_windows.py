@@ -42,7 +42,7 @@ def test_the_picture_of_rows_is_plain_in_cp1252(cli, monkeypatch):
     monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "cp1252"))
     assert cli("inspect", "a.npy").code == 0
     out.flush()
-    assert b"third 2 18_ 1 to 100" in out.buffer.getvalue()
+    assert b"third 2  18_ 1 to 100" in out.buffer.getvalue()
 
 
 def test_drives_backslashes_and_the_home_folder(cli, refused, folder, monkeypatch):

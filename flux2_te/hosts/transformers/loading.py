@@ -144,6 +144,13 @@ def _check(request: Request, config: Any, checkpoint: Checkpoint) -> None:
     whole = replace(checkpoint.config, depth=0, windows=())
     if replace(parse_config(config.to_dict(), request.name), depth=0, windows=()) != whole:
         raise Unsupported("its config is not the one in its files")
+    if transformers.__version__.startswith("4."):  # which does not read `rope_parameters`
+        theta = getattr(config.get_text_config(), "rope_theta", None)
+        if theta != whole.theta:
+            raise Unsupported(
+                f"transformers 4 takes the rope theta to be {theta}, where the config says "
+                f"{whole.theta}. That gives wrong embeddings, so upgrade transformers"
+            )
 
 
 def _stand_in(

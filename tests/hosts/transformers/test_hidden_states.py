@@ -1,6 +1,7 @@
 """The stand-in's values, against the model that it stands in for."""
 
 import gc
+import json
 import pickle
 import shutil
 import weakref
@@ -285,3 +286,15 @@ def test_on_the_cpu_it_holds_no_gpu_memory(small, gpu_memory):
     assert (torch.cuda.memory_allocated() > before + 2**16) or gpu_memory == "none"
     ours.cpu()
     assert torch.cuda.memory_allocated() <= before
+
+
+@pytest.mark.skipif(transformers.__version__ >= "5", reason="transformers 5 reads the theta")
+def test_a_theta_that_transformers_4_overlooks_is_named(small, tmp_path, caplog):
+    path = shutil.copytree(small, tmp_path / "m") / "config.json"
+    config = json.loads(path.read_text())
+    config["rope_parameters"] = {"rope_type": "default", "rope_theta": config.pop("rope_theta")}
+    path.write_text(json.dumps(config))
+    classes = TextEncoder, transformers.Qwen3ForCausalLM
+    a, b = (each.from_pretrained(path.parent)(**batch()).hidden_states for each in classes)
+    assert_rows_agree(a[2], b[2])
+    assert "upgrade transformers" in caplog.text
