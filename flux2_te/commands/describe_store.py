@@ -49,10 +49,11 @@ def _size(paths: Sequence[Path]) -> int:
 
 
 def _folder(root: Path, record: directory.Record) -> dict[str, Any]:
-    names, settings = directory.Directory(root).stored_names(), record.settings
+    folder = directory.Directory(root)
+    names, settings = folder.stored_names(), record.settings
     about: dict[str, Any] = {"kind": "dataset folder", "finished": record.complete}
     about |= {"files": len(names), "stored_bytes": _size([root / name for name in names])}
-    if not (rows := directory.Directory(root).manifest()):
+    if not (rows := folder.manifest()):
         return about
     tokens = [row.tokens for row in rows]
     recipe, length = settings["recipe"][0], settings["max_length"]

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import typer
 
-from flux2_te.commands.run import GPU_MEMORY, PRECISION, check_settings
-from flux2_te.config.options import user_path
+from flux2_te.commands.run import GPU_MEMORY, PRECISION
+from flux2_te.config.options import check_stand_in_settings, user_path
 from flux2_te.errors import Flux2TEError, printable
 from flux2_te.outputs.atomic import naming_errors
 
@@ -32,7 +32,7 @@ def install_ai_toolkit(
 
     Run this with ai-toolkit's own Python. Run it again to change the flags.
     """
-    check_settings(precision, gpu_memory)
+    check_stand_in_settings(precision, gpu_memory, "--gpu-memory")
     root = user_path(folder)
     if not all(Path.exists(root / name) for name in ("run.py", "toolkit", "extensions")):
         raise Flux2TEError(

@@ -12,7 +12,7 @@ from pathlib import Path
 import typer
 
 from flux2_te.commands.flags import flag
-from flux2_te.config.options import PRECISIONS, Options, parse_held
+from flux2_te.config.options import PRECISIONS, check_stand_in_settings
 from flux2_te.errors import Flux2TEError
 from flux2_te.hosts.transformers import replacing, startup
 
@@ -27,12 +27,6 @@ GPU_MEMORY = flag(
     "program quantises or offloads its encoder, and then none.",
     default="auto",
 )
-
-
-def check_settings(precision: str, gpu_memory: str) -> None:
-    Options(precision=precision)
-    if gpu_memory != "auto":
-        parse_held(gpu_memory, "--gpu-memory")
 
 
 def _command(program: str, is_module: bool) -> list[str]:
@@ -60,7 +54,7 @@ def run(
 
     Our flags go before SCRIPT. Any Python process that the program starts is covered too.
     """
-    check_settings(precision, gpu_memory)
+    check_stand_in_settings(precision, gpu_memory, "--gpu-memory")
     command = [*_command(program, is_module), *(arguments or [])]
     paths = [str(Path(startup.__file__).parent), os.environ.get("PYTHONPATH")]
     environment = os.environ | {

@@ -18,7 +18,7 @@ from flux2_te.checkpoint.containers.folder import FolderCheckpoint
 from flux2_te.checkpoint.containers.synthetic import BUILT_IN
 from flux2_te.checkpoint.tensor_names import FINAL_NORM
 from flux2_te.checkpoint.tensors import Stored
-from flux2_te.config.options import Options, parse_held, user_path
+from flux2_te.config.options import check_stand_in_settings, user_path
 from flux2_te.config.recipes import PRESETS
 from flux2_te.errors import Flux2TEError, log, naming_read_errors, warn
 from flux2_te.hosts.transformers.replacing import real_loading
@@ -215,9 +215,7 @@ def _in_pipeline(request: Request) -> Request:
 
 def load(request: Request, precision: str, gpu_memory: str | int) -> Any:
     """Returns a stand-in, or transformers' own model if that alone can serve the request."""
-    Options(precision=precision)  # checks it
-    if gpu_memory != "auto":
-        parse_held(gpu_memory, "gpu_memory")
+    check_stand_in_settings(precision, gpu_memory, "gpu_memory")
     if request.model_class is None:
         if request.name in BUILT_IN or user_path(request.name).is_file():
             with naming_read_errors():

@@ -97,14 +97,12 @@ class Engines:
 
     def _start(self, spec: Spec) -> Engine:
         options, memory = spec.options, self._memory
-        if not options.device.startswith("cuda"):
+        if memory is None or not options.device.startswith("cuda"):
             return start(spec, kept=self._kept)
         is_plain = options.precision in ("auto", "bf16") and sixteen_bit_type(spec.tensors)
-        if options.max_memory == LEAST_MEMORY and is_plain and memory:
+        if options.max_memory == LEAST_MEMORY and is_plain:
             # One prompt waits for the layers' copies whatever the ops, and Triton is slow to start.
             spec = spec.using(backend="torch")
-        if memory is None:
-            return start(spec, kept=self._kept)
         try:
             self._kept.evictable = memory.evictable_bytes(options.device)
             return start(spec, kept=self._kept)
