@@ -5,7 +5,7 @@
 # that CONTRIBUTING.md describes. The models are written to build/, and take up to 65 GB.
 set -euo pipefail
 tokenizer=$1/qwen3-tokenizer prompts=$1/prompts/dpg-bench.jsonl parti=$1/prompts/PartiPrompts.tsv
-out=$2 model=build/klein-4b
+out=$2 model=build/klein-4b int8=build/int8.safetensors
 shift 2
 mkdir -p build "$out"
 
@@ -15,6 +15,10 @@ bench() { python -m flux2_te bench --file "$prompts" --json "$out/$name.json" --
 need_model() {
   local shape=${1:-klein-4b}
   [ -e "build/$shape/model.safetensors" ] || script random_model "$shape" "$tokenizer" "build/$shape"
+}
+need_int8() {
+  need_model
+  [ -e $int8 ] || python -m flux2_te quantize --model $model -o $int8
 }
 
 for name in "$@"; do
@@ -31,7 +35,14 @@ for name in "$@"; do
       for file in "${files[@]}"; do
         script quantized_model klein-4b "$(basename "${file%.*}")" "$tokenizer" "$file"
       done
-      save 768MiB "$tokenizer" "$prompts" "${files[@]}"
+      need_int8 && save 768MiB "$tokenizer" "$prompts" "${files[@]}" $int8
+      ;;
+    int8) save "$tokenizer" "$prompts" ;; # it needs torchao
+    cpu_int8 | cpu_vnni) # LLAMA_BENCH names llama.cpp's program. The second keeps torch off AMX.
+      [ -e build/Q8_0.gguf ] || script quantized_model klein-4b Q8_0 "$tokenizer" build/Q8_0.gguf
+      isa=ALL && [ "$name" = cpu_vnni ] && isa=AVX512_CORE_VNNI
+      need_int8
+      ONEDNN_MAX_CPU_ISA=$isa script cpu_int8 $model $int8 "$prompts" "$LLAMA_BENCH" build/Q8_0.gguf >"$out/$name.json"
       ;;
     comfyui) # COMFYUI names its folder. ComfyUI itself chooses this allocator.
       for shape in klein-4b klein-9b; do

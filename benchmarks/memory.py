@@ -32,6 +32,6 @@ if __name__ == "__main__":
                 "With the embedding table": processes.apply(peak_gib, (shape, precision, None)),
             }
             for shape in ("klein-4b", "klein-9b")
-            for precision in ("bf16", "fp8")
+            for precision in ("bf16", "fp8", "int8")
         ]
     record(rows)

@@ -24,6 +24,7 @@ torch.cuda.set_per_process_memory_fraction(parse_size(size) / total)
 
 def measure(model: str) -> dict[str, object]:
     flags = {} if model.endswith(".gguf") else {"tokenizer": tokenizer}
+    flags |= {"precision": "int8"} if "int8" in model else {}
     torch.cuda.reset_peak_memory_stats()
     tensors = resolve(Options(model, **flags)).tensors
     needed = sum(stored.size for name, stored in tensors.items() if name.startswith("layers."))

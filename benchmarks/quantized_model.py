@@ -1,6 +1,6 @@
 """Writes one quantised file of random weights: quantized_model.py SHAPE KIND TOKENIZER FILE.
 
-KIND is fp8, nvfp4 or a GGUF type such as Q4_K. Only the layers that the recipe needs are written.
+KIND is fp8, nvfp4 or a GGUF type such as Q4_K. It has only the layers that the recipe needs.
 """
 
 import json
@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomTensor
-from flux2_te.checkpoint.tensor_names import needed_shapes
+from flux2_te.checkpoint.tensor_names import FINAL_NORM, needed_shapes
 from flux2_te.config.recipe_choice import choose_recipe
 from flux2_te.tokenizer.files import read_tokenizer
 from tests.quantized import gguf_blocks
@@ -22,7 +22,7 @@ from tests.quantized import gguf_blocks
 shape, kind, tokenizer, file = sys.argv[1:]
 depth = max(choose_recipe(SHAPES[shape].family, None).taps)
 config = replace(SHAPES[shape], depth=depth)
-shapes = needed_shapes(config, depth, False)
+shapes = needed_shapes(config, depth, False) | {FINAL_NORM: (config.hidden,)}  # for llama.cpp
 
 
 def comfy_tensors(name: str, rows: int, width: int) -> dict[str, torch.Tensor]:
@@ -47,12 +47,15 @@ def write_gguf() -> None:
     writer.add_head_count(config.heads)
     writer.add_head_count_kv(config.kv_heads)
     writer.add_key_length(config.head_size)
+    writer.add_value_length(config.head_size)
+    writer.add_context_length(4096)
     writer.add_layer_norm_rms_eps(config.eps)
     writer.add_rope_freq_base(config.theta)
     parsed = json.loads(read_tokenizer(Path(tokenizer))[0])
     added = {token["id"]: token["content"] for token in parsed["added_tokens"]}
     words = {id: word for word, id in parsed["model"]["vocab"].items()} | added
     writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
     writer.add_token_list([words.get(id, f"[PAD{id}]") for id in range(config.vocabulary)])
     writer.add_token_types([3 if id in added else 1 for id in range(config.vocabulary)])
     writer.add_token_merges([" ".join(merge) for merge in parsed["model"]["merges"]])

@@ -24,6 +24,7 @@ from flux2_te.checkpoint.containers.safetensors_file import SafetensorsFile
 from flux2_te.checkpoint.containers.synthetic import BUILT_IN, RandomCheckpoint
 from flux2_te.checkpoint.identity import WeightFiles
 from flux2_te.checkpoint.quant.base import packed_sizes, sixteen_bit_type
+from flux2_te.checkpoint.quant.comfy_int8 import all_run_as_stored
 from flux2_te.checkpoint.sources import open_source, read_json_object
 from flux2_te.checkpoint.tensor_names import FINAL_NORM
 from flux2_te.checkpoint.tensors import Stored
@@ -233,7 +234,8 @@ def plan_for(
     prompt_count: int | None = None,
 ) -> Plan:
     packed, sixteen_bits = partial(packed_sizes, tensors), bool(sixteen_bit_type(tensors))
-    return make_plan(options, machine, config, recipe, prompt_count, packed, sixteen_bits)
+    as_int8 = bool(tensors) and all_run_as_stored(tensors)
+    return make_plan(options, machine, config, recipe, prompt_count, packed, sixteen_bits, as_int8)
 
 
 def resolve(

@@ -10,6 +10,16 @@ import torch
 scaled_mm = torch._scaled_mm  # the FP8 matmul; F.scaled_mm came in torch 2.10
 
 
+def int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """The INT8 matmul, with INT32 sums."""
+    return torch._int_mm(a, b)
+
+
+def has_vnni() -> bool:
+    """Whether torch's INT8 matmul uses AVX-512 VNNI or AMX. Otherwise it is a plain loop."""
+    return torch.__version__ >= "2.6" and torch.cpu._is_vnni_supported()
+
+
 def has_amx() -> bool:
     """Whether the CPU has matrix units for bf16."""
     return torch.cpu._is_amx_tile_supported()

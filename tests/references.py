@@ -142,8 +142,13 @@ def assert_fp32_agrees(out, truth, taps=3):
     assert all(group.worst <= 1e-3 for group in groups), groups
 
 
-def assert_as_close_as(out, peer, truth, taps=3):
-    """In every group, our mean error is at most 1.25 times the peer's."""
+def times_the_peer(precision):
+    """INT8's peer is Qwen's FP8."""
+    return 0.5 if precision == "int8" else 1.25
+
+
+def assert_as_close_as(out, peer, truth, taps=3, precision="bf16"):
+    """In every group, our mean error is within the precision's limit of the peer's."""
     ours, theirs = (
         group_errors(embeds, truth, out.attention_mask, taps)
         for embeds in (out.prompt_embeds, peer)
@@ -151,7 +156,7 @@ def assert_as_close_as(out, peer, truth, taps=3):
     pairs = list(zip(ours, theirs, strict=True))
     print("mean error, ours/peer:", *(f"{a.rows} {a.mean:.4f}/{b.mean:.4f}" for a, b in pairs))
     assert all(b.mean < 0.5 for b in theirs), "a peer this far off would let anything pass"
-    assert all(a.mean <= 1.25 * b.mean for a, b in pairs), pairs
+    assert all(a.mean <= times_the_peer(precision) * b.mean for a, b in pairs), pairs
 
 
 def edit_json(path, **changes):

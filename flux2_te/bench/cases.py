@@ -49,6 +49,9 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
     def random(width: int) -> Tensor:
         return torch.randn(count, width, generator=generator, device=device, dtype=dtype)
 
+    def stream() -> Tensor:
+        return random(hidden).float() if layer.qkv.is_int8 else random(hidden)
+
     def op(name: str, input: Tensor, call: Callable[..., object], **work: Any) -> Case:
         return Case(name, input, partial(call, ours), partial(call, oracle), **work)
 
@@ -60,7 +63,7 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
             ops.add_product(x, h, getattr(layer, field))
             return ops.read(x, None)
 
-        return op(name, random(hidden), call, flops=2 * h.numel() * hidden)
+        return op(name, stream(), call, flops=2 * h.numel() * hidden)
 
     def without_pad_keys(qkv: object) -> Tensor:
         kept = cast(Tensor, qkv[0] if isinstance(qkv, tuple) else qkv).clone()
@@ -75,9 +78,9 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
             return out
 
         moved = sum(piece.nbytes for matrix in matrices for piece in matrix.pieces())
-        return op(name, random(hidden), call, flops=flops, moved_bytes=moved)
+        return op(name, stream(), call, flops=flops, moved_bytes=moved)
 
-    if ours is not engine.ops:  # those for few rows, and for AMX, only run together
+    if ours is not engine.ops:  # those for few rows, and for a CPU, only run together
         attend = partial(attention_block, rotary=rotary, rows=rows)
         flops = 4 * hidden * (count * config.q_width + keys * config.kv_width)
         mlp_flops = 6 * hidden * count * config.mlp_width
@@ -96,13 +99,13 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
     return [
         op(
             "RMSNorm",
-            random(hidden),
+            stream(),
             lambda o, x, w: o.read(Residual(x), w.mlp_gain),
             moved_bytes=2 * count * hidden * size,
         ),
         op(
             "norm, QKV, K rotary",
-            random(hidden),
+            stream(),
             lambda o, x, w: o.qkv(Residual(x), w, rotary, rows),
             flops=2 * hidden * (count * config.q_width + keys * 2 * config.kv_width),
             values=without_pad_keys,
@@ -117,7 +120,7 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
         add("output matmul, add", "attention_out"),
         op(
             f"norm, gate/up, {_GATES[config.activation]}",
-            random(hidden),
+            stream(),
             lambda o, x, w: o.gate(Residual(x), w),
             flops=4 * count * hidden * config.mlp_width,
             values=with_anchor,

@@ -12,12 +12,12 @@ from flux2_te.bench.timing import Work, graphed, race
 from flux2_te.model.fp8 import FP8
 from flux2_te.model.weights import DTYPES, Layer
 from flux2_te.planning.plan import Plan
-from flux2_te.torch_private import scaled_mm
+from flux2_te.torch_private import int_mm, scaled_mm
 from flux2_te.verify.accuracy import row_errors
 
-# The worst row's error against the torch equivalent. bf16 rounds to 2^-9 a few times; in FP8 a
+# The worst row's error against the torch equivalent. bf16 rounds to 2^-9 a few times; in 8 bits a
 # last-bit difference before quantising can move a code by a step.
-WORST_ERROR = {"fp32": 1e-4, "bf16": 1e-2, "fp8": 2e-2}
+WORST_ERROR = {"fp32": 1e-4, "bf16": 1e-2, "fp8": 2e-2, "int8": 2e-2}
 FP8_ROUNDING = 2**-4  # where only our kernel ends in FP8 codes
 _CALLS = 27  # in one graph, so that its launch does not count
 
@@ -52,6 +52,9 @@ def measure_ceilings(device: torch.device, precision: str) -> Ceilings:
         product = partial(
             scaled_mm, a.to(FP8), b.to(FP8).T, one, one, None, None, torch.bfloat16, True
         )
+    if precision == "int8":
+        a, b = (40 * a).to(torch.int8), (40 * b).to(torch.int8)
+        product = partial(int_mm, a, b.T)
     # In a graph copy_ would go to the copy engine, which is slower than a kernel.
     works: dict[str, Work] = {
         "copy": partial(torch.neg, source, out=torch.empty_like(source)),

@@ -20,7 +20,7 @@ from flux2_te.verify.accuracy import row_errors
 
 MATMULS, WEIGHT_READ = "bare matmuls", "weight read"
 _JOB_PROMPTS = 1024
-_IDLE_SECONDS = 0.1  # before each lone prompt, as when a person sends them
+IDLE_SECONDS = 0.1  # before each lone prompt, as when a person sends them
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ def unseen(texts: Sequence[str]) -> Iterator[str]:
 def _matrices(engine: Engine) -> list[torch.Tensor]:
     """Every matrix in the arithmetic's type: the engine's own where it holds them so."""
     spec, plan, layers = engine.spec, engine.plan, engine.weights.layers
-    if plan.precision == "fp8" or plan.packed:
-        blank = partial(blank_layer, spec.config, "bf16", engine.device)
+    if plan.precision != plan.arithmetic or plan.packed:
+        blank = partial(blank_layer, spec.config, plan.arithmetic, engine.device)
         layers = [fill_layer(blank(), spec.tensors, i) for i in range(max(spec.taps))]
     return [
         p for w in layers for m in (w.qkv, w.attention_out, w.gate_up, w.down) for p in m.pieces()
@@ -89,12 +89,14 @@ def measure_prompts(
     counts: Sequence[int],
     sizes: Sequence[int],
     with_peers: bool,
+    others: Mapping[str, peers.Encode] | None = None,
 ) -> list[PromptRow]:
     first = engines[0]
     spec, device = first.spec, first.device
     encoders: dict[str, peers.Encode] = {
         f"flux2-te {e.plan.precision}": partial(_embeds, Encoder(e)) for e in engines
     }
+    encoders |= others or {}
     if with_peers:
         model = peers.transformers_model(spec, device, DTYPES[first.plan.arithmetic])
         tokenizer = peers.transformers_tokenizer(spec)
@@ -140,7 +142,7 @@ def _race(
     if device.type != "cuda":
         calls = time_each_call(works, device, turns=3, calls=2, pause=0)
     elif size == 1:
-        calls = time_each_call(works, device, turns=5, calls=6, pause=_IDLE_SECONDS)
+        calls = time_each_call(works, device, turns=5, calls=6, pause=IDLE_SECONDS)
     else:
         calls = time_each_call(works, device, 8, max(_JOB_PROMPTS // (8 * size), 1), pause=0)
     average = statistics.median if size == 1 else statistics.fmean

@@ -1,11 +1,13 @@
 """A benchmark's report as tables and as a chart."""
 
+from collections.abc import Iterator
 from typing import BinaryIO
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from flux2_te.bench.choices import DIFFUSERS, best
 from flux2_te.bench.kernels import KernelRow
 from flux2_te.bench.prompts import MATMULS, WEIGHT_READ
 from flux2_te.bench.run import Report
@@ -62,6 +64,31 @@ def print_report(report: Report) -> None:
             _small(whole.difference),
         )
     console.print(table)
+    for line in closing_lines(report):
+        console.print(line)
+
+
+def closing_lines(report: Report) -> Iterator[str]:
+    """Yields what an owner needs in order to choose a precision, in a form that is fit to post."""
+    about = ", ".join(f"{name} {version}" for name, version in report.versions.items())
+    yield f"One prompt with {report.model} on {report.device} ({about}):"
+    theirs = next((c.seconds for c in report.choices if c.name == DIFFUSERS), None)
+    for choice in report.choices:
+        if choice.seconds is None:
+            yield f"  {choice.name} was not timed: {choice.obstacle}"
+            continue
+        facts = [f"{choice.seconds * 1e3:,.1f} ms"]
+        if choice.peak_bytes:
+            facts.append(f"{choice.peak_bytes / 2**30:.1f} GiB of GPU memory")
+        if choice.is_streamed:
+            facts.append("with layers streamed")
+        if theirs and choice.name != DIFFUSERS:
+            facts.append(f"{theirs / choice.seconds:.1f} times as fast as diffusers")
+        yield f"  {choice.name}: {', '.join(facts)}"
+    if report.model.startswith("tiny"):
+        yield "This shape is too small to choose a precision by. For that, pass --shape klein-4b."
+    elif precision := best(report.choices):
+        yield f"Use --precision {precision}: no other is much faster with nearly its accuracy."
 
 
 def draw_report(report: Report, file: BinaryIO, kind: str, description: str) -> None:

@@ -12,6 +12,7 @@ from itertools import cycle, islice
 import torch
 
 from flux2_te.bench.cases import make_cases
+from flux2_te.bench.choices import Choice, measure_choices
 from flux2_te.bench.kernels import Ceilings, KernelRow, measure_ceilings, measure_kernel
 from flux2_te.bench.library import measure_part, parts
 from flux2_te.bench.prompts import PromptRow, measure_prompts
@@ -40,6 +41,7 @@ class Report:
     kernels: dict[str, list[KernelRow]]
     whole_prompts: list[PromptRow]
     library: dict[str, list[KernelRow]]  # by arithmetic
+    choices: Sequence[Choice] = ()
 
 
 def _made_up_prompts(spec: Spec) -> list[str]:
@@ -80,10 +82,13 @@ def run_benchmark(
     spec = resolve(options, checkpoint, local=True)
     if with_peers and spec.config.named_thetas:
         raise Flux2TEError(f"--peers: transformers' {spec.config.family} has only one rope theta")
+    source, texts = "from a file" if texts else "made up", texts or _made_up_prompts(spec)
+    for precision in precisions:  # so that one that cannot run is refused at once
+        spec.using(precision=precision).plan(machine)
+    choices = measure_choices(spec, machine, precisions, [f"0. {text}" for text in texts])
     # Each has its own tokenizer, so that none finds the words that another has met.
     engines = [start(resolve(replace(options, precision=p), spec.checkpoint)) for p in precisions]
     device, sizes = engines[0].device, sorted({1, engines[0].plan.batch_size})
-    source, texts = "from a file" if texts else "made up", texts or _made_up_prompts(spec)
     lengths = [len(tokens.ids) for tokens in spec.tokenize(texts)]
     ceilings, kernels = {}, {}
     with (
@@ -118,4 +123,5 @@ def run_benchmark(
         kernels=kernels,
         whole_prompts=whole,
         library=library,
+        choices=choices,
     )

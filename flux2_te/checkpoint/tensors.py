@@ -64,6 +64,24 @@ class Table:
         return cls(tuple(matrix.shape), matrix.dtype, take)
 
 
+class Readable(Protocol):
+    """What loading needs of a `Stored`."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def read_into(self) -> Callable[[Tensor], object]: ...
+
+
+@dataclass(frozen=True)
+class Lazy:
+    """A `Readable` whose values are made when they are read."""
+
+    shape: tuple[int, ...]
+    read_into: Callable[[Tensor], object]
+
+
 class Stored(Protocol):
     @property
     def kind(self) -> str:

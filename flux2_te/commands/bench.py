@@ -32,10 +32,10 @@ def bench(
     plot: Path | None = flag("PATH", "Draw whole prompts as a .png or .svg."),
     overwrite: bool = switch("--overwrite", "Let --json and --plot replace any file."),
     precision: str = flag(
-        "auto|bf16|fp32|fp8", "The arithmetic; bf16,fp8 times both in one run.", default="auto"
+        "|".join(PRECISIONS), "The arithmetic; bf16,int8 times both in one run.", default="auto"
     ),
 ) -> None:
-    """Check and time each kernel, then whole prompts. Needs no weights."""
+    """Check and time each kernel, then prompts, and name the best precision. Needs no weights."""
     options = replace(options, model=model)
     precisions = list(dict.fromkeys(precision.split(",")))
     for each in precisions:

@@ -2,7 +2,8 @@
 
 import json
 from collections import Counter
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from typing import Any
 
 from flux2_te.checkpoint.containers.folder import FolderCheckpoint
@@ -13,7 +14,7 @@ from flux2_te.config.options import Options, parse_layers
 from flux2_te.errors import Flux2TEError, naming_read_errors
 from flux2_te.outputs.stored import StoredEmbeddings
 from flux2_te.planning.memory import layer_bytes
-from flux2_te.planning.plan import ways_to_be_faster
+from flux2_te.planning.plan import int8_advice, ways_to_be_faster
 from flux2_te.spec import needed_tensors, open_checkpoint, plan_for, settle_recipe
 
 
@@ -61,11 +62,16 @@ def describe_model(options: Options) -> dict[str, Any]:
     choices["weights"] = "streamed" if plan.streamed_layers else "resident"
     if plan.packed:
         choices["weights"] += ", packed"
+    ways = ways_to_be_faster(plan, machine)
+    if plan.precision != "int8":
+        with suppress(Flux2TEError):  # this machine cannot run it
+            in_int8 = plan_for(named, replace(options, precision="int8"), machine, config, recipe)
+            ways += filter(None, [int8_advice(plan, in_int8, machine)])
     return {
         **about,
         "loaded_bytes_needed": max(taps) * layer_bytes(config, plan.precision),
         "plan": {name: {"choice": choices[name], "why": why} for name, why in plan.reasons.items()},
-        "to_be_faster": "; ".join(ways_to_be_faster(plan, machine)) or None,
+        "to_be_faster": "; ".join(ways) or None,
     }
 
 

@@ -13,7 +13,7 @@ from flux2_te.errors import Flux2TEError
 
 DEFAULT_MODEL = "klein-4b"
 BACKENDS = ("auto", "triton", "torch")
-PRECISIONS = ("auto", "bf16", "fp32", "fp8")
+PRECISIONS = ("auto", "bf16", "fp32", "fp8", "int8")
 DTYPE_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
 LONGEST_LENGTH = 32768  # keeps offsets within one prompt inside 32 bits
 _LEAST_PLAIN_BYTES = 2**20  # a smaller number with no unit was meant as a share, or as GiB
@@ -54,7 +54,8 @@ class Options:
     backend: str = _flag("|".join(BACKENDS), "Whose kernels to run.", default="auto")
     precision: str = _flag(
         "|".join(PRECISIONS),
-        "The arithmetic. auto is bf16 on a GPU that has it, and fp32 elsewhere.",
+        "The arithmetic. auto is bf16 on a GPU that has it, and fp32 elsewhere. "
+        "int8 has nearly bf16's accuracy in half its memory.",
         default="auto",
     )
     dtype: str | None = _flag(

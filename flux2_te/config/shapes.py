@@ -6,6 +6,11 @@ from typing import Any
 QWENS = ("qwen3", "qwen3_vl")  # for text alone, Qwen3-VL's three rotary axes are equal
 
 
+def rotation_group(width: int) -> int:
+    """Returns how many of a matrix's columns INT8 rotates together. 1 is no rotation."""
+    return next(group for group in (256, 64, 16, 4, 1) if width % group == 0)
+
+
 @dataclass(frozen=True)
 class Config:
     family: str

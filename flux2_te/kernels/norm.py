@@ -1,11 +1,12 @@
-"""One pass over each row: a pending addition, a tap, RMSNorm and FP8 quantisation, or any of them.
+"""One pass over each row: a pending addition, a tap, RMSNorm and quantisation, or any of them.
 
     x += product * scales + bias            (rounded, and stored in place; it may come in parts)
     copy = x
     y = x / sqrt(mean(x^2) + eps) * gain
-    y -= (y . anchor) anchor,  scale = max|y| / 448,  codes = y / scale
+    y -= (y . anchor) anchor,  scale = max|y| / 448,  codes = y / scale      (FP8)
+    y = rotated(y),  scale = max|y| / 127,  codes = y / scale                (INT8)
 
-Arithmetic is fp32, and y is rounded once.
+Arithmetic is fp32, and y is rounded once, except within INT8's rotation.
 """
 
 from collections.abc import Callable
@@ -15,9 +16,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from flux2_te.config.shapes import rotation_group
 from flux2_te.kernels import activation
 from flux2_te.kernels.activation import row_factors, scale_and_shift, to_fp8_range
 from flux2_te.kernels.hopper.overlap import admit_next, launch_options, prefetch, wait
+from flux2_te.kernels.int8_rows import to_int8
 from flux2_te.kernels.launch import launch
 from flux2_te.model.forward import Quantized, Residual
 from flux2_te.model.weights import Anchor
@@ -46,6 +49,7 @@ def norm_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PARTS: tl.constexpr,
+    ROTATION: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     # Backwards, since L2 still holds the last rows of the matmul before, and then the first.
@@ -75,9 +79,14 @@ def norm_kernel(
         y = total.to(tl.float32)  # so that the choice of taps cannot change a bit
     if copy_step > 0:
         tl.store(copy + row * copy_step * WIDTH + columns, y.to(x.dtype.element_ty), inside)
-    if gain is not None:
+    if ROTATION > 0:  # the norm's factor goes into the scale, so nothing waits for its sum
+        factor = 1.0 if gain is None else tl.rsqrt(tl.sum(y * y) / WIDTH + eps)
+        y = y if gain is None else y * gains
+        ARITHMETIC: tl.constexpr = (x if gain is None else gain).dtype.element_ty
+        y = to_int8(y, factor, out_scales + row, ROTATION, ARITHMETIC)
+    elif gain is not None:
         y = y * tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * gains
-    if out_scales is not None:
+    if out_scales is not None and ROTATION == 0:
         y = to_fp8_range(y, row, columns, inside, anchor_row, out_scales, out_shares)
     if out is not None:
         tl.store(out + row * out_step * WIDTH + columns, y.to(out.dtype.element_ty), inside)
@@ -94,6 +103,7 @@ def run(
 ) -> None:
     """Launches the kernel. Rows of `out` and of the copy may lie any whole count of rows apart."""
     rows, width = x.total.shape
+    is_int8 = isinstance(out, Quantized) and out.codes.dtype == torch.int8
     launch(
         norm_kernel,
         (rows,),
@@ -106,8 +116,9 @@ def run(
         out.stride(0) // width if isinstance(out, Tensor) else 1,
         0 if x.copy is None else x.copy.stride(0) // width,
         width,
-        triton.next_power_of_2(width),
+        triton.next_power_of_2(max(width, 256) if is_int8 else width),
         len(x.pending) if isinstance(x.pending, Tensor) else 1,
+        rotation_group(width) if is_int8 else 0,
         num_warps=max(warps, triton.next_power_of_2(triton.cdiv(width, _WARP_VALUES))),
         **launch_options(overlaps),
     )
@@ -142,4 +153,11 @@ def quantize(
 ) -> Quantized:
     """Quantises `x` to FP8, or its RMSNorm if there is a gain."""
     run(x, gain, eps, out := activation.blank_codes(x.total, x.total.shape[1], anchor), anchor)
+    return out
+
+
+def quantize_int8(x: Tensor, gain: Tensor | None, eps: float) -> Quantized:
+    """Rotates `x` and quantises it to INT8, or its RMSNorm if there is a gain."""
+    codes = x.new_empty(x.shape, dtype=torch.int8)
+    run(Residual(x), gain, eps, out := Quantized(codes, x.new_empty(len(x), dtype=torch.float32)))
     return out

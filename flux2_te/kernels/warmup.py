@@ -6,6 +6,7 @@ side; later runs only load them.
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,11 +14,13 @@ import torch
 from flux2_te.config.shapes import Config
 from flux2_te.kernels.activation import blank_codes, gated_activation, scaled
 from flux2_te.kernels.attention import attention
-from flux2_te.kernels.card import card_of
+from flux2_te.kernels.card import Card, card_of
+from flux2_te.kernels.fused_ops import FusedOps
 from flux2_te.kernels.hopper import matmul
 from flux2_te.kernels.hopper.thin_matmul import SIDE
 from flux2_te.kernels.hopper.thin_ops import ThinOps
 from flux2_te.kernels.launch import compiles_ahead
+from flux2_te.kernels.matmul import TILES
 from flux2_te.kernels.ops import TritonOps
 from flux2_te.kernels.rotary import rotate_keys
 from flux2_te.model.anchors import with_blank_anchors
@@ -102,6 +105,43 @@ def every_thin_launch(ops: ThinOps, rotary: Rotary, layer: Layer) -> list[Callab
     ]
 
 
+def every_fused_launch(
+    ops: FusedOps, rotary: Rotary, layer: Layer, result: torch.dtype
+) -> list[Callable[[], object]]:
+    config, gain = ops.config, layer.mlp_gain
+    rows, row = Rows.on(gain.device, [Span(0, 1, 1)]), partial(gain.new_empty, 1)
+    x = Residual(row(config.hidden, dtype=torch.float32))
+    calls: list[Callable[[], object]] = [
+        partial(ops.read, x, gain),
+        partial(ops.tap, x, gain, row(config.hidden, dtype=result)),
+        partial(ops.tap, x, None, row(config.hidden, dtype=result)),
+        partial(ops.attend, row(len(layer.qkv.weight)), layer, rotary, rows),
+        partial(ops.land, row(1, config.hidden, dtype=result), rows.table.new_zeros(1, 1)),
+    ]
+    for fixed in (replace(ops, size=size) for size in range(len(TILES))):
+        calls += [
+            partial(fixed.qkv, x, layer, rotary, rows),
+            partial(fixed.gate, x, layer),
+            partial(fixed.add_product, x, row(config.q_width), layer.attention_out),
+            partial(fixed.add_product, x, row(config.mlp_width), layer.down),
+        ]
+    return calls
+
+
+def ops_and_launches(
+    config: Config, rotary: Rotary, layer: Layer, card: Card, fewest_rows: int, result: torch.dtype
+) -> tuple[TritonOps | FusedOps, list[Callable[[], object]]]:
+    """Returns the ops for such a layer, and calls that launch each of their kernels' variants."""
+    ops = TritonOps(config, layer, card)
+    if layer.qkv.is_int8:
+        fused = FusedOps(config, card, ops.tile)
+        return fused, every_fused_launch(fused, rotary, layer, result)
+    calls, thin = every_launch(ops, rotary, layer, result), ops.for_rows(fewest_rows)
+    return ops, calls + (
+        every_thin_launch(thin, rotary, layer) if isinstance(thin, ThinOps) else []
+    )
+
+
 def ready_ops(
     config: Config,
     rotary: Rotary,
@@ -109,12 +149,11 @@ def ready_ops(
     fewest_rows: int,
     result: torch.dtype,
     meanwhile: Callable[[], object],
-) -> TritonOps:
+) -> TritonOps | FusedOps:
     """Readies each kernel variant in threads. If there are any, this one runs `meanwhile`."""
     device = rotary.cos.device
-    ops = TritonOps(config, layer, card_of(device))
-    thin = ops.for_rows(fewest_rows)
-    variants = (config, device, ops.card, layer.qkv.weight.dtype, result, thin is ops)
+    ops, calls = ops_and_launches(config, rotary, layer, card_of(device), fewest_rows, result)
+    variants = (config, device, ops.card, layer.qkv.weight.dtype, result, len(calls))
     if device.type != "cuda" or variants in _readied:  # the interpreter compiles nothing
         return ops
 
@@ -123,8 +162,6 @@ def ready_ops(
             torch.cuda.current_stream().synchronize()  # gives this thread the CUDA context
             call()
 
-    calls = every_launch(ops, rotary, layer, result)
-    calls += every_thin_launch(thin, rotary, layer) if isinstance(thin, ThinOps) else []
     torch.cuda.current_stream(device).synchronize()
     launch(calls[0])  # alone, since Triton sets itself up in its first launch
     with ThreadPoolExecutor(len(calls), initializer=partial(compiles_ahead.set, True)) as pool:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from flux2_te.config.shapes import Config
+from flux2_te.model.fp8 import FP8
 from flux2_te.model.weights import Anchor, Layer
 
 # The anchors are the mean of the pad rows at these positions, after this caption.
@@ -53,7 +54,7 @@ def anchored(layer: Layer, rows: Tensor, products: Tensor, config: Config) -> La
 
 def with_blank_anchors(layer: Layer, config: Config) -> Layer:
     """Returns an FP8 layer with zeroed anchors, as the ops take it, and any other unchanged."""
-    if layer.qkv.scales is None:
+    if layer.qkv.weight.dtype != FP8:
         return layer
     rows, products = blank_anchors(config, 1, layer.mlp_gain.device)
     return anchored(layer, rows[0], products[0], config)

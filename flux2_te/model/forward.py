@@ -12,7 +12,7 @@ from flux2_te.model.weights import Layer, Matrix
 
 
 class Quantized(NamedTuple):
-    """Rows that are ready for an FP8 matmul."""
+    """Rows that are ready for an FP8 or INT8 matmul."""
 
     codes: Tensor
     scales: Tensor

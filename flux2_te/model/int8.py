@@ -5,20 +5,23 @@ over groups of columns. It is orthogonal and its own inverse, so rotating both a
 and its weights leaves the product as it was.
 """
 
+from functools import cache
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from flux2_te.config.shapes import rotation_group
+from flux2_te.model.weights import Matrix
+from flux2_te.torch_private import int_mm
+
 INT8_MAX = 127
-_SMALLEST_PEAK = 1e-20  # gives a row of zeros a scale
+SMALLEST_PEAK = 1e-20  # gives a row of zeros a scale
+_FEWEST_GPU_ROWS = 17  # that torch's matmul takes
 
 
-def group_for(width: int) -> int:
-    """Returns how many columns are rotated together. 1 is no rotation."""
-    return next(group for group in (256, 64, 16, 4, 1) if width % group == 0)
-
-
-def rotated(rows: Tensor, group: int) -> Tensor:
-    """Rotates [rows, width]. On whole numbers the sums are exact."""
+def rotated_exactly(rows: Tensor, group: int) -> Tensor:
+    """Rotates [rows, width] with no matmul, so on whole numbers no setting can change a bit."""
     values, stride = rows, 1
     while stride < group:
         fours = values.reshape(len(rows), -1, 4, stride)
@@ -26,8 +29,51 @@ def rotated(rows: Tensor, group: int) -> Tensor:
     return values.flatten(1)
 
 
+@cache
+def _hadamard(size: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return rotated_exactly(torch.eye(size, dtype=torch.float32, device="cpu"), size).to(device)
+
+
+def rotated(x: Tensor) -> Tensor:
+    """Returns [rows, width] rotated, as a new fp32 tensor. It takes two matmuls of 16 x 16."""
+    group = rotation_group(x.shape[1])
+    inner = min(group, 16)
+    values = x.float().reshape(-1, inner) @ _hadamard(inner, x.device)
+    if (outer := group // inner) > 1:
+        values = _hadamard(outer, x.device) @ values.view(-1, outer, inner)
+    return values.view(x.shape)
+
+
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """Returns codes [rows, width] and fp32 scales [rows], whose product is about `x` rotated."""
-    x = rotated(x.float(), group_for(x.shape[1]))
-    scales = x.abs().amax(-1).clamp_min(_SMALLEST_PEAK) / INT8_MAX
-    return (x / scales[:, None]).round_().to(torch.int8), scales
+    x = rotated(x)
+    peaks = torch.maximum(x.amax(-1), -x.amin(-1)).clamp_min(SMALLEST_PEAK)
+    return x.mul_((INT8_MAX / peaks)[:, None]).round_().to(torch.int8), peaks / INT8_MAX
+
+
+def _sums(codes: Tensor, weight: Tensor) -> Tensor:
+    if codes.is_cuda and len(codes) < _FEWEST_GPU_ROWS:
+        return int_mm(F.pad(codes, (0, 0, 0, _FEWEST_GPU_ROWS)), weight.T)[: len(codes)]
+    return int_mm(codes, weight.T)
+
+
+def products(x: Tensor, matrix: Matrix) -> list[Tensor]:
+    """Returns x @ weight.T + bias in fp32, for each of the matrix's pieces."""
+    (codes, scales), results, start = quantize_rows(x), [], 0
+    for weight in matrix.pieces():
+        part = matrix.part(start, start := start + len(weight))
+        assert part.scales is not None
+        sums = _sums(codes, weight)
+        product = sums.view(torch.float32).copy_(sums)  # in place: new memory is slow to touch
+        product.mul_(scales[:, None]).mul_(part.scales)
+        results.append(product if part.bias is None else product.add_(part.bias))
+    return results
+
+
+def cpu_sums_are_exact() -> bool:
+    """Whether the CPU's matmul gets extreme sums right. Some of oneDNN's saturate in silence."""
+    signs = torch.tensor([1, -1], dtype=torch.int8, device="cpu").repeat(32)[:, None]
+    codes = (INT8_MAX * signs).repeat(1, 1024)
+    truth = signs.int() * signs.int().T * (1024 * INT8_MAX**2)
+    return all(torch.equal(_sums(codes[:rows], codes), truth[:rows]) for rows in (1, len(codes)))

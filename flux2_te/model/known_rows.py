@@ -16,6 +16,7 @@ from torch import Tensor
 
 from flux2_te.config.shapes import Config
 from flux2_te.model.anchors import PAD_POSITIONS, anchored
+from flux2_te.model.int8 import rotated
 from flux2_te.model.rotary import Rotary
 from flux2_te.model.torch_ops import gated_activation, rms_norm, rotate
 from flux2_te.model.weights import Layer, Matrix, Prefix
@@ -44,6 +45,8 @@ def _project(x: Tensor, matrix: Matrix) -> Tensor:
     if anchor := matrix.anchor:
         usual = F.normalize(x[-len(PAD_POSITIONS) :]).sum(0)
         x = torch.cat([x, anchor.row.copy_(F.normalize(usual, dim=0))[None].float()])
+    if matrix.is_int8:
+        x = rotated(x)
     step = max(2**22 // x.shape[1], 1)  # bounds the fp32 copies
     parts = (part for whole in matrix.pieces() for part in whole.split(step))
     product = torch.cat([F.linear(x, part.float()) for part in parts], 1)

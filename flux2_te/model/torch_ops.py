@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flux2_te.config.shapes import Config
+from flux2_te.model import int8
 from flux2_te.model.forward import Residual
 from flux2_te.model.fp8 import quantize_rows
 from flux2_te.model.rotary import Rotary
@@ -80,9 +81,16 @@ def feed_forward(
     return F.linear(ACTIVATIONS[activation](F.linear(x, w1, b1)), w2, b2)
 
 
+def _by_piece(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> list[Tensor]:
+    if matrix.is_int8:
+        return [product.to(dtype) for product in int8.products(x, matrix)]
+    return [F.linear(x.to(dtype), piece) for piece in matrix.pieces()]
+
+
 def project(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    if isinstance(matrix, Stacked):
-        return torch.cat([F.linear(x.to(dtype), piece) for piece in matrix.pieces()], -1)
+    if matrix.is_int8 or isinstance(matrix, Stacked):
+        parts = _by_piece(x, matrix, dtype)
+        return torch.cat(parts, -1) if parts[1:] else parts[0]
     if matrix.scales is None:
         return F.linear(x.to(dtype), matrix.weight, matrix.bias)
     if anchor := matrix.anchor:
@@ -150,7 +158,7 @@ class TorchOps:
     def gate(self, x: Residual, layer: Layer) -> Tensor:
         h, dtype = rms_norm(x.total, layer.mlp_gain, self.config.eps), layer.mlp_gain.dtype
         if isinstance(layer.gate_up, Stacked):
-            gates, ups = map(partial(F.linear, h.to(dtype)), layer.gate_up.pieces())
+            gates, ups = _by_piece(h, layer.gate_up, dtype)
             return gated(gates, ups, self.config.activation)
         return gated_activation(project(h, layer.gate_up, dtype), self.config.activation)
 

@@ -21,8 +21,12 @@ class Anchor(NamedTuple):
 class Matrix:
     weight: Tensor  # [out, in]
     bias: Tensor | None = None
-    scales: Tensor | None = None  # fp32 [out], where the weight holds FP8 codes
+    scales: Tensor | None = None  # fp32 [out], where the weight holds FP8 or INT8 codes
     anchor: Anchor | None = None
+
+    @property
+    def is_int8(self) -> bool:
+        return self.weight.dtype == torch.int8
 
     def part(self, start: int, end: int) -> "Matrix":
         """A view of some of the outputs."""
@@ -37,19 +41,23 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Stacked(Matrix):
-    """Projections that are not merged, since they lie in a file. They have no bias or scales."""
+    """Projections that are not merged, since they lie in a file. They have no bias."""
 
     others: tuple[Tensor, ...] = ()  # the rows after `weight`'s
 
     @classmethod
-    def of(cls, pieces: list[Tensor]) -> Matrix:
-        return cls(pieces[0], others=tuple(pieces[1:])) if pieces[1:] else Matrix(pieces[0])
+    def of(cls, pieces: list[Tensor], scales: Tensor | None = None) -> Matrix:
+        first, *others = pieces
+        return (
+            cls(first, None, scales, None, tuple(others)) if others else Matrix(first, None, scales)
+        )
 
     def part(self, start: int, end: int) -> Matrix:
         """A view of some of the outputs, which must be whole pieces."""
         starts = accumulate(map(len, self.pieces()), initial=0)
         placed = zip(self.pieces(), starts, strict=False)
-        return self.of([piece for piece, at in placed if start <= at < end])
+        scales = None if self.scales is None else self.scales[start:end]
+        return self.of([piece for piece, at in placed if start <= at < end], scales)
 
     def pieces(self) -> tuple[Tensor, ...]:
         return self.weight, *self.others

@@ -16,7 +16,7 @@ from flux2_te.config.options import Options
 from flux2_te.planning.host import host_memory
 from flux2_te.planning.no_gpu import nvidia_card, why_unseen
 from flux2_te.planning.plan import Gpu, Machine, triton_obstacle
-from flux2_te.torch_private import has_amx
+from flux2_te.torch_private import has_amx, has_vnni
 
 
 def probe(device: str, idle: bool = False) -> Machine:
@@ -40,7 +40,9 @@ def probe(device: str, idle: bool = False) -> Machine:
     nvidia = nvidia_card() if wants_cuda and not count else None
     unseen = nvidia and why_unseen(nvidia, torch.version.cuda)
     free, total = host_memory()
-    return Machine(gpu, index, count, mps, problem, interpreter, free, old, amx, unseen, total)
+    return Machine(
+        gpu, index, count, mps, problem, interpreter, free, old, amx, unseen, total, has_vnni()
+    )
 
 
 def _free_bytes(index: int, total: int) -> int:

@@ -13,7 +13,7 @@ STREAMED_BATCH = 48  # about 30 prompts hide a layer's copy on an H100, and fewe
 KEPT_VECTORS = 16384  # of the embedding table, on a card that holds every layer
 QUANTIZERS = 3  # threads that may quantise a matrix at once
 _LIBRARY_BYTES = 160 * 2**20  # cuBLAS's workspaces, and the allocator's rounding
-_WEIGHT_BYTES = {"fp8": 1, "bf16": 2, "fp32": 4}
+_WEIGHT_BYTES = {"fp8": 1, "int8": 1, "bf16": 2, "fp32": 4}
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,14 @@ def layer_bytes(config: Config, precision: str) -> int:
 def prompt_bytes(options: Options, config: Config, taps: int, backend: str, hopper: bool) -> int:
     """A prompt's share of the activations, with its result and the one before it."""
     mlp: float = 3 * config.mlp_width  # cuBLAS writes gate and up, and then comes their product
-    if backend == "triton" and hopper and options.precision != "fp32":
+    if backend == "triton" and options.precision == "int8":
+        mlp = 1.5 * config.mlp_width
+    elif backend == "triton" and hopper and options.precision != "fp32":
         mlp = config.mlp_width * (1.5 if options.precision == "fp8" else 1)
     widest = max(mlp, 2 * (config.q_width + config.kv_width)) + 3 * config.hidden
     scratch = widest * max(_WEIGHT_BYTES[options.precision], 2)
     if backend == "torch":  # its ops make fp32 copies
-        scratch *= 2
+        scratch *= 3 if options.precision == "int8" else 2
     results = 2 * taps * config.hidden * DTYPE_BYTES[options.dtype or "bf16"]
     rows = options.max_length or MAX_LENGTH
     return int(1.15 * rows * (scratch + results))  # freed blocks do not all fit again
@@ -55,6 +57,7 @@ class Needs:
     packed: Sequence[int]  # each layer's bytes as it is stored, where the card can decode it
     prompt_bytes: int
     prompts: int | None  # of the job, if that is known
+    quantizes: bool = False
 
 
 def fit(options: Options, config: Config, needs: Needs, free: int, pinnable: int) -> Placement:
@@ -62,9 +65,9 @@ def fit(options: Options, config: Config, needs: Needs, free: int, pinnable: int
     budget, asked = min(free, options.max_memory or free), options.batch_size
     count, each, total = needs.layers, needs.prompt_bytes, needs.prompts
     layer, matrix = layer_bytes(config, options.precision), config.mlp_width * config.hidden
-    quantizing = 0
+    quantizing = QUANTIZERS * (2 * matrix + 2**26) if needs.quantizes else 0
     if options.precision == "fp8":  # its known rows take one whole layer in bf16
-        quantizing = max(QUANTIZERS * (2 * matrix + 2**26), 2 * layer)
+        quantizing = max(quantizing, 2 * layer)
     unpacking = QUANTIZERS * matrix if needs.packed else 0
     # Each form: its layers' sizes, what it needs beside them, and what loading needs for a while.
     plain = (False, [layer] * count, 0, quantizing + unpacking)

@@ -15,6 +15,7 @@ from flux2_te.planning.memory import KEPT_VECTORS, Needs, Placement, fit, layer_
 
 HOST_BATCH = 4  # enough to hide widening a layer, in a few hundred MB
 _FOR_OTHERS = 12 * 2**30  # of main memory: the system, and klein-4b's image model in bf16
+_OLDEST_CARDS = {"fp8": (89, "RTX 40, H100"), "int8": (80, "RTX 30, A100")}
 _AMX = "this CPU has AMX, on which --precision bf16 is over twice as fast as fp32"
 
 
@@ -38,6 +39,7 @@ class Machine:
     amx: bool = False  # the CPU has matrix units for bf16
     unseen_gpu: str | None = None  # why torch sees no NVIDIA card, where there is one
     host_total: int = 0  # all of main memory
+    vnni: bool = False  # torch multiplies INT8 quickly on the CPU
 
     @property
     def pinnable_bytes(self) -> int:
@@ -58,7 +60,8 @@ class Plan:
     whole_table: bool  # the embedding table is on the device
     kept_vectors: int  # of that table, where it is not
     graphs: bool
-    amx: bool  # the torch ops take their layout for a CPU's matrix units
+    quantizes: bool  # weights become FP8 or INT8 as they are read
+    lean_cpu_ops: bool  # the CPU's matmuls are so quick that the passes between them count
     batch_size: int
     fallback: str | None  # why `auto` did not choose Triton
     advice: str | None  # what would be much faster here
@@ -67,7 +70,8 @@ class Plan:
     @property
     def arithmetic(self) -> str:
         """The type of activations and of the residual stream."""
-        return "fp32" if self.precision == "fp32" else "bf16"
+        is_wide = self.precision == "fp32" or (self.precision, self.device) == ("int8", "cpu")
+        return "fp32" if is_wide else "bf16"
 
     def describe(self) -> str:
         ops = "Triton kernels" if self.backend == "triton" else "torch ops"
@@ -85,14 +89,17 @@ def make_plan(
     prompts: int | None = None,
     packed: Callable[[int], Sequence[int]] = lambda _: (),
     sixteen_bits: bool = True,
+    stored_as_int8: bool = False,
 ) -> Plan:
     """Settles every choice. `packed(n)` gives each layer's bytes, if a decoded value takes n.
 
-    `sixteen_bits` says that the files hold every layer in one plain type of that size.
+    `sixteen_bits` says that the files hold every layer in one plain type of that size, and
+    `stored_as_int8` that they hold every matrix as the INT8 matmuls take it.
     """
     device, taps = _device(options.device, machine), recipe.taps
     gpu = machine.gpu if device.startswith("cuda") else None
-    precision = _precision(options.precision, device, gpu, config)
+    precision = _precision(options.precision, device, machine, config)
+    quantizes = precision == "fp8" or (precision == "int8" and not stored_as_int8)
     obstacle = triton_obstacle(options, machine, gpu, precision)
     if obstacle and options.backend == "triton":
         raise Flux2TEError(f"--backend triton cannot run: {obstacle}")
@@ -103,13 +110,14 @@ def make_plan(
     if gpu:
         hopper = gpu.capability == 90 and not machine.old_triton
         prompt = prompt_bytes(settled, config, len(taps), backend, hopper)
-        stored = packed(4 if precision == "fp32" else 2) if backend == "triton" else ()
+        may_pack = backend == "triton" and precision != "int8"
+        stored = packed(4 if precision == "fp32" else 2) if may_pack else ()
         if sixteen_bits and precision == "fp32" and gpu.capability < 80:
             stored = [layer_bytes(config, "bf16")] * max(taps)
-        needs = Needs(max(taps), stored, prompt, prompts)
+        needs = Needs(max(taps), stored, prompt, prompts, quantizes)
         place = fit(settled, config, needs, gpu.free_bytes, machine.pinnable_bytes)
     else:
-        place = _place_on_host(settled, device, config, taps, machine)
+        place = _place_on_host(settled, device, config, taps, machine, quantizes)
     no_graphs = None
     if backend != "triton" or gpu is None:
         no_graphs = "they need the Triton kernels on a GPU"
@@ -136,12 +144,28 @@ def make_plan(
         whole_table=place.whole_table and backend == "triton",
         kept_vectors=0 if place.streamed_layers else KEPT_VECTORS,
         graphs=no_graphs is None,
-        amx=machine.amx and (device, precision) == ("cpu", "bf16"),
+        quantizes=quantizes,
+        lean_cpu_ops=device == "cpu"
+        and (precision == "int8" or (precision == "bf16" and machine.amx)),
         batch_size=place.batch_size,
         fallback=obstacle if options.backend == "auto" else None,
         advice=_AMX if machine.amx and (device, options.precision) == ("cpu", "auto") else None,
         reasons=reasons,
     )
+
+
+def int8_advice(plan: Plan, in_int8: Plan, machine: Machine) -> str | None:
+    """Says what INT8 would gain over `plan`, where that is much."""
+    gain = None
+    if plan.device == "cpu":
+        gain = "be about three times as fast as fp32" if plan.precision == "fp32" else None
+    elif plan.streamed_layers and not in_int8.streamed_layers:
+        gain = "keep every layer on the GPU"
+    elif plan.streamed_layers and not plan.packed and plan.precision != "fp8":
+        gain = "halve the bytes that are streamed"
+    elif machine.gpu and "GeForce" in machine.gpu.name and in_int8.backend == "triton":
+        gain = "use this card's INT8 units, which are rated faster (`flux2-te bench` times them)"
+    return gain and f"--precision int8 would {gain}, at nearly bf16's accuracy"
 
 
 def ways_to_be_faster(plan: Plan, machine: Machine) -> list[str]:
@@ -158,7 +182,12 @@ def ways_to_be_faster(plan: Plan, machine: Machine) -> list[str]:
 
 
 def _place_on_host(
-    options: Options, device: str, config: Config, taps: Sequence[int], machine: Machine
+    options: Options,
+    device: str,
+    config: Config,
+    taps: Sequence[int],
+    machine: Machine,
+    quantizes: bool,
 ) -> Placement:
     """Places the layers for a CPU or a Mac, which would kill or swap rather than refuse memory."""
     free = machine.host_bytes  # 0 where it is not known
@@ -175,8 +204,13 @@ def _place_on_host(
     if device == "mps":  # Metal lets a process use two thirds of a small Mac's memory
         room = min(room, (machine.host_total or math.inf) * 2 / 3 - batch_size * each)
         room = min(room, math.inf if options.max_memory is None else options.max_memory)
-    if (options.precision == "fp8" or device == "mps") and weights < room:
+    if (quantizes or device == "mps") and weights < room:
         return Placement(0, False, batch_size, "every layer stays in memory")
+    if quantizes and options.precision == "int8":
+        raise NoRoom(
+            f"the layers take {size_text(weights)} in INT8, and {size_text(free)} of main memory "
+            "is free. Write them to a file with `flux2-te quantize`, which then runs from the disk"
+        )
     why = "each layer is read from its file as it is needed, so memory holds only one"
     return Placement(count, False, batch_size, why)
 
@@ -198,22 +232,30 @@ def _device(asked: str, machine: Machine) -> str:
     return asked
 
 
-def _precision(asked: str, device: str, gpu: Gpu | None, config: Config) -> str:
+def _precision(asked: str, device: str, machine: Machine, config: Config) -> str:
+    gpu = machine.gpu if device.startswith("cuda") else None
     if asked == "auto":
         return "bf16" if device == "mps" or (gpu and gpu.capability >= 80) else "fp32"
-    if asked == "fp8":
-        if gpu and gpu.capability < 89:
-            raise Flux2TEError(
-                f"--precision fp8 needs sm_89 or later (RTX 40, H100), "
-                f"and {gpu.name} is sm_{gpu.capability}"
-            )
-        if device == "mps":
-            raise Flux2TEError("--precision fp8 does not run on Apple GPUs")
-        widths = (config.hidden, config.mlp_width, config.q_width, config.kv_width)
-        if gpu and any(width % 16 for width in widths):
-            raise Flux2TEError(
-                f"--precision fp8 needs widths that 16 divides, and this model's are {widths}"
-            )
+    if asked not in _OLDEST_CARDS:
+        return asked
+    oldest, examples = _OLDEST_CARDS[asked]
+    if gpu and gpu.capability < oldest:
+        raise Flux2TEError(
+            f"--precision {asked} needs sm_{oldest} or later ({examples}), "
+            f"and {gpu.name} is sm_{gpu.capability}"
+        )
+    if device == "mps":
+        raise Flux2TEError(f"--precision {asked} does not run on Apple GPUs")
+    widths = (config.hidden, config.mlp_width, config.q_width, config.kv_width)
+    if gpu and any(width % 16 for width in widths):
+        raise Flux2TEError(
+            f"--precision {asked} needs widths that 16 divides, and this model's are {widths}"
+        )
+    if (asked, device) == ("int8", "cpu") and not machine.vnni:
+        raise Flux2TEError(
+            "--precision int8 on a CPU needs AVX-512 VNNI or AMX, and this one has neither. "
+            "Without them torch's INT8 matmul is far slower than fp32, so leave out --precision"
+        )
     return asked
 
 
@@ -221,7 +263,10 @@ def triton_obstacle(
     options: Options, machine: Machine, gpu: Gpu | None, precision: str
 ) -> str | None:
     if machine.interpreter and (gpu or options.backend == "triton"):
-        if gpu or precision != "fp32":  # its bf16 arithmetic is garbage, with no error
+        if gpu or precision not in (
+            "fp32",
+            "int8",
+        ):  # its bf16 arithmetic is garbage, with no error
             return "TRITON_INTERPRET is set, and the interpreter serves only fp32 on the CPU"
         return machine.triton_problem
     if gpu is None:

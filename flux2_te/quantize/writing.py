@@ -10,11 +10,12 @@ from torch import Tensor
 
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.containers.safetensors_file import IMAGE_MODEL
-from flux2_te.checkpoint.tensor_names import layer_of
+from flux2_te.checkpoint.tensor_names import EMBEDDING, layer_of
 from flux2_te.checkpoint.tensors import Stored
+from flux2_te.config.shapes import rotation_group
 from flux2_te.errors import Flux2TEError
-from flux2_te.model.int8 import group_for, quantize_rows
-from flux2_te.quantize.balancing import Balanced, balanced_layers, row_chunks
+from flux2_te.model.int8 import quantize_rows
+from flux2_te.runtime.weights.balancing import Balanced, Factors, balances
 from flux2_te.version import VERSION
 
 # In the file's order: wide types first and odd sizes last, so that every tensor is aligned.
@@ -24,7 +25,7 @@ Entry = tuple[torch.dtype, tuple[int, ...]]
 
 def _marker(width: int) -> bytes:
     marker: dict[str, object] = {"format": "int8_tensorwise"}
-    if (group := group_for(width)) > 1:
+    if (group := rotation_group(width)) > 1:
         marker |= {"convrot": True, "convrot_groupsize": group}
     return json.dumps(marker).encode()
 
@@ -34,9 +35,16 @@ def _bytes(data: bytes) -> Tensor:
 
 
 def _pieces(stored: Stored) -> Iterator[Tensor]:
+    """Yields a tensor, and a matrix a few rows at a time, since the embedding table is large."""
     if len(stored.shape) != 2:
-        return iter([stored.read()])
-    return (chunk for _, chunk in row_chunks(stored))
+        yield stored.read()
+        return
+    count, width = stored.shape
+    step = max(2**22 // width, 1)
+    for first in range(0, count, step):
+        table, rows = stored.table(), list(range(first, min(first + step, count)))
+        table.take(rows, chunk := torch.empty(len(rows), width, dtype=table.dtype, device="cpu"))
+        yield chunk
 
 
 class Int8File:
@@ -95,16 +103,18 @@ class Int8File:
         for name, stored in self._copied.items():
             for piece in _pieces(stored):
                 append(name, piece)
-        for index, layer in enumerate(balanced_layers(self._tensors, self._checkpoint.config)):
-            for part, tensor in layer.items():
-                name = f"model.layers.{index}.{part}"
-                if not isinstance(tensor, Balanced):
-                    append(name, tensor)
+        tensors, config, cpu = self._tensors, self._checkpoint.config, torch.device("cpu")
+        for balance in balances(tensors[EMBEDDING].table(), tensors, config, config.depth, cpu):
+            for short_name, new in balance.items():
+                name = f"model.{short_name}"
+                if not isinstance(new, Factors):
+                    append(name, new)
                     continue
-                for codes, scales in map(quantize_rows, tensor.chunks()):
+                for _, chunk in Balanced(tensors[short_name], new).chunks(cpu):
+                    codes, scales = quantize_rows(chunk)
                     append(name, codes)
                     append(f"{name}_scale", scales)
-                marker = _bytes(_marker(len(tensor.columns)))
+                marker = _bytes(_marker(len(new.columns)))
                 append(f"{name.removesuffix('.weight')}.comfy_quant", marker)
             layer_done()
         if self._tekken:

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import torch
 
-from flux2_te.errors import log
+from flux2_te.errors import Flux2TEError, log
 from flux2_te.kernels import head_start
-from flux2_te.model.amx_ops import AmxOps
+from flux2_te.model.cpu_ops import CpuOps
+from flux2_te.model.int8 import cpu_sums_are_exact
 from flux2_te.model.known_rows import step
 from flux2_te.model.rotary import layer_tables
 from flux2_te.model.torch_ops import TorchOps
@@ -36,9 +37,14 @@ def _follow(spec: Spec, plan: Plan, kept: HostCache) -> Engine:
 
 
 def _load(spec: Spec, plan: Plan, kept: HostCache) -> Engine:
+    if (plan.precision, plan.device) == ("int8", "cpu") and not cpu_sums_are_exact():
+        raise Flux2TEError(
+            "--precision int8: torch's INT8 matmul gives wrong sums on this CPU, as it does when "
+            "ONEDNN_MAX_CPU_ISA keeps it from VNNI. Unset that variable, or leave out --precision"
+        )
     with loading_weights(spec, plan, kept) as weights:
         rotaries = layer_tables(spec.config, spec.tokenize.limit, plan.device)
-        ops: Backend = (AmxOps if plan.amx else TorchOps)(spec.config, wide_stream=True)
+        ops: Backend = (CpuOps if plan.lean_cpu_ops else TorchOps)(spec.config, wide_stream=True)
 
         def use_torchs_kernels() -> None:
             """Runs torch's kernels once while the weights are read. CUDA loads each lazily."""

@@ -8,7 +8,12 @@ from flux2_te.model.torch_ops import TorchOps
 from flux2_te.runtime.engine import Engine
 from flux2_te.runtime.isolation import isolated
 
-_WORST = {"fp32": 1e-3, "bf16": 3e-2, "fp8": 0.2}  # of a row's change; a fault is of its full size
+_WORST = {
+    "fp32": 1e-3,
+    "bf16": 3e-2,
+    "fp8": 0.2,
+    "int8": 6e-2,
+}  # of a row's change; a fault is of its full size
 
 
 def kernels_disagree(engine: Engine) -> bool:

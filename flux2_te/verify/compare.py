@@ -16,7 +16,8 @@ from flux2_te.verify.accuracy import GroupError, group_errors
 from flux2_te.verify.transformers_reference import TransformersReference
 
 FP32_WORST = 1e-3
-TIMES_THE_PEER = 1.25
+# For each other precision: whose error in transformers it is held to, and the most times that.
+PEERS = {"bf16": ("bf16", 1.25), "fp8": ("fp8", 1.25), "int8": ("fp8", 0.5)}
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,10 @@ def judge(spec: Spec, prompts: Sequence[str], embeds: Tensor, precision: str) ->
         if precision == "fp32":
             measure, limits = "worst", [FP32_WORST + rounding] * len(ours)
         else:
-            peer = reference.embed(device, precision).to(torch.bfloat16).to(embeds.dtype)
+            peers_precision, times = PEERS[precision]
+            peer = reference.embed(device, peers_precision).to(torch.bfloat16).to(embeds.dtype)
             theirs = group_errors(peer, truth, mask, len(taps))
-            measure, limits = "mean", [TIMES_THE_PEER * group.mean for group in theirs]
+            measure, limits = "mean", [times * group.mean for group in theirs]
     verdicts = [
         Verdict(taps[group.slot], group, measure, limit)
         for group, limit in zip(ours, limits, strict=True)

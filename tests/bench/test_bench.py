@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from flux2_te.bench.cases import Case
+from flux2_te.bench.choices import Choice
 from flux2_te.bench.kernels import Ceilings, KernelRow, measure_kernel
 from flux2_te.bench.library import Part, measure_part
 from flux2_te.bench.prompts import unseen
-from flux2_te.bench.report import print_report
+from flux2_te.bench.report import closing_lines, print_report
 from flux2_te.bench.run import Report
 from flux2_te.checkpoint.containers.synthetic import SHAPES
 from flux2_te.config.options import Options
@@ -34,6 +35,10 @@ def test_without_a_gpu_it_times_the_torch_backend_and_says_so(cli):
     whole = {row["name"]: row for row in report["whole_prompts"]}
     assert whole.keys() == {"bare matmuls", "weight read", "flux2-te fp32", "diffusers"}
     assert whole["diffusers"]["difference"] < 1e-4  # the peer does the same job
+    *_, ours, theirs, advice = result.out.splitlines()
+    assert (
+        "times as fast as diffusers" in ours and "diffusers: " in theirs and "too small" in advice
+    )
     assert Path("b.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -130,3 +135,25 @@ def test_a_jobs_time_includes_its_slow_first_calls_and_a_lone_prompt_waits(monke
     pauses.clear()
     lone = measured(1)
     assert (lone.seconds_per_prompt, lone.slowest_call_seconds) == (1, 65) and all(pauses)
+
+
+@pytest.mark.parametrize(
+    ("times", "expected"),
+    [
+        ({"bf16": 100, "int8": 40, "fp8": 20}, "int8"),
+        ({"bf16": 6.0, "int8": 5.5, "fp8": 4.7}, "bf16"),
+        ({"fp32": 9, "bf16": 3, "int8": 2.9, "diffusers": 1}, "bf16"),
+        ({"fp8": 1, "bf16": None}, "fp8"),
+    ],
+)
+def test_the_closing_lines_say_which_precision_to_use(times, expected):
+    choices = [Choice(name, seconds, 3 * 2**30, False, "full") for name, seconds in times.items()]
+    lines = list(closing_lines(Report("4b", "RTX", "triton", "", 9, {}, {}, {}, [], {}, choices)))
+    assert lines[-1].startswith(f"Use --precision {expected}:") and "3.0 GiB" in lines[1]
+    assert len(lines) == len(times) + 2
+
+
+def test_int8_is_timed_where_the_cpu_has_it(cli, vnni):
+    flags = ("--device", "cpu", "--max-length", 40, "--max-memory", "1GiB")
+    assert "\n  int8: " in cli("bench", *flags).out
+    assert "flux2-te int8" in cli("bench", *flags, "--precision", "int8").out

@@ -15,11 +15,10 @@ from triton.runtime.jit import JITFunction
 
 from flux2_te.checkpoint.containers.synthetic import SHAPES
 from flux2_te.kernels.card import Card
-from flux2_te.kernels.ops import TritonOps
 from flux2_te.kernels.public.feed_forward import mlp
 from flux2_te.kernels.public.strided_rotary import strided_rotary
 from flux2_te.kernels.unpack import unpack
-from flux2_te.kernels.warmup import every_launch, every_thin_launch
+from flux2_te.kernels.warmup import ops_and_launches
 from flux2_te.model.rotary import layer_tables
 from flux2_te.runtime.weights.loading import blank_layer
 
@@ -48,6 +47,8 @@ def compile_only(function, grid):
             gains = 2 if options["HALF"] == 128 else 0
             singles = kernel.asm["ptx"].count("ld.global.b16")
             assert singles <= gains, "K and V load an element at a time"
+        if kernel.name == "pointer_matmul_kernel":
+            assert "mma" in kernel.asm["ptx"] and "cp.async" in kernel.asm["ptx"]
         shared[kernel.name] = max(shared.get(kernel.name, 0), kernel.metadata.shared)
 
     return launch
@@ -61,10 +62,10 @@ largest_heads = replace(largest_heads, activation="gelu")
 # Each shape where it can be the limit: wide heads in the least shared memory, dev's rows in FP8.
 more = {80: [], 89: [SHAPES["dev"]], 90: [SHAPES["dev"], largest_heads]}
 for config in (SHAPES["klein-4b"], *more.get(card.capability, [largest_heads])):
-    for precision in ("bf16", "fp32", "fp8")[: 3 if card.capability >= 89 else 2]:
+    precisions = ["bf16", "fp32", *(["fp8"] if card.capability >= 89 else [])]
+    for precision in [*precisions, *(["int8"] if config is not largest_heads else [])]:
         layer, rotary = blank_layer(config, precision, CPU), layer_tables(config, 8, CPU)[0]
-        calls = every_launch(ops := TritonOps(config, layer, card), rotary, layer, torch.bfloat16)
-        for call in calls + (every_thin_launch(ops.thin, rotary, layer) if ops.thin else []):
+        for call in ops_and_launches(config, rotary, layer, card, 1, torch.bfloat16)[1]:
             call()
 x, table = torch.zeros(2, 8, 4, 128, dtype=torch.bfloat16), torch.zeros(8, 1, 64)
 for interleaved in (True, False):

@@ -33,9 +33,21 @@ def test_fp32(tmp_path, settings):
     ref.assert_fp32_agrees(out, torch.cat([states[tap] for tap in (2, 0, 1)], -1))
 
 
+@has_loops
+@pytest.mark.parametrize("settings", [ODD, GELU])
+def test_int8_has_under_half_of_fp8s_error(tmp_path, vnni, settings):
+    ref.save_random_model(tmp_path, num_hidden_layers=3, **settings)
+    model, tokenizer = ref.load_model(tmp_path), ref.load_tokenizer(tmp_path)
+    truth = ref.diffusers_embeds(model, tokenizer, PROMPTS[1:2], (1, 2), 48)
+    peer = ref.diffusers_embeds(ref.emulate_qwen_fp8(model), tokenizer, PROMPTS[1:2], (1, 2), 48)
+    options = {"recipe": "klein", "layers": (1, 2), "max_length": 48, "precision": "int8"}
+    out = Encoder.load(tmp_path, backend="triton", **options).encode(PROMPTS[1])
+    ref.assert_as_close_as(out, peer, truth, 2, "int8")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("card", [CARD, SMALL_HOPPER, Card(89, 99 * 1024, 128)])
-@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize("precision", ["bf16", "fp8", "int8"])
 @pytest.mark.parametrize("settings", [ODD, BIASED, GELU, TANH, RELU])
 def test_each_cards_choices(tmp_path, monkeypatch, settings, precision, card):
     if (card.hopper and not CARD.hopper) or (precision == "fp8" and CARD.capability < 89):
@@ -56,5 +68,5 @@ def test_each_cards_choices(tmp_path, monkeypatch, settings, precision, card):
     options = {"recipe": "klein", "layers": taps, "max_length": 333, "precision": precision}
     encoder = Encoder.load(tmp_path, backend="triton", **options)
     eager, _, replayed = (encoder.encode(p) for p in (PROMPTS, PROMPTS[::-1], PROMPTS))
-    ref.assert_as_close_as(eager, peer, truth)
+    ref.assert_as_close_as(eager, peer, truth, precision=precision)
     assert torch.equal(eager.prompt_embeds, replayed.prompt_embeds)

@@ -121,10 +121,12 @@ def test_a_cpu_with_amx_is_told_of_bf16_and_stays_in_fp32():
 
 
 def test_only_bf16_on_a_cpu_with_amx_gets_its_layout():
-    assert plan(Machine(amx=True), precision="bf16").amx
-    assert not plan(Machine(), precision="bf16").amx
-    assert not any(plan(Machine(amx=True), precision=other).amx for other in ("auto", "fp8"))
-    assert not plan(replace(H100, amx=True), precision="bf16").amx
+    assert plan(Machine(amx=True), precision="bf16").lean_cpu_ops
+    assert not plan(Machine(), precision="bf16").lean_cpu_ops
+    assert not any(
+        plan(Machine(amx=True), precision=other).lean_cpu_ops for other in ("auto", "fp8")
+    )
+    assert not plan(replace(H100, amx=True), precision="bf16").lean_cpu_ops
 
 
 def test_too_little_memory_is_an_error():

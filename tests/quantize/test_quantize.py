@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 from flux2_te import Encoder
 from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
-from flux2_te.quantize.balancing import Balanced, balanced_layers
 from flux2_te.quantize.writing import Int8File
+from flux2_te.runtime.weights.balancing import balanced, balances
 from flux2_te.spec import open_checkpoint
 from flux2_te.verify.accuracy import group_errors, row_errors
 from tests import mistral
@@ -50,13 +50,12 @@ def test_a_balanced_model_has_the_same_hidden_states(tmp_path, seed):
     checkpoint, model = open_checkpoint(str(tmp_path)), ref.load_model(tmp_path).model
     ids = torch.randint(272, (2, 20))
     truth, before = model(ids).last_hidden_state, model.layers[1].mlp.down_proj.weight.clone()
-    layers = balanced_layers(checkpoint.tensors(3), checkpoint.config)
-    for layer, tensors in zip(model.layers, layers, strict=True):
-        whole = {
-            n: torch.cat([*t.chunks()]) if isinstance(t, Balanced) else t
-            for n, t in tensors.items()
-        }
-        layer.load_state_dict(whole)
+    tensors, cpu = checkpoint.tensors(3), torch.device("cpu")
+    for balance in balances(
+        tensors["embed_tokens.weight"].table(), tensors, checkpoint.config, 3, cpu
+    ):
+        for name, changed in balanced(tensors, balance).items():
+            changed.read_into(model.get_parameter(name).data)
     assert row_errors(model(ids).last_hidden_state, truth).max() < 1e-4
     assert row_errors(model.layers[1].mlp.down_proj.weight, before).min() > 0.01
 

@@ -123,8 +123,27 @@ def test_trained_weights_in_low_precision(smollm2, trained, precision, quick_bf1
     ref.assert_as_close_as(out, peer, truth[:count])
 
 
-@pytest.mark.parametrize(("precision", "amx"), [("bf16", False), ("fp8", False), ("bf16", True)])
-def test_trained_weights_with_other_first_tokens(smollm2, precision, amx, quick_bf16, monkeypatch):
+def test_trained_weights_in_int8_on_text_unlike_the_balancing_text(smollm2, vnni):
+    tokenizer = ref.load_tokenizer(smollm2)
+    (long,), _ = prompts_of_lengths(tokenizer, " cat", [500])
+    prompts = ["", "雪の森の狐, лиса в снегу, ثعلب", "{'x': [1e-9, 0xFF]} // ...!?", long]
+    models = ref.load_model(smollm2), peer_model(smollm2, "int8")
+    taps = [min(tap, models[0].config.num_hidden_layers - 1) for tap in (9, 18, 27)]
+    truth, peer = (ref.diffusers_embeds(model, tokenizer, prompts, taps) for model in models)
+    out = Encoder.load(smollm2, recipe="klein", layers=taps, precision="int8").encode(prompts)
+    for n in range(len(prompts)):  # apart, or the long one's rows would hide the others'
+        one = replace(
+            out, prompt_embeds=out.prompt_embeds[[n]], attention_mask=out.attention_mask[[n]]
+        )
+        ref.assert_as_close_as(one, peer[[n]], truth[[n]], precision="int8")
+
+
+@pytest.mark.parametrize(
+    ("precision", "amx"), [("bf16", False), ("fp8", False), ("int8", False), ("bf16", True)]
+)
+def test_trained_weights_with_other_first_tokens(
+    smollm2, precision, amx, quick_bf16, vnni, monkeypatch
+):
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
     device = "cuda" if torch.cuda.is_available() and not amx else "cpu"
     model, peer = ref.load_model(smollm2, device=device), peer_model(smollm2, precision, device)
@@ -143,7 +162,9 @@ def test_trained_weights_with_other_first_tokens(smollm2, precision, amx, quick_
         )
         ratios = [(a.rows, a.mean / b.mean) for a, b in zip(*groups, strict=True)]
         print(repr(first), "mean error, ours/peer:", *(f"{rows} {n:.2f}" for rows, n in ratios))
-        missed += [(first, rows, ratio) for rows, ratio in ratios if ratio > 1.25]
+        missed += [
+            (first, rows, ratio) for rows, ratio in ratios if ratio > ref.times_the_peer(precision)
+        ]
     assert missed == []
 
 

@@ -59,6 +59,7 @@ def test_real_shapes_agree_with_diffusers(data, tmp_path, name):
     truth = ref.diffusers_embeds(model.float(), tokenizer, prompts)
     del model.model.layers[28:]
     peers["fp8"] = ref.diffusers_embeds(ref.emulate_qwen_fp8(model), tokenizer, prompts)
+    peers["int8"] = peers["fp8"]
     del model
     held = {}
     for precision, peer in peers.items():
@@ -75,14 +76,16 @@ def test_real_shapes_agree_with_diffusers(data, tmp_path, name):
             print(f"{name} {precision} by {batch_size}: {held[precision]:.2f} GiB, peak {peak:.2f}")
             if name == "klein-4b":
                 assert peak <= (6.0 if encoder._engine.plan.whole_table else 5.7)
-            ref.assert_as_close_as(encoder.encode(prompts), peer, truth)
+            ref.assert_as_close_as(encoder.encode(prompts), peer, truth, precision=precision)
             del encoder
     shutil.rmtree(tmp_path / "model")
     bf16_weights = 27 * SHAPES[name].layer_parameters * 2 / 2**30
     assert held["bf16"] - held["fp8"] >= 0.495 * bf16_weights
 
 
-@pytest.mark.parametrize(("precision", "dtype"), [("bf16", None), ("fp8", None), ("bf16", "fp16")])
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("bf16", None), ("fp8", None), ("int8", None), ("bf16", "fp16")]
+)
 def test_no_length_or_batch_compiles_anew_and_graphs_wait_for_a_repeat(
     data, precision, dtype, monkeypatch
 ):
@@ -129,7 +132,7 @@ def test_few_rows_give_the_same_bits_overlapped_or_not_and_compile_nothing(data,
         assert all(torch.equal(result, expected) for result in results)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize("precision", ["bf16", "fp8", "int8"])
 @pytest.mark.parametrize("hopper", [True, False])
 def test_offsets_past_32_bits(data, monkeypatch, precision, hopper):
     from flux2_te.kernels.card import Card

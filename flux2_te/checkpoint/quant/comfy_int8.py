@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 from flux2_te.checkpoint.quant.base import Format, Tensors
 from flux2_te.checkpoint.quant.comfy import marker_of
-from flux2_te.checkpoint.tensor_names import Shape
+from flux2_te.checkpoint.tensor_names import Shape, layer_of
+from flux2_te.checkpoint.tensors import Stored
+from flux2_te.config.shapes import rotation_group
 
 if TYPE_CHECKING:
     import torch
@@ -36,9 +39,19 @@ class Int8(Format):
         return cls(kind, shape, (codes, scales), group=group)
 
     def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
-        from flux2_te.model.int8 import rotated
+        from flux2_te.model.int8 import rotated_exactly
 
         codes, scales = parts
-        values = rotated(codes[rows].to(device).float(), self.group)
+        values = rotated_exactly(codes[rows].to(device).float(), self.group)
         scale = scales[rows] if scales.numel() > 1 else scales.view(1, 1)
         return values * scale.to(device).float()
+
+
+def runs_as_stored(stored: object) -> TypeGuard[Int8]:
+    """Whether the INT8 matmuls take this matrix as it is, since it has their rotation."""
+    return isinstance(stored, Int8) and stored.group == rotation_group(stored.shape[1])
+
+
+def all_run_as_stored(tensors: Mapping[str, Stored]) -> bool:
+    matrices = (t for n, t in tensors.items() if layer_of(n) is not None and len(t.shape) == 2)
+    return all(map(runs_as_stored, matrices))

@@ -4,17 +4,22 @@ import math
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Protocol
 
 import torch
 
+from flux2_te.checkpoint.quant.comfy_int8 import runs_as_stored
+from flux2_te.checkpoint.tensors import Readable
 from flux2_te.config.shapes import Config
+from flux2_te.model import int8
 from flux2_te.model.fp8 import FP8, quantize_rows
 from flux2_te.model.weights import DTYPES, Layer, Matrix
 from flux2_te.planning.memory import QUANTIZERS
+from flux2_te.runtime.isolation import isolated
+from flux2_te.runtime.weights.balancing import Balanced
 
 READERS = 8
 _QUANTIZING = threading.Semaphore(QUANTIZERS)  # each holds a matrix in bf16
+_CODES = {"fp8": FP8, "int8": torch.int8}
 GAINS = {
     "attention_gain": "input_layernorm",
     "q_gain": "self_attn.q_norm",
@@ -29,26 +34,23 @@ MATRICES = {
 }
 
 
-class Readable(Protocol):
-    """What loading needs of a `Stored`."""
+def blank_layer(
+    config: Config, precision: str, device: torch.device, arithmetic: str = "bf16"
+) -> Layer:
+    """A layer whose tensors are all views of one block, so that one copy can move it.
 
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def read_into(self) -> Callable[[torch.Tensor], object]: ...
-
-
-def blank_layer(config: Config, precision: str, device: torch.device) -> Layer:
-    """A layer whose tensors are all views of one block, so that one copy can move it."""
-    size = _lay_out(config, precision, None)[1]
-    return _lay_out(config, precision, torch.empty(size, dtype=torch.uint8, device=device))[0]
+    `arithmetic` is the type of the gains and biases beside 8-bit weights.
+    """
+    lay_out = partial(_lay_out, config, precision, arithmetic=arithmetic)
+    return lay_out(torch.empty(lay_out(None)[1], dtype=torch.uint8, device=device))[0]
 
 
-def _lay_out(config: Config, precision: str, storage: torch.Tensor | None) -> tuple[Layer, int]:
+def _lay_out(
+    config: Config, precision: str, storage: torch.Tensor | None, arithmetic: str = "bf16"
+) -> tuple[Layer, int]:
     """Lays a layer out in `storage`, and returns it and its size. None only measures it."""
-    fp8, used = precision == "fp8", 0
-    dtype = torch.bfloat16 if fp8 else DTYPES[precision]
+    codes, used = _CODES.get(precision), 0
+    dtype = DTYPES[arithmetic if codes else precision]
     nothing = torch.empty(0, device="cpu")
 
     def take(*shape: int, dtype: torch.dtype = dtype) -> torch.Tensor:
@@ -59,9 +61,9 @@ def _lay_out(config: Config, precision: str, storage: torch.Tensor | None) -> tu
 
     def matrix(outputs: int, inputs: int, bias: bool) -> Matrix:
         return Matrix(
-            take(outputs, inputs, dtype=FP8 if fp8 else dtype),
+            take(outputs, inputs, dtype=codes or dtype),
             take(outputs) if bias else None,
-            take(outputs, dtype=torch.float32) if fp8 else None,
+            take(outputs, dtype=torch.float32) if codes else None,
         )
 
     layer = Layer(
@@ -106,16 +108,22 @@ def fill_layer(layer: Layer, tensors: Mapping[str, Readable], index: int) -> Lay
 
 
 def _fill_weight(matrix: Matrix, stored: Readable) -> None:
-    if matrix.scales is None:
-        stored.read_into(matrix.weight)
-        return
-    with _QUANTIZING:
-        wide = torch.empty_like(matrix.weight, dtype=torch.bfloat16)
-        stored.read_into(wide)
-        step = max(2**22 // wide.shape[1], 1)  # bounds the fp32 copies
-        for rows in (slice(first, first + step) for first in range(0, len(wide), step)):
-            matrix.weight[rows], matrix.scales[rows] = quantize_rows(wide[rows])
-        del wide
+    weight, scales = matrix.weight, matrix.scales
+    if scales is None:
+        stored.read_into(weight)
+    elif matrix.is_int8 and runs_as_stored(stored):
+        codes, its_scales = stored.parts
+        codes.read_into(weight)
+        if math.prod(its_scales.shape) == 1:
+            scales.fill_(its_scales.read().item())
+        else:
+            its_scales.read_into(scales[:, None])
+    else:
+        quantize = int8.quantize_rows if matrix.is_int8 else quantize_rows
+        source = stored if isinstance(stored, Balanced) else Balanced(stored, None)
+        with _QUANTIZING, isolated(weight.device, "fp32"):
+            for rows, chunk in source.chunks(weight.device):
+                weight[rows], scales[rows] = quantize(chunk)
 
 
 class Plain:

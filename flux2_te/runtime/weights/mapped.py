@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
+from flux2_te.checkpoint.quant.comfy_int8 import Int8, runs_as_stored
 from flux2_te.checkpoint.tensor_names import layer_of
-from flux2_te.checkpoint.tensors import FileTensor, Stored, map_together
-from flux2_te.model.weights import Layer, Stacked
-from flux2_te.runtime.weights.loading import GAINS, MATRICES, Readable, fill_layer
+from flux2_te.checkpoint.tensors import FileTensor, Readable, Stored, map_together
+from flux2_te.model.weights import Layer, Matrix, Stacked
+from flux2_te.runtime.weights.loading import GAINS, MATRICES, fill_layer
 
 
 @dataclass(frozen=True)
@@ -23,36 +25,50 @@ class CopiedLayers:
         return (fill_layer(self.buffer, self.tensors, index) for index in range(self.count))
 
 
+def _scales(stored: Int8) -> Tensor:
+    return stored.parts[1].read().float().flatten().expand(stored.shape[0])
+
+
 class MappedLayers:
     """Layers that matmuls read from the files' own pages, where the types agree."""
 
-    def __init__(self, example: Layer, tensors: Mapping[str, FileTensor], count: int) -> None:
-        self._files = list({tensor.path: tensor for tensor in tensors.values()}.values())
-        mapped = dict(zip(tensors, map_together(list(tensors.values())), strict=True))
-        gains = [field for field in GAINS if getattr(example, field) is not None]
+    def __init__(
+        self, example: Layer, tensors: Mapping[str, Stored], matrices: Mapping[str, FileTensor]
+    ) -> None:
+        self._files = list({tensor.path: tensor for tensor in matrices.values()}.values())
+        mapped = dict(zip(matrices, map_together(list(matrices.values())), strict=True))
+
+        def matrix(names: list[str]) -> Matrix:
+            scales = [_scales(t) for name in names if runs_as_stored(t := tensors[name])]
+            return Stacked.of([mapped[n] for n in names], torch.cat(scales) if scales else None)
 
         def layer(index: int) -> Layer:
-            def weight(name: str) -> Tensor:
-                return mapped[f"layers.{index}.{name}.weight"]
-
-            fields: dict = {f: weight(n) for f, n in GAINS.items() if f in gains}
-            fields |= {f: Stacked.of(list(map(weight, names))) for f, names in MATRICES.items()}
+            fields: dict = {
+                field: matrix([f"layers.{index}.{name}.weight" for name in names])
+                for field, names in MATRICES.items()
+            }
+            for field, name in GAINS.items():
+                if stored := tensors.get(f"layers.{index}.{name}.weight"):
+                    fields[field] = stored.read().to(example.mlp_gain.dtype, copy=True)
             return replace(example, **fields)
 
-        self._layers = list(map(layer, range(count)))
+        self._layers = list(map(layer, range(len(set(map(layer_of, matrices))))))
 
     @classmethod
-    def of(cls, example: Layer, tensors: Mapping[str, Stored], count: int) -> "MappedLayers | None":
-        kind, found = str(example.qkv.weight.dtype).removeprefix("torch."), {}
+    def of(cls, example: Layer, tensors: Mapping[str, Stored]) -> "MappedLayers | None":
+        weight, matrices = example.qkv.weight, {}
         for name, stored in tensors.items():
-            if layer_of(name) is None:
+            if name.endswith(".bias"):
+                return None
+            if layer_of(name) is None or len(stored.shape) == 1:
                 continue
-            if not isinstance(stored, FileTensor) or name.endswith(".bias"):
+            values = stored.parts[0] if runs_as_stored(stored) else stored
+            if not isinstance(values, FileTensor) or values.start % weight.element_size():
                 return None
-            if stored.kind != kind or stored.start % example.qkv.weight.element_size():
+            if getattr(torch, values.kind) != weight.dtype:
                 return None
-            found[name] = stored
-        return cls(example, found, count)
+            matrices[name] = values
+        return cls(example, tensors, matrices)
 
     def __iter__(self) -> Iterator[Layer]:
         for layer in self._layers:

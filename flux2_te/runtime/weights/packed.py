@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,11 +10,11 @@ from torch import Tensor
 
 from flux2_te.checkpoint.quant.base import Decoded, packed_pieces, sixteen_bit_type
 from flux2_te.checkpoint.tensor_names import layer_of
-from flux2_te.checkpoint.tensors import FLOATS, FileTensor, Stored
+from flux2_te.checkpoint.tensors import FLOATS, FileTensor, Lazy, Readable, Stored
 from flux2_te.model.weights import DTYPES, Layer
 from flux2_te.planning.memory import QUANTIZERS
 from flux2_te.planning.plan import Plan
-from flux2_te.runtime.weights.loading import GAINS, Readable, layer_reads
+from flux2_te.runtime.weights.loading import GAINS, layer_reads
 
 _UPLOADING = threading.Semaphore(QUANTIZERS)  # each holds a packed matrix
 _checked: set[object] = set()
@@ -32,12 +32,6 @@ def _unpack(stored: Decoded, parts: list[Tensor], target: Tensor) -> None:
 
 def _upload(part: FileTensor, target: Tensor) -> None:
     part.read_into(target.view(getattr(torch, part.kind)).view(part.shape))
-
-
-@dataclass(frozen=True)
-class _Lazy:
-    shape: tuple[int, ...]
-    read_into: Callable[[Tensor], object]
 
 
 def _by_kernel(stored: Decoded, target: Tensor) -> None:
@@ -72,7 +66,7 @@ def decoded_by_kernels(
     for name, stored in tensors.items():
         if isinstance(stored, Decoded) and stored.packing:
             _check(stored, device, dtype)
-            sources[name] = _Lazy(stored.shape, partial(_by_kernel, stored))
+            sources[name] = Lazy(stored.shape, partial(_by_kernel, stored))
     return sources
 
 
@@ -113,11 +107,11 @@ class Packed:
                 pairs = list(zip(stored.parts, places, strict=True))
                 reads += [partial(_upload, part, block[place]) for part, place in pairs]
                 parts = [block[place].view(_type(part)) for part, place in pairs]
-                sources[name] = _Lazy(stored.shape, partial(_unpack, stored, parts))
+                sources[name] = Lazy(stored.shape, partial(_unpack, stored, parts))
             else:
                 values = block[places[0]].view(self._type_of(stored)).view(stored.shape)
                 reads.append(partial(stored.read_into, values))
-                sources[name] = _Lazy(stored.shape, partial(Tensor.copy_, other=values))
+                sources[name] = Lazy(stored.shape, partial(Tensor.copy_, other=values))
         return reads, sources
 
     def reads(self, block: Tensor, index: int) -> list[Callable[[], object]]:

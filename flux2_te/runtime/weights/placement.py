@@ -9,8 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from flux2_te.checkpoint.quant.comfy_int8 import runs_as_stored
 from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM
-from flux2_te.checkpoint.tensors import Table
+from flux2_te.checkpoint.tensors import Readable, Table
 from flux2_te.errors import log
 from flux2_te.model.known_rows import Known
 from flux2_te.model.weights import DTYPES, Layer
@@ -18,7 +19,8 @@ from flux2_te.planning.memory import spread_evenly
 from flux2_te.planning.plan import Plan
 from flux2_te.runtime.fallback import trying_triton
 from flux2_te.runtime.weights import loading
-from flux2_te.runtime.weights.loading import Plain, Readable, blank_layer, fill_layer
+from flux2_te.runtime.weights.balancing import Balance, balanced, balances
+from flux2_te.runtime.weights.loading import Plain, blank_layer, fill_layer
 from flux2_te.runtime.weights.mapped import CopiedLayers, MappedLayers
 from flux2_te.runtime.weights.packed import Packed, decoded_by_kernels
 from flux2_te.runtime.weights.streaming import Pinned, PinningFailed, StreamedLayers, pin_from_files
@@ -34,6 +36,7 @@ class HostCache:
 
     pinned: dict[bool, Pinned] = field(default_factory=dict)  # by whether layers are packed
     known: dict[object, Known] = field(default_factory=dict)  # by all that decides them
+    balances: list[Balance] = field(default_factory=list)  # for INT8, of the first layers
     # The device's own layers, from an engine that gives way to one with deeper taps.
     resident: list[Layer] = field(default_factory=list)
     evictable: int = 0  # bytes of the card that a host program holds, and gives up when we allocate
@@ -95,13 +98,28 @@ def _readers(device: torch.device) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(loading.READERS, initializer=partial(torch.cuda.set_device, device))
 
 
+def _balanced(
+    spec: Spec, sources: Mapping[str, Readable], device: torch.device, kept: HostCache
+) -> Mapping[str, Readable]:
+    """Returns the tensors to make INT8 from. Those of a file that is INT8 already cannot change."""
+    count = max(spec.taps)
+    if any(map(runs_as_stored, spec.tensors.values())):
+        return sources
+    if len(kept.balances) < count:
+        table = spec.tensors[EMBEDDING].table()
+        kept.balances = list(balances(table, sources, spec.config, count, device))
+        torch.cuda.empty_cache()  # the readers' streams could not use what this one has cached
+    changed = (balanced(sources, balance) for balance in kept.balances[:count])
+    return {**sources, **{name: new for layer in changed for name, new in layer.items()}}
+
+
 def _layers(
     spec: Spec, sources: Mapping[str, Readable], plan: Plan, kept: HostCache
 ) -> tuple[Iterable[Layer], Layer, Reads]:
     """The layers, an example, and the calls that load them."""
     config, tensors, count = spec.config, spec.tensors, max(spec.taps)
     device = torch.device(plan.device)
-    blank = partial(blank_layer, config, plan.precision, device)
+    blank = partial(blank_layer, config, plan.precision, device, plan.arithmetic)
     if not (plan.streamed_layers or plan.packed):
         layers, loaded, kept.resident = kept.resident, len(kept.resident), []
         layers += [blank() for _ in range(loaded, count)]
@@ -111,7 +129,7 @@ def _layers(
     example = blank()
     if device.type != "cuda":
         direct = plan.backend == "torch" and device.type == "cpu"
-        mapped = MappedLayers.of(example, tensors, count) if direct else None
+        mapped = MappedLayers.of(example, tensors) if direct else None
         return mapped or CopiedLayers(example, sources, count), example, []
 
     form = Packed(tensors, example, plan) if plan.packed else Plain(config, plan.precision, sources)
@@ -125,9 +143,7 @@ def _layers(
         kept.pinned = {plan.packed: {}}
     pinned = kept.pinned[plan.packed]
     moving = StreamedLayers(blocks, buffers, form, device, pinned)
-    needs_card = plan.precision == "fp8" or any(
-        sources[name] is not tensors[name] for name in tensors
-    )
+    needs_card = plan.quantizes or any(sources[name] is not tensors[name] for name in tensors)
     if not (plan.pinned and kept.may_pin):
         return moving, example, reads
     if kept.pins_later and (plan.packed or not needs_card):
@@ -156,6 +172,8 @@ def loading_weights(spec: Spec, plan: Plan, kept: HostCache) -> Iterator[Weights
     if cuda and plan.backend == "triton":
         with trying_triton(), torch.cuda.device(device):
             sources = decoded_by_kernels(tensors, device, dtype)
+    if plan.precision == "int8":
+        sources = _balanced(spec, sources, device, kept)
     layers, example, reads = _layers(spec, sources, plan, kept)
     embedding: Table | Tensor
     if plan.whole_table:

@@ -10,8 +10,8 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from flux2_te import Encoder
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
-from flux2_te.model import amx_ops
-from flux2_te.model.amx_ops import AmxOps
+from flux2_te.model import cpu_ops
+from flux2_te.model.cpu_ops import CpuOps
 from flux2_te.model.forward import Residual, attention_block, mlp_block
 from flux2_te.model.rotary import layer_tables
 from flux2_te.model.rows import Rows, Span
@@ -36,14 +36,14 @@ def test_the_mlp_is_transformers(rows, in_columns, kind):
     theirs = LlamaMLP(LlamaConfig(hidden_size=64, intermediate_size=160, mlp_bias=config.mlp_bias))
     theirs.load_state_dict({n: tensors[f"layers.0.mlp.{n}"].read() for n in theirs.state_dict()})
     x = torch.randn(rows, 64, generator=torch.Generator().manual_seed(rows))
-    mlp_block(AmxOps(config, True, in_columns), ours := Residual(x.clone()), layer)
+    mlp_block(CpuOps(config, True, in_columns), ours := Residual(x.clone()), layer)
     truth = theirs(torch.rms_norm(x, (64,), layer.mlp_gain.float(), config.eps))
     assert row_errors(ours.total - x, truth).max() < 0.015
 
 
 @pytest.mark.parametrize(("rows", "in_columns"), [(128, True), (129, False)])
 def test_many_rows_keep_the_usual_layout(rows, in_columns):
-    ops = AmxOps(SHAPES["tiny"], wide_stream=True).for_rows(rows)
+    ops = CpuOps(SHAPES["tiny"], wide_stream=True).for_rows(rows)
     assert ops.in_columns == in_columns and ops.wide_stream
 
 
@@ -54,7 +54,7 @@ def test_attention_is_the_plain_ops_for_any_spans_and_tables(seed, monkeypatch):
     kinds = {"family": family, "attention_bias": seed % 3 == 0}
     config, spans, count = replace(SHAPES["tiny"], **kinds), [], 0
     if seed == 7:  # as for a very long prompt
-        monkeypatch.setattr(amx_ops, "MOST_SCORES", 0)
+        monkeypatch.setattr(cpu_ops, "MOST_SCORES", 0)
     for _ in range(rng.randint(1, 3)):
         keys, pads, shared = rng.randint(1, 70), rng.choice([0, 1, 40]), rng.randint(0, 5)
         rewind, unseen = rng.randint(0, keys), rng.randrange(keys)
@@ -66,7 +66,7 @@ def test_attention_is_the_plain_ops_for_any_spans_and_tables(seed, monkeypatch):
     x, rows = torch.randn(count, 64, generator=generator), Rows.on(CPU, spans)
     tables = [layer_tables(replace(config, theta=theta), 128, CPU)[0] for theta in (10.0, 1e6)]
     results = []
-    for ops in (AmxOps(config).for_rows(count), TorchOps(config)):
+    for ops in (CpuOps(config).for_rows(count), TorchOps(config)):
         stream = Residual(x.clone())
         for rotary in tables:
             attention_block(ops, stream, layer, rotary, rows)
@@ -84,7 +84,7 @@ def test_bf16_meets_its_limit_and_neighbours_change_no_bit(qwen, length, monkeyp
         for kind in ("bf16", "fp32")
     )
     encoder = Encoder.load(qwen, device="cpu", precision="bf16", max_length=length, batch_size=2)
-    assert isinstance(encoder._engine.ops, AmxOps)
+    assert isinstance(encoder._engine.ops, CpuOps)
     ref.assert_as_close_as(encoder.encode(prompts), peer, truth)
     first, second = (encoder.encode([other, "a red fox"]) for other in ("a", CAPTIONS[1]))
     assert torch.equal(first.prompt_embeds[1], second.prompt_embeds[1])

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from flux2_te.model.amx_attention import Geometry, Raw, attention
+from flux2_te.model.cpu_attention import Geometry, Raw, attention
 from flux2_te.model.forward import Residual
 from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows
@@ -23,13 +23,13 @@ def _products(matrix: Matrix, columns: Tensor) -> list[Tensor]:
 
 
 @dataclass(frozen=True)
-class AmxOps(TorchOps):
+class CpuOps(TorchOps):
     in_columns: bool = False
     _geometries: dict[int, Geometry] = field(default_factory=dict)  # by the rotary table
 
-    def for_rows(self, count: int) -> "AmxOps":
+    def for_rows(self, count: int) -> "CpuOps":
         """Returns ops for one batch of `count` rows."""
-        return AmxOps(self.config, self.wide_stream, count <= 128)
+        return CpuOps(self.config, self.wide_stream, count <= 128)
 
     def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Any:
         config, dtype = self.config, layer.attention_gain.dtype
@@ -49,7 +49,7 @@ class AmxOps(TorchOps):
         return super().attend(qkv, layer, rotary, rows)
 
     def gate(self, x: Residual, layer: Layer) -> Tensor:
-        if not self.in_columns:
+        if layer.gate_up.is_int8 or not self.in_columns:
             return super().gate(x, layer)
         h = rms_norm(x.total, layer.mlp_gain, self.config.eps).bfloat16()
         products = _products(layer.gate_up, h.T.contiguous())

@@ -7,17 +7,19 @@ is an ordinary one with the same hidden states. The inputs are those of one buil
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flux2_te.checkpoint.tensor_names import EMBEDDING
-from flux2_te.checkpoint.tensors import Stored
+from flux2_te.checkpoint.tensors import Lazy, Readable, Table
 from flux2_te.config.shapes import Config
 from flux2_te.model.rotary import Rotary, layer_tables
 from flux2_te.model.torch_ops import gated, rms_norm, rotate
+from flux2_te.runtime.isolation import isolated
 
 # Qwen's ids for a caption of an old fisherman, in klein's template. They need no tokenizer, and
 # serve other vocabularies too, since the large columns are much the same for any tokens.
@@ -32,28 +34,45 @@ _VALUES_AT_ONCE = 2**22
 _MOST_FACTOR = 256  # either way, for a column that the text leaves at nothing
 
 
-def row_chunks(stored: Stored) -> Iterator[tuple[slice, Tensor]]:
-    """Yields a matrix in fp32, a few rows at a time, so that none is ever whole in memory."""
-    count, width = stored.shape
-    step = max(_VALUES_AT_ONCE // width, 1)
-    for first in range(0, count, step):
-        table, rows = stored.table(), list(range(first, min(first + step, count)))
-        table.take(rows, chunk := torch.empty(len(rows), width, dtype=table.dtype, device="cpu"))
-        yield slice(first, first + step), chunk.float()
+def _row_chunks(stored: Readable, device: torch.device) -> Iterator[tuple[slice, Tensor]]:
+    """Yields a matrix as new fp32 tensors of a few rows, from one copy of it in bf16."""
+    stored.read_into(whole := torch.empty(stored.shape, dtype=torch.bfloat16, device=device))
+    step = max(_VALUES_AT_ONCE // stored.shape[1], 1)
+    for first in range(0, len(whole), step):
+        yield slice(first, first + step), whole[first : first + step].float()
+
+
+class Factors(NamedTuple):
+    """What a matrix's columns and its rows are multiplied by."""
+
+    columns: Tensor
+    rows: Tensor | None = None
+
+
+Balance = dict[str, Tensor | Factors]  # by name: each new vector, and each matrix's factors
 
 
 @dataclass(frozen=True)
 class Balanced:
-    """A matrix with factors for its columns and for its rows."""
+    """A matrix with its factors, if it has any."""
 
-    stored: Stored
-    columns: Tensor
-    rows: Tensor | None = None
+    stored: Readable
+    factors: Factors | None
 
-    def chunks(self) -> Iterator[Tensor]:
-        for rows, chunk in row_chunks(self.stored):
-            chunk *= self.columns
-            yield chunk if self.rows is None else chunk * self.rows[rows, None]
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape
+
+    def read_into(self, target: Tensor) -> None:
+        for rows, chunk in self.chunks(target.device):
+            target[rows] = chunk
+
+    def chunks(self, device: torch.device) -> Iterator[tuple[slice, Tensor]]:
+        columns, rows = (f if f is None else f.to(device) for f in self.factors or (None, None))
+        for some, chunk in _row_chunks(self.stored, device):
+            if columns is not None:
+                chunk *= columns
+            yield some, chunk if rows is None else chunk.mul_(rows[some, None])
 
 
 def _factors(inputs: Tensor, weights: Tensor) -> Tensor:
@@ -70,21 +89,26 @@ def _mean_squares(x: Tensor) -> Tensor:
 class _Layer:
     """Runs the text through one layer, and changes the layer's tensors as it goes."""
 
-    def __init__(self, tensors: Mapping[str, Stored], index: int, config: Config) -> None:
+    def __init__(
+        self, tensors: Mapping[str, Readable], index: int, config: Config, device: torch.device
+    ) -> None:
         prefix, self._config = f"layers.{index}.", config
         self._own = {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
-        vectors = (item for item in self._own.items() if len(item[1].shape) == 1)
-        self.vectors = {name: stored.read().float().clone() for name, stored in vectors}
-        self.matrices: dict[str, Balanced] = {}
+        self.vectors: dict[str, Tensor] = {}
+        self.matrices: dict[str, Factors] = {}
+        for name, stored in self._own.items():
+            if len(stored.shape) == 1:
+                self.vectors[name] = torch.empty(stored.shape, dtype=torch.float32, device=device)
+                stored.read_into(self.vectors[name])
 
     def _products(self, x: Tensor, *names: str) -> tuple[list[Tensor], Tensor]:
         """Returns each projection of `x`, and the sum of the squares in each weights' column."""
         products, squares = [], x.new_zeros(x.shape[1])
         for name in names:
             parts = []
-            for _, chunk in row_chunks(self._own[f"{name}.weight"]):
+            for _, chunk in _row_chunks(self._own[f"{name}.weight"], x.device):
                 parts.append(F.linear(x, chunk))
-                squares += chunk.square().sum(0)
+                squares += chunk.square_().sum(0)
             products.append(torch.cat(parts, 1) + self.vectors.get(f"{name}.bias", 0))
         return products, squares
 
@@ -96,11 +120,11 @@ class _Layer:
         stored = (gain / _factors(_mean_squares(h), squares)).bfloat16().float()
         factors = torch.where(stored == 0, 1, gain / stored)
         self.vectors[f"{norm}.weight"] = stored
-        self.matrices |= {name: Balanced(self._own[f"{name}.weight"], factors) for name in names}
+        self.matrices |= dict.fromkeys(names, Factors(factors))
         return products
 
     def _divide_rows(self, name: str, factors: Tensor) -> None:
-        self.matrices[name] = replace(self.matrices[name], rows=1 / factors)
+        self.matrices[name] = self.matrices[name]._replace(rows=1 / factors)
         if f"{name}.bias" in self.vectors:
             self.vectors[f"{name}.bias"] /= factors
 
@@ -119,7 +143,7 @@ class _Layer:
         shared = _factors(_mean_squares(h).view(shape).mean(1), squares.view(shape).mean(1))
         self._divide_rows(names[2], shared.flatten())
         columns = shared[:, None].expand(shape).flatten()
-        self.matrices[names[3]] = Balanced(self._own[f"{names[3]}.weight"], columns)
+        self.matrices[names[3]] = Factors(columns)
         return x + product
 
     def mlp(self, x: Tensor) -> Tensor:
@@ -129,18 +153,33 @@ class _Layer:
         (product,), squares = self._products(h, down)
         factors = _factors(_mean_squares(h), squares)
         self._divide_rows(up, factors)
-        self.matrices[down] = Balanced(self._own[f"{down}.weight"], factors)
+        self.matrices[down] = Factors(factors)
         return x + product
 
 
-def balanced_layers(
-    tensors: Mapping[str, Stored], config: Config
-) -> Iterator[dict[str, Tensor | Balanced]]:
-    """Yields each layer's balanced tensors, by their names within the layer."""
-    table, ids = tensors[EMBEDDING].table(), [id % config.vocabulary for id in TEXT_IDS]
+def balances(
+    table: Table, tensors: Mapping[str, Readable], config: Config, count: int, device: torch.device
+) -> Iterator[Balance]:
+    """Yields the balance of each of the first `count` layers, on the host."""
+    ids = [id % config.vocabulary for id in TEXT_IDS]
     table.take(ids, x := torch.empty(len(ids), config.hidden, dtype=table.dtype, device="cpu"))
-    x = x.float()
-    for index, rotary in enumerate(layer_tables(config, len(ids), "cpu")):
-        layer = _Layer(tensors, index, config)
-        x = layer.mlp(layer.attention(x, rotary))
-        yield {f"{name}.weight": matrix for name, matrix in layer.matrices.items()} | layer.vectors
+    x = x.to(device, torch.float32)
+    for index, rotary in enumerate(layer_tables(config, len(ids), device)[:count]):
+        layer, prefix = _Layer(tensors, index, config, device), f"layers.{index}."
+        with isolated(device, "fp32"):
+            x = layer.mlp(layer.attention(x, rotary))
+        balance: Balance = {prefix + name: vector.cpu() for name, vector in layer.vectors.items()}
+        for name, (columns, rows) in layer.matrices.items():
+            on_host = Factors(columns.cpu(), None if rows is None else rows.cpu())
+            balance[f"{prefix}{name}.weight"] = on_host
+        yield balance
+
+
+def balanced(tensors: Mapping[str, Readable], balance: Balance) -> dict[str, Readable]:
+    """Returns the tensors that the balance names, as it changes them."""
+    return {
+        name: Balanced(tensors[name], new)
+        if isinstance(new, Factors)
+        else Lazy(tuple(new.shape), partial(Tensor.copy_, other=new))
+        for name, new in balance.items()
+    }

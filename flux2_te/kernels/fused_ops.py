@@ -1,0 +1,77 @@
+"""The trunk's ops on every card's own matmul: for INT8, and for a few rows in 16 bits."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from flux2_te.config.shapes import Config
+from flux2_te.kernels import landing, norm
+from flux2_te.kernels.attention import AttentionTile, attention
+from flux2_te.kernels.card import Card
+from flux2_te.kernels.matmul import ADDING_TILES, TILES, Tile, Tiles, matmul
+from flux2_te.kernels.rotary import rotate_keys
+from flux2_te.model.forward import Quantized, Residual
+from flux2_te.model.rotary import Rotary
+from flux2_te.model.rows import Rows
+from flux2_te.model.weights import Layer, Matrix
+
+
+def _stream(x: Residual) -> Tensor:
+    """Returns the stream in fp32. Rounding it to bf16 would double INT8's error in pad rows."""
+    if x.total.dtype != torch.float32:
+        x.total = x.total.new_empty(x.total.shape, dtype=torch.float32).copy_(x.total)
+    return x.total
+
+
+@dataclass(frozen=True)
+class FusedOps:
+    config: Config
+    card: Card
+    attention_tile: AttentionTile
+    size: int | None = None  # which of `Tiles` every matmul takes, whatever its rows
+
+    def for_rows(self, count: int) -> "FusedOps":
+        return self
+
+    def _normed(self, x: Residual, gain: Tensor, matrix: Matrix) -> Tensor | Quantized:
+        if matrix.is_int8:
+            return norm.quantize_int8(_stream(x), gain, self.config.eps)
+        return self.read(x, gain)
+
+    def _tile(self, tiles: Tiles, out: Tensor, matrix: Matrix) -> Tile:
+        return tiles.choose(len(out), matrix, self.card) if self.size is None else tiles[self.size]
+
+    def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
+        h = self._normed(x, layer.attention_gain, matrix := layer.qkv)
+        qkv = layer.attention_gain.new_empty(len(x.total), len(matrix.weight))
+        matmul(h, matrix, qkv, self._tile(TILES, qkv, matrix), keys=(rows, self.config.q_width))
+        rotate_keys(qkv, layer.k_gain, rotary, rows, self.config)
+        return qkv
+
+    def attend(self, qkv: Tensor, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
+        tile = self.attention_tile
+        mixed = attention(qkv, layer.q_gain, rotary, rows, self.config, tile, layer.prefix)
+        assert isinstance(mixed, Tensor)
+        return mixed
+
+    def gate(self, x: Residual, layer: Layer) -> Tensor:
+        h = self._normed(x, layer.mlp_gain, matrix := layer.gate_up)
+        out = layer.mlp_gain.new_empty(len(x.total), self.config.mlp_width)
+        matmul(h, matrix, out, self._tile(TILES, out, matrix), self.config.activation)
+        return out
+
+    def add_product(self, x: Residual, h: Tensor, matrix: Matrix) -> None:
+        operand = norm.quantize_int8(h, None, self.config.eps) if matrix.is_int8 else h
+        matmul(operand, matrix, _stream(x), self._tile(ADDING_TILES, h, matrix), add=True)
+
+    def read(self, x: Residual, gain: Tensor | None) -> Tensor:
+        if gain is None:
+            return x.total
+        self.tap(x, gain, out := gain.new_empty(x.total.shape))
+        return out
+
+    def tap(self, x: Residual, gain: Tensor | None, out: Tensor, last: bool = True) -> None:
+        norm.run(Residual(_stream(x)), gain, self.config.eps, out)
+
+    land = staticmethod(landing.land)
