@@ -102,7 +102,8 @@ def check_devs_widths() -> None:
 
     config, rows = replace(SHAPES["dev"], depth=3, vocabulary=512), np.arange(512)
     options = Options(max_memory=LEAST_MEMORY, batch_size=1)
-    source = FileSource("dev", RandomCheckpoint("dev", config).tensors(3), config, options)
+    checkpoint = RandomCheckpoint("dev", config)
+    source = FileSource(checkpoint, checkpoint.tensors(3), config, options)
     free = torch.cuda.mem_get_info()[0]
     with source.cleaning_up():
         source.weights(torch.device("cuda")).states([Prompt(rows, rows >= 0, rows)], [3])

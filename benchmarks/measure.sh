@@ -52,6 +52,14 @@ for name in "$@"; do
       done
       PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync save "$COMFYUI" "$prompts" build klein-{4b,9b}
       ;;
+    krea) # KREA_WORKFLOW names ComfyUI's image_krea2_turbo_t2i.json.
+      script quantized_model qwen3-vl-4b fp8 "$tokenizer" build/qwen3vl_4b_fp8_scaled.safetensors
+      image=build/klein-4b-image.safetensors
+      [ -e $image ] || script random_image_model klein-4b $image
+      PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync save "$COMFYUI" "$KREA_WORKFLOW" build
+      ;;
+    decoding) save "$tokenizer" "$prompts" ;;
+    captures) save "$tokenizer" "$prompts" "$parti" ;;
     stand_in) need_model && save $model "$prompts" ;;
     ai_toolkit) need_model && save "$AI_TOOLKIT" $model "$prompts" build/training ;; # its folder
     dataset) need_model && save $model /dev/shm build "$prompts" "$parti" ;;

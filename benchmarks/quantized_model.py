@@ -1,6 +1,7 @@
 """Writes one quantised file of random weights: quantized_model.py SHAPE KIND TOKENIZER FILE.
 
-KIND is fp8, nvfp4 or a GGUF type such as Q4_K. It has only the layers that the recipe needs.
+KIND is fp8, nvfp4 or a GGUF type such as Q4_K. It has only the layers that the recipe needs,
+unless it is Qwen3-VL, which is whole.
 """
 
 import json
@@ -20,7 +21,8 @@ from flux2_te.tokenizer.files import read_tokenizer
 from tests.quantized import gguf_blocks
 
 shape, kind, tokenizer, file = sys.argv[1:]
-depth = max(choose_recipe(SHAPES[shape].family, None).taps)
+is_vl = SHAPES[shape].family == "qwen3_vl"
+depth = SHAPES[shape].depth if is_vl else max(choose_recipe(SHAPES[shape].family, None).taps)
 config = replace(SHAPES[shape], depth=depth)
 shapes = needed_shapes(config, depth, False) | {FINAL_NORM: (config.hidden,)}  # for llama.cpp
 
@@ -84,6 +86,9 @@ if kind in ("fp8", "nvfp4"):
             tensors |= comfy_tensors(f"model.{name}", *sides)
         else:
             tensors[f"model.{name}"] = RandomTensor(name, sides).read()
+    if is_vl:  # ComfyUI knows it by these parts of the vision tower
+        tensors["model.visual.deepstack_merger_list.0.norm.weight"] = torch.ones(4096)
+        tensors["model.visual.merger.linear_fc2.weight"] = torch.ones(config.hidden, 4096)
     save_file(tensors, file)
 else:
     write_gguf()

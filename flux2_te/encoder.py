@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import os
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from flux2_te.config.chats import INSTRUCTION, MAX_NEW_TOKENS, TOP_K, TOP_P, chat_for
 from flux2_te.config.options import Options
+from flux2_te.config.sampling import Sampling
 from flux2_te.errors import Flux2TEError
 from flux2_te.runtime.holder import EngineHolder
+from flux2_te.runtime.upsampling import one_line
 from flux2_te.spec import resolve
 from flux2_te.tokenizer.tokens import check_prompt
 
@@ -92,6 +96,42 @@ class Encoder:
         spec.tokenize.warn_of_cuts(zip(texts, counts, strict=True), "prompt")
         return Embeddings(embeds, mask, text_ids, tuple(spec.row_counts(counts)))
 
+    @overload
+    def upsample(self, prompts: str, **options: Any) -> str: ...
+    @overload
+    def upsample(self, prompts: Iterable[str], **options: Any) -> list[str]: ...
+    def upsample(  # type: ignore[misc]
+        self,
+        prompts: str | Iterable[str],
+        *,
+        system: str = INSTRUCTION,
+        temperature: float | None = None,
+        top_k: int = TOP_K,
+        top_p: float = TOP_P,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        seed: int | None = None,
+        max_new_tokens: int = MAX_NEW_TOKENS,
+    ) -> str | list[str]:
+        """Rewrite one prompt or several as longer ones, as `flux2-te upsample` does.
+
+        `system` is the instruction's text. The whole model stays loaded until the next `encode`.
+        """
+        spec = self._holder.spec
+        sampling = Sampling(
+            max_new_tokens,
+            chat_for(spec.recipe, spec.config).temperature if temperature is None else temperature,
+            top_k,
+            top_p,
+            min_p,
+            repetition_penalty,
+            presence_penalty,
+            secrets.randbits(62) if seed is None else seed,
+        )
+        texts = list(map(one_line, self._holder.upsample(_listed(prompts), system, sampling)))
+        return texts[0] if isinstance(prompts, str) else texts
+
     def attach(self, pipe: Pipe) -> Pipe:
         """Serve as the text encoder of a diffusers pipeline, which is returned."""
         from flux2_te.hosts.diffusers import attach
@@ -122,7 +162,7 @@ def _listed(prompts: Any) -> list[str]:
     lone = lone or getattr(prompts, "ndim", None) == 0
     texts = [prompts] if lone else list(prompts)
     if not texts:
-        raise Flux2TEError("there are no prompts to encode")
+        raise Flux2TEError("there are no prompts")
     for number, text in enumerate(texts, 1):
         check_prompt(text, f"prompt {number}")
     return texts

@@ -26,11 +26,12 @@ from flux2_te.checkpoint.identity import WeightFiles
 from flux2_te.checkpoint.quant.base import packed_sizes, sixteen_bit_type
 from flux2_te.checkpoint.quant.comfy_int8 import all_run_as_stored
 from flux2_te.checkpoint.sources import open_source, read_json_object
-from flux2_te.checkpoint.tensor_names import FINAL_NORM
+from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM
 from flux2_te.checkpoint.tensors import Stored
+from flux2_te.checkpoint.whole_model import WholeModel
 from flux2_te.client.protocol import MAX_PROMPTS
 from flux2_te.client.service import ServedTokenizer, Service
-from flux2_te.config.layouts import Layout
+from flux2_te.config.layouts import Layout, padded_right
 from flux2_te.config.options import Options, is_url, join_taps, parse_layers, user_path
 from flux2_te.config.recipe_choice import Clue, check_trunk, choose_recipe, padded_on
 from flux2_te.config.recipes import PRESETS, RECIPES, Recipe
@@ -49,6 +50,7 @@ class Spec:
     tokenize: PromptTokenizer
     tensors: dict[str, Stored]
     service: Service | None = None  # which then has the weights, and does the work
+    head: Stored | None = None  # the output head, if the spec is for writing text
 
     def using(self, **options: Any) -> "Spec":
         """The same model, with other options for how it runs."""
@@ -67,6 +69,12 @@ class Spec:
         settle_recipe(replace(spec.options, recipe=recipe.name, layers=self.taps), self.checkpoint)
         return replace(spec, recipe=recipe, tokenize=self.tokenize.variant(length, recipe))
 
+    def for_decoding(self, whole: WholeModel, tokens: int) -> "Spec":
+        """The whole model, with room for that many tokens of each prompt and its new text."""
+        recipe = replace(self.recipe, taps=(self.config.depth,), layout=padded_right)
+        options = replace(self.options, max_length=tokens, dtype=None)
+        return Spec(options, self.checkpoint, recipe, self.tokenize, whole.tensors, head=whole.head)
+
     def portable_options(self) -> Options:
         """Options that open the same model in another process, whatever its working folder."""
         tokenizer = self.options.tokenizer and str(user_path(self.options.tokenizer).absolute())
@@ -83,7 +91,9 @@ class Spec:
         return WeightFiles(self.tensors).identify(known)
 
     def plan(self, machine: Machine, prompt_count: int | None = None) -> Plan:
-        return plan_for(self.tensors, self.options, machine, self.config, self.recipe, prompt_count)
+        tables = 0 if self.head is None else 1 if self.head is self.tensors[EMBEDDING] else 2
+        options, config, recipe = self.options, self.config, self.recipe
+        return plan_for(self.tensors, options, machine, config, recipe, prompt_count, tables)
 
     def layout(self, tokens: int) -> Layout:
         return self.recipe.lay_out(tokens, self.tokenize.limit)
@@ -232,10 +242,13 @@ def plan_for(
     config: Config,
     recipe: Recipe,
     prompt_count: int | None = None,
+    tables: int = 0,
 ) -> Plan:
     packed, sixteen_bits = partial(packed_sizes, tensors), bool(sixteen_bit_type(tensors))
     as_int8 = bool(tensors) and all_run_as_stored(tensors)
-    return make_plan(options, machine, config, recipe, prompt_count, packed, sixteen_bits, as_int8)
+    return make_plan(
+        options, machine, config, recipe, prompt_count, packed, sixteen_bits, as_int8, tables
+    )
 
 
 def resolve(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.config.recipe_choice import Clue
@@ -44,6 +44,14 @@ class Checkpoint(Protocol):
 
     def others(self, is_wanted: Callable[[str], bool]) -> dict[str, Stored]:
         """Unchecked tensors outside the trunk, such as the output head, by their stored names."""
+        return {}
+
+    def head(self) -> Stored | None:
+        """The checked output head, if one is stored."""
+        return None
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """A JSON file that transformers keeps beside the weights, or nothing if there is none."""
         return {}
 
 

@@ -10,6 +10,7 @@ Shape = tuple[int, ...]
 
 EMBEDDING = "embed_tokens.weight"
 FINAL_NORM = "norm.weight"
+HEAD = "lm_head.weight"
 _PREFIXES = ("model.", "", "language_model.model.", "model.language_model.", "language_model.")
 _ALL_IN_ONE = re.compile(r"(text_encoders\.\w+\.transformer\.model\.)embed_tokens\.weight")
 _OTHER_MODELS = {

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Callable, Collection, Mapping
+from copy import copy
 
 from flux2_te.checkpoint.quant.comfy import marker_of
 from flux2_te.checkpoint.quant.known import FORMATS, READ
-from flux2_te.checkpoint.tensor_names import Shape, find_prefix, refuse_unread
+from flux2_te.checkpoint.tensor_names import HEAD, Shape, find_prefix, refuse_unread
 from flux2_te.checkpoint.tensors import FLOATS, FileTensor, Stored
+from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError
 
 _REFUSED = {  # the first that a file has names it
@@ -91,6 +93,14 @@ class TensorSet:
         weights = {name: self._weight(name, shape) for name, shape in shapes.items()}
         refuse_unread(self.names, self.prefix, self._used, self._origin)
         return weights
+
+    def head(self, config: Config) -> Stored | None:
+        """The output head, which has a prefix of its own."""
+        if (name := next((n for n in self.names if f".{n}".endswith(f".{HEAD}")), None)) is None:
+            return None
+        outer = copy(self)
+        outer.prefix = name.removesuffix(HEAD)
+        return outer._weight(HEAD, (config.vocabulary, config.hidden))
 
     def _weight(self, name: str, shape: Shape) -> Stored:
         if len(shape) == 1:

@@ -1,7 +1,8 @@
-"""ComfyUI's own CLIP, changed in two ways: it loads lazily, and it encodes on our trunk."""
+"""ComfyUI's own CLIP, changed in two ways: it loads lazily, and it runs on our trunk."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -41,22 +42,29 @@ class Clip(comfy.sd.CLIP):
             self.stand_in.hand_over(self._request, self.has_weights)
         return super().load_model(*values, **named)
 
-    def encode_from_tokens(self, tokens: Any, *values: Any, **named: Any) -> Any:
-        if self.stand_in is None:
-            return super().encode_from_tokens(tokens, *values, **named)
+    def _on_ours(self, tokens: Any, work: Callable[[], Any], checked: Callable[[Any], Any]) -> Any:
+        """Does ComfyUI's `work` on our trunk, or else on its own."""
+        assert self.stand_in
         try:
             with self.stand_in.serving(self, tokens), patch.object(self, "_is_on_ours", True):
-                return self.stand_in.checked(super().encode_from_tokens(tokens, *values, **named))
+                return checked(work())
         except (Flux2TEError, comfy.model_management.InterruptProcessingException):
             raise
         except Exception as reason:  # what we know that we cannot do, or a change in ComfyUI
             request = reason_of(reason)
         with patch.object(self, "_request", request):
-            return super().encode_from_tokens(tokens, *values, **named)
+            return work()
 
-    def generate(self, *values: Any, **named: Any) -> Any:
-        with patch.object(self, "_request", "a node generates text"):
-            return super().generate(*values, **named)
+    def encode_from_tokens(self, tokens: Any, *values: Any, **named: Any) -> Any:
+        work = partial(super().encode_from_tokens, tokens, *values, **named)
+        return self._on_ours(tokens, work, self.stand_in.checked) if self.stand_in else work()
+
+    def generate(self, tokens: Any, *values: Any, **named: Any) -> Any:
+        work = partial(super().generate, tokens, *values, **named)
+        if self.stand_in is None:
+            return work()
+        self.stand_in.check_writing()
+        return self._on_ours(tokens, work, list)
 
 
 @contextmanager

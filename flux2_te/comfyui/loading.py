@@ -96,7 +96,9 @@ def from_file(path: str, request: Request, is_chosen: bool) -> Any:
         if clip is None or not clip.has_weights:  # such as an all-in-one file
             clip = _described(checkpoint.config, lambda: checkpoint.tokenizer(DEV)[0], request)
         trunk = find_trunk(clip.cond_stage_model, checkpoint.config)
-        clip.stand_in = StandIn(FileSource(path, tensors, trunk.config, request.options), trunk)
+        clip.stand_in = StandIn(
+            FileSource(checkpoint, tensors, trunk.config, request.options), trunk
+        )
         return clip
     except (Flux2TEError, MemoryError):
         raise

@@ -4,24 +4,27 @@ import weakref
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from flux2_te.checkpoint.base import ServedCheckpoint
+from flux2_te.checkpoint.base import Checkpoint, ServedCheckpoint
 from flux2_te.checkpoint.tensor_names import FINAL_NORM, layer_of
 from flux2_te.checkpoint.tensors import Stored
+from flux2_te.checkpoint.whole_model import whole_model
 from flux2_te.client.service import Service
 from flux2_te.comfyui.host import Memory
 from flux2_te.comfyui.their_trunk import Weights
 from flux2_te.config.options import LEAST_MEMORY, Options, join_taps
+from flux2_te.config.sampling import Sampling
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError
 from flux2_te.hosts.trunk.pieces import Prompt, Unsupported
 from flux2_te.hosts.trunk.trunk import Trunk
 from flux2_te.model.weights import DTYPES
+from flux2_te.runtime.decoder import Ids, Watch
 from flux2_te.runtime.release import leaving_nothing
 
 _REMEMBERED_BYTES = 2**27  # 17 of klein 4B's prompts; ComfyUI itself keeps each node's last
@@ -32,6 +35,13 @@ class Source(Protocol):
     name: str
 
     def weights(self, device: torch.device) -> Weights: ...
+
+    def check_writing(self) -> None:
+        """Raises if these weights cannot write text, on our trunk or on ComfyUI's."""
+        return None
+
+    def write(self, device: torch.device, ids: Ids, sampling: Sampling, watch: Watch) -> list[int]:
+        raise Unsupported("a node generates text")
 
     def cleaning_up(self) -> AbstractContextManager[None]:
         """Returns what surrounds a whole call."""
@@ -44,19 +54,39 @@ class Source(Protocol):
 
 class FileSource(Source):
     def __init__(
-        self, name: str, tensors: Mapping[str, Stored], config: Config, options: Options
+        self,
+        checkpoint: Checkpoint,
+        tensors: Mapping[str, Stored],
+        config: Config,
+        options: Options,
     ) -> None:
-        self.name, self._tensors, self._options = name, tensors, options
+        """`config` is the checkpoint's, with ComfyUI's settings."""
+        self.name, self._tensors, self._options = checkpoint.name, tensors, options
         self._depth = len({layer_of(name) for name in tensors} - {None})
-        as_comfyuis = ServedCheckpoint(name, replace(config, depth=self._depth), None)
+        as_comfyuis = ServedCheckpoint(self.name, replace(config, depth=self._depth), None)
         self._trunk = Trunk(as_comfyuis, tensors, _REMEMBERED_BYTES, Memory())
+        self._whole = cache(partial(whole_model, checkpoint))
+
+    def _options_on(self, device: torch.device) -> Options:
+        if device.type == "cuda":
+            return replace(self._options, device=f"cuda:{device.index or 0}")
+        return replace(self._options, device="mps" if device.type == "mps" else "cpu")
+
+    def _own_trunk(self) -> Trunk:
+        if (other := _in_use.get(self.name, self._trunk)) is not self._trunk:
+            other.unload()  # ComfyUI keeps old loaders' outputs, and memory is to hold a file once
+        _in_use[self.name] = self._trunk
+        return self._trunk
 
     def weights(self, device: torch.device) -> Weights:
-        if device.type == "cuda":
-            options = replace(self._options, device=f"cuda:{device.index or 0}")
-        else:
-            options = replace(self._options, device="mps" if device.type == "mps" else "cpu")
-        return Weights(partial(self._states, options), self._final_gain)
+        return Weights(partial(self._states, self._options_on(device)), self._final_gain)
+
+    def check_writing(self) -> None:
+        self._whole()
+
+    def write(self, device: torch.device, ids: Ids, sampling: Sampling, watch: Watch) -> list[int]:
+        options = self._options_on(device)
+        return self._own_trunk().write(self._whole(), [ids], sampling, options, watch)[0]
 
     def cleaning_up(self) -> AbstractContextManager[None]:
         return leaving_nothing() if self._options.max_memory == LEAST_MEMORY else nullcontext()
@@ -73,10 +103,7 @@ class FileSource(Source):
             raise Flux2TEError(f"{self.name} is pruned: it has {self._depth} layers")
         if max(prompt.ids.max() for prompt in prompts) >= self._trunk.vocabulary:
             raise Flux2TEError(f"the prompt has a token that {self.name} lacks")
-        if (other := _in_use.get(self.name, self._trunk)) is not self._trunk:
-            other.unload()  # ComfyUI keeps old loaders' outputs, and memory is to hold a file once
-        _in_use[self.name] = self._trunk
-        return self._trunk.states(prompts, taps, options)
+        return self._own_trunk().states(prompts, taps, options)
 
 
 class ServedSource(Source):

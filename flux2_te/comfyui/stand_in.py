@@ -3,6 +3,7 @@
 import numbers
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from operator import attrgetter
 from typing import Any
 from unittest.mock import patch
@@ -10,8 +11,9 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from flux2_te.comfyui import generating
 from flux2_te.comfyui.sources import Source
-from flux2_te.comfyui.their_trunk import TheirTrunk
+from flux2_te.comfyui.their_trunk import TheirTrunk, understood
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.hosts.trunk.pending import PendingTuple
 from flux2_te.hosts.trunk.pieces import Unsupported
@@ -54,7 +56,7 @@ def _digits(ids: Tensor) -> Tensor:
 class StandIn:
     def __init__(self, source: Source, trunk: TheirTrunk) -> None:
         self._source, self._trunk, self._said = source, trunk, set[str]()
-        self.checked = source.checked
+        self.checked, self.check_writing = source.checked, source.check_writing
 
     @contextmanager
     def serving(self, clip: Any, tokens: dict[str, Any]) -> Iterator[None]:
@@ -68,12 +70,21 @@ class StandIn:
             looked_up.append(ids.cpu())
             return _digits(ids)
 
-        def forward(*values: Any, **named: Any) -> PendingTuple:
-            arguments, ids = trunk.arguments(*values, **named), torch.cat(looked_up)
+        def ids_in(arguments: dict[str, Any]) -> Tensor:
+            ids = torch.cat(looked_up)
             looked_up.clear()
             if not torch.equal(arguments["embeds"].float().cpu(), _digits(ids)):
                 raise Unsupported("the prompt's embeddings are changed")
-            return trunk.output(ids, arguments, weights)
+            return ids
+
+        def forward(*values: Any, **named: Any) -> PendingTuple:
+            arguments = trunk.arguments(*values, **named)
+            return trunk.output(ids_in(arguments), arguments, weights)
+
+        def generate(model: Any, *values: Any, **named: Any) -> list[int]:
+            arguments = understood(type(model).generate, generating.UNDERSTOOD, values, named)
+            (ids,), write = ids_in(arguments), partial(self._source.write, patcher.load_device)
+            return generating.generate(ids.tolist(), arguments, trunk.module.config, write)
 
         with self._source.cleaning_up(), ExitStack() as stack:
             # Loading would apply this clone's object patches, and undo those of another.
@@ -82,6 +93,9 @@ class StandIn:
                 stack.enter_context(patch.object(attrgetter(owner)(clip), name, value, create=True))
             stack.enter_context(patch.object(trunk.module.embed_tokens, "forward", embed))
             stack.enter_context(patch.object(trunk.module, "forward", forward))
+            for model in clip.cond_stage_model.modules():
+                if trunk.module in model.children() and hasattr(model, "generate"):
+                    stack.enter_context(patch.object(model, "generate", partial(generate, model)))
             yield
 
     def hand_over(self, request: str, has_weights: bool) -> None:

@@ -33,6 +33,20 @@ class Weights(NamedTuple):
     final_gain: Callable[[], Tensor]
 
 
+def understood(
+    method: Callable[..., Any], names: Collection[str], values: Any, named: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns a method's arguments by their names, or raises if any but `names` is in use."""
+    bound = signature(method).bind(None, *values, **named)
+    bound.apply_defaults()
+    _, *given = bound.arguments.items()
+    for name, value in given:
+        is_on = isinstance(value, Tensor) or bool(value)
+        if is_on and name not in names:
+            raise Unsupported(f"its trunk is given {name}")
+    return dict(given)
+
+
 @dataclass(frozen=True)
 class TheirTrunk:
     module: Any
@@ -40,14 +54,7 @@ class TheirTrunk:
 
     def arguments(self, *values: Any, **named: Any) -> dict[str, Any]:
         """Returns a call's arguments by their names, or raises if it asks for more than states."""
-        bound = signature(type(self.module).forward).bind(self.module, *values, **named)
-        bound.apply_defaults()
-        _, *given = bound.arguments.items()
-        for name, value in given:
-            is_on = isinstance(value, Tensor) or bool(value)
-            if is_on and name not in _UNDERSTOOD:
-                raise Unsupported(f"its trunk is given {name}")
-        return dict(given)
+        return understood(type(self.module).forward, _UNDERSTOOD, values, named)
 
     def output(self, ids: Tensor, arguments: Mapping[str, Any], weights: Weights) -> PendingTuple:
         """Returns what the module's forward would: the last state, and the chosen ones."""

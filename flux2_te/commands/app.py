@@ -13,6 +13,7 @@ from flux2_te.commands.install_comfyui import install_comfyui
 from flux2_te.commands.quantize import quantize
 from flux2_te.commands.run import run
 from flux2_te.commands.serve import serve
+from flux2_te.commands.upsample import upsample
 from flux2_te.commands.verify import verify
 from flux2_te.version import VERSION
 
@@ -40,6 +41,11 @@ _COMMANDS: list[tuple[Any, str, str]] = [  # each with its line in the list, and
             "encode --file captions.csv -o cache/ --dry-run",
             "encode --trainer-config dataset.toml --model klein-9b",
         ),
+    ),
+    (
+        upsample,
+        "Rewrite prompts as longer ones, with the encoder's weights.",
+        examples('upsample "a red fox" --seed 1', "upsample --file ideas.txt -o prompts.jsonl"),
     ),
     (serve, "Keep the encoder loaded, behind an HTTP address.", examples("serve --port 8000")),
     (inspect, "Describe a model, a file, a folder or a cache.", examples("inspect klein-4b")),

@@ -9,6 +9,8 @@ _GROUPS = {  # a flag that is in none of them is listed last
     "How to read the input": "input_format column id_column header_line delimiter encoding "
     "caption_ext",
     "Output": "output format arch dtype as_json json_path plot dry_run overwrite prune check",
+    "Writing": "system temperature top_k top_p min_p repetition_penalty presence_penalty seed "
+    "max_new_tokens",
     "Model": "model shape tokenizer recipe layers max_length pad_side",
     "Speed and memory": "device precision gpu_memory max_memory batch_size backend workers "
     "ray_address idle_unload",

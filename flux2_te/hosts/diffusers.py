@@ -19,6 +19,7 @@ from flux2_te.config.recipes import KREA_2
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.hosts.blocks import calls, hide, with_blocks
 from flux2_te.hosts.recent import Recent
+from flux2_te.hosts.transformers.generating import sampling_from
 from flux2_te.runtime.holder import EngineHolder
 from flux2_te.tokenizer.tokens import NO_IMAGES, check_prompt
 
@@ -38,10 +39,6 @@ def _check_width(pipe: Any, holder: EngineHolder) -> None:
             if spec.recipe.is_flux2:
                 message += ". klein 4B needs klein-4b, klein 9B klein-9b, and dev needs dev"
             raise Flux2TEError(message)
-
-
-def _cannot_write_text(*_: object, **__: object) -> None:
-    raise Flux2TEError("caption_upsample_temperature needs the pipeline's own text encoder")
 
 
 class _Embed:
@@ -202,6 +199,25 @@ class _QwenImageBlock(_QwenImage):
         return super().__call__(*values[2:], **named)  # after the encoder and the processor
 
 
+class _Upsample(_Embed):
+    def __call__(
+        self,
+        prompt: Prompts,
+        images: Sequence[object] | None = None,
+        temperature: float = 0.15,
+        device: object = None,
+    ) -> list[str]:
+        """Rewrites the prompts as the pipeline would: with its instruction, and its sampling."""
+        from diffusers.pipelines.flux2.system_messages import SYSTEM_MESSAGE_UPSAMPLING_T2I
+
+        if images is not None and (not isinstance(images, Sequence) or any(images)):
+            raise Flux2TEError(f"caption_upsample_temperature is given, and {NO_IMAGES}")
+        holder, texts = self._recent.holder, [prompt] if isinstance(prompt, str) else list(prompt)
+        settings = holder.spec.checkpoint.settings("generation_config.json")
+        sampling = sampling_from(settings | {"do_sample": True, "temperature": temperature}, 512)
+        return holder.upsample(texts, SYSTEM_MESSAGE_UPSAMPLING_T2I, sampling)
+
+
 _METHODS: list[tuple[str, str, str, type[_Embed]]] = [  # diffusers' module and method; our recipe
     (r"\.flux2\.", "_get_qwen3_prompt_embeds", "klein", _Flux2),
     (r"\.flux2\.", "_get_mistral_3_small_prompt_embeds", "dev", _Flux2),
@@ -238,7 +254,7 @@ def attach(holder: EngineHolder, pipe: Any) -> None:
     for part, method, *_ in places:
         hide(part, method, embed)
     if hasattr(pipe, "upsample_prompt") and pipe.text_encoder is None:
-        pipe.upsample_prompt = _cannot_write_text
+        pipe.upsample_prompt = _Upsample(holder, pipe)
     if getattr(pipe, "text_encoder", None) is not None:
         log.warning(
             "the pipeline's own text encoder is still loaded, and no longer encodes. "

@@ -27,7 +27,7 @@ from flux2_te.model.rows import Rows
 from flux2_te.model.weights import Prefix
 
 
-@triton.jit(do_not_specialize=["prefix_peak", "tiles", "pieces"])
+@triton.jit(do_not_specialize=["prefix_peak", "prefix_rows", "tiles", "pieces"])
 def attention_kernel(
     qkv,
     out,
@@ -35,6 +35,7 @@ def attention_kernel(
     peaks,
     prefix,
     prefix_peak,
+    prefix_rows,
     spans,
     gain,
     cos,
@@ -62,6 +63,7 @@ def attention_kernel(
     start, count, keys = tl.load(span).to(tl.int64), tl.load(span + 1), tl.load(span + 2)
     shared, rewind, unseen = tl.load(span + 3), tl.load(span + 4), tl.load(span + 5)
     first = (tiles - 1 - tile % tiles) * SLOTS  # late rows see the most keys, so they start first
+    prefix += number.to(tl.int64) * prefix_rows * (2 * KV_HEADS * HEAD)  # each span's KV cache
     wait(OVERLAP)  # the table is older than the kernel before
     admit_next(OVERLAP)
     if first < count * GROUP:
@@ -123,6 +125,11 @@ class AttentionTile:
     registers: int | None = None  # a thread's most
 
 
+ONE_ROW = AttentionTile(
+    slots=16, keys=64, stages=3
+)  # of each span, with heads of 256 bytes at most
+
+
 def tile_for(head_bytes: int, hopper: bool = False) -> AttentionTile:
     """Chooses a tile that fits the smallest cards' 99 KiB, and lets programs share an SM."""
     if head_bytes <= 256:
@@ -160,6 +167,7 @@ def attention(
         peaks,
         kept,
         None if peaks is None else prefix.peak if prefix else peaks,
+        kept.shape[1] if kept.ndim == 3 else 0,
         rows.device_spans,
         gain,
         *((rotary.cos, rotary.sin) if rotary else (None, None)),

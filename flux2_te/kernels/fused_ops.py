@@ -1,4 +1,4 @@
-"""The trunk's ops on every card's own matmul: for INT8, and for a few rows in 16 bits."""
+"""The trunk's ops on every card's own matmul: for INT8, and for writing text."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from flux2_te.config.shapes import Config
 from flux2_te.kernels import landing, norm
-from flux2_te.kernels.attention import AttentionTile, attention
+from flux2_te.kernels.attention import ONE_ROW, AttentionTile, attention
 from flux2_te.kernels.card import Card
 from flux2_te.kernels.matmul import ADDING_TILES, TILES, Tile, Tiles, matmul
 from flux2_te.kernels.rotary import rotate_keys
@@ -46,11 +46,14 @@ class FusedOps:
         h = self._normed(x, layer.attention_gain, matrix := layer.qkv)
         qkv = layer.attention_gain.new_empty(len(x.total), len(matrix.weight))
         matmul(h, matrix, qkv, self._tile(TILES, qkv, matrix), keys=(rows, self.config.q_width))
-        rotate_keys(qkv, layer.k_gain, rotary, rows, self.config)
+        cache = layer.prefix.cache if layer.prefix else None
+        rotate_keys(qkv, layer.k_gain, rotary, rows, self.config, cache=cache)
         return qkv
 
     def attend(self, qkv: Tensor, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
-        tile = self.attention_tile
+        tile, head_bytes = self.attention_tile, self.config.head_size * qkv.element_size()
+        if rows.longest == 1 and head_bytes <= 256:
+            tile = ONE_ROW
         mixed = attention(qkv, layer.q_gain, rotary, rows, self.config, tile, layer.prefix)
         assert isinstance(mixed, Tensor)
         return mixed

@@ -1,7 +1,7 @@
 """Every card's matmul, x @ weight.T, with what follows it done on the accumulator.
 
 That is the scales, the bias, and then the gated activation or the residual add. It serves INT8,
-whose sums are INT32 and so the same for any tile, and 16-bit weights for a few rows. It uses
+whose sums are INT32 and so the same for any tile, and writing text in any precision. It uses
 plain pointers, and its tiles fit the smallest cards' 99 KiB of shared memory.
 """
 

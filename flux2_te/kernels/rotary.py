@@ -74,10 +74,12 @@ def load_rotated(
     return turn(a, b, c, s)
 
 
-@triton.jit(do_not_specialize=["tiles"])
+@triton.jit(do_not_specialize=["tiles", "cache_rows"])
 def rotate_keys_kernel(
     qkv,
     peaks,
+    cache,
+    cache_rows,
     spans,
     gain,
     cos,
@@ -100,9 +102,15 @@ def rotate_keys_kernel(
         head = (start + rows) * (HEADS + 2 * KV_HEADS) + HEADS + slots % KV_HEADS
         heads = qkv + head * (2 * HALF)
         a, b = load_rotated(heads, shared + rows, valid, gain, cos, sin, eps, HALF, BLOCK_HALF)
-        if peaks is not None:
+        if peaks is not None or cache is not None:
             values = heads[:, None] + KV_HEADS * 2 * HALF
             va, vb = load_pairs(values, 1, 0, valid[:, None], HALF, BLOCK_HALF, False)
+        if cache is not None:
+            lines = (tl.program_id(0) // tiles).to(tl.int64) * cache_rows + shared + rows
+            kept = cache + (lines * 2 * KV_HEADS + slots % KV_HEADS)[:, None] * (2 * HALF)
+            store_pairs(kept, a, b, 0, valid[:, None], HALF, False)
+            store_pairs(kept + KV_HEADS * 2 * HALF, va, vb, 0, valid[:, None], HALF, False)
+        if peaks is not None:
             peak = tl.max(tl.maximum(tl.abs(va.to(tl.float32)), tl.abs(vb.to(tl.float32))))
             tl.store(peaks + tl.program_id(0), peak)
         store_pairs(heads[:, None], a, b, 0, valid[:, None], HALF, False)
@@ -127,10 +135,12 @@ def rotate_keys(
     rows: Rows,
     config: Config,
     with_peaks: bool = False,
+    cache: Tensor | None = None,
 ) -> Tensor | None:
     """Norm and rotate, in place, the K columns of the rows that are keys.
 
-    The peaks are [spans, any]: the largest magnitudes in pieces of each span's V.
+    The peaks are [spans, any]: the largest magnitudes in pieces of each span's V. A KV `cache`
+    is given the rows' K and V.
     """
     slots = 32
     tiles = triton.cdiv(rows.longest * config.kv_heads, slots)
@@ -140,6 +150,8 @@ def rotate_keys(
         (tiles * len(rows.spans),),
         qkv,
         peaks,
+        cache,
+        0 if cache is None else cache.shape[1],
         rows.device_spans,
         gain,
         rotary.cos,

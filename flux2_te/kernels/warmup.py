@@ -110,12 +110,13 @@ def every_fused_launch(
 ) -> list[Callable[[], object]]:
     config, gain = ops.config, layer.mlp_gain
     rows, row = Rows.on(gain.device, [Span(0, 1, 1)]), partial(gain.new_empty, 1)
-    x = Residual(row(config.hidden, dtype=torch.float32))
+    x, qkv = Residual(row(config.hidden, dtype=torch.float32)), row(len(layer.qkv.weight))
     calls: list[Callable[[], object]] = [
         partial(ops.read, x, gain),
         partial(ops.tap, x, gain, row(config.hidden, dtype=result)),
         partial(ops.tap, x, None, row(config.hidden, dtype=result)),
-        partial(ops.attend, row(len(layer.qkv.weight)), layer, rotary, rows),
+        partial(ops.attend, qkv, layer, rotary, rows),
+        partial(ops.attend, qkv, layer, rotary, replace(rows, longest=2)),
         partial(ops.land, row(1, config.hidden, dtype=result), rows.table.new_zeros(1, 1)),
     ]
     for fixed in (replace(ops, size=size) for size in range(len(TILES))):
@@ -131,9 +132,12 @@ def every_fused_launch(
 def ops_and_launches(
     config: Config, rotary: Rotary, layer: Layer, card: Card, fewest_rows: int, result: torch.dtype
 ) -> tuple[TritonOps | FusedOps, list[Callable[[], object]]]:
-    """Returns the ops for such a layer, and calls that launch each of their kernels' variants."""
+    """Returns the ops for such a layer, and calls that launch each of their kernels' variants.
+
+    A layer that is for writing text comes with a KV cache.
+    """
     ops = TritonOps(config, layer, card)
-    if layer.qkv.is_int8:
+    if layer.qkv.is_int8 or layer.prefix:
         fused = FusedOps(config, card, ops.tile)
         return fused, every_fused_launch(fused, rotary, layer, result)
     calls, thin = every_launch(ops, rotary, layer, result), ops.for_rows(fewest_rows)
@@ -153,7 +157,15 @@ def ready_ops(
     """Readies each kernel variant in threads. If there are any, this one runs `meanwhile`."""
     device = rotary.cos.device
     ops, calls = ops_and_launches(config, rotary, layer, card_of(device), fewest_rows, result)
-    variants = (config, device, ops.card, layer.qkv.weight.dtype, result, len(calls))
+    variants = (
+        config,
+        device,
+        ops.card,
+        layer.qkv.weight.dtype,
+        result,
+        len(calls),
+        not layer.prefix,
+    )
     if device.type != "cuda" or variants in _readied:  # the interpreter compiles nothing
         return ops
 

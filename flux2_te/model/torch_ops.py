@@ -97,7 +97,9 @@ def project(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
         shares = (x.float() * anchor.row).sum(-1, keepdim=True)
         x = x - shares * anchor.row
     codes, scales = quantize_rows(x)
-    product = F.linear(codes.float(), matrix.weight.float()) * scales[:, None] * matrix.scales
+    values, step = codes.float(), max(2**22 // x.shape[1], 1)  # bounds the fp32 copies
+    product = torch.cat([F.linear(values, part.float()) for part in matrix.weight.split(step)], 1)
+    product.mul_(scales[:, None]).mul_(matrix.scales)
     if anchor:
         product.addcmul_(shares, anchor.product)
     return (product if matrix.bias is None else product + matrix.bias).to(dtype)
@@ -135,12 +137,18 @@ class TorchOps:
     def attend(self, qkv: Tensor, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
         config, group = self.config, self.config.heads // self.config.kv_heads
         out = qkv.new_zeros(len(qkv), config.kv_heads, group, config.head_size)
-        for span, (positions, last_keys) in zip(rows.spans, rows.span_keys, strict=True):
+        cache = layer.prefix.cache if layer.prefix else None
+        for number, (span, (positions, last_keys)) in enumerate(
+            zip(rows.spans, rows.span_keys, strict=True)
+        ):
             start, count, keys, shared, *_ = span
             own = qkv[start : start + count]
             q = rotate(self._split(own)[0], layer.q_gain, rotary, positions, config)
             kept = own[:keys, config.q_width :]
-            if layer.prefix:
+            if cache is not None:
+                cache[number, shared : shared + keys] = kept
+                kept = cache[number, : shared + keys]
+            elif layer.prefix:
                 kept = torch.cat([layer.prefix.keys_and_values[:shared], kept])
             k, v = kept.unflatten(1, (2, config.kv_heads, config.head_size)).unbind(1)
             # The query heads of one KV head go in as more rows, so K and V are not copied.

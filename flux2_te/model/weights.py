@@ -64,10 +64,18 @@ class Stacked(Matrix):
 
 
 class Prefix(NamedTuple):
-    """What one layer needs of the template's leading tokens."""
+    """What one layer needs of the tokens before a batch's rows.
+
+    Those are the template's leading ones. Or else it is a KV cache, with a first axis for the
+    spans, and the ops add each span's new keys and values to it.
+    """
 
     keys_and_values: Tensor  # [tokens, 2 * KV width]; K has its norm and rotary
-    peak: Tensor  # the largest magnitude among the values
+    peak: Tensor | None  # the largest magnitude among the values, for FP8
+
+    @property
+    def cache(self) -> Tensor | None:
+        return self.keys_and_values if self.keys_and_values.ndim == 3 else None
 
 
 @dataclass(frozen=True)

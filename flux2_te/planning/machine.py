@@ -9,10 +9,12 @@ from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from flux2_te.config.options import Options
+from flux2_te.planning import nvml
 from flux2_te.planning.host import host_memory
 from flux2_te.planning.no_gpu import nvidia_card, why_unseen
 from flux2_te.planning.plan import Gpu, Machine, triton_obstacle
@@ -33,7 +35,7 @@ def probe(device: str, idle: bool = False) -> Machine:
         index = int(device[5:]) if ":" in device else torch.cuda.current_device()
     if index < count:
         card = torch.cuda.get_device_properties(index)
-        free = card.total_memory if idle else _free_bytes(index, card.total_memory)
+        free = card.total_memory if idle else _free_bytes(index, card)
         gpu = Gpu(card.name, 10 * card.major + card.minor, free)
     mps, old = torch.backends.mps.is_available(), bool(gpu and old_triton())
     amx = has_amx()
@@ -45,14 +47,16 @@ def probe(device: str, idle: bool = False) -> Machine:
     )
 
 
-def _free_bytes(index: int, total: int) -> int:
+def _free_bytes(index: int, card: Any) -> int:
     try:
         free = torch.cuda.mem_get_info(index)[0]
     except RuntimeError as error:
         if "out of memory" not in str(error):
             raise
         return 0  # too full even to be opened
-    used = torch.cuda.memory_allocated(index)
+    if (counted := nvml.free_bytes(str(getattr(card, "uuid", "")))) is not None:
+        free = min(free, counted)
+    used, total = torch.cuda.memory_allocated(index), card.total_memory
     free += torch.cuda.memory_reserved(index) - used
     share = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1)(index)  # torch 2.6
     return min(free, int(share * total) - used) if share < 1 else free
@@ -71,13 +75,19 @@ def probe_triton(capability: int) -> str | None:
 
 
 @cache
-def old_triton() -> str | None:
-    """Returns Triton's version if it lacks what Hopper's matmuls use, and otherwise None."""
-    for name in ("triton", "triton-windows", "pytorch-triton"):
+def triton_release() -> str | None:
+    """Returns the name and the version of Triton's package, if one is installed."""
+    for name in ("triton-windows", "triton", "pytorch-triton"):
         with suppress(metadata.PackageNotFoundError):
-            version = metadata.version(name)
-            return version if tuple(map(int, version.split(".")[:2])) < (3, 6) else None
+            return f"{name} {metadata.version(name)}"
     return None
+
+
+@cache
+def old_triton() -> bool:
+    """Whether Triton lacks what Hopper's matmuls use."""
+    release = triton_release()
+    return release is not None and tuple(map(int, release.split()[1].split(".")[:2])) < (3, 6)
 
 
 def _interpreting() -> bool:

@@ -58,6 +58,13 @@ class Needs:
     prompt_bytes: int
     prompts: int | None  # of the job, if that is known
     quantizes: bool = False
+    beside: int = 0  # bytes that are not the layers', and stay on the device too
+
+
+def resident_bytes(config: Config, precision: str, needs: Needs) -> int:
+    """Returns about how much memory keeps every layer on a device, with one prompt."""
+    layers = needs.layers * layer_bytes(config, precision)
+    return layers + needs.beside + needs.prompt_bytes + 2 * _LIBRARY_BYTES
 
 
 def fit(options: Options, config: Config, needs: Needs, free: int, pinnable: int) -> Placement:
@@ -83,7 +90,7 @@ def fit(options: Options, config: Config, needs: Needs, free: int, pinnable: int
         return f"{taken}, and {size_text(budget)} may be used"
 
     vector = config.hidden * max(_WEIGHT_BYTES[options.precision], 2)
-    fixed = _LIBRARY_BYTES + min(KEPT_VECTORS, config.vocabulary) * vector
+    fixed = _LIBRARY_BYTES + needs.beside + min(KEPT_VECTORS, config.vocabulary) * vector
     least = options.max_memory == LEAST_MEMORY
     for packed, sizes, beside, loading in [] if least else forms:
         room = budget - fixed - sum(sizes) - beside
@@ -96,7 +103,8 @@ def fit(options: Options, config: Config, needs: Needs, free: int, pinnable: int
             return Placement(0, False, batch_size, why, packed, table)
 
     for packed, sizes, beside, loading in reversed(forms):
-        room = budget - _LIBRARY_BYTES - 2 * max(sizes, default=layer) - beside - loading
+        room = budget - _LIBRARY_BYTES - needs.beside
+        room -= 2 * max(sizes, default=layer) + beside + loading
         batch_size = useful(asked or min(room // each, STREAMED_BATCH))
         room -= batch_size * each
         if room < 0:
@@ -105,7 +113,8 @@ def fit(options: Options, config: Config, needs: Needs, free: int, pinnable: int
             moved = sum(sizes[index] for index in spread_evenly(streamed, count))
             if sum(sizes) - moved <= room:
                 break
-        pinned = (total is None or total > batch_size) and moved <= pinnable
+        passes_again = total is None or total > batch_size or needs.beside > 0
+        pinned = passes_again and moved <= pinnable
         how = f"{'main memory' if pinned else 'their files'}, in batches of {batch_size}"
         why = f"{streamed} layers are streamed from {how}: {about(packed, sizes)}"
         return Placement(streamed, pinned, batch_size, why, packed)

@@ -7,14 +7,23 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from flux2_te.config.options import Options
+from flux2_te.config.options import DTYPE_BYTES, Options
 from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, NoRoom, size_text
-from flux2_te.planning.memory import KEPT_VECTORS, Needs, Placement, fit, layer_bytes, prompt_bytes
+from flux2_te.planning.memory import (
+    KEPT_VECTORS,
+    Needs,
+    Placement,
+    fit,
+    layer_bytes,
+    prompt_bytes,
+    resident_bytes,
+)
 
 HOST_BATCH = 4  # enough to hide widening a layer, in a few hundred MB
 _FOR_OTHERS = 12 * 2**30  # of main memory: the system, and klein-4b's image model in bf16
+_BUS_RATE = 25e9  # bytes a second, over 16 lanes
 _OLDEST_CARDS = {"fp8": (89, "RTX 40, H100"), "int8": (80, "RTX 30, A100")}
 _AMX = "this CPU has AMX, on which --precision bf16 is over twice as fast as fp32"
 
@@ -62,6 +71,8 @@ class Plan:
     graphs: bool
     quantizes: bool  # weights become FP8 or INT8 as they are read
     lean_cpu_ops: bool  # the CPU's matmuls are so quick that the passes between them count
+    resident_bytes: int  # with which every layer would stay on the device
+    slow_tokens: str | None  # why text is written slowly here, and what would help
     batch_size: int
     fallback: str | None  # why `auto` did not choose Triton
     advice: str | None  # what would be much faster here
@@ -70,8 +81,7 @@ class Plan:
     @property
     def arithmetic(self) -> str:
         """The type of activations and of the residual stream."""
-        is_wide = self.precision == "fp32" or (self.precision, self.device) == ("int8", "cpu")
-        return "fp32" if is_wide else "bf16"
+        return _arithmetic(self.precision, self.device)
 
     def describe(self) -> str:
         ops = "Triton kernels" if self.backend == "triton" else "torch ops"
@@ -79,6 +89,32 @@ class Plan:
         emulated = self.precision == "fp8" and self.backend != "triton"
         how = " (emulated: slower and less exact than bf16)" if emulated else ""
         return f"running on {self.device} in {self.precision}{how} with {ops}{why}"
+
+
+def _arithmetic(precision: str, device: str) -> str:
+    return "fp32" if precision == "fp32" or (precision, device) == ("int8", "cpu") else "bf16"
+
+
+def _slow_tokens(
+    place: Placement, device: str, precision: str, config: Config, needs: Needs
+) -> str | None:
+    if not (place.streamed_layers or place.packed) or (device, precision) == ("cpu", "int8"):
+        return None
+    sizes = needs.packed if place.packed else [layer_bytes(config, precision)] * needs.layers
+    moved = place.streamed_layers * max(sizes)
+    cost = "must decode every layer anew"
+    if device.startswith("cuda") and moved:
+        cost = f"copies {size_text(moved)} to it, which is {moved / _BUS_RATE:.2g} s over PCIe 4"
+    elif moved:
+        cost = f"reads {size_text(moved)} of them from their files"
+    fitting = {
+        f"{size_text(resident_bytes(config, each, needs))} in {each}": None
+        for each in (precision, *(["int8"] if device != "mps" else []))
+    }
+    return (
+        f"the layers cannot all stay on {device} in {precision}, so each new token {cost}. "
+        f"They would stay with {', or with '.join(fitting)}"
+    )
 
 
 def make_plan(
@@ -90,11 +126,13 @@ def make_plan(
     packed: Callable[[int], Sequence[int]] = lambda _: (),
     sixteen_bits: bool = True,
     stored_as_int8: bool = False,
+    tables: int = 0,
 ) -> Plan:
     """Settles every choice. `packed(n)` gives each layer's bytes, if a decoded value takes n.
 
     `sixteen_bits` says that the files hold every layer in one plain type of that size, and
-    `stored_as_int8` that they hold every matrix as the INT8 matmuls take it.
+    `stored_as_int8` that they hold every matrix as the INT8 matmuls take it. To write text, the
+    device also holds `tables` matrices of the embedding table's size, and a KV cache.
     """
     device, taps = _device(options.device, machine), recipe.taps
     gpu = machine.gpu if device.startswith("cuda") else None
@@ -107,17 +145,23 @@ def make_plan(
     dtype = options.dtype or ("fp32" if precision == "fp32" else "bf16")
     rows = recipe.usual_rows(options.length_for(recipe))
     settled = replace(options, precision=precision, dtype=dtype, max_length=rows)
+    if tables and precision == "fp8":
+        raise Flux2TEError("--precision fp8 only encodes. To write text in 8 bits, use int8")
+    value_bytes = DTYPE_BYTES[_arithmetic(precision, device)]
+    beside = tables * config.vocabulary * config.hidden * value_bytes
+    cache = rows * config.depth * 2 * config.kv_width * value_bytes if tables else 0
+    hopper = bool(gpu and gpu.capability == 90 and not machine.old_triton)
+    each = prompt_bytes(settled, config, len(taps), backend if gpu else "torch", hopper) + cache
+    needs = Needs(max(taps), (), each, prompts, quantizes, beside)
     if gpu:
-        hopper = gpu.capability == 90 and not machine.old_triton
-        prompt = prompt_bytes(settled, config, len(taps), backend, hopper)
         may_pack = backend == "triton" and precision != "int8"
-        stored = packed(4 if precision == "fp32" else 2) if may_pack else ()
+        stored = packed(value_bytes) if may_pack else ()
         if sixteen_bits and precision == "fp32" and gpu.capability < 80:
             stored = [layer_bytes(config, "bf16")] * max(taps)
-        needs = Needs(max(taps), stored, prompt, prompts, quantizes)
+        needs = replace(needs, packed=stored)
         place = fit(settled, config, needs, gpu.free_bytes, machine.pinnable_bytes)
     else:
-        place = _place_on_host(settled, device, config, taps, machine, quantizes)
+        place = _place_on_host(settled, device, config, needs, machine)
     no_graphs = None
     if backend != "triton" or gpu is None:
         no_graphs = "they need the Triton kernels on a GPU"
@@ -132,7 +176,11 @@ def make_plan(
     reasons |= {
         name: "as asked" for name in reasons if getattr(options, name) not in ("auto", None)
     }
-    reasons |= {"weights": place.why, "graphs": no_graphs or "from a batch shape's second use"}
+    reasons |= {
+        "weights": place.why,
+        "graphs": no_graphs or "for each shape of batch that comes often",
+    }
+    has_quick_matmuls = precision == "int8" or (precision == "bf16" and machine.amx)
     return Plan(
         device=device,
         backend=backend,
@@ -141,12 +189,13 @@ def make_plan(
         streamed_layers=place.streamed_layers,
         pinned=place.pinned,
         packed=place.packed,
-        whole_table=place.whole_table and backend == "triton",
-        kept_vectors=0 if place.streamed_layers else KEPT_VECTORS,
+        whole_table=place.whole_table and backend == "triton" and not tables,
+        kept_vectors=0 if place.streamed_layers or tables else KEPT_VECTORS,
         graphs=no_graphs is None,
         quantizes=quantizes,
-        lean_cpu_ops=device == "cpu"
-        and (precision == "int8" or (precision == "bf16" and machine.amx)),
+        lean_cpu_ops=device == "cpu" and has_quick_matmuls and not tables,
+        resident_bytes=resident_bytes(config, precision, needs),
+        slow_tokens=_slow_tokens(place, device, precision, config, needs) if tables else None,
         batch_size=place.batch_size,
         fallback=obstacle if options.backend == "auto" else None,
         advice=_AMX if machine.amx and (device, options.precision) == ("cpu", "auto") else None,
@@ -182,16 +231,11 @@ def ways_to_be_faster(plan: Plan, machine: Machine) -> list[str]:
 
 
 def _place_on_host(
-    options: Options,
-    device: str,
-    config: Config,
-    taps: Sequence[int],
-    machine: Machine,
-    quantizes: bool,
+    options: Options, device: str, config: Config, needs: Needs, machine: Machine
 ) -> Placement:
     """Places the layers for a CPU or a Mac, which would kill or swap rather than refuse memory."""
     free = machine.host_bytes  # 0 where it is not known
-    count, each = max(taps), prompt_bytes(options, config, len(taps), "torch", False)
+    count, each, quantizes = needs.layers, needs.prompt_bytes, needs.quantizes
     fitting = min(max(free // each, 1), HOST_BATCH) if free else HOST_BATCH
     batch_size = options.batch_size or fitting
     if 0 < free < each:
@@ -199,12 +243,13 @@ def _place_on_host(
             f"a prompt of {options.max_length:,} rows needs about {size_text(each)} of main "
             f"memory, and {size_text(free)} is free. Lower --max-length, or close other programs"
         )
-    weights = count * layer_bytes(config, options.precision)
+    weights = count * layer_bytes(config, options.precision) + needs.beside
     room = (free or math.inf) - batch_size * each
     if device == "mps":  # Metal lets a process use two thirds of a small Mac's memory
         room = min(room, (machine.host_total or math.inf) * 2 / 3 - batch_size * each)
         room = min(room, math.inf if options.max_memory is None else options.max_memory)
-    if (quantizes or device == "mps") and weights < room:
+    rereads = needs.beside and options.precision != "int8"  # it would widen them for each token
+    if (quantizes or rereads or device == "mps") and weights < room:
         return Placement(0, False, batch_size, "every layer stays in memory")
     if quantizes and options.precision == "int8":
         raise NoRoom(

@@ -13,17 +13,15 @@ from flux2_te.model.int8 import cpu_sums_are_exact
 from flux2_te.model.known_rows import step
 from flux2_te.model.rotary import layer_tables
 from flux2_te.model.torch_ops import TorchOps
-from flux2_te.model.weights import DTYPES
-from flux2_te.planning.machine import old_triton, probe
-from flux2_te.planning.plan import Plan
+from flux2_te.model.weights import DTYPES, Prefix
+from flux2_te.planning.machine import probe, triton_release
+from flux2_te.planning.plan import Gpu, Plan
 from flux2_te.runtime.engine import Backend, Engine
 from flux2_te.runtime.fallback import TritonFailed, trying_triton
 from flux2_te.runtime.loop import explaining_gpu_errors
-from flux2_te.runtime.self_check import kernels_disagree
+from flux2_te.runtime.self_check import Pass, is_proven, kernels_disagree
 from flux2_te.runtime.weights.placement import HostCache, loading_weights
 from flux2_te.spec import Spec
-
-_checked: set[object] = set()
 
 
 def _follow(spec: Spec, plan: Plan, kept: HostCache) -> Engine:
@@ -57,20 +55,29 @@ def _load(spec: Spec, plan: Plan, kept: HostCache) -> Engine:
                 from flux2_te.kernels.warmup import ready_ops
 
                 layer, rows, dtype = weights.example, 1 + spec.layout(1).pads, DTYPES[plan.dtype]
+                if spec.head is not None:
+                    cache = layer.mlp_gain.new_empty(1, 1, 2 * spec.config.kv_width)
+                    layer = replace(layer, prefix=Prefix(cache, None))
                 ops = ready_ops(spec.config, rotaries[0], layer, rows, dtype, use_torchs_kernels)
         else:
             use_torchs_kernels()
         return Engine(spec, plan, weights, ops, rotaries)
 
 
-def _checked_engine(engine: Engine) -> Engine:
-    case = (engine.spec.config, engine.device, engine.plan.precision)
-    if engine.plan.backend == "triton" and (version := old_triton()) and case not in _checked:
+def _checked_engine(engine: Engine, gpu: Gpu | None) -> Engine:
+    if engine.plan.backend != "triton" or gpu is None or is_proven(gpu):
+        return engine
+    if not (passed := Pass(engine, gpu)).is_noted():
         with explaining_gpu_errors("lower --max-memory, or use --device cpu"), trying_triton():
-            if kernels_disagree(engine):
-                raise ValueError(f"the kernels give wrong values on Triton {version}")
-        _checked.add(case)
-        log.info("Triton %s is older than 3.6, so every matmul is left to cuBLAS", version)
+            is_wrong = kernels_disagree(engine)
+        if is_wrong:
+            raise TritonFailed(
+                f"its {engine.plan.precision} kernels give wrong values on the {gpu.name} with "
+                f"{triton_release()} and torch {torch.__version__}. Please report this line as "
+                "an issue of flux2-te"
+            )
+        passed.note()
+        torch.cuda.empty_cache()
     return engine
 
 
@@ -82,13 +89,15 @@ def build_engine(spec: Spec, prompt_count: int | None, kept: HostCache) -> Engin
         free = machine.gpu.free_bytes + loaded + kept.evictable
         machine = replace(machine, gpu=replace(machine.gpu, free_bytes=free))
     try:
-        engine = _checked_engine(_follow(spec, spec.plan(machine, prompt_count), kept))
+        engine = _checked_engine(_follow(spec, spec.plan(machine, prompt_count), kept), machine.gpu)
     except TritonFailed as cause:
         machine = replace(machine, triton_problem=f"Triton failed to start ({cause})")
     if engine is None:  # torch's ops take more memory, so the weights too are placed anew
         gc.collect()
         torch.cuda.empty_cache()
         engine = _follow(spec, spec.plan(machine, prompt_count), kept)
+    if engine.plan.slow_tokens:
+        log.warning("%s", engine.plan.slow_tokens)
     if kept.has_spoken:
         return engine
     plan, kept.has_spoken = engine.plan, True

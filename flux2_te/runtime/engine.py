@@ -41,10 +41,13 @@ class Engine:
         self.weights, self.ops, self.rotaries = weights, ops, rotaries
         self.device = torch.device(plan.device)
         rows = plan.batch_size * spec.usual_tokens
-        self.graphs = Graphs(self.device, rows) if plan.graphs else None
+        self.graphs = (
+            Graphs(self.device, rows, spec.config.layer_parameters) if plan.graphs else None
+        )
         self._embedder = Embedder(weights.embedding, spec, plan)
         self._prefix = tuple(spec.tokenize.prefix)
-        self._known_key = self._prefix, spec.tokenize.pad_id, spec.taps, plan.dtype
+        has_norm = weights.final_gain is not None
+        self._known_key = self._prefix, spec.tokenize.pad_id, spec.taps, plan.dtype, has_norm
         kept = weights.kept.known.get(self._known_key)
         self._known, self._knows = kept.to(self.device) if kept else self._unknown(), bool(kept)
         self._lock = threading.Lock()
@@ -67,7 +70,15 @@ class Engine:
         if self._knows or self.plan.precision != "fp8":
             return
         torch.cuda.empty_cache()  # what quantising took is cached for other streams than this one
-        layers = self.weights.unquantized()
+        self._learn(self.weights.unquantized())
+
+    def prefix_keys_and_values(self) -> Tensor:
+        """Returns those of the template's leading tokens, as [layers, tokens, 2 * KV width]."""
+        if not self._knows:
+            self._learn(self.weights.layers)
+        return self._known.keys_and_values
+
+    def _learn(self, layers: Iterable[Layer]) -> None:
         with isolated(self.device, "fp32"):
             for _ in self._learning(layers):
                 pass

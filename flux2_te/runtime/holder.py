@@ -8,15 +8,19 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flux2_te.config.options import Options
+from flux2_te.config.sampling import Sampling
 from flux2_te.errors import Flux2TEError
 from flux2_te.runtime.start import start
+from flux2_te.runtime.upsampling import Upsampling
 from flux2_te.spec import Spec, resolve
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+    from flux2_te.runtime.decoder import Decoder
     from flux2_te.runtime.engine import Engine
+    from flux2_te.runtime.weights.placement import HostCache
 
 
 class EngineHolder:
@@ -26,6 +30,7 @@ class EngineHolder:
         self.spec = spec
         self._engine: Engine | None = None
         self._variant: Engine | None = None  # the last one with another length or template
+        self._decoder: Decoder | None = None  # it and the engine take turns, and pass layers on
         self._digests: dict[str, str] = {}  # so that untouched files are hashed once
         self._lock, self._process = threading.RLock(), os.getpid()
         if engine:
@@ -63,12 +68,29 @@ class EngineHolder:
 
             torch.set_num_threads(1)  # OpenMP would wait for ever for the parent's threads
             self._lock, self._process = threading.RLock(), os.getpid()
-            self._engine = self._variant = None
+            self._engine = self._variant = self._decoder = None
         return self._lock
 
     def engine(self) -> Engine:
         with self._turn():
-            return self._engine or self._keep(start(self.spec))
+            return self._engine or self._keep(start(self.spec, kept=self._give_way()))
+
+    def _give_way(self) -> HostCache | None:
+        """Drops what is loaded, and returns what the next engine can take over from it."""
+        if (engine := self._decoder.engine if self._decoder else self._engine) is None:
+            return None
+        engine.weights.kept.take_over(engine.weights.layers)
+        self._engine = self._variant = self._decoder = None
+        return engine.weights.kept
+
+    def upsample(self, texts: Sequence[str], system: str, sampling: Sampling) -> list[str]:
+        from flux2_te.runtime.decoder import Decoder
+
+        with self._turn():
+            request = Upsampling(self.spec, texts, system, sampling)
+            if self._decoder is None or self._decoder.engine.spec.length < request.spec.length:
+                self._decoder = Decoder(start(request.spec, kept=self._give_way()))
+            return request.texts(request.write(self._decoder))
 
     def encode(
         self, texts: Sequence[str], spec: Spec | None = None
@@ -97,8 +119,8 @@ class EngineHolder:
 
     def unload(self) -> None:
         with self._turn():
-            loaded = bool(self._engine)
-            self._engine = self._variant = None
+            loaded = bool(self._engine or self._decoder)
+            self._engine = self._variant = self._decoder = None
             if loaded:
                 from flux2_te.runtime.release import release_memory
 

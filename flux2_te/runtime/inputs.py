@@ -38,7 +38,7 @@ class Batch(NamedTuple):
         return len(self.spans), self.rows, self.longest
 
 
-def _in_common(prefix: "array[int]", ids: Sequence[int]) -> int:
+def in_common(prefix: Sequence[int], ids: Sequence[int]) -> int:
     """Counts a prompt's ids that match the prefix. It keeps at least one row of its own."""
     if len(ids) > len(prefix) and ids[: len(prefix)] == prefix:
         return len(prefix)
@@ -100,7 +100,7 @@ class Embedder:
         layouts = list(given) or [self._layout(len(ids)) for ids in prompts]
         stride = self._stride_of(given) if given else self._stride
         keys = (ids[: layout.tokens] for ids, layout in zip(prompts, layouts, strict=True))
-        spans = lay_out(layouts, (_in_common(self._prefix, ids) for ids in keys), stride)
+        spans = lay_out(layouts, (in_common(self._prefix, ids) for ids in keys), stride)
         rows, longest = (stride * len(spans), stride) if stride else self._bounds(spans)
         places = self._placed([self._pad_id]) * rows
         for span, ids in zip(spans, prompts, strict=True):

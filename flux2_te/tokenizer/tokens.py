@@ -1,5 +1,6 @@
 """Prompts to token ids: the recipe's template, tokenized as one string and cut at the right."""
 
+import codecs
 import hashlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,7 +13,9 @@ from flux2_te.config.layouts import Layout
 from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, warn
+from flux2_te.tokenizer.definition import MOVED_BYTES
 
+_BYTES = {shown: byte for byte, shown in MOVED_BYTES.items()}
 NO_IMAGES = "prompts with images are not implemented: they need the vision tower"
 _LONGEST_WORD = 24  # in characters
 _CHARACTERS_AT_ONCE = 2**21  # `tokenizers` takes a few hundred bytes of memory for each token
@@ -100,6 +103,20 @@ class PromptTokenizer:
         ids = self._ids(prompt + self._recipe.after)
         self._check_id(max(ids))
         return ids
+
+    def ids_of(self, tokens: Iterable[str]) -> tuple[int, ...]:
+        """Returns the ids of those of these tokens that it has."""
+        return tuple(id for id in map(self._tokenizer.token_to_id, tokens) if id is not None)
+
+    def text_of(self, ids: Iterable[int]) -> str:
+        """Returns the text of new tokens, without special ones.
+
+        The tokenizers that we build have no decoder, and the table has rows that no token names.
+        """
+        added = set(_added_ids(self._tokenizer))
+        names = (self._tokenizer.id_to_token(id) or "" for id in ids if id not in added)
+        data = "".join(names).translate(_BYTES).encode("latin-1", "replace")
+        return codecs.getincrementaldecoder("utf-8")("replace").decode(data)  # no half character
 
     def copy(self) -> Tokenizer:
         """The plain tokenizer, for a reference that sets its own padding."""

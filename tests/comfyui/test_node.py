@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -129,9 +131,33 @@ def test_comfyuis_own_encoder_does_the_rest(load_clip, their_clip, comfy, caplog
     assert request_ in line and comfy.loaded == [*clips] * 2
 
 
-def test_our_trunk_serves_again_after_generated_text_and_a_lora_at_zero(load_clip, comfy, caplog):
+def test_text_is_generated_on_our_trunk_with_progress(load_clip, their_clip, comfy, caplog):
+    ours, theirs = load_clip(recipe="z-image"), their_clip("LUMINA2")
+    tokens = ours.tokenize("a fox")
+    with torch.inference_mode():
+        written = ours.generate(tokens)
+        assert not comfy.loaded and sys.modules["comfy.utils"].bars[-1].done == 6
+        assert written == theirs.generate(tokens) and "reached its limit" in caplog.text
+        assert ours.generate(tokens, stop_tokens=written[:1]) == written[:1]
+        drawn = [ours.generate(tokens, True, temperature=9, seed=seed) for seed in (1, 2, 1)]
+        assert drawn[0] == drawn[2] != drawn[1]
+    assert_same(encode(ours), encode(theirs))
+
+
+def test_cancelling_stops_the_text(load_clip, comfy, monkeypatch):
+    cancelled = sys.modules["comfy.model_management"].InterruptProcessingException
+    clip = load_clip(recipe="z-image")
+    monkeypatch.setattr("comfy.utils.ProgressBar.update", Mock(side_effect=[None, cancelled]))
+    with pytest.raises(cancelled):
+        clip.generate(clip.tokenize("a fox"), max_length=10**4)
+    assert not comfy.loaded
+
+
+def test_our_trunk_serves_again_after_text_for_an_image_and_a_lora_at_zero(
+    load_clip, comfy, caplog
+):
     clip = load_clip()
-    assert clip.generate({}) == [1, 2] and "generates text" in caplog.text
+    assert clip.generate({"qwen": [[({"type": "image"}, 1.0)]]}) and "has an image" in caplog.text
     clip.patcher.patches["w"] = [(0.0, None, 1.0)]
     encode(clip)
     assert comfy.loaded == [clip]
@@ -195,9 +221,9 @@ def test_files_that_comfyui_cannot_read_work_or_say_what_to_do(
     clip = load_clip(name)
     assert_same(encode(clip), encode(their_clip()))
     with pytest.raises(
-        Flux2TEError, match=r"generates text, and it cannot read .*\.safetensors file"
+        Flux2TEError, match=r"has an image, and it cannot read .*\.safetensors file"
     ):
-        clip.generate({})
+        clip.generate({"qwen": [[({"type": "image"}, 1.0)]]})
 
 
 def test_a_recent_prompt_is_remembered_and_cannot_be_spoilt(load_clip, computed):

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from dataclasses import replace
 
 import diffusers
 import pytest
@@ -128,8 +129,34 @@ def test_the_wrong_pipeline_is_refused_at_once(encoder, dev):
         encoder.attach(pipeline("Flux2Pipeline"))
     with pytest.raises(Flux2TEError, match=r"needs a FLUX\.2 pipeline.*not a str"):
         encoder.attach("a pipeline")
-    with pytest.raises(Flux2TEError, match="caption_upsample_temperature"):
-        images(dev[0].attach(pipeline("Flux2Pipeline")), prompt="a", caption_upsample_temperature=1)
+
+
+def test_a_prompt_is_upsampled_as_the_pipeline_would(dev, monkeypatch):
+    from diffusers.pipelines.flux2.system_messages import SYSTEM_MESSAGE_UPSAMPLING_T2I
+    from transformers import AutoModelForCausalLM
+
+    from flux2_te.runtime.decoder import Decoder
+
+    write, asked = Decoder.write, []
+
+    def shortened(decoder, prompts, sampling, watch):
+        asked.append((prompts, sampling))
+        return write(decoder, prompts, replace(sampling, max_new_tokens=6), watch)
+
+    monkeypatch.setattr(Decoder, "write", shortened)
+    ours, folder = dev[0].attach(pipeline("Flux2Pipeline")), dev[0]._holder.spec.checkpoint.folder
+    (text,) = ours.upsample_prompt("a fox", temperature=1e-6)
+    ((ids,), sampling), tokenizer = asked[0], mistral.load_tokenizer(folder / "tokenizer.json")
+    turns = [{"content": [{"text": each}]} for each in (SYSTEM_MESSAGE_UPSAMPLING_T2I, "a fox")]
+    assert list(ids) == tokenizer.apply_chat_template(turns, return_dict=True)["input_ids"]
+    assert (sampling.max_new_tokens, sampling.top_k) == (512, 50)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    new = model.generate(torch.tensor([ids]), max_new_tokens=6)[0, len(ids) :].tolist()
+    assert text == dev[0]._holder.spec.tokenize.text_of(new)
+    upsampled = images(ours, prompt="a fox", caption_upsample_temperature=1e-6)
+    assert (upsampled == images(ours, prompt=text)).all()
+    with pytest.raises(Flux2TEError, match="prompts with images"):
+        ours.upsample_prompt("a fox", images=[object()])
 
 
 def test_a_dropped_pipeline_is_freed_without_the_collector(encoder):

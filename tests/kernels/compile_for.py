@@ -20,6 +20,7 @@ from flux2_te.kernels.public.strided_rotary import strided_rotary
 from flux2_te.kernels.unpack import unpack
 from flux2_te.kernels.warmup import ops_and_launches
 from flux2_te.model.rotary import layer_tables
+from flux2_te.model.weights import Prefix
 from flux2_te.runtime.weights.loading import blank_layer
 
 card = Card(int(sys.argv[1]), int(sys.argv[2]), 100)
@@ -67,6 +68,13 @@ for config in (SHAPES["klein-4b"], *more.get(card.capability, [largest_heads])):
         layer, rotary = blank_layer(config, precision, CPU), layer_tables(config, 8, CPU)[0]
         for call in ops_and_launches(config, rotary, layer, card, 1, torch.bfloat16)[1]:
             call()
+for config in (SHAPES["klein-4b"], *([largest_heads] if card.capability == 86 else [])):
+    layer, rotary = blank_layer(config, "bf16", CPU), layer_tables(config, 8, CPU)[0]
+    layer = replace(layer, prefix=Prefix(layer.mlp_gain.new_empty(1, 1, 2 * config.kv_width), None))
+    for call in ops_and_launches(config, rotary, layer, card, 1, torch.bfloat16)[
+        1
+    ]:  # to write text
+        call()
 x, table = torch.zeros(2, 8, 4, 128, dtype=torch.bfloat16), torch.zeros(8, 1, 64)
 for interleaved in (True, False):
     strided_rotary(*torch.broadcast_tensors(x[..., :64], table, table), 1, interleaved)

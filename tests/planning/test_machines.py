@@ -1,9 +1,11 @@
 """Plans for machines that people own, with every preset."""
 
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import DEV, KLEIN
@@ -121,3 +123,35 @@ def test_a_containers_use_counts_but_not_its_cached_files(tmp_path, monkeypatch,
     monkeypatch.setattr(host, "_CGROUP", tmp_path)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=50, total=64))
     assert host.host_memory() == expected
+
+
+@pytest.mark.parametrize(("counted", "status", "expected"), [(3, 0, 3), (9, 0, 7), (3, 6, 7)])
+def test_on_windows_free_memory_is_nvmls_where_that_is_lower(
+    monkeypatch, counted, status, expected
+):
+    from flux2_te.planning import machine, nvml
+
+    def fill(_, memory):
+        memory.contents.free = counted
+        return 0
+
+    library = SimpleNamespace(nvmlInit_v2=int, nvmlShutdown=int, nvmlDeviceGetMemoryInfo=fill)
+    library.nvmlDeviceGetHandleByUUID = lambda uuid, _: status if uuid == b"GPU-a-b" else 1
+    monkeypatch.setattr(nvml, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(nvml.ctypes, "CDLL", {"nvml.dll": library}.__getitem__)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (7, 10))
+    for name in ("memory_allocated", "memory_reserved"):
+        monkeypatch.setattr(torch.cuda, name, lambda _: 0)
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1, raising=False)
+    assert machine._free_bytes(0, SimpleNamespace(uuid="a-b", total_memory=10)) == expected
+
+
+@pytest.mark.gpu
+def test_the_real_nvml_finds_the_card(monkeypatch):
+    from flux2_te.planning import nvml
+
+    if sys.platform == "linux":
+        monkeypatch.setattr(nvml, "_library_name", lambda: "libnvidia-ml.so.1")
+    card = torch.cuda.get_device_properties(0)
+    held = torch.empty(2**30, dtype=torch.uint8, device="cuda")
+    assert 0 < nvml.free_bytes(str(card.uuid)) <= card.total_memory - held.nbytes

@@ -63,5 +63,6 @@ def card(monkeypatch, free_bytes):
     """Plans are made for an RTX 4090 with this much free, and then followed on the CPU."""
     machine, plan = Machine(Gpu("RTX 4090", 89, free_bytes), gpu_count=1), Spec.plan
     monkeypatch.setattr("flux2_te.runtime.build.probe", lambda _: machine)
+    monkeypatch.setattr("flux2_te.runtime.build.is_proven", lambda _: True)
     monkeypatch.setattr(Spec, "plan", lambda *a: replace(plan(*a), device="cpu", graphs=False))
     return machine

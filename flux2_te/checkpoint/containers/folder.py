@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from flux2_te.checkpoint.adapter import ADAPTER_WEIGHTS, with_adapter
 from flux2_te.checkpoint.base import Checkpoint
@@ -84,12 +85,23 @@ class FolderCheckpoint(Checkpoint):
         inside = path.relative_to(root).as_posix()
         return self.source.find_unusual(inside) if unusual else self.source.find(inside)
 
-    def tensors(self, last_tap: int) -> dict[str, Stored]:
-        """The checked tensors up to `last_tap`. No other shard is fetched or opened."""
+    def _tensor_set(self) -> TensorSet:
         listing, files, open_tensor = list_tensors(self.source, self._folder)
         single = listing.suffix == ".safetensors"
         metadata = read_shard_and_metadata(listing)[1] if single else {}
-        found = TensorSet(str(listing), files, open_tensor, metadata)
+        return TensorSet(str(listing), files, open_tensor, metadata)
+
+    def head(self) -> Stored | None:
+        refuse_adapted_head(self.source, self._folder)
+        return self._tensor_set().head(self.config)
+
+    def settings(self, name: str) -> dict[str, Any]:
+        path = self.source.find_unusual(self._folder + name)
+        return read_json_object(path) if path else {}
+
+    def tensors(self, last_tap: int) -> dict[str, Stored]:
+        """The checked tensors up to `last_tap`. No other shard is fetched or opened."""
+        found = self._tensor_set()
         # Mistral is passed around pruned. Elsewhere a final norm that is missing is a fault.
         has_norm = found.has(FINAL_NORM) or self.config.family != "mistral"
         weights = found.weights(needed_shapes(self.config, last_tap, has_norm))
@@ -106,6 +118,15 @@ def adapted(weights: dict[str, Stored], source: Source, folder: str = "") -> dic
         return weights
     factors = source.find(folder + ADAPTER_WEIGHTS)
     return with_adapter(weights, path, read_json_object(path), factors)
+
+
+def refuse_adapted_head(source: Source, folder: str = "") -> None:
+    path = source.find_unusual(folder + ADAPTER_CONFIG) and source.find(folder + ADAPTER_WEIGHTS)
+    if path and any("lm_head" in name for name in read_shard(path)):
+        raise Flux2TEError(
+            f"{path} changes the output head, which is not merged here. To write text, merge the "
+            "adapter with peft's merge_and_unload"
+        )
 
 
 def list_tensors(

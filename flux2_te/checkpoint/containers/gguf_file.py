@@ -14,7 +14,14 @@ from flux2_te.checkpoint.containers.gguf_header import GgufEntry, read_header
 from flux2_te.checkpoint.containers.lone_file import LoneFile, with_siblings
 from flux2_te.checkpoint.inferred import infer_config
 from flux2_te.checkpoint.quant.base import Decoded
-from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, WHICH_FILE, Shape, needed_shapes
+from flux2_te.checkpoint.tensor_names import (
+    EMBEDDING,
+    FINAL_NORM,
+    HEAD,
+    WHICH_FILE,
+    Shape,
+    needed_shapes,
+)
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import QWENS, Config
@@ -95,6 +102,8 @@ class GgufFile(LoneFile):
         self.config = self._config()
 
     def _stored_name(self, name: str) -> str:
+        if name == HEAD:
+            return HEAD if HEAD in self._all else "output.weight"
         return _gguf_name(name) if self._prefix is None else self._prefix + name
 
     def _value(self, key: str) -> Any:
@@ -173,11 +182,16 @@ class GgufFile(LoneFile):
         return {name: self._weight(name, shape) for name, shape in shapes.items()}
 
     def others(self, is_wanted: Callable[[str], bool]) -> dict[str, Stored]:
-        head = self._all.get("output.weight") or self._all.get("lm_head.weight")
-        if head is None or not is_wanted("lm_head.weight"):
-            return {}
-        kind, shape, raw = head
-        return {"lm_head.weight": GgufTensor(f"gguf {kind.name}", shape, (raw,))}
+        return {HEAD: head} if is_wanted(HEAD) and (head := self.head()) else {}
+
+    def head(self) -> Stored | None:
+        if self._stored_name(HEAD) not in self._all:
+            return None
+        return self._weight(HEAD, (self.config.vocabulary, self.config.hidden))
+
+    def settings(self, name: str) -> dict[str, Any]:
+        context = self._value(f"{self._value('general.architecture')}.context_length")
+        return {"max_position_embeddings": context} if name == "config.json" else {}
 
     def _weight(self, name: str, shape: Shape) -> Stored:
         import gguf

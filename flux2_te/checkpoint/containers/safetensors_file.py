@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from flux2_te.checkpoint.config_json import parse_config, text_section
-from flux2_te.checkpoint.containers.folder import adapted
+from flux2_te.checkpoint.containers.folder import adapted, refuse_adapted_head
 from flux2_te.checkpoint.containers.lone_file import LoneFile, with_siblings
 from flux2_te.checkpoint.containers.safetensors_header import read_shard_and_metadata
 from flux2_te.checkpoint.inferred import infer_config
@@ -65,3 +66,12 @@ class SafetensorsFile(LoneFile):
 
     def others(self, is_wanted: Callable[[str], bool]) -> dict[str, Stored]:
         return {name: tensor for name, tensor in self._all.items() if is_wanted(name)}
+
+    def head(self) -> Stored | None:
+        if self.folder:
+            refuse_adapted_head(Folder(self.folder))
+        return self._set.head(self.config)
+
+    def settings(self, name: str) -> dict[str, Any]:
+        path = self.folder and Folder(self.folder).find(name)
+        return read_json_object(path) if path else {}

@@ -18,6 +18,7 @@ from flux2_te.checkpoint.containers.folder import FolderCheckpoint
 from flux2_te.checkpoint.containers.synthetic import BUILT_IN
 from flux2_te.checkpoint.tensor_names import FINAL_NORM
 from flux2_te.checkpoint.tensors import Stored
+from flux2_te.checkpoint.whole_model import whole_model
 from flux2_te.config.options import check_stand_in_settings, user_path
 from flux2_te.config.recipes import PRESETS
 from flux2_te.errors import Flux2TEError, log, naming_read_errors, warn
@@ -175,7 +176,10 @@ def _stand_in(
     norm = copy.deepcopy(skeleton.get_submodule(path).norm)
     values = torch.ones(checkpoint.config.hidden) if gain is None else gain
     norm.weight = nn.Parameter(values.to(_device(request.arguments.get("device_map")), dtype))
-    source = Source(request.name, checkpoint.config, Trunk(checkpoint, tensors), gain, load_theirs)
+    trunk, whole = Trunk(checkpoint, tensors), partial(whole_model, checkpoint)
+    source = Source(request.name, checkpoint.config, trunk, gain, load_theirs, whole)
+    if hasattr(skeleton, "generate") and (saved := checkpoint.settings("generation_config.json")):
+        skeleton.generation_config = transformers.GenerationConfig.from_dict(saved)
     stand_in = StandIn(source, Tracer(skeleton), norm, precision, gpu_memory)
     stand_in.is_shrunk = bool(request.given(*_SHRINKING) or hasattr(config, "quantization_config"))
 

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from flux2_te.checkpoint.whole_model import WholeModel
 from flux2_te.config.options import LEAST_MEMORY, Options, parse_held
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.hosts.transformers.call import pending_output
+from flux2_te.hosts.transformers.generating import read_generation
 from flux2_te.hosts.transformers.trace import State, Tracer
 from flux2_te.hosts.trunk.pieces import Prompt, Unsupported
 from flux2_te.hosts.trunk.trunk import Trunk
@@ -34,6 +36,7 @@ class Source:
     trunk: Trunk
     final_gain: Tensor | None  # as it is stored; a pruned file has none
     load_theirs: Callable[[], nn.Module]
+    whole: Callable[[], WholeModel]  # opens what only writing text needs
 
 
 class StandIn:
@@ -77,6 +80,31 @@ class StandIn:
         if shell.training and getattr(shell.config.get_text_config(), "attention_dropout", 0):
             raise Unsupported("it is in training mode, with dropout")
 
+    def _device_for(self, arguments: Iterable[object]) -> torch.device:
+        given = (value.device for value in arguments if isinstance(value, Tensor))
+        # An offloader may have moved only the inputs.
+        devices = [self.norm.weight.device, *given]
+        device = next((d for d in devices if d.type not in ("cpu", "meta")), torch.device("cpu"))
+        self._last_device = device
+        return device
+
+    def generate(self, shell: Any, values: tuple[Any, ...], named: dict[str, Any]) -> Tensor:
+        """Returns what the real model's `generate` would, or raises `Unsupported`."""
+        device = self._device_for([*values, *named.values()])
+        self._check_unchanged(shell)
+        if any(part._forward_hooks or part._forward_pre_hooks for part in (shell, self.norm)):
+            raise Unsupported("the program generates text through hooks")
+        call = read_generation(shell.generation_config, values, named)
+        options = self._options(shell, device, len(call.prompts))
+        try:
+            whole = self.source.whole()
+        except Flux2TEError as reason:
+            raise Unsupported(str(reason)) from None
+        written = self.source.trunk.write(whole, call.prompts, call.sampling, options)
+        if self.norm.weight.device != device:
+            self.source.trunk.leave_device()
+        return call.result(written)
+
     def call(self, shell: Any, arguments: dict[str, Any]) -> Any:
         """Returns what the shell's real module would for these arguments."""
 
@@ -84,11 +112,7 @@ class StandIn:
             self.hand_over(reason)
             return type(shell).forward(shell, **arguments)
 
-        given = (value.device for value in arguments.values() if isinstance(value, Tensor))
-        # An offloader may have moved only the inputs.
-        devices = [self.norm.weight.device, *given]
-        device = next((d for d in devices if d.type not in ("cpu", "meta")), torch.device("cpu"))
-        self._last_device = device
+        device = self._device_for(arguments.values())
         try:
             self._check_unchanged(shell)
             prompts, traced = self._tracer.trace(shell._path, arguments)

@@ -11,6 +11,7 @@ from torch import nn
 
 from flux2_te.hosts.transformers.callers import Purpose, caller
 from flux2_te.hosts.transformers.stand_in import StandIn
+from flux2_te.hosts.trunk.pieces import Unsupported
 
 _VISION_PARTS = ("visual", "vision_tower", "multi_modal_projector")
 # Methods that change no value. Trainers call them on a frozen encoder too.
@@ -159,14 +160,17 @@ class _Unloaded:
         return self._load()(*values, **named)
 
 
-def _handing_over(theirs: Callable[..., Any], reason: str) -> Callable[..., Any]:
+def _generating(theirs: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(theirs)
-    def method(self: Any, *values: Any, **named: Any) -> Any:
+    def generate(self: Any, *values: Any, **named: Any) -> Any:
         if isinstance(self, TextEncoder):
-            self._stand_in.hand_over(reason)
+            try:
+                return self._stand_in.generate(self, values, named)
+            except Unsupported as reason:
+                self._stand_in.hand_over(str(reason))
         return theirs(self, *values, **named)
 
-    return method
+    return generate
 
 
 def _put_off(theirs: Callable[..., Any]) -> Callable[..., Any]:
@@ -195,7 +199,7 @@ def shell_class(theirs: Any) -> type[TextEncoder]:
     for name in (name for name in _FOR_TRAINING if hasattr(theirs, name)):
         members[name] = _put_off(getattr(theirs, name))
     if hasattr(theirs, "generate"):
-        members["generate"] = _handing_over(theirs.generate, "the program generates text")
+        members["generate"] = _generating(theirs.generate)
     return type(theirs.__name__, (TextEncoder, theirs), members)
 
 

@@ -1,6 +1,6 @@
 """The engines behind a host's calls. They are built when needed, and as deep as needed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
@@ -9,10 +9,14 @@ from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.quant.base import sixteen_bit_type
 from flux2_te.checkpoint.tensor_names import needed_shapes
 from flux2_te.checkpoint.tensors import Stored
+from flux2_te.checkpoint.whole_model import WholeModel
 from flux2_te.config.options import LEAST_MEMORY, Options
 from flux2_te.config.recipes import Z_IMAGE
+from flux2_te.config.sampling import Sampling
 from flux2_te.errors import NoRoom, log
 from flux2_te.model.anchors import CAPTION_IDS
+from flux2_te.planning.machine import probe
+from flux2_te.runtime.decoder import Decoder, Ids, Watch
 from flux2_te.runtime.engine import Engine
 from flux2_te.runtime.release import release_memory
 from flux2_te.runtime.start import start
@@ -90,10 +94,46 @@ class Engines:
             ):
                 self._kept, self._backend = self._new_cache(), options.backend
         elif taps != self._taps and self._loaded:
-            layers = next(iter(self._loaded.values())).weights.layers
-            self._kept.resident = layers if isinstance(layers, list) else []
-            self._loaded.clear()
+            self._give_way()
         self._options, self._taps = options, taps
+
+    def _give_way(self) -> None:
+        if self._loaded:
+            self._kept.take_over(next(iter(self._loaded.values())).weights.layers)
+            self._loaded.clear()
+
+    def write(
+        self, whole: WholeModel, prompts: Sequence[Ids], sampling: Sampling, watch: Watch | None
+    ) -> list[list[int]]:
+        """Writes text. It borrows room for the whole model, whatever may stay between calls."""
+        tokens = whole.room_for(max(map(len, prompts)), sampling.max_new_tokens)
+        options = replace(self._options, max_memory=None, batch_size=None, backend=self._backend)
+        tokenize = _HostTokenizer(Frame(prompts[0][0], 0, tokens), whole.head.shape[0])
+        spec = Spec(options, self._checkpoint, _NO_TEMPLATE, tokenize, {}).for_decoding(
+            whole, tokens
+        )
+        self._give_way()
+        if self._options.max_memory is not None:
+            self.leave_device()
+        if self._memory and options.device.startswith("cuda"):
+            self._borrow(self._memory, spec)
+        decoder = Decoder(start(spec, len(prompts), self._kept))
+        try:
+            return decoder.write(prompts, sampling, watch)
+        finally:
+            if self._options.max_memory is None:
+                self._kept.take_over(decoder.engine.weights.layers)
+            del decoder
+
+    def _borrow(self, memory: HostsMemory, spec: Spec) -> None:
+        """Has the host unload its models, as far as the layers need that in order to stay."""
+        device = spec.options.device
+        needed = spec.plan(probe(device, idle=True), 1).resident_bytes
+        needed -= sum(layer.storage.nbytes for layer in self._kept.resident)
+        gpu = probe(device).gpu
+        if gpu and gpu.free_bytes + memory.evictable_bytes(device) < needed:
+            memory.make_room(needed, device)
+        self._kept.evictable = memory.evictable_bytes(device)
 
     def _start(self, spec: Spec) -> Engine:
         options, memory = spec.options, self._memory

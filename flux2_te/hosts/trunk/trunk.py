@@ -9,11 +9,15 @@ from torch import Tensor
 
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.tensors import Stored
+from flux2_te.checkpoint.whole_model import WholeModel
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import MAX_LENGTH
+from flux2_te.config.sampling import Sampling
+from flux2_te.errors import Flux2TEError, log
 from flux2_te.hosts.trunk.engines import Engines, Frame, HostsMemory
-from flux2_te.hosts.trunk.pieces import Piece, Prompt, pieces_of
+from flux2_te.hosts.trunk.pieces import Piece, Prompt, Unsupported, pieces_of
 from flux2_te.hosts.trunk.remembered import MOST_BYTES, Remembered
+from flux2_te.runtime.decoder import Ids, Watch
 from flux2_te.runtime.loop import laid_out
 from flux2_te.tokenizer.tokens import Tokens
 
@@ -98,6 +102,33 @@ class Trunk:
             for number, rows in zip(numbers, embeds.to(options.device), strict=True):
                 results[number] = results[number] + rows if number in results else rows
         return [results[number] for number in range(len(prompts))], checks
+
+    def write(
+        self,
+        whole: WholeModel,
+        prompts: Sequence[Ids],
+        sampling: Sampling,
+        options: Options,
+        watch: Watch | None = None,
+    ) -> list[list[int]]:
+        """Returns each prompt's new tokens, or raises `Unsupported`."""
+        if options.precision == "fp8":
+            raise Unsupported("text is generated, and FP8 only encodes")
+        if not all(0 <= min(ids) <= max(ids) < self.vocabulary for ids in prompts):
+            raise Flux2TEError(f"the prompt has a token that {whole.name} lacks")
+        with self._lock:
+            self._engines.prepare(options, self.taps)
+            try:
+                written = self._engines.write(whole, prompts, sampling, watch)
+            finally:
+                if options.device.startswith("cuda"):
+                    torch.cuda.empty_cache()
+        if any(ids[-1] not in sampling.stops for ids in written):
+            limit = sampling.max_new_tokens
+            log.warning(
+                "the generated text is unfinished: it reached its limit of %d tokens", limit
+            )
+        return written
 
     def leave_device(self) -> None:
         with self._lock:

@@ -23,7 +23,13 @@ from flux2_te.runtime.weights.balancing import Balance, balanced, balances
 from flux2_te.runtime.weights.loading import Plain, blank_layer, fill_layer
 from flux2_te.runtime.weights.mapped import CopiedLayers, MappedLayers
 from flux2_te.runtime.weights.packed import Packed, decoded_by_kernels
-from flux2_te.runtime.weights.streaming import Pinned, PinningFailed, StreamedLayers, pin_from_files
+from flux2_te.runtime.weights.streaming import (
+    Pinned,
+    PinningFailed,
+    StreamedLayers,
+    copy_pinned,
+    pin_from_files,
+)
 from flux2_te.spec import Spec
 
 Reads = list[Callable[[], object]]
@@ -37,7 +43,7 @@ class HostCache:
     pinned: dict[bool, Pinned] = field(default_factory=dict)  # by whether layers are packed
     known: dict[object, Known] = field(default_factory=dict)  # by all that decides them
     balances: list[Balance] = field(default_factory=list)  # for INT8, of the first layers
-    # The device's own layers, from an engine that gives way to one with deeper taps.
+    # The device's own layers, from an engine that gives way to one with other taps.
     resident: list[Layer] = field(default_factory=list)
     evictable: int = 0  # bytes of the card that a host program holds, and gives up when we allocate
     has_spoken: bool = False  # an engine has logged its plan
@@ -46,6 +52,10 @@ class HostCache:
     to_pin: Callable[[], None] | None = None
     pinning: Future[None] | None = None
     may_pin: bool = True  # until it has failed
+
+    def take_over(self, layers: Iterable[Layer]) -> None:
+        """Keeps an engine's layers for the next one, if they are all on the device."""
+        self.resident = layers if isinstance(layers, list) else []
 
     def try_to_pin(self, pin: Callable[[], None]) -> None:
         try:
@@ -121,9 +131,14 @@ def _layers(
     device = torch.device(plan.device)
     blank = partial(blank_layer, config, plan.precision, device, plan.arithmetic)
     if not (plan.streamed_layers or plan.packed):
-        layers, loaded, kept.resident = kept.resident, len(kept.resident), []
-        layers += [blank() for _ in range(loaded, count)]
-        reads: Reads = [partial(fill_layer, layers[n], sources, n) for n in range(loaded, count)]
+        layers, kept.resident = kept.resident[:count], []
+        reads: Reads = []
+        for n in range(len(layers), count):
+            layers.append(layer := blank())
+            if pieces := kept.pinned.get(False, {}).get(n):
+                reads.append(partial(copy_pinned, pieces, layer.storage))
+            else:
+                reads.append(partial(fill_layer, layer, sources, n))
         return layers, layers[0] if layers else blank(), reads
     kept.resident = []
     example = blank()
@@ -146,7 +161,7 @@ def _layers(
     needs_card = plan.quantizes or any(sources[name] is not tensors[name] for name in tensors)
     if not (plan.pinned and kept.may_pin):
         return moving, example, reads
-    if kept.pins_later and (plan.packed or not needs_card):
+    if kept.pins_later and spec.head is None and (plan.packed or not needs_card):
         # A form of its own, since the engine's holds memory on the card.
         blank_on_host = partial(blank_layer, config, plan.precision, torch.device("meta"))
         on_host = (

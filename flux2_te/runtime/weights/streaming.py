@@ -45,6 +45,11 @@ def _pinned_copy(piece: Tensor) -> Tensor:
     return piece.to("cpu", non_blocking=True, copy=True)
 
 
+def copy_pinned(pieces: list[Tensor], block: Tensor) -> None:
+    for place, piece in zip(_split(block), pieces, strict=True):
+        place.copy_(piece, non_blocking=True)
+
+
 def pin_from_files(form: Form, layers: list[int], pinned: Pinned, device: torch.device) -> None:
     """Pins layers without using the card's memory. Their form must need no kernel to fill.
 
@@ -107,8 +112,7 @@ class StreamedLayers:
     def _copy(self, buffer: Tensor, index: int, free: torch.cuda.Event) -> torch.cuda.Event:
         self._stream.wait_event(free)
         with torch.cuda.stream(self._stream):
-            for piece, copy in zip(self._pieces(buffer, index), self._pinned[index], strict=True):
-                piece.copy_(copy, non_blocking=True)
+            copy_pinned(self._pinned[index], buffer[: self._form.size(index)])
         return self._stream.record_event()
 
     def _read(self, buffer: Tensor, index: int, free: torch.cuda.Event) -> torch.cuda.Event:

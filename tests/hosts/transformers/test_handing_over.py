@@ -64,7 +64,12 @@ def with_a_cache(model):
 USES = {
     "logits": lambda model: model(**batch()).logits,
     "labels": lambda model: model(**batch(), labels=batch()["input_ids"]).loss[None],
-    "generate": lambda model: model.generate(batch()["input_ids"], max_new_tokens=3).float(),
+    "beams": lambda model: model.generate(
+        batch()["input_ids"], max_new_tokens=3, num_beams=2
+    ).float(),
+    "right padding": lambda model: model.generate(
+        batch()["input_ids"], attention_mask=batch()["attention_mask"], max_new_tokens=3
+    ).float(),
     "embeddings": lambda model: model.get_input_embeddings()(batch()["input_ids"]),
     "state_dict": lambda model: model.state_dict()["model.layers.1.mlp.up_proj.weight"],
     "deepcopy": lambda model: state(copy.deepcopy(model)),

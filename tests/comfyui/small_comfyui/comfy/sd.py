@@ -25,6 +25,15 @@ class Encoder(nn.Module):
     def embed(self, ids):
         return self.transformer.embed_tokens(ids)
 
+    def generate(self, embeds, do_sample, max_length, temperature=1, seed=0, stop_tokens=None):
+        """It always takes the likeliest token."""
+        table, new = self.transformer.embed_tokens.weight, []
+        while len(new) < max_length and not set(new) & set(stop_tokens):
+            state = self.transformer(None, torch.ones(embeds.shape[:2]), embeds=embeds)[0][0, -1]
+            new.append(int((table.float() @ state).argmax()))
+            embeds = torch.cat([embeds, self.embed(torch.tensor([new[-1:]]))], 1)
+        return new
+
     def encode_token_weights(self, tokens, layer):
         line = [token for token, _ in tokens["qwen"][0]]
         ids = torch.tensor([[token if isinstance(token, int) else 5 for token in line]])
@@ -73,9 +82,12 @@ class CLIP:
         self.load_model(tokens)
         return self.cond_stage_model.qwen.encode_token_weights(tokens, self.layer)
 
-    def generate(self, tokens):
+    def generate(self, tokens, do_sample=False, max_length=6, **named):
         self.load_model(tokens)
-        return [1, 2]
+        ids = [token if isinstance(token, int) else 5 for token, _ in tokens["qwen"][0]]
+        model = self.cond_stage_model.qwen
+        embeds = model.embed(torch.tensor([ids]))
+        return model.generate(embeds, do_sample, max_length, **{"stop_tokens": [PAD]} | named)
 
 
 def load_text_encoder_state_dicts(files, embedding_directory, clip_type, model_options):

@@ -1,0 +1,85 @@
+"""transformers' `generate` on our decoder, for the arguments that image pipelines pass."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from flux2_te.config.sampling import Sampling
+from flux2_te.hosts.trunk.pieces import Unsupported
+
+_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}  # transformers' defaults
+_UNDERSTOOD = {
+    *_SAMPLING,
+    *("inputs", "input_ids", "attention_mask", "do_sample", "repetition_penalty"),
+    *("max_new_tokens", "max_length", "bos_token_id", "eos_token_id", "pad_token_id"),
+    *("use_cache", "cache_implementation", "transformers_version", "_from_model_config"),
+}
+_OFF_AT_ONE = ("num_beams", "num_return_sequences", "typical_p", "length_penalty")
+
+
+def sampling_from(settings: Mapping[str, Any], max_new_tokens: int) -> Sampling:
+    """Reads transformers' generation settings. Like it, this draws on torch's global generator."""
+    chosen = {name: settings.get(name, default) for name, default in _SAMPLING.items()}
+    chosen = {name: value for name, value in chosen.items() if value is not None}
+    if settings.get("do_sample"):
+        chosen = {"temperature": 1.0, **chosen, "seed": int(torch.randint(2**62, (), device="cpu"))}
+    else:
+        chosen = {}
+    stops = settings.get("eos_token_id")
+    return Sampling(
+        max_new_tokens,
+        repetition_penalty=settings.get("repetition_penalty") or 1.0,
+        stops=() if stops is None else tuple(torch.as_tensor(stops).flatten().tolist()),
+        **chosen,
+    )
+
+
+class Generation(NamedTuple):
+    """A call of `generate`."""
+
+    ids: Tensor
+    prompts: list[list[int]]  # without their padding
+    sampling: Sampling
+    pad_id: int
+
+    def result(self, written: list[list[int]]) -> Tensor:
+        """Returns the given ids, then the new ones, and then padding."""
+        longest = max(map(len, written))
+        padded = [new + [self.pad_id] * (longest - len(new)) for new in written]
+        return torch.cat([self.ids, self.ids.new_tensor(padded)], 1)
+
+
+def _is_on(name: str, value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return bool(value.any()) or not name.endswith("token_type_ids")
+    return value != 1 if name in _OFF_AT_ONE and value is not None else bool(value)
+
+
+def read_generation(config: Any, values: tuple[Any, ...], named: Mapping[str, Any]) -> Generation:
+    """Reads a call, on top of the model's generation config, or raises `Unsupported`."""
+    settings = {name: value for name, value in config.to_diff_dict().items() if value is not None}
+    settings |= named
+    for name in (n for n, value in settings.items() if n not in _UNDERSTOOD and _is_on(n, value)):
+        raise Unsupported(f"generate is given {name}")
+    ids = values[0] if values else settings.get("input_ids", settings.get("inputs"))
+    if values[1:] or not isinstance(ids, Tensor) or ids.ndim != 2 or not ids.numel():
+        raise Unsupported("generate is not given plain token ids")
+    count = settings.get("max_new_tokens")
+    if count is None and "max_length" not in settings:
+        raise Unsupported("generate is given no limit of tokens")
+    sampling = sampling_from(
+        settings, settings["max_length"] - ids.shape[1] if count is None else count
+    )
+    pad_id, mask = settings.get("pad_token_id"), settings.get("attention_mask")
+    pad_id = next(iter(sampling.stops), 0) if pad_id is None else pad_id
+    if mask is None and pad_id not in sampling.stops and (ids == pad_id).any():
+        raise Unsupported("generate is given padding, and no mask")
+    keys = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.to(ids.device).bool()
+    if not keys[:, -1].all() or (keys[:, :-1] > keys[:, 1:]).any():
+        raise Unsupported("generate is given prompts that are not padded on the left")
+    if sampling.repetition_penalty != 1 and not keys.all():
+        raise Unsupported("generate would penalise the padding's token too")
+    prompts = [line[own].tolist() for line, own in zip(ids, keys, strict=True)]
+    return Generation(ids, prompts, sampling, pad_id)

@@ -1,0 +1,57 @@
+"""`generate` on the stand-in, against transformers' own."""
+
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from flux2_te import TextEncoder
+from tests import references as ref
+from tests.hosts.transformers.conftest import assert_rows_agree, batch
+
+
+def left_padded():
+    return {name: batch()[name].flip(1) for name in ("input_ids", "attention_mask")}
+
+
+@pytest.mark.parametrize(
+    "named",
+    [
+        {"max_new_tokens": 9, "use_cache": True},
+        {"max_length": 17},
+        {"max_new_tokens": 9, "do_sample": True, "temperature": 0.15, "top_k": 1},
+    ],
+)
+def test_it_writes_transformers_tokens_and_stays_a_stand_in(pair, named):
+    stop = pair[1].generate(**left_padded(), max_new_tokens=3)[0, -1].item()
+    named = named | {"eos_token_id": [stop], "pad_token_id": 1, **left_padded()}
+    ours, theirs = (model.generate(**named) for model in pair)
+    assert torch.equal(ours, theirs) and ours[0, -1] in (1, stop)
+    with torch.no_grad():
+        assert_rows_agree(*(model(**batch()).hidden_states[2] for model in pair))
+    assert isinstance(pair[0], TextEncoder)
+
+
+def test_it_follows_the_saved_generation_config_and_torchs_seed(small, tmp_path):
+    folder = shutil.copytree(small, tmp_path / "model")
+    ref.edit_json(folder / "generation_config.json", repetition_penalty=5.0, max_new_tokens=30)
+    ours = TextEncoder.from_pretrained(folder)
+    theirs = transformers.Qwen3ForCausalLM.from_pretrained(folder)
+    ids = batch()["input_ids"][:1]
+    assert torch.equal(ours.generate(ids), theirs.generate(ids))
+    drawn = []
+    for seed in (0, 1, 0):
+        torch.manual_seed(seed)
+        drawn.append(ours.generate(ids, do_sample=True).tolist())
+    assert drawn[0] == drawn[2] != drawn[1] and isinstance(ours, TextEncoder)
+
+
+def test_qwen3_vl_writes_from_text_alone(tmp_path):
+    from tests.recipes.models import random_vl
+
+    (theirs := random_vl(num_hidden_layers=2)).save_pretrained(tmp_path)
+    ours, given = TextEncoder.from_pretrained(tmp_path), left_padded()
+    given |= {"mm_token_type_ids": torch.zeros_like(given["input_ids"]), "max_new_tokens": 5}
+    assert torch.equal(ours.generate(**given), theirs.generate(**given))
+    assert isinstance(ours, TextEncoder)
