@@ -18,14 +18,15 @@ from numpy.typing import NDArray
 
 from flux2_te.cached_property import cached_property
 from flux2_te.checkpoint.base import Checkpoint, ServedCheckpoint
-from flux2_te.checkpoint.containers.folder import FolderCheckpoint
+from flux2_te.checkpoint.containers.folder import FolderCheckpoint, NoConfig
 from flux2_te.checkpoint.containers.gguf_file import GgufFile
+from flux2_te.checkpoint.containers.mflux_folder import MfluxFolder, mflux_index
 from flux2_te.checkpoint.containers.safetensors_file import SafetensorsFile
 from flux2_te.checkpoint.containers.synthetic import BUILT_IN, RandomCheckpoint
 from flux2_te.checkpoint.identity import WeightFiles
 from flux2_te.checkpoint.quant.base import packed_sizes, sixteen_bit_type
 from flux2_te.checkpoint.quant.comfy_int8 import all_run_as_stored
-from flux2_te.checkpoint.sources import open_source, read_json_object
+from flux2_te.checkpoint.sources import Folder, Source, open_source, read_json_object
 from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.whole_model import WholeModel
@@ -149,6 +150,15 @@ class Spec:
         return digest.hexdigest()
 
 
+def _open_folder(source: Source) -> Checkpoint:
+    try:
+        return FolderCheckpoint(source)
+    except NoConfig:
+        if index := mflux_index(source):
+            return MfluxFolder(source, index)
+        raise
+
+
 def open_checkpoint(model: str) -> Checkpoint:
     if is_url(model):
         raise Flux2TEError("this needs the weights themselves, not a service: pass their path")
@@ -156,7 +166,9 @@ def open_checkpoint(model: str) -> Checkpoint:
         return RandomCheckpoint(model, BUILT_IN[model])
     path = user_path(model).absolute()  # not resolved: the hub's cache links names to blobs
     if model in PRESETS or not path.is_file():
-        return FolderCheckpoint(open_source(model))
+        return _open_folder(open_source(model))
+    if path.stem.isdecimal() and mflux_index(Folder(path.parent)):  # one of its shards
+        return _open_folder(Folder(path.parent))
     if path.suffix.lower() in (".bin", ".pt", ".pth", ".ckpt", ".pkl"):
         raise Flux2TEError(f"{path} is a pickle, which is never loaded; use .safetensors or .gguf")
     return GgufFile(path) if path.suffix.lower() == ".gguf" else SafetensorsFile(path)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Collection, Mapping
 from copy import copy
+from typing import Any
 
 from flux2_te.checkpoint.quant.comfy import marker_of
 from flux2_te.checkpoint.quant.known import FORMATS, READ
@@ -16,11 +17,13 @@ _REFUSED = {  # the first that a file has names it
     ".qweight": "AWQ or GPTQ",
     ".SCB": "bitsandbytes in 8 bits",
     ".weight_packed": "compressed-tensors",
-    ".weight._data": "optimum-quanto",
-    ".pre_quant_scale": "NVFP4 with pre_quant_scale",
+    ".weight._data._data": "optimum-quanto in 2 or 4 bits",
 }
 # What the formats that we read keep beside a weight. With these alone, that is simply missing.
-_BESIDE = ("comfy_quant", "_scale", "_scale_2", "_scale_inv", "scale_weight", "scale_input")
+_BESIDE = (
+    *("comfy_quant", "_scale", "_scale_2", "_scale_inv", "scale_weight", "scale_input"),
+    *("_s_rel", "_s_channel", "_codebook", "_correction", ".scales", ".biases"),
+)
 
 
 class TensorSet:
@@ -32,7 +35,9 @@ class TensorSet:
         names: Collection[str],
         open: Callable[[str], FileTensor],  # fetches and opens a shard only when it is asked for
         metadata: Mapping[str, str],
+        quantization: Mapping[str, Any] | None = None,
     ) -> None:
+        self.quantization = quantization or {}
         self._origin, self.names, self._open, self._used = origin, names, open, set[str]()
         self.prefix = ""
         for ending, method in _REFUSED.items():
@@ -88,7 +93,7 @@ class TensorSet:
 
     def weights(self, shapes: Mapping[str, Shape]) -> dict[str, Stored]:
         for name in shapes:  # before any shard is fetched
-            if not self.has(name):
+            if not (self.has(name) or self.has(f"{name}._data")):
                 self.get(name)
         weights = {name: self._weight(name, shape) for name, shape in shapes.items()}
         refuse_unread(self.names, self.prefix, self._used, self._origin)
@@ -96,7 +101,8 @@ class TensorSet:
 
     def head(self, config: Config) -> Stored | None:
         """The output head, which has a prefix of its own."""
-        if (name := next((n for n in self.names if f".{n}".endswith(f".{HEAD}")), None)) is None:
+        names = (name.removesuffix("._data") for name in self.names)
+        if (name := next((n for n in names if f".{n}".endswith(f".{HEAD}")), None)) is None:
             return None
         outer = copy(self)
         outer.prefix = name.removesuffix(HEAD)

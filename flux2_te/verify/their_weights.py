@@ -13,13 +13,21 @@ from flux2_te.checkpoint.adapter import Merged
 from flux2_te.checkpoint.config_json import has_nested_rope
 from flux2_te.checkpoint.containers.folder import FolderCheckpoint
 from flux2_te.checkpoint.containers.gguf_file import COPIED, GgufFile
+from flux2_te.checkpoint.containers.mflux_folder import MfluxFolder
 from flux2_te.checkpoint.containers.safetensors_file import SafetensorsFile, with_siblings
 from flux2_te.checkpoint.hub import ADAPTER_CONFIG
+from flux2_te.checkpoint.quant.sdnq import Sdnq
 from flux2_te.checkpoint.sources import read_json_object
 from flux2_te.checkpoint.tensors import FileTensor
 from flux2_te.errors import Flux2TEError, need_extra
 from flux2_te.spec import Spec
-from flux2_te.verify.their_decoders import EMBEDDING, Read, prefix_of, safetensors_reader
+from flux2_te.verify.their_decoders import (
+    EMBEDDING,
+    Read,
+    prefix_of,
+    safetensors_reader,
+    sdnq_reader,
+)
 
 
 class NoReference(Flux2TEError):
@@ -169,7 +177,8 @@ def their_trunk(spec: Spec, stack: ExitStack) -> tuple[Any, Read, str, dict[str,
 
     checkpoint, depth, fields = spec.checkpoint, max(spec.taps) or 1, dict[str, Any]()
     bases = [s.base if isinstance(s, Merged) else s for s in spec.tensors.values()]
-    if isinstance(checkpoint, FolderCheckpoint) and all(isinstance(s, FileTensor) for s in bases):
+    is_plain = all(isinstance(stored, FileTensor) for stored in bases)
+    if is_plain and type(checkpoint) is FolderCheckpoint:
         return *_from_pretrained(spec, checkpoint.folder), "transformers", fields
     if any(isinstance(stored, Merged) for stored in spec.tensors.values()):
         raise NoReference("transformers applies an adapter only to a folder of plain weights")
@@ -178,7 +187,14 @@ def their_trunk(spec: Spec, stack: ExitStack) -> tuple[Any, Read, str, dict[str,
     elif isinstance(checkpoint, FolderCheckpoint | SafetensorsFile):
         paths = sorted({path for stored in bases for path in stored.files()})
         read, reader = safetensors_reader(paths, stack), "safetensors and the format's own library"
-        if checkpoint.folder:
+        if checkpoint.folder and any(isinstance(stored, Sdnq) for stored in bases):
+            read = sdnq_reader(checkpoint.folder)
+        if isinstance(checkpoint, MfluxFolder):
+            angles = safetensors_reader(sorted(checkpoint.folder.glob("*.safetensors")), stack)
+            config = _config_from_shapes(
+                read, depth, bool(angles("rotary_emb.inv_freq")[-1] < 1e-6)
+            )
+        elif checkpoint.folder:
             config = _their_config(checkpoint.folder, depth).get_text_config()
             vars(config).pop("quantization_config", None)
         else:

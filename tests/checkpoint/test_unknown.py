@@ -24,7 +24,7 @@ def file(tmp_path):
 @pytest.mark.parametrize(
     ("part", "message"),
     [
-        ("weight._data", "is optimum-quanto"),
+        ("weight._data._data", "is optimum-quanto in 2 or 4 bits"),
         ("codes", "stored as .*codes, in a quantisation, which is not implemented"),
         ("weight_scale", "is missing"),
     ],

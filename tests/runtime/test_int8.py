@@ -46,6 +46,10 @@ def embeds(model, prompts=PROMPTS, **flags):
     return Encoder.load(model, **FLAGS | flags).encode(prompts).prompt_embeds.cpu()
 
 
+def assert_under_half(ours, fp8, truth):
+    assert 1e-3 < row_errors(ours, truth).mean() <= 0.5 * row_errors(fp8, truth).mean()
+
+
 @pytest.mark.parametrize("width", [512, 192, 48, 20, 7])
 def test_both_rotations_are_one(width):
     x = torch.randn(3, width, generator=torch.Generator().manual_seed(0))
@@ -79,8 +83,11 @@ def test_files_of_other_makers_run_too(file, tmp_path, change):
         marker = bytearray(b'{"format": "int8_tensorwise"}')
         tensors[f"{name}.comfy_quant"] = torch.frombuffer(marker, dtype=torch.uint8)
     save_file(tensors, path := tmp_path / "other.safetensors")
-    ours, truth = (embeds(path, tokenizer=file.parent, precision=p) for p in ("int8", "fp32"))
-    assert 1e-3 < row_errors(ours, truth).max() < 0.04
+    ours = embeds(path, tokenizer=file.parent)
+    fp8, truth = (
+        embeds(path, tokenizer=file.parent, precision=p, device="cpu") for p in ("fp8", "fp32")
+    )
+    assert_under_half(ours, fp8, truth)
 
 
 def test_a_prompts_bits_depend_on_no_other_prompt(source):
@@ -95,9 +102,10 @@ def test_on_a_card_streamed_layers_give_the_same_bits(source, file, backend, mon
     from flux2_te.spec import resolve
 
     monkeypatch.setattr(Int8, "_decode", None)
+    fp8, truth = (embeds(source, precision=p, device="cpu") for p in ("fp8", "fp32"))
     for model in (source, file):
         resident = embeds(model, backend=backend)
-        assert row_errors(resident, embeds(model, device="cpu")).max() < 0.04
+        assert_under_half(resident, fp8, truth)
         options = Options(str(model), backend=backend, max_memory=LEAST_MEMORY, **FLAGS)
         for count in (None, 2):  # from pinned memory, and from the file
             engine = start(resolve(options), count)
@@ -170,8 +178,7 @@ def test_the_stand_in_balances_once(source, monkeypatch):
     counts, balances = [], placement.balances
     monkeypatch.setattr(placement, "balances", lambda *a: counts.append(a[3]) or balances(*a))
     ours = TextEncoder.from_pretrained(source, precision="int8", gpu_memory="none")
-    theirs, ids = ref.load_model(source), torch.arange(40).view(2, 20)
-    for each in (ids, ids + 1):
-        a, b = (m(each, output_hidden_states=True).hidden_states[2] for m in (ours, theirs))
-        assert 1e-3 < row_errors(a, b).max() < 0.06
+    models = ours, ref.emulate_qwen_fp8(ref.load_model(source)), ref.load_model(source)
+    for ids in torch.arange(80).view(2, 2, 20):
+        assert_under_half(*(m(ids, output_hidden_states=True).hidden_states[2] for m in models))
     assert counts == [2]

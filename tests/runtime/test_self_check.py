@@ -106,7 +106,8 @@ def test_right_kernels_pass_at_the_real_widths(monkeypatch, precision, is_hopper
         pytest.skip("needs sm_89")
     if not is_hopper:
         monkeypatch.setattr("flux2_te.kernels.warmup.card_of", lambda _: Card(89, 99 * 1024, 128))
-    checkpoint = RandomCheckpoint("4b", replace(SHAPES["klein-4b"], depth=2, vocabulary=272))
+    config = replace(SHAPES["klein-4b"], mlp_width=9728 - 256, depth=2, vocabulary=272)
+    checkpoint = RandomCheckpoint("4b", config)  # with klein's MLP, it would count as pruned
     options = Options(recipe="z-image", layers=(1,), precision=precision, backend="triton")
     assert start(resolve(options, checkpoint)).plan.backend == "triton"
     if precision != "fp8":

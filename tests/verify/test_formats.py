@@ -7,8 +7,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from flux2_te.checkpoint.containers.gguf_file import GgufTensor
 from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
-from flux2_te.checkpoint.quant.base import Decoded
+from flux2_te.checkpoint.quant import known
 from flux2_te.checkpoint.tensors import FileTensor
 from flux2_te.config.recipes import KLEIN, RECIPES, Recipe
 from flux2_te.model.rotary import Rotary
@@ -17,6 +18,7 @@ from flux2_te.tokenizer.files import from_tekken
 from flux2_te.tokenizer.tokens import PromptTokenizer
 from tests import mistral
 from tests import references as ref
+from tests.checkpoint import makers
 from tests.checkpoint.test_bnb import save_in_four_bits
 from tests.checkpoint.test_gguf_file import write as write_gguf
 from tests.checkpoint.test_gguf_file import write_cow
@@ -72,6 +74,11 @@ FORMATS = {
     "mxfp8": lambda folder: comfy_file(folder, "mxfp8"),
     "int8": lambda folder: comfy_file(folder, "int8 convrot", "header"),
     "nf4": lambda folder: save_in_four_bits(folder, "nf4", True, **SIZES),
+    "w4a8": lambda folder: makers.grouped(folder, {"bits": 4}).path,
+    "smoothed nvfp4": lambda folder: makers.smoothed_nvfp4(folder).path,
+    "quanto": lambda folder: makers.quanto(folder, "qint8").path,
+    "sdnq": lambda folder: makers.sdnq(folder, {"weights_dtype": "uint4", "use_svd": True}).path,
+    "mflux": lambda folder: makers.mflux(folder, 4).path,
     "block fp8": block_fp8,
     "gguf": lambda folder: write_gguf(folder / "m.gguf", qwen_model(), "qwen3", byte_tokenizer()),
     "tekken single": dev_file,
@@ -89,7 +96,7 @@ def after(patch, owner, name, change):
 
 def wrong_loader(patch):
     after(patch, FileTensor, "read", lambda w: w * 1.1 if w.element_size() > 1 else w)
-    for kind in Decoded.__subclasses__():
+    for kind in (GgufTensor, *known.FORMATS):
         after(patch, kind, "_decode", lambda values: values * 1.1)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from flux2_te.checkpoint.adapter import ADAPTER_WEIGHTS, with_adapter
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.clues import clue_around, clue_in_pipeline, pipeline_index, pipeline_root
-from flux2_te.checkpoint.config_json import describes_trunk, parse_config
+from flux2_te.checkpoint.config_json import describes_trunk, parse_config, text_section
 from flux2_te.checkpoint.containers.safetensors_header import read_shard, read_shard_and_metadata
 from flux2_te.checkpoint.hub import ADAPTER_CONFIG
 from flux2_te.checkpoint.sources import WEIGHT_LISTS, Folder, Source, read_json_object
@@ -20,6 +20,10 @@ from flux2_te.errors import Flux2TEError
 from flux2_te.tokenizer.files import TOKENIZER_FILES, read_tokenizer
 
 _NESTED_CONFIG = "text_encoder/config.json"
+
+
+class NoConfig(Flux2TEError):
+    """The folder has no config.json of any kind."""
 
 
 def _find_config(source: Source) -> Path:
@@ -37,8 +41,15 @@ def _find_config(source: Source) -> Path:
             f"{source.name} is an adapter alone; put its files in the model's folder"
         )
     if path is None:
-        raise Flux2TEError(f"{source.name} has neither {_NESTED_CONFIG} nor config.json")
+        raise NoConfig(f"{source.name} has neither {_NESTED_CONFIG} nor config.json")
     return path
+
+
+def quantization_beside(path: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """Returns a config's quantization_config, which SDNQ may keep in a file of its own."""
+    own = path.with_name("quantization_config.json")
+    found = text_section(config).get("quantization_config")
+    return found or (read_json_object(own) if own.is_file() else {})
 
 
 class FolderCheckpoint(Checkpoint):
@@ -48,7 +59,8 @@ class FolderCheckpoint(Checkpoint):
         nested = path.parent.name == "text_encoder" and str(path.parent) != source.name
         self._folder = "text_encoder/" if nested else ""
         self.folder = path.parent
-        self.config = parse_config(read_json_object(path), str(path))
+        self.config = parse_config(raw := read_json_object(path), str(path))
+        self._quantization = quantization_beside(path, raw)
 
     def clue(self) -> Clue | None:
         if isinstance(self.source, Folder):
@@ -89,7 +101,7 @@ class FolderCheckpoint(Checkpoint):
         listing, files, open_tensor = list_tensors(self.source, self._folder)
         single = listing.suffix == ".safetensors"
         metadata = read_shard_and_metadata(listing)[1] if single else {}
-        return TensorSet(str(listing), files, open_tensor, metadata)
+        return TensorSet(str(listing), files, open_tensor, metadata, self._quantization)
 
     def head(self) -> Stored | None:
         refuse_adapted_head(self.source, self._folder)

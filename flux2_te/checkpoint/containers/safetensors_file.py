@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from flux2_te.checkpoint.config_json import parse_config, text_section
-from flux2_te.checkpoint.containers.folder import adapted, refuse_adapted_head
+from flux2_te.checkpoint.containers.folder import adapted, quantization_beside, refuse_adapted_head
 from flux2_te.checkpoint.containers.lone_file import LoneFile, with_siblings
 from flux2_te.checkpoint.containers.safetensors_header import read_shard_and_metadata
 from flux2_te.checkpoint.inferred import infer_config
@@ -48,7 +48,13 @@ class SafetensorsFile(LoneFile):
         raw = read_json_object(path)
         sizes = [text_section(raw).get(key) for key in ("vocab_size", "hidden_size")]
         ours = [self._set.length(EMBEDDING), self._set.length("layers.0.input_layernorm.weight")]
-        return parse_config(raw, str(path)) if sizes == ours else None
+        if sizes != ours:
+            return None
+        config, self._set.quantization = (
+            parse_config(raw, str(path)),
+            quantization_beside(path, raw),
+        )
+        return config
 
     def clue(self) -> Clue | None:
         if name := self._image_model:

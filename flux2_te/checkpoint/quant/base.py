@@ -88,6 +88,7 @@ class Tensors(Protocol):
     prefix: str
     names: Collection[str]  # with the prefix
     marked_in_header: Mapping[str, object]
+    quantization: Mapping[str, Any]  # the quantization_config beside the weights, if any
 
     def has(self, name: str) -> bool: ...
     def get(self, name: str) -> FileTensor: ...
@@ -142,6 +143,7 @@ def sixteen_bit_type(tensors: Mapping[str, Stored]) -> str | None:
 
 
 def fp8_rows(codes: Tensor, rows: Tensor, device: torch.device) -> Tensor:
+    """Returns some rows in fp32. They are taken as bytes, since FP8 cannot be indexed."""
     import torch
 
     return codes.view(torch.uint8)[rows].to(device).view(codes.dtype).float()

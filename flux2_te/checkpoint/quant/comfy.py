@@ -13,6 +13,14 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+GROUPED = {"asym_w4a8_int8": 4, "w6a8_int8": 6}  # and their bits
+
+
+def is_rotation(group: object, width: int) -> bool:
+    """Whether that many of a matrix's columns can be rotated together."""
+    return type(group) is int and group in [4**n for n in range(8)] and width % group == 0
+
+
 class Marker(NamedTuple):
     format: str  # empty for a layer that has no marker
     settings: dict[str, Any]
@@ -32,7 +40,7 @@ def marker_of(tensors: Tensors, name: str) -> Marker:
         settings = (marker["params"] if isinstance(marker.get("params"), dict) else {}) | marker
         kind = str(marker.get("format"))
         rotated = any("convrot" in key and value for key, value in settings.items())
-        is_other = rotated and kind != "int8_tensorwise"
+        is_other = rotated and kind not in ("int8_tensorwise", *GROUPED)
         return Marker(f"{kind} with convrot" if is_other else kind, settings)
     if tensors.has(f"{layer}.scale_weight") and any(
         n.endswith("scaled_fp8") for n in tensors.names

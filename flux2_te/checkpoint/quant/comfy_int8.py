@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeGuard
 
 from flux2_te.checkpoint.quant.base import Format, Tensors
-from flux2_te.checkpoint.quant.comfy import marker_of
+from flux2_te.checkpoint.quant.comfy import is_rotation, marker_of
 from flux2_te.checkpoint.tensor_names import Shape, layer_of
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.config.shapes import rotation_group
@@ -28,7 +28,7 @@ class Int8(Format):
         if kind != "int8_tensorwise":
             return None
         group = settings.get("convrot_groupsize", 256) if settings.get("convrot") else 1
-        if type(group) is not int or group not in [4**n for n in range(8)] or shape[1] % group:
+        if not is_rotation(group, shape[1]):
             raise tensors.refusal(
                 name, f"int8 with convrot in groups of {group!r} for {shape[1]} columns"
             )

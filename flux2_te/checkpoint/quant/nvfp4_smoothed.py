@@ -1,0 +1,29 @@
+"""NVFP4 with `pre_quant_scale`, which multiplies a matrix's input, and so its columns."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from flux2_te.checkpoint.quant.base import Format, Tensors
+from flux2_te.checkpoint.quant.nvfp4 import Nvfp4
+from flux2_te.checkpoint.tensor_names import Shape
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+
+class SmoothedNvfp4(Nvfp4):
+    title, has_kernel = "NVFP4 with pre_quant_scale", False
+
+    @classmethod
+    def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:
+        factors = name.removesuffix("weight") + "pre_quant_scale"
+        if not tensors.has(factors):
+            return None
+        if (plain := Nvfp4.detect(tensors, name, shape)) is None:
+            raise tensors.refusal(name, "given a pre_quant_scale outside NVFP4")
+        return cls("nvfp4 smoothed", shape, (*plain.parts, tensors.checked(factors, shape[1:])))
+
+    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
+        return super()._decode(parts[:-1], rows, device) * parts[-1].to(device)
