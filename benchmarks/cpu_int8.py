@@ -4,6 +4,7 @@ The GGUF file has only the layers that we run, and llama.cpp processes 512 token
 """
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -19,6 +20,8 @@ from flux2_te.prompts.read import read_prompts
 folder, int8_file, file, *llama = sys.argv[1:]
 prompts = unseen([prompt.text for prompt in read_prompts(file)])
 models = {"fp32": folder, "bf16": folder, "int8": int8_file}
+if "ONEDNN_MAX_CPU_ISA" in os.environ:  # bf16 is quick only on AMX
+    del models["bf16"]
 works = {}
 for precision, model in models.items():
     encoder = Encoder.load(model, tokenizer=folder, device="cpu", precision=precision)

@@ -25,7 +25,7 @@ for name in "$@"; do
   case $name in
     klein) bench --tokenizer "$tokenizer" --peers --precision bf16,fp8 --batch-size 16 ;;
     z-image | flux3 | krea-2 | qwen-image-2.1)
-      bench --tokenizer "$tokenizer" --peers --recipe "$name" --batch-size 16 ;;
+      bench --tokenizer "$tokenizer" --peers --precision bf16 --recipe "$name" --batch-size 16 ;;
     start | cpu) need_model && save $model ;;
     memory) save "$tokenizer" ;;
     streaming) save "$tokenizer" "$prompts" klein-4b=2GiB klein-9b=3GiB ;;
@@ -33,16 +33,18 @@ for name in "$@"; do
     packed)
       files=(build/fp8.safetensors build/nvfp4.safetensors build/Q4_K.gguf)
       for file in "${files[@]}"; do
-        script quantized_model klein-4b "$(basename "${file%.*}")" "$tokenizer" "$file"
+        [ -e "$file" ] || script quantized_model klein-4b "$(basename "${file%.*}")" "$tokenizer" "$file"
       done
       need_int8 && save 768MiB "$tokenizer" "$prompts" "${files[@]}" $int8
       ;;
     int8) save "$tokenizer" "$prompts" ;; # it needs torchao
-    cpu_int8 | cpu_vnni) # LLAMA_BENCH names llama.cpp's program. The second keeps torch off AMX.
+    cpu_int8) # LLAMA_BENCH names llama.cpp's program.
       [ -e build/Q8_0.gguf ] || script quantized_model klein-4b Q8_0 "$tokenizer" build/Q8_0.gguf
-      isa=ALL && [ "$name" = cpu_vnni ] && isa=AVX512_CORE_VNNI
+      need_int8 && save $model $int8 "$prompts" "$LLAMA_BENCH" build/Q8_0.gguf
+      ;;
+    cpu_vnni) # the same CPU, kept from AMX
       need_int8
-      ONEDNN_MAX_CPU_ISA=$isa script cpu_int8 $model $int8 "$prompts" "$LLAMA_BENCH" build/Q8_0.gguf >"$out/$name.json"
+      ONEDNN_MAX_CPU_ISA=AVX512_CORE_VNNI script cpu_int8 $model $int8 "$prompts" >"$out/$name.json"
       ;;
     comfyui) # COMFYUI names its folder. ComfyUI itself chooses this allocator.
       for shape in klein-4b klein-9b; do
@@ -53,7 +55,8 @@ for name in "$@"; do
       PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync save "$COMFYUI" "$prompts" build klein-{4b,9b}
       ;;
     krea) # KREA_WORKFLOW names ComfyUI's image_krea2_turbo_t2i.json.
-      script quantized_model qwen3-vl-4b fp8 "$tokenizer" build/qwen3vl_4b_fp8_scaled.safetensors
+      file=build/qwen3vl_4b_fp8_scaled.safetensors
+      [ -e $file ] || script quantized_model qwen3-vl-4b fp8 "$tokenizer" $file
       image=build/klein-4b-image.safetensors
       [ -e $image ] || script random_image_model klein-4b $image
       PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync save "$COMFYUI" "$KREA_WORKFLOW" build

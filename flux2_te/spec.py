@@ -72,6 +72,8 @@ class Spec:
 
     def for_decoding(self, whole: WholeModel, tokens: int) -> "Spec":
         """The whole model, with room for that many tokens of each prompt and its new text."""
+        if self.options.precision == "fp8":
+            raise Flux2TEError("--precision fp8 only encodes. To write text in 8 bits, use int8")
         recipe = replace(self.recipe, taps=(self.config.depth,), layout=padded_right)
         options = replace(self.options, max_length=tokens, dtype=None)
         return Spec(options, self.checkpoint, recipe, self.tokenize, whole.tensors, head=whole.head)

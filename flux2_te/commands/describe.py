@@ -13,8 +13,8 @@ from flux2_te.commands.describe_store import cut_in
 from flux2_te.config.options import Options, parse_layers
 from flux2_te.errors import Flux2TEError, naming_read_errors
 from flux2_te.outputs.stored import StoredEmbeddings
+from flux2_te.planning.advice import int8_advice, ways_to_be_faster
 from flux2_te.planning.memory import layer_bytes
-from flux2_te.planning.plan import int8_advice, ways_to_be_faster
 from flux2_te.spec import needed_tensors, open_checkpoint, plan_for, settle_recipe
 
 

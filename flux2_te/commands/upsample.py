@@ -3,10 +3,9 @@
 import json
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import typer
 
@@ -27,7 +26,7 @@ from flux2_te.spec import resolve
 
 
 @contextmanager
-def _typing() -> Iterator[Any]:
+def _typing() -> Iterator[Callable[[str], None]]:
     """Yields a call that shows what a growing text has gained, and ends the line afterwards."""
     shown = 0
 
@@ -117,9 +116,14 @@ def upsample(
         from flux2_te.runtime.decoder import Decoder
 
         decoder, is_typed = Decoder(engine), not (file or path) and sys.stdout.isatty()
-        with _typing() if is_typed else progress(len(prompts)) as shown:
-            watchers = (shown, None) if is_typed else (None, lambda: shown(1))
-            written = request.write(decoder, *watchers)
+        if is_typed:
+            with _typing() as show:
+                written = request.write(decoder, so_far=show)
+                if not request.text_of(written[0]).strip():
+                    show(prompts[0].text)  # which is kept
+        else:
+            with progress(len(prompts)) as advance:
+                written = request.write(decoder, ended=lambda: advance(1))
         texts = list(map(one_line, request.texts(written)))
         if pending:
             with naming_errors(pending.path):

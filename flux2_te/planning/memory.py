@@ -1,7 +1,7 @@
 """The part of the plan that fits weights and batches into a card's memory. No torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from flux2_te.config.options import DTYPE_BYTES, LEAST_MEMORY, Options
 from flux2_te.config.recipes import MAX_LENGTH
@@ -11,8 +11,10 @@ from flux2_te.errors import NoRoom, size_text
 GPU_BATCH = 16
 STREAMED_BATCH = 48  # about 30 prompts hide a layer's copy on an H100, and fewer on slower cards
 KEPT_VECTORS = 16384  # of the embedding table, on a card that holds every layer
+ROWS_READ_AT_ONCE = 1024  # of one prompt, before text is written
 QUANTIZERS = 3  # threads that may quantise a matrix at once
 _LIBRARY_BYTES = 160 * 2**20  # cuBLAS's workspaces, and the allocator's rounding
+_BUS_RATE = 25e9  # bytes a second, over 16 lanes
 _WEIGHT_BYTES = {"fp8": 1, "int8": 1, "bf16": 2, "fp32": 4}
 
 
@@ -61,21 +63,59 @@ class Needs:
     beside: int = 0  # bytes that are not the layers', and stay on the device too
 
 
+def _loading_bytes(config: Config, precision: str, quantizes: bool) -> int:
+    """Returns what quantising needs for a while."""
+    if not quantizes:
+        return 0
+    matrices = QUANTIZERS * (2 * config.mlp_width * config.hidden + 2**26)
+    # FP8's known rows take one whole layer in bf16.
+    return max(matrices, layer_bytes(config, "bf16") if precision == "fp8" else 0)
+
+
+def _fixed_bytes(config: Config, precision: str, needs: Needs) -> int:
+    vector = config.hidden * max(_WEIGHT_BYTES[precision], 2)
+    return _LIBRARY_BYTES + needs.beside + min(KEPT_VECTORS, config.vocabulary) * vector
+
+
+def _unpacking_bytes(config: Config, needs: Needs) -> int:
+    return QUANTIZERS * config.mlp_width * config.hidden if needs.packed else 0
+
+
 def resident_bytes(config: Config, precision: str, needs: Needs) -> int:
-    """Returns about how much memory keeps every layer on a device, with one prompt."""
+    """Returns the least memory with which `fit` keeps every layer on a card, for one prompt."""
+    loading = _loading_bytes(config, precision, needs.quantizes) + _unpacking_bytes(config, needs)
     layers = needs.layers * layer_bytes(config, precision)
-    return layers + needs.beside + needs.prompt_bytes + 2 * _LIBRARY_BYTES
+    return layers + _fixed_bytes(config, precision, needs) + max(needs.prompt_bytes, loading)
+
+
+def slow_tokens(
+    place: Placement, device: str, precision: str, config: Config, needs: Needs
+) -> str | None:
+    """Says what each new token costs where the layers cannot stay, and what would keep them."""
+    if not (place.streamed_layers or place.packed) or (device, precision) == ("cpu", "int8"):
+        return None
+    sizes = needs.packed if place.packed else [layer_bytes(config, precision)]
+    moved, cost = place.streamed_layers * max(sizes), "must decode every layer anew"
+    if device.startswith("cuda") and moved:
+        cost = f"copies {size_text(moved)} to it, which is {moved / _BUS_RATE:.2g} s over PCIe 4"
+    elif moved:
+        cost = f"reads {size_text(moved)} of them from their files"
+    fitting = f"{size_text(1.01 * resident_bytes(config, precision, needs))} in {precision}"
+    if precision != "int8" and device != "mps":
+        in_int8 = resident_bytes(config, "int8", replace(needs, packed=(), quantizes=True))
+        fitting += f", or with {size_text(1.01 * in_int8)} in int8"
+    return (
+        f"the layers cannot all stay on {device} in {precision}, so each new token {cost}. "
+        f"They would stay with {fitting}"
+    )
 
 
 def fit(options: Options, config: Config, needs: Needs, free: int, pinnable: int) -> Placement:
     """Places the layers in the first way that has room for a batch: plain, packed or streamed."""
     budget, asked = min(free, options.max_memory or free), options.batch_size
     count, each, total = needs.layers, needs.prompt_bytes, needs.prompts
-    layer, matrix = layer_bytes(config, options.precision), config.mlp_width * config.hidden
-    quantizing = QUANTIZERS * (2 * matrix + 2**26) if needs.quantizes else 0
-    if options.precision == "fp8":  # its known rows take one whole layer in bf16
-        quantizing = max(quantizing, 2 * layer)
-    unpacking = QUANTIZERS * matrix if needs.packed else 0
+    layer, unpacking = layer_bytes(config, options.precision), _unpacking_bytes(config, needs)
+    quantizing = _loading_bytes(config, options.precision, needs.quantizes)
     # Each form: its layers' sizes, what it needs beside them, and what loading needs for a while.
     plain = (False, [layer] * count, 0, quantizing + unpacking)
     forms: list[tuple[bool, Sequence[int], int, int]] = [plain]
@@ -90,7 +130,7 @@ def fit(options: Options, config: Config, needs: Needs, free: int, pinnable: int
         return f"{taken}, and {size_text(budget)} may be used"
 
     vector = config.hidden * max(_WEIGHT_BYTES[options.precision], 2)
-    fixed = _LIBRARY_BYTES + needs.beside + min(KEPT_VECTORS, config.vocabulary) * vector
+    fixed = _fixed_bytes(config, options.precision, needs)
     least = options.max_memory == LEAST_MEMORY
     for packed, sizes, beside, loading in [] if least else forms:
         room = budget - fixed - sum(sizes) - beside
@@ -105,7 +145,9 @@ def fit(options: Options, config: Config, needs: Needs, free: int, pinnable: int
     for packed, sizes, beside, loading in reversed(forms):
         room = budget - _LIBRARY_BYTES - needs.beside
         room -= 2 * max(sizes, default=layer) + beside + loading
-        batch_size = useful(asked or min(room // each, STREAMED_BATCH))
+        batch_size = useful(
+            asked or min(room // each, GPU_BATCH if needs.beside else STREAMED_BATCH)
+        )
         room -= batch_size * each
         if room < 0:
             continue

@@ -13,17 +13,18 @@ from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, NoRoom, size_text
 from flux2_te.planning.memory import (
     KEPT_VECTORS,
+    ROWS_READ_AT_ONCE,
     Needs,
     Placement,
     fit,
     layer_bytes,
     prompt_bytes,
     resident_bytes,
+    slow_tokens,
 )
 
 HOST_BATCH = 4  # enough to hide widening a layer, in a few hundred MB
 _FOR_OTHERS = 12 * 2**30  # of main memory: the system, and klein-4b's image model in bf16
-_BUS_RATE = 25e9  # bytes a second, over 16 lanes
 _OLDEST_CARDS = {"fp8": (89, "RTX 40, H100"), "int8": (80, "RTX 30, A100")}
 _AMX = "this CPU has AMX, on which --precision bf16 is over twice as fast as fp32"
 
@@ -95,28 +96,6 @@ def _arithmetic(precision: str, device: str) -> str:
     return "fp32" if precision == "fp32" or (precision, device) == ("int8", "cpu") else "bf16"
 
 
-def _slow_tokens(
-    place: Placement, device: str, precision: str, config: Config, needs: Needs
-) -> str | None:
-    if not (place.streamed_layers or place.packed) or (device, precision) == ("cpu", "int8"):
-        return None
-    sizes = needs.packed if place.packed else [layer_bytes(config, precision)] * needs.layers
-    moved = place.streamed_layers * max(sizes)
-    cost = "must decode every layer anew"
-    if device.startswith("cuda") and moved:
-        cost = f"copies {size_text(moved)} to it, which is {moved / _BUS_RATE:.2g} s over PCIe 4"
-    elif moved:
-        cost = f"reads {size_text(moved)} of them from their files"
-    fitting = {
-        f"{size_text(resident_bytes(config, each, needs))} in {each}": None
-        for each in (precision, *(["int8"] if device != "mps" else []))
-    }
-    return (
-        f"the layers cannot all stay on {device} in {precision}, so each new token {cost}. "
-        f"They would stay with {', or with '.join(fitting)}"
-    )
-
-
 def make_plan(
     options: Options,
     machine: Machine,
@@ -145,13 +124,19 @@ def make_plan(
     dtype = options.dtype or ("fp32" if precision == "fp32" else "bf16")
     rows = recipe.usual_rows(options.length_for(recipe))
     settled = replace(options, precision=precision, dtype=dtype, max_length=rows)
-    if tables and precision == "fp8":
-        raise Flux2TEError("--precision fp8 only encodes. To write text in 8 bits, use int8")
-    value_bytes = DTYPE_BYTES[_arithmetic(precision, device)]
-    beside = tables * config.vocabulary * config.hidden * value_bytes
-    cache = rows * config.depth * 2 * config.kv_width * value_bytes if tables else 0
-    hopper = bool(gpu and gpu.capability == 90 and not machine.old_triton)
-    each = prompt_bytes(settled, config, len(taps), backend if gpu else "torch", hopper) + cache
+    value_bytes, beside = DTYPE_BYTES[_arithmetic(precision, device)], 0
+    hopper, ops = (
+        bool(gpu and gpu.capability == 90 and not machine.old_triton),
+        backend if gpu else "torch",
+    )
+    if tables:  # prompts are read one at a time, and then each needs its KV cache and its sampling
+        reading = prompt_bytes(
+            replace(settled, max_length=ROWS_READ_AT_ONCE), config, 1, ops, False
+        )
+        beside = tables * config.vocabulary * config.hidden * value_bytes + reading
+        each = rows * config.depth * 2 * config.kv_width * value_bytes + 64 * config.vocabulary
+    else:
+        each = prompt_bytes(settled, config, len(taps), ops, hopper)
     needs = Needs(max(taps), (), each, prompts, quantizes, beside)
     if gpu:
         may_pack = backend == "triton" and precision != "int8"
@@ -195,39 +180,12 @@ def make_plan(
         quantizes=quantizes,
         lean_cpu_ops=device == "cpu" and has_quick_matmuls and not tables,
         resident_bytes=resident_bytes(config, precision, needs),
-        slow_tokens=_slow_tokens(place, device, precision, config, needs) if tables else None,
+        slow_tokens=slow_tokens(place, device, precision, config, needs) if tables else None,
         batch_size=place.batch_size,
         fallback=obstacle if options.backend == "auto" else None,
         advice=_AMX if machine.amx and (device, options.precision) == ("cpu", "auto") else None,
         reasons=reasons,
     )
-
-
-def int8_advice(plan: Plan, in_int8: Plan, machine: Machine) -> str | None:
-    """Says what INT8 would gain over `plan`, where that is much."""
-    gain = None
-    if plan.device == "cpu":
-        gain = "be about three times as fast as fp32" if plan.precision == "fp32" else None
-    elif plan.streamed_layers and not in_int8.streamed_layers:
-        gain = "keep every layer on the GPU"
-    elif plan.streamed_layers and not plan.packed and plan.precision != "fp8":
-        gain = "halve the bytes that are streamed"
-    elif machine.gpu and "GeForce" in machine.gpu.name and in_int8.backend == "triton":
-        gain = "use this card's INT8 units, which are rated faster (`flux2-te bench` times them)"
-    return gain and f"--precision int8 would {gain}, at nearly bf16's accuracy"
-
-
-def ways_to_be_faster(plan: Plan, machine: Machine) -> list[str]:
-    gpu = machine.gpu if plan.device.startswith("cuda") else None
-    ways = [machine.unseen_gpu, plan.advice, plan.fallback if gpu else None]
-    if plan.precision == "fp8" and plan.backend != "triton":
-        ways.append("FP8 is emulated here, so leave out --precision fp8")
-    if plan.streamed_layers and plan.device != "cpu":
-        smaller = ", or a quantised file," if plan.backend == "triton" and not plan.packed else ""
-        ways.append(f"more free GPU memory{smaller} would keep more layers on the GPU")
-    if gpu and plan.streamed_layers and not plan.pinned:
-        ways.append("more main memory would save reading layers from their files for each batch")
-    return list(filter(None, ways))
 
 
 def _place_on_host(
@@ -238,6 +196,8 @@ def _place_on_host(
     count, each, quantizes = needs.layers, needs.prompt_bytes, needs.quantizes
     fitting = min(max(free // each, 1), HOST_BATCH) if free else HOST_BATCH
     batch_size = options.batch_size or fitting
+    if needs.beside:  # each prompt's KV cache may be large
+        batch_size = min(batch_size, needs.prompts or batch_size)
     if 0 < free < each:
         raise NoRoom(
             f"a prompt of {options.max_length:,} rows needs about {size_text(each)} of main "
@@ -253,8 +213,8 @@ def _place_on_host(
         return Placement(0, False, batch_size, "every layer stays in memory")
     if quantizes and options.precision == "int8":
         raise NoRoom(
-            f"the layers take {size_text(weights)} in INT8, and {size_text(free)} of main memory "
-            "is free. Write them to a file with `flux2-te quantize`, which then runs from the disk"
+            f"INT8 needs {size_text(weights + batch_size * each)} of main memory, and "
+            f"{size_text(free)} is free. Write it to a file with `flux2-te quantize`, and run that"
         )
     why = "each layer is read from its file as it is needed, so memory holds only one"
     return Placement(count, False, batch_size, why)

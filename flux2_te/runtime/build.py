@@ -84,10 +84,13 @@ def _checked_engine(engine: Engine, gpu: Gpu | None) -> Engine:
 def build_engine(spec: Spec, prompt_count: int | None, kept: HostCache) -> Engine:
     machine, engine = probe(spec.options.device), None
     head_start.end()
-    if machine.gpu:  # the plan is for all layers, so the room of those that are loaded is its own
-        loaded = sum(layer.storage.nbytes for layer in kept.resident)
+    # The plan is for all layers, so the room of those that are loaded is its own.
+    loaded = sum(layer.storage.nbytes for layer in kept.resident)
+    if machine.gpu:
         free = machine.gpu.free_bytes + loaded + kept.evictable
         machine = replace(machine, gpu=replace(machine.gpu, free_bytes=free))
+    elif machine.host_bytes:
+        machine = replace(machine, host_bytes=machine.host_bytes + loaded)
     try:
         engine = _checked_engine(_follow(spec, spec.plan(machine, prompt_count), kept), machine.gpu)
     except TritonFailed as cause:

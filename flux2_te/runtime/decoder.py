@@ -17,8 +17,8 @@ from flux2_te.model.forward import forward
 from flux2_te.model.rows import Rows, Span, describe
 from flux2_te.model.sampler import NOT_FINITE, Sampler
 from flux2_te.model.weights import DTYPES, Prefix
+from flux2_te.planning.memory import ROWS_READ_AT_ONCE
 from flux2_te.runtime.engine import Engine
-from flux2_te.runtime.graphs import Graphs
 from flux2_te.runtime.inputs import Batch, in_common
 from flux2_te.runtime.isolation import isolated
 from flux2_te.runtime.loop import explaining_gpu_errors
@@ -61,9 +61,10 @@ class Decoder:
         engine = self.engine
         shared = in_common(engine.spec.tokenize.prefix, prompt)
         cache[:, 0, :shared] = self._first_rows[:, :shared]
-        ids = torch.tensor(prompt[shared:], device=engine.device)
-        rows = Rows.on(engine.device, [Span(0, len(ids), len(ids), shared)])
-        return F.linear(self._states(ids, rows, cache)[-1], self._head)
+        for ids in torch.tensor(prompt[shared:], device=engine.device).split(ROWS_READ_AT_ONCE):
+            rows = Rows.on(engine.device, [Span(0, len(ids), len(ids), shared)])
+            last, shared = self._states(ids, rows, cache)[-1], shared + len(ids)
+        return F.linear(last, self._head)
 
     def _step(self, tokens: Tensor, cache: Tensor, batch: Batch, table: Tensor) -> Tensor:
         return F.linear(self._states(tokens, Rows(batch.spans, table, 1), cache), self._head)
@@ -74,9 +75,9 @@ class Decoder:
         depth, _, width = self._first_rows.shape
         cache = self._table.new_empty(depth, count, max(lengths) + sampling.max_new_tokens, width)
         logits = torch.stack([self._read(ids, cache[:, n, None]) for n, ids in enumerate(prompts)])
-        sampler, graphs = Sampler(sampling, prompts, first, logits), None
-        if engine.plan.graphs:
-            graphs = Graphs(engine.device, count, engine.spec.config.layer_parameters)
+        sampler, graphs = Sampler(sampling, prompts, first, logits), engine.graphs
+        if graphs is not None:
+            graphs.clear()  # an earlier batch's graph has that batch's cache
         tokens = torch.empty(count, dtype=torch.int64, device=engine.device)
         step = partial(self._step, tokens, cache)
         for done in range(sampling.max_new_tokens - 1):

@@ -31,6 +31,7 @@ class EngineHolder:
         self._engine: Engine | None = None
         self._variant: Engine | None = None  # the last one with another length or template
         self._decoder: Decoder | None = None  # it and the engine take turns, and pass layers on
+        self._decoder_room = 0, 0  # the tokens and the prompts that it was planned for
         self._digests: dict[str, str] = {}  # so that untouched files are hashed once
         self._lock, self._process = threading.RLock(), os.getpid()
         if engine:
@@ -88,8 +89,10 @@ class EngineHolder:
 
         with self._turn():
             request = Upsampling(self.spec, texts, system, sampling)
-            if self._decoder is None or self._decoder.engine.spec.length < request.spec.length:
-                self._decoder = Decoder(start(request.spec, kept=self._give_way()))
+            tokens, prompts = self._decoder_room
+            if self._decoder is None or tokens < request.spec.length or prompts < len(texts):
+                self._decoder = Decoder(start(request.spec, len(texts), self._give_way()))
+                self._decoder_room = request.spec.length, len(texts)
             return request.texts(request.write(self._decoder))
 
     def encode(

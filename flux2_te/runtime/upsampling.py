@@ -41,6 +41,9 @@ class Upsampling:
         first.prefix = first.prefix[:1]
         self.spec = replace(spec, recipe=recipe, tokenize=first).for_decoding(whole, room)
 
+    def text_of(self, ids: list[int]) -> str:
+        return self._tokenize.text_of(ids)
+
     def write(
         self,
         decoder: Decoder,
@@ -52,7 +55,7 @@ class Upsampling:
 
         def watch(_: int, ids: list[int]) -> None:
             if so_far:
-                so_far(self._tokenize.text_of(ids))
+                so_far(self.text_of(ids))
             if ended and (ids[-1] in sampling.stops or len(ids) == sampling.max_new_tokens):
                 ended()
 
@@ -62,7 +65,7 @@ class Upsampling:
         """Returns the rewrites, and warns of those that are unfinished or empty."""
         texts = []
         for prompt, ids in zip(self._prompts, written, strict=True):
-            text, about = self._tokenize.text_of(ids), f"the rewrite of {quote(prompt.text)}"
+            text, about = self.text_of(ids), f"the rewrite of {quote(prompt.text)}"
             if ids[-1] not in self._sampling.stops:
                 warn(f"{about} is unfinished: it reached the limit of {len(ids):,} new tokens", 4)
             if not text.strip():

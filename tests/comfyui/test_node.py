@@ -1,5 +1,6 @@
 """The node in a stand-in for ComfyUI, against that one's own encoder and against diffusers."""
 
+import gc
 import json
 import shutil
 import sys
@@ -144,13 +145,16 @@ def test_text_is_generated_on_our_trunk_with_progress(load_clip, their_clip, com
     assert_same(encode(ours), encode(theirs))
 
 
-def test_cancelling_stops_the_text(load_clip, comfy, monkeypatch):
+def test_cancelling_stops_the_text_and_frees_the_model_at_once(load_clip, comfy, monkeypatch):
+    from flux2_te.runtime.decoder import Decoder
+
     cancelled = sys.modules["comfy.model_management"].InterruptProcessingException
     clip = load_clip(recipe="z-image")
     monkeypatch.setattr("comfy.utils.ProgressBar.update", Mock(side_effect=[None, cancelled]))
-    with pytest.raises(cancelled):
-        clip.generate(clip.tokenize("a fox"), max_length=10**4)
-    assert not comfy.loaded
+    with pytest.raises(cancelled) as caught:
+        clip.generate(clip.tokenize("a fox"), max_length=32768)  # the most that ComfyUI offers
+    assert caught.tb and not comfy.loaded
+    assert not any(type(each) is Decoder for each in gc.get_objects())
 
 
 def test_our_trunk_serves_again_after_text_for_an_image_and_a_lora_at_zero(

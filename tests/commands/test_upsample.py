@@ -19,7 +19,7 @@ from flux2_te.config.sampling import Sampling
 from flux2_te.planning.plan import Gpu, Machine
 from flux2_te.runtime.decoder import Decoder
 from flux2_te.runtime.upsampling import Upsampling
-from flux2_te.spec import resolve
+from flux2_te.spec import Spec, resolve
 from tests import references as ref
 
 SHORT = ("--model", "tiny", "--max-new-tokens", 12, "--temperature", 30, "--top-k", 0)
@@ -71,13 +71,14 @@ def test_a_files_rewrites_keep_their_ids_and_feed_encode(cli, refused):
 
 def test_a_terminal_gets_one_safe_line_as_it_is_written(cli, writes, monkeypatch):
     shown, text = [], " A fox,\n\n雪 [b]\x1b[2J "
-    writes += [text, text, " \n"]
+    writes += [text, text, "", " \n"]
     assert cli("upsample", "a", "--model", "tiny").out == "A fox, 雪 [b]\x1b[2J\n"
     with monkeypatch.context() as patch:
         patch.setattr(type(sys.stdout), "isatty", lambda _: True, raising=False)
         patch.setattr(upsample, "print", lambda s="", **_: shown.append(s), raising=False)
         cli("upsample", "a", "--model", "tiny")
-    assert "".join(shown) == "A fox, 雪 [b]\\x1b[2J" and shown[1:3] == ["A", ""]
+        cli("upsample", "!kept", "--model", "tiny")
+    assert "".join(shown) == "A fox, 雪 [b]\\x1b[2J!kept" and shown[1:3] == ["A", ""]
     empty = cli("upsample", "a fox", "--model", "tiny")
     assert empty.out == "a fox\n" and "is empty" in empty.err
 
@@ -132,7 +133,7 @@ def test_encoding_reads_no_later_layer_and_the_two_pass_their_layers_on(qwen, mo
     flags = {"layers": (1, 2), "max_length": 40, "precision": "fp32"}
     expected = Encoder.load(qwen, **flags).encode("a fox").prompt_embeds
     encoder, reads, read = Encoder.load(qwen, **flags), [], FileTensor.read_into
-    encoder.upsample("a", system="", max_new_tokens=2)
+    encoder.upsample(["b", "c"], system="", max_new_tokens=2)
     monkeypatch.setattr(FileTensor, "read_into", lambda *a: reads.append(a[0]) or read(*a))
     encoder.upsample(["a", "b"], system="", max_new_tokens=2)
     assert reads == []
@@ -140,17 +141,44 @@ def test_encoding_reads_no_later_layer_and_the_two_pass_their_layers_on(qwen, mo
     assert encoder._holder._decoder is None and len(list(encoder._engine.layers())) == 2
 
 
-@pytest.mark.parametrize(("precision", "stays"), [("int8", True), ("bf16", False)])
-def test_on_an_8_gb_card_int8_stays_and_bf16_says_its_cost(precision, stays):
+def plan_to_write(precision, free):
     checkpoint = RandomCheckpoint("4b", replace(SHAPES["klein-4b"], vocabulary=272))
     spec = resolve(Options(precision=precision), checkpoint)
     spec.checkpoint.config = SHAPES["klein-4b"]
-    machine = Machine(Gpu("RTX 4060", 89, int(6.5 * 2**30)), gpu_count=1)
-    plan = Upsampling(spec, ["a"], "", Sampling(512)).spec.plan(machine, 1)
-    assert plan.graphs == stays == (plan.slow_tokens is None)
-    assert stays or (
-        "each new token copies 2." in plan.slow_tokens and "in int8" in plan.slow_tokens
-    )
+    machine = Machine(Gpu("RTX 4060", 89, int(free)), gpu_count=1)
+    return Upsampling(spec, ["a"], "", Sampling(512)).spec.plan(machine, 1)
+
+
+def test_on_an_8_gb_card_int8_stays_and_bf16_says_its_cost():
+    int8, bf16 = (plan_to_write(precision, 6.5 * 2**30) for precision in ("int8", "bf16"))
+    assert int8.graphs and int8.slow_tokens is None
+    assert "each new token copies 2." in bf16.slow_tokens and "in int8" in bf16.slow_tokens
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int8"])
+def test_the_room_that_is_borrowed_is_just_enough(precision):
+    needed = plan_to_write(precision, 2**40).resident_bytes
+    assert plan_to_write(precision, needed).graphs
+    assert plan_to_write(precision, needed - 1).streamed_layers
+
+
+def test_memory_is_planned_for_the_prompts_that_are_given():
+    encoder, flags = Encoder.load("tiny", layers=(1,)), {"system": "", "max_new_tokens": 1}
+    for prompts, size in (("a", 1), (["a", "b", "c"], 3), ("a", 3)):
+        encoder.upsample(prompts, **flags)
+        assert encoder._holder._decoder.engine.plan.batch_size == size
+
+
+def test_layers_that_are_passed_on_count_as_free_main_memory(vnni, monkeypatch):
+    from flux2_te.runtime import build
+
+    encoder, seen = Encoder.load("tiny", device="cpu", precision="int8"), []
+    held = sum(layer.storage.nbytes for layer in encoder._engine.weights.layers)
+    plan = Spec.plan
+    monkeypatch.setattr(build, "probe", lambda _: Machine(vnni=True, host_bytes=2**33))
+    monkeypatch.setattr(Spec, "plan", lambda *a: seen.append(a[1].host_bytes) or plan(*a))
+    encoder.upsample("a", system="", max_new_tokens=1)
+    assert seen == [2**33 + held]
 
 
 def test_a_gguf_file_writes_with_its_own_head(tmp_path):

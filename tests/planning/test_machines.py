@@ -11,7 +11,8 @@ from flux2_te.config.options import Options
 from flux2_te.config.recipes import DEV, KLEIN
 from flux2_te.config.shapes import PUBLISHED
 from flux2_te.planning import host
-from flux2_te.planning.plan import Gpu, Machine, make_plan, ways_to_be_faster
+from flux2_te.planning.advice import ways_to_be_faster
+from flux2_te.planning.plan import Gpu, Machine, make_plan
 
 GIB = 2**30
 LAYERS = {"klein-4b": (27, 202e6), "klein-9b": (27, 386e6), "dev": (30, 1112e6)}  # in 16 bits

@@ -37,7 +37,7 @@ def test_low_precision_meets_its_limits(data, recipe):
     model.float()
     truth = theirs(PROMPTS)
     ref.emulate_qwen_fp8(model)
-    others["fp8"] = theirs(PROMPTS)
+    others["fp8"] = others["int8"] = theirs(PROMPTS)
     del model, theirs
     for precision, peer in others.items():
         for batch_size in (1, 4):  # they take different kernels
@@ -49,5 +49,5 @@ def test_low_precision_meets_its_limits(data, recipe):
             embeds, mask, *references = (up_to_the_rows_of(out, each) for each in tensors)
             print(recipe, precision, "by", batch_size, end=": ")
             joined = replace(out, prompt_embeds=embeds, attention_mask=mask)
-            ref.assert_as_close_as(joined, *references, len(spec.taps))
+            ref.assert_as_close_as(joined, *references, len(spec.taps), precision)
             del encoder

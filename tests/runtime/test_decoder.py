@@ -156,3 +156,26 @@ def test_the_published_heads(data):
     assert open_checkpoint(str(data / "klein-4b")).head() is None
     with pytest.raises(Flux2TEError, match="no output head"):
         whole_model(RandomCheckpoint("9b", SHAPES["klein-9b"]))
+
+
+def test_a_long_prompt_is_read_in_pieces(qwen, monkeypatch):
+    decoder = decoder_for(qwen, precision="fp32")
+    monkeypatch.setattr("flux2_te.runtime.decoder.ROWS_READ_AT_ONCE", 32)
+    assert decoder.write(PROMPTS[2:], Sampling(9)) == greedy(ref.load_model(qwen), PROMPTS[2:], 9)
+
+
+@pytest.mark.gpu
+def test_graphs_are_captured_under_comfyuis_allocator():
+    code = """
+from flux2_te import Encoder
+for precision in ("bf16", "int8"):
+    encoder = Encoder.load("tiny", precision=precision)
+    print(ascii(encoder.upsample("a", temperature=30, top_k=0, seed=1, max_new_tokens=9)))
+    assert len(encoder._holder._decoder.engine.graphs) == 1
+"""
+    runs = [
+        ref.run_python("-c", code, PYTORCH_CUDA_ALLOC_CONF=f"backend:{allocator}")
+        for allocator in ("native", "cudaMallocAsync")
+    ]
+    assert [run.returncode for run in runs] == [0, 0], runs[1].stderr
+    assert runs[0].stdout == runs[1].stdout

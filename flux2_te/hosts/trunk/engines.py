@@ -123,7 +123,6 @@ class Engines:
         finally:
             if self._options.max_memory is None:
                 self._kept.take_over(decoder.engine.weights.layers)
-            del decoder
 
     def _borrow(self, memory: HostsMemory, spec: Spec) -> None:
         """Has the host unload its models, as far as the layers need that in order to stay."""

@@ -1,7 +1,9 @@
 """Hidden states for a host's ids, masks and positions. `TextEncoder` and the node both end here."""
 
 import threading
+import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -116,10 +118,17 @@ class Trunk:
             raise Unsupported("text is generated, and FP8 only encodes")
         if not all(0 <= min(ids) <= max(ids) < self.vocabulary for ids in prompts):
             raise Flux2TEError(f"the prompt has a token that {whole.name} lacks")
+        # A host's limit may be far more than will be written.
+        left = max(whole.context - max(map(len, prompts)), 1)
+        sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, left))
         with self._lock:
             self._engines.prepare(options, self.taps)
             try:
                 written = self._engines.write(whole, prompts, sampling, watch)
+            except BaseException as error:  # such as a cancel. Its frames hold the whole model.
+                for each in filter(None, (error, error.__context__)):
+                    traceback.clear_frames(each.__traceback__)
+                raise
             finally:
                 if options.device.startswith("cuda"):
                     torch.cuda.empty_cache()
