@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from flux2_te import Encoder
 from flux2_te.checkpoint.config_json import ACTIVATION_NAMES
 from flux2_te.config.recipes import KLEIN, RECIPES
+from flux2_te.prompts.read import read_prompts
 from flux2_te.verify.accuracy import group_errors, row_errors
 from tests import references as ref
 
@@ -123,9 +124,10 @@ def test_trained_weights_in_low_precision(smollm2, trained, precision, quick_bf1
     ref.assert_as_close_as(out, peer, truth[:count])
 
 
-def test_trained_weights_in_int8_on_text_unlike_the_balancing_text(smollm2, vnni):
+def test_trained_weights_in_int8_on_text_unlike_the_balancing_text(smollm2, data, vnni):
     tokenizer = ref.load_tokenizer(smollm2)
-    (long,), _ = prompts_of_lengths(tokenizer, " cat", [500])
+    captions = " ".join(p.text for p in read_prompts(str(data / "prompts/dpg-bench.jsonl"))[:12])
+    long = tokenizer.decode(tokenizer(captions).input_ids[:480])  # 500 with the template
     prompts = ["", "雪の森の狐, лиса в снегу, ثعلب", "{'x': [1e-9, 0xFF]} // ...!?", long]
     models = ref.load_model(smollm2), peer_model(smollm2, "int8")
     taps = [min(tap, models[0].config.num_hidden_layers - 1) for tap in (9, 18, 27)]
