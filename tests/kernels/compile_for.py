@@ -49,7 +49,9 @@ def compile_only(function, grid):
             singles = kernel.asm["ptx"].count("ld.global.b16")
             assert singles <= gains, "K and V load an element at a time"
         if kernel.name == "pointer_matmul_kernel":
-            assert "mma" in kernel.asm["ptx"] and "cp.async" in kernel.asm["ptx"]
+            assert "mma" in kernel.asm["ptx"], "the sums do not use the tensor cores"
+            has_steps = options["K"] > options["BLOCK_K"]
+            assert not has_steps or "cp.async" in kernel.asm["ptx"], "the loads are not pipelined"
         shared[kernel.name] = max(shared.get(kernel.name, 0), kernel.metadata.shared)
 
     return launch
