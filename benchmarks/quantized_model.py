@@ -41,6 +41,26 @@ def comfy_tensors(name: str, rows: int, width: int) -> dict[str, torch.Tensor]:
     return tensors | {name: codes} | more
 
 
+def vision() -> dict[str, tuple[int, ...]]:
+    """The shapes of Qwen3-VL 4B's vision tower, which ComfyUI loads with the rest."""
+    parts = {"patch_embed.proj": (1024, 3, 2, 16, 16)}
+    block = {
+        "norm1": (1024,),
+        "norm2": (1024,),
+        "attn.qkv": (3072, 1024),
+        "attn.proj": (1024, 1024),
+    }
+    block |= {"mlp.linear_fc1": (4096, 1024), "mlp.linear_fc2": (1024, 4096)}
+    parts |= {f"blocks.{n}.{name}": sides for n in range(24) for name, sides in block.items()}
+    for merger in ("merger", *(f"deepstack_merger_list.{n}" for n in range(3))):
+        parts[f"{merger}.norm"] = (1024 if merger == "merger" else 4096,)
+        parts[f"{merger}.linear_fc1"] = (4096, 4096)
+        parts[f"{merger}.linear_fc2"] = (config.hidden, 4096)
+    weights = {f"model.visual.{name}.weight": sides for name, sides in parts.items()}
+    biases = {f"model.visual.{name}.bias": sides[:1] for name, sides in parts.items()}
+    return weights | biases | {"model.visual.pos_embed.weight": (2304, 1024)}
+
+
 def write_gguf() -> None:
     writer = gguf.GGUFWriter(file, "qwen3" if config.qk_norm else "llama")
     writer.add_block_count(depth)
@@ -86,9 +106,8 @@ if kind in ("fp8", "nvfp4"):
             tensors |= comfy_tensors(f"model.{name}", *sides)
         else:
             tensors[f"model.{name}"] = RandomTensor(name, sides).read()
-    if is_vl:  # ComfyUI knows it by these parts of the vision tower
-        tensors["model.visual.deepstack_merger_list.0.norm.weight"] = torch.ones(4096)
-        tensors["model.visual.merger.linear_fc2.weight"] = torch.ones(config.hidden, 4096)
+    if is_vl:
+        tensors |= {name: RandomTensor(name, sides).read() for name, sides in vision().items()}
     save_file(tensors, file)
 else:
     write_gguf()
