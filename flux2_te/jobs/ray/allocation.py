@@ -44,16 +44,13 @@ def allocate(asked: int | None, device: str, nodes: Sequence[Node], owner: str) 
     raise Flux2TEError(f"--workers {count}: each needs a CPU, and {owner} has {cpus}")
 
 
-def common_precision(spec: Spec, cards: Sequence[Machine]) -> str:
+def common_precision(spec: Spec, machines: Sequence[Machine]) -> str:
     """Returns the one precision of the whole job, which is part of every file's name.
 
-    Making each card's plan also refuses, while the folder is untouched, what a worker would refuse.
+    Making each machine's plan also refuses, while the folder is untouched, what a worker would.
     """
-    spec = spec.using(device="cuda" if cards else "cpu")
-    chosen = {
-        spec.plan(machine).precision: machine.gpu and machine.gpu.name
-        for machine in cards or [Machine()]
-    }
+    spec = spec.using(device="cuda" if machines[0].gpu else "cpu")
+    chosen = {spec.plan(each).precision: each.gpu and each.gpu.name for each in machines}
     if len(chosen) > 1:
         each = " and ".join(f"{precision} on {name}" for precision, name in chosen.items())
         raise Flux2TEError(f"--precision auto means {each}; name one")

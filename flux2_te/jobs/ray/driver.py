@@ -16,7 +16,7 @@ from flux2_te.jobs.preflight import Workers
 from flux2_te.jobs.progress import Advance
 from flux2_te.jobs.ray import cluster
 from flux2_te.jobs.ray.allocation import Allocation, Node, allocate, chunk_size, common_precision
-from flux2_te.jobs.ray.worker import Worker, check_node, node_cards
+from flux2_te.jobs.ray.worker import Worker, check_node, node_cards, node_cpu
 from flux2_te.jobs.writer import Destination, Task
 from flux2_te.outputs.atomic import naming_errors, partial_path, remove_partials
 from flux2_te.planning.plan import Machine
@@ -85,8 +85,8 @@ class Driver(Executor):
 
     def precision(self, spec: Spec) -> str:
         address, options = self._asked.address, spec.options
-        cards = self._look_here(options) if address is None else self._join(address, options)
-        return common_precision(spec, cards)
+        machines = self._look_here(options) if address is None else self._join(address, options)
+        return common_precision(spec, machines)
 
     def _look_here(self, options: Options) -> list[Machine]:
         import torch
@@ -94,7 +94,7 @@ class Driver(Executor):
         count, cards = self._asked.count or 1, node_cards() if options.device != "cpu" else []
         here = Node("", "", max(torch.get_num_threads(), count), len(cards))
         self._allocation = allocate(count, options.device, [here], "this machine")
-        return cards[:count]
+        return cards[:count] or [node_cpu()]
 
     def _join(self, address: str, options: Options) -> list[Machine]:
         self._stack.enter_context(cluster.joined(address))
@@ -105,8 +105,9 @@ class Driver(Executor):
             cpus, gpus = (int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
             nodes.append(Node(node["NodeID"], node["NodeManagerAddress"], cpus, gpus))
         self._allocation = allocate(self._asked.count, options.device, nodes, "the cluster")
-        if self._allocation.threads:
-            return []
+        if self._allocation.threads:  # any CPU runs the other precisions, and asking takes seconds
+            is_int8 = options.precision == "int8"
+            return _on_each(self._allocation.nodes, node_cpu) if is_int8 else [Machine()]
         found = _on_each(self._allocation.nodes, partial(node_cards, at_least_one=True))
         return [card for cards in found for card in cards]
 

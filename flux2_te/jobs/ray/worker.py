@@ -43,6 +43,12 @@ def node_cards(at_least_one: bool = False) -> list[Machine]:
     return found
 
 
+def node_cpu() -> Machine:
+    from flux2_te.torch_private import has_vnni
+
+    return Machine(vnni=has_vnni())
+
+
 def check(options: Options, to: Destination, marker: Path) -> Spec:
     """Refuses unless this machine would write the driver's files into the driver's folder.
 

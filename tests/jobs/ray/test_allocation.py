@@ -1,14 +1,18 @@
 import random
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
+import torch
 
 from flux2_te import Flux2TEError
 from flux2_te.checkpoint.containers.synthetic import RandomCheckpoint
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import KLEIN
 from flux2_te.config.shapes import PUBLISHED
+from flux2_te.jobs.preflight import Workers
 from flux2_te.jobs.ray.allocation import Allocation, Node, allocate, chunk_size, common_precision
+from flux2_te.jobs.ray.driver import Driver
 from flux2_te.planning.plan import Gpu, Machine, make_plan
 from flux2_te.spec import resolve
 
@@ -52,7 +56,7 @@ def test_the_precision_suits_every_card():
     def settle(cards, **options):
         return common_precision(spec.using(**options), cards)
 
-    assert [settle([]), settle([H100] * 2)] == ["fp32", "bf16"]
+    assert [settle([Machine()]), settle([H100] * 2)] == ["fp32", "bf16"]
     assert settle([H100, T4], precision="fp32") == "fp32"
     for options, message in (
         ({}, "bf16 on H100 and fp32 on T4; name one"),
@@ -62,6 +66,15 @@ def test_the_precision_suits_every_card():
     ):
         with pytest.raises(Flux2TEError, match=message):
             settle([H100, T4], **options)
+
+
+def test_int8_on_cpus_is_settled_by_what_each_one_has(monkeypatch):
+    spec = resolve(Options("tiny", device="cpu", precision="int8"))
+    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: True)
+    with ExitStack() as stack:
+        assert Driver(Workers(1, None), stack).precision(spec) == "int8"
+    with pytest.raises(Flux2TEError, match="needs AVX-512 VNNI"):
+        common_precision(spec, [Machine(vnni=True), Machine()])
 
 
 def test_chunks_are_whole_batches_and_reach_every_worker():
