@@ -21,7 +21,7 @@ from flux2_te.prompts.read import read_prompts
 from flux2_te.runtime.start import start
 from flux2_te.spec import resolve
 
-OTHERS, SIZES = "flux2-te int8, as on other cards", (1, 16)
+OTHERS, PEER, SIZES = "flux2-te int8, as on other cards", "torchao int8, compiled", (1, 16)
 tokenizer, file = sys.argv[1:]
 texts, card = [prompt.text for prompt in read_prompts(file)], torch.device("cuda")
 
@@ -48,15 +48,13 @@ with patch(
     as_on_others = Encoder(engine("int8"))
 spec = engines[0].spec
 model = peers.transformers_model(spec, card, torch.bfloat16)
-quantize_(model.model.layers, Int8DynamicActivationInt8WeightConfig())
+# torchao's own settings for the compiler have it search for minutes at each size.
+quantize_(model.model.layers, Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))
+their_tokenizer = peers.transformers_tokenizer(spec)
+theirs = {size: peers.compiled_peer(spec, model, their_tokenizer, size) for size in SIZES}
 counts, rows = [len(tokens.ids) for tokens in spec.tokenize(texts)], {}
 for size in SIZES:
-    more = {
-        OTHERS: lambda prompts: as_on_others.encode(prompts).prompt_embeds,
-        "torchao int8, compiled": peers.compiled_peer(
-            spec, model, peers.transformers_tokenizer(spec), size
-        ),
-    }
+    more = {OTHERS: lambda prompts: as_on_others.encode(prompts).prompt_embeds, PEER: theirs[size]}
     case = "One prompt" if size == 1 else "A job"
     for row in measure_prompts(engines, texts, counts, [size], False, more):
         if row.name == WEIGHT_READ:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.comfyui import FOR_THE_SYSTEM, GIB, LOADERS, held, node, start_comfyui
 
-CARD, PROMPTS = 16, 3  # after the first, which includes the loading
+CARD, PROMPTS = 16, 1  # after the first, which includes the loading. Load CLIP takes minutes
 SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
 
 

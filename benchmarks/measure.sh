@@ -16,9 +16,10 @@ need_model() {
   local shape=${1:-klein-4b}
   [ -e "build/$shape/model.safetensors" ] || script random_model "$shape" "$tokenizer" "build/$shape"
 }
-need_int8() {
-  need_model
-  [ -e $int8 ] || python -m flux2_te quantize --model $model -o $int8
+need_quantized() {
+  for file in "$@"; do
+    [ -e "$file" ] || script quantized_model klein-4b "$(basename "${file%.*}")" "$tokenizer" "$file"
+  done
 }
 
 for name in "$@"; do
@@ -31,19 +32,16 @@ for name in "$@"; do
     streaming) save "$tokenizer" "$prompts" klein-4b=2GiB klein-9b=3GiB ;;
     from_files) need_model && save 1.5GiB $model "$prompts" ;;
     packed)
-      files=(build/fp8.safetensors build/nvfp4.safetensors build/Q4_K.gguf)
-      for file in "${files[@]}"; do
-        [ -e "$file" ] || script quantized_model klein-4b "$(basename "${file%.*}")" "$tokenizer" "$file"
-      done
-      need_int8 && save 768MiB "$tokenizer" "$prompts" "${files[@]}" $int8
+      files=(build/fp8.safetensors $int8 build/nvfp4.safetensors build/Q4_K.gguf)
+      need_quantized "${files[@]}" && save 768MiB "$tokenizer" "$prompts" "${files[@]}"
       ;;
     int8) save "$tokenizer" "$prompts" ;; # it needs torchao
     cpu_int8) # LLAMA_BENCH names llama.cpp's program.
-      [ -e build/Q8_0.gguf ] || script quantized_model klein-4b Q8_0 "$tokenizer" build/Q8_0.gguf
-      need_int8 && save $model $int8 "$prompts" "$LLAMA_BENCH" build/Q8_0.gguf
+      need_model && need_quantized $int8 build/Q8_0.gguf
+      save $model $int8 "$prompts" "$LLAMA_BENCH" build/Q8_0.gguf
       ;;
     cpu_vnni) # the same CPU, kept from AMX
-      need_int8
+      need_model && need_quantized $int8
       ONEDNN_MAX_CPU_ISA=AVX512_CORE_VNNI script cpu_int8 $model $int8 "$prompts" >"$out/$name.json"
       ;;
     comfyui) # COMFYUI names its folder. ComfyUI itself chooses this allocator.

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import sys
+from itertools import product
 
 import torch
 
@@ -22,16 +23,13 @@ def peak_gib(shape: str, precision: str, cap: int | None) -> float:
 
 
 if __name__ == "__main__":
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as processes:
-        rows = [
-            {
-                "Shape": shape,
-                "Precision": precision,
-                # Any cap keeps the embedding table off the card.
-                "Peak, GiB": processes.apply(peak_gib, (shape, precision, 2**34)),
-                "With the embedding table": processes.apply(peak_gib, (shape, precision, None)),
-            }
-            for shape in ("klein-4b", "klein-9b")
-            for precision in ("bf16", "fp8", "int8")
-        ]
+    cases = list(product(("klein-4b", "klein-9b"), ("bf16", "fp8", "int8")))
+    caps = (2**34, None)  # any cap keeps the embedding table off the card
+    with multiprocessing.get_context("spawn").Pool(3, maxtasksperchild=1) as processes:
+        peaks = processes.starmap(peak_gib, [(*case, cap) for case in cases for cap in caps], 1)
+    titles = ("Shape", "Precision", "Peak, GiB", "With the embedding table")
+    rows = [
+        dict(zip(titles, (*case, without, whole), strict=True))
+        for case, without, whole in zip(cases, peaks[::2], peaks[1::2], strict=True)
+    ]
     record(rows)

@@ -1,6 +1,6 @@
 """Writes one quantised file of random weights: quantized_model.py SHAPE KIND TOKENIZER FILE.
 
-KIND is fp8, nvfp4 or a GGUF type such as Q4_K. It has only the layers that the recipe needs,
+KIND is fp8, int8, nvfp4 or a GGUF type such as Q4_K. It has only the layers that the recipe needs,
 unless it is Qwen3-VL, which is whole.
 """
 
@@ -28,13 +28,20 @@ shapes = needed_shapes(config, depth, False) | {FINAL_NORM: (config.hidden,)}  #
 
 
 def comfy_tensors(name: str, rows: int, width: int) -> dict[str, torch.Tensor]:
-    fp8 = kind == "fp8"
-    marker = json.dumps({"format": "float8_e4m3fn" if fp8 else kind}).encode()
+    formats = {
+        "fp8": {"format": "float8_e4m3fn"},
+        "int8": {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256},
+        "nvfp4": {"format": "nvfp4"},
+    }
+    marker = json.dumps(formats[kind]).encode()
     tensors = {name.replace("weight", "comfy_quant"): torch.tensor(list(marker), dtype=torch.uint8)}
-    if fp8:
+    if kind == "fp8":
         codes = torch.randn(251, width).to(torch.float8_e4m3fn).view(torch.uint8)
         codes = codes[torch.arange(rows) % 251].view(torch.float8_e4m3fn)
         return tensors | {name: codes, f"{name}_scale": torch.tensor(width**-0.5)}
+    if kind == "int8":
+        codes = (torch.randn(251, width) * 32).clamp(-127, 127).char()[torch.arange(rows) % 251]
+        return tensors | {name: codes, f"{name}_scale": torch.full((rows, 1), width**-0.5 / 32)}
     codes = torch.randint(0, 256, (251, width // 2), dtype=torch.uint8)[torch.arange(rows) % 251]
     scales = torch.randint(48, 64, (rows, width // 16), dtype=torch.uint8)
     more = {f"{name}_scale": scales, f"{name}_scale_2": torch.tensor(width**-0.5 / 3)}
@@ -99,7 +106,7 @@ def write_gguf() -> None:
     writer.close()
 
 
-if kind in ("fp8", "nvfp4"):
+if kind in ("fp8", "int8", "nvfp4"):
     tensors = {}
     for name, sides in shapes.items():
         if name.endswith("proj.weight"):

@@ -18,6 +18,7 @@ from flux2_te.runtime.weights import placement
 from flux2_te.runtime.weights.mapped import MappedLayers
 from flux2_te.verify.accuracy import row_errors
 from tests import references as ref
+from tests.kernels.test_ops import RELU
 from tests.planning.test_plan import H100, RTX_3060, T4, plan
 from tests.quantize.test_quantize import with_kitchens_matmuls
 
@@ -86,6 +87,15 @@ def test_files_of_other_makers_run_too(file, tmp_path, change):
     ours = embeds(path, tokenizer=file.parent)
     fp8, truth = (
         embeds(path, tokenizer=file.parent, precision=p, device="cpu") for p in ("fp8", "fp32")
+    )
+    assert_under_half(ours, fp8, truth)
+
+
+def test_a_column_that_the_balancing_text_leaves_shut_may_open_for_a_prompt(tmp_path):
+    ref.save_random_model(tmp_path, num_hidden_layers=6, initializer_range=0.05, **RELU)
+    flags = {"recipe": "klein", "layers": (2, 4, 6), "device": "cpu"}
+    ours, fp8, truth = (
+        embeds(tmp_path, ["", "x" * 50], precision=p, **flags) for p in ("int8", "fp8", "fp32")
     )
     assert_under_half(ours, fp8, truth)
 

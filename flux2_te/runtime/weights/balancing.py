@@ -31,7 +31,8 @@ TEXT_IDS = (
     *(151645, 198, 151644, 77091, 198),
 )
 _VALUES_AT_ONCE = 2**22
-_MOST_FACTOR = 256  # either way, for a column that the text leaves at nothing
+_MOST_FACTOR = 256  # either way, for a column whose inputs or weights are nothing
+_LEAST_OPENING = 0.1  # of the median gate's
 
 
 def _row_chunks(stored: Readable, device: torch.device) -> Iterator[tuple[slice, Tensor]]:
@@ -84,6 +85,17 @@ def _factors(inputs: Tensor, weights: Tensor) -> Tensor:
 def _mean_squares(x: Tensor) -> Tensor:
     """The first token's huge values count too. Without them deep layers err twice as much."""
     return x.square().mean(0)
+
+
+def _with_gates_ajar(h: Tensor, ups: Tensor) -> Tensor:
+    """Returns the mean squares of the gated `ups`, as if the text had left no gate shut.
+
+    A prompt may open such a gate, and its column, scaled up from nothing, would drown the others.
+    """
+    gated_squares, up_squares = _mean_squares(h), _mean_squares(ups)
+    openings = gated_squares / up_squares
+    median = openings.where(openings > 0, torch.nan).nanmedian().nan_to_num()
+    return gated_squares.maximum(up_squares * median * _LEAST_OPENING)
 
 
 class _Layer:
@@ -151,7 +163,7 @@ class _Layer:
         gates, ups = self._after_norm(x, "post_attention_layernorm", gate, up)
         h = gated(gates, ups, self._config.activation)
         (product,), squares = self._products(h, down)
-        factors = _factors(_mean_squares(h), squares)
+        factors = _factors(_with_gates_ajar(h, ups), squares)
         self._divide_rows(up, factors)
         self.matrices[down] = Factors(factors)
         return x + product
