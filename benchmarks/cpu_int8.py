@@ -20,7 +20,7 @@ from flux2_te.prompts.read import read_prompts
 folder, int8_file, file, *llama = sys.argv[1:]
 prompts = unseen([prompt.text for prompt in read_prompts(file)])
 models = {"fp32": folder, "bf16": folder, "int8": int8_file}
-if "ONEDNN_MAX_CPU_ISA" in os.environ:  # bf16 is quick only on AMX
+if "ONEDNN_MAX_CPU_ISA" in os.environ:  # which also takes away bf16's instructions
     del models["bf16"]
 works = {}
 for precision, model in models.items():
