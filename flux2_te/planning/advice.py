@@ -7,7 +7,7 @@ def int8_advice(plan: Plan, in_int8: Plan, machine: Machine) -> str | None:
     """Says what INT8 would gain over `plan`, where that is much."""
     gain = None
     if plan.device == "cpu":
-        gain = "be about three times as fast as fp32" if plan.precision == "fp32" else None
+        gain = "be over twice as fast as fp32" if plan.precision == "fp32" else None
     elif plan.streamed_layers and not in_int8.streamed_layers:
         gain = "keep every layer on the GPU"
     elif plan.streamed_layers and not plan.packed and plan.precision != "fp8":

@@ -190,14 +190,16 @@ def test_a_gguf_file_writes_with_its_own_head(tmp_path):
     def head(writer):
         writer.add_tensor("output.weight", model.lm_head.weight.numpy())
 
-    file = gguf.write(
-        tmp_path / "m.gguf", model, "qwen3", byte_tokenizer(), [gguf.Type.F32], extra=head
+    parts = model, "qwen3", byte_tokenizer(), [gguf.Type.F32]
+    files = (
+        gguf.write(tmp_path / "m.gguf", *parts, extra=head),
+        gguf.write(tmp_path / "t.gguf", *parts),
     )
-    a, b = (
+    own, tied, expected = (
         Encoder.load(each, layers=(1,)).upsample("a", system="", temperature=0, max_new_tokens=20)
-        for each in (file, source)
+        for each in (*files, source)
     )
-    assert a == b != "a"
+    assert own == expected != "a" and own != tied
 
 
 def test_a_lora_on_the_head_is_refused(own_qwen):

@@ -9,6 +9,7 @@ from flux2_te import Encoder
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options
 from flux2_te.kernels import fused_ops
+from flux2_te.kernels.card import Card
 from flux2_te.kernels.matmul import TILES
 from flux2_te.kernels.ops import TritonOps
 from flux2_te.planning.plan import Gpu
@@ -75,15 +76,17 @@ def test_rows_that_land_in_the_wrong_places_give_way_to_torch(monkeypatch):
     assert backend() == "torch"
 
 
-def test_a_fault_in_only_the_large_batchs_tile_is_found(monkeypatch, vnni):
+def test_a_fault_in_only_the_large_batchs_tile_is_found(monkeypatch, vnni, caplog):
+    caplog.set_level("INFO", "flux2_te")
     matmul = fused_ops.matmul
 
     def wrong(h, matrix, out, tile, *values, **named):
         matmul(h, matrix, out, tile, *values, **named)
         out.mul_(0 if tile == TILES.large else 1)
 
+    monkeypatch.setattr("flux2_te.kernels.warmup.card_of", lambda _: Card(89, 99 * 1024, 128))
     monkeypatch.setattr(fused_ops, "matmul", wrong)
-    assert backend(precision="int8") == "torch"
+    assert backend(precision="int8") == "torch" and "wrong values" in caplog.text
 
 
 def test_a_fault_in_the_kv_cache_is_found(monkeypatch):
@@ -99,7 +102,6 @@ def test_a_fault_in_the_kv_cache_is_found(monkeypatch):
 @pytest.mark.parametrize("is_hopper", [True, False])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp8", "int8"])
 def test_right_kernels_pass_at_the_real_widths(monkeypatch, precision, is_hopper):
-    from flux2_te.kernels.card import Card
     from tests.runtime.test_decoder import decoder_for
 
     if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
