@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from flux2_te.outputs.atomic import PendingFile
 from tests import references as ref
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX's signals and devices")
@@ -72,3 +73,14 @@ def test_a_failed_write_to_stdout_is_an_error(folder, arguments):
     with Path("/dev/full").open("w") as full:
         run = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, env=environment)
     assert run.returncode == 1 and b"cannot write to stdout: No space" in run.stderr
+
+
+def test_a_signal_that_comes_while_a_file_is_being_made_leaves_none(tmp_path, monkeypatch):
+    def interrupted(path, mode):
+        path.touch()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "open", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        PendingFile(tmp_path / "manifest.jsonl")
+    assert list(tmp_path.iterdir()) == []

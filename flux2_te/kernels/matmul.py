@@ -87,7 +87,7 @@ def pointer_matmul_kernel(
             else:
                 a = tl.load(inputs + k, inside_rows & (depths < K - k), 0)
                 b = tl.load(weights + k, depths < K - k, 0)
-            sums = tl.dot(a, b.T, sums, input_precision="ieee", out_dtype=sums.dtype)
+            sums = tl.dot(a, tl.trans(b), sums, input_precision="ieee", out_dtype=sums.dtype)
 
         outputs = n + tl.arange(0, BLOCK_N)[None, :]
         inside, result = outputs < N, sums.to(tl.float32)

@@ -63,7 +63,12 @@ class PendingFile:
     def __init__(self, path: Path, partial: Path | None = None) -> None:
         self.path = path
         self._partial = partial or partial_path(path.parent)
-        self.file: BinaryIO = self._partial.open("xb")
+        try:
+            self.file: BinaryIO = self._partial.open("xb")
+        except (KeyboardInterrupt, SystemExit):  # a signal is handled once the file exists
+            if not self._partial.name.startswith(_UNNAMED):  # which may be another run's
+                self._partial.unlink(missing_ok=True)
+            raise
 
     def __enter__(self) -> "PendingFile":
         return self
