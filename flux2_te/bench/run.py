@@ -80,6 +80,7 @@ def run_benchmark(
         config = replace(SHAPES[shape], vocabulary=SHAPES[table].vocabulary)
         checkpoint = RandomCheckpoint(f"{shape} shape", config)
     spec = resolve(options, checkpoint, local=True)
+    spec.checkpoint.notice = None  # it has been given, and each precision would repeat it
     if with_peers and spec.config.named_thetas:
         raise Flux2TEError(f"--peers: transformers' {spec.config.family} has only one rope theta")
     source, texts = "from a file" if texts else "made up", texts or _made_up_prompts(spec)

@@ -71,7 +71,8 @@ def test_the_interpreter_is_never_timed(refused, monkeypatch):
 def test_no_encoder_is_timed_on_a_prompt_twice(cli, computed):
     Path("p.txt").write_text("a\n1. a\na")
     flags = ("--max-length", 40, "--max-memory", "1GiB", "--file", "p.txt")
-    assert cli("bench", "--device", "cpu", "--precision", "fp32", *flags).code == 0
+    result = cli("bench", "--device", "cpu", "--precision", "fp32", *flags)
+    assert result.code == 0 and result.err.count("has random weights") == 1
     assert len(set(map(tuple, computed))) == len(computed) > 20
 
 
