@@ -72,8 +72,12 @@ def _loading_bytes(config: Config, precision: str, quantizes: bool) -> int:
     return max(matrices, layer_bytes(config, "bf16") if precision == "fp8" else 0)
 
 
+def _vector_bytes(config: Config, precision: str) -> int:
+    return config.hidden * max(_WEIGHT_BYTES[precision], 2)
+
+
 def _fixed_bytes(config: Config, precision: str, needs: Needs) -> int:
-    vector = config.hidden * max(_WEIGHT_BYTES[precision], 2)
+    vector = _vector_bytes(config, precision)
     return _LIBRARY_BYTES + needs.beside + min(KEPT_VECTORS, config.vocabulary) * vector
 
 
@@ -129,7 +133,7 @@ def fit(options: Options, config: Config, needs: Needs, free: int, pinnable: int
         taken = f"{count} layers take {size_text(sum(sizes))}{' packed' if packed else ''}"
         return f"{taken}, and {size_text(budget)} may be used"
 
-    vector = config.hidden * max(_WEIGHT_BYTES[options.precision], 2)
+    vector = _vector_bytes(config, options.precision)
     fixed = _fixed_bytes(config, options.precision, needs)
     least = options.max_memory == LEAST_MEMORY
     for packed, sizes, beside, loading in [] if least else forms:

@@ -125,10 +125,7 @@ def make_plan(
     rows = recipe.usual_rows(options.length_for(recipe))
     settled = replace(options, precision=precision, dtype=dtype, max_length=rows)
     value_bytes, beside = DTYPE_BYTES[_arithmetic(precision, device)], 0
-    hopper, ops = (
-        bool(gpu and gpu.capability == 90 and not machine.old_triton),
-        backend if gpu else "torch",
-    )
+    ops = backend if gpu else "torch"
     if tables:  # prompts are read one at a time, and then each needs its KV cache and its sampling
         reading = prompt_bytes(
             replace(settled, max_length=ROWS_READ_AT_ONCE), config, 1, ops, False
@@ -136,6 +133,7 @@ def make_plan(
         beside = tables * config.vocabulary * config.hidden * value_bytes + reading
         each = rows * config.depth * 2 * config.kv_width * value_bytes + 64 * config.vocabulary
     else:
+        hopper = bool(gpu and gpu.capability == 90 and not machine.old_triton)
         each = prompt_bytes(settled, config, len(taps), ops, hopper)
     needs = Needs(max(taps), (), each, prompts, quantizes, beside)
     if gpu:

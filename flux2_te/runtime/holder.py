@@ -31,7 +31,7 @@ class EngineHolder:
         self._engine: Engine | None = None
         self._variant: Engine | None = None  # the last one with another length or template
         self._decoder: Decoder | None = None  # it and the engine take turns, and pass layers on
-        self._decoder_room = 0, 0  # the tokens and the prompts that it was planned for
+        self._decoder_prompts = 0  # how many it was planned for
         self._digests: dict[str, str] = {}  # so that untouched files are hashed once
         self._lock, self._process = threading.RLock(), os.getpid()
         if engine:
@@ -89,10 +89,13 @@ class EngineHolder:
 
         with self._turn():
             request = Upsampling(self.spec, texts, system, sampling)
-            tokens, prompts = self._decoder_room
-            if self._decoder is None or tokens < request.spec.length or prompts < len(texts):
+            if (
+                self._decoder is None
+                or self._decoder.engine.spec.length < request.spec.length
+                or self._decoder_prompts < len(texts)
+            ):
                 self._decoder = Decoder(start(request.spec, len(texts), self._give_way()))
-                self._decoder_room = request.spec.length, len(texts)
+                self._decoder_prompts = len(texts)
             return request.texts(request.write(self._decoder))
 
     def encode(
