@@ -23,7 +23,12 @@ from flux2_te.config.options import check_stand_in_settings, user_path
 from flux2_te.config.recipes import PRESETS
 from flux2_te.errors import Flux2TEError, log, naming_read_errors, warn
 from flux2_te.hosts.transformers.replacing import real_loading
-from flux2_te.hosts.transformers.single_file import config_for, filled_model, text_model_class
+from flux2_te.hosts.transformers.single_file import (
+    config_for,
+    filled_model,
+    stop_ids,
+    text_model_class,
+)
 from flux2_te.hosts.transformers.stand_in import Source, StandIn
 from flux2_te.hosts.transformers.text_encoder import TextEncoder, shell_of
 from flux2_te.hosts.transformers.trace import Tracer, text_model_path
@@ -204,6 +209,8 @@ def _from_one_file(request: Request, precision: str, gpu_memory: str | int) -> T
     except Unsupported as reason:
         raise Flux2TEError(f"{request.name} cannot be loaded, since {reason}") from None
     vars(encoder).update(model=encoder, language_model=encoder)  # as whole models name it
+    vars(encoder).update(generation_config=transformers.GenerationConfig())
+    encoder._stand_in.source.stops = partial(stop_ids, checkpoint)
     return encoder
 
 

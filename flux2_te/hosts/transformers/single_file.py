@@ -5,14 +5,17 @@ from typing import Any
 
 import torch
 import transformers
+from tokenizers import Tokenizer
 from torch import nn
 
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.config_json import ACTIVATION_NAMES
 from flux2_te.checkpoint.tensor_names import FINAL_NORM
 from flux2_te.checkpoint.tensors import Stored
+from flux2_te.config.chats import chat_for
+from flux2_te.config.recipes import DEV, KLEIN
 from flux2_te.config.shapes import Config
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, naming_read_errors
 
 _TEXT_MODELS = {
     "qwen3": "Qwen3Model",
@@ -53,6 +56,15 @@ def config_for(config: Config) -> Any:
         dtype="bfloat16",
         **rotary,
     )
+
+
+def stop_ids(checkpoint: Checkpoint) -> list[int]:
+    """Returns the tokens that end the model's text, which a folder's generation config lists."""
+    recipe = DEV if checkpoint.config.family == "mistral" else KLEIN
+    with naming_read_errors():
+        tokenizer = Tokenizer.from_buffer(checkpoint.tokenizer(recipe)[0])
+    ids = map(tokenizer.token_to_id, chat_for(recipe, checkpoint.config).stops)
+    return [id for id in ids if id is not None]
 
 
 def filled_model(

@@ -37,6 +37,7 @@ class Source:
     final_gain: Tensor | None  # as it is stored; a pruned file has none
     load_theirs: Callable[[], nn.Module]
     whole: Callable[[], WholeModel]  # opens what only writing text needs
+    stops: Callable[[], list[int]] | None = None  # of one file, which has no generation config
 
 
 class StandIn:
@@ -104,6 +105,20 @@ class StandIn:
         if self.norm.weight.device != device:
             self.source.trunk.leave_device()
         return call.result(written)
+
+    def generate_alone(self, shell: Any, *values: Any, **named: Any) -> Tensor:
+        """Generates from one file, for which transformers has no model with a head."""
+        assert self.source.stops
+        self.source.whole()  # which refuses a file that cannot write
+        if "eos_token_id" not in named and shell.generation_config.eos_token_id is None:
+            shell.generation_config.eos_token_id = self.source.stops()
+        try:
+            return self.generate(shell, values, named)
+        except Unsupported as reason:
+            raise Flux2TEError(
+                f"{self.source.name} cannot write text here, since {reason}. Load the model's "
+                "folder, so that transformers can take over"
+            ) from None
 
     def call(self, shell: Any, arguments: dict[str, Any]) -> Any:
         """Returns what the shell's real module would for these arguments."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from inspect import signature
 from typing import Any
 
@@ -111,6 +111,8 @@ class TextEncoder(nn.Module):
         nn.Module._load_from_state_dict(self, *values)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "generate" and self._stand_in.source.stops:
+            return partial(self._stand_in.generate_alone, self)
         if name not in vars(self).get("_absent", ()) or name in self._modules:
             return nn.Module.__getattr__(self, name)
         if name in _VISION_PARTS:  # programs that encode only text look for these, to drop them

@@ -5,8 +5,9 @@ import shutil
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
-from flux2_te import TextEncoder
+from flux2_te import Flux2TEError, TextEncoder
 from tests import references as ref
 from tests.hosts.transformers.conftest import assert_rows_agree, batch
 
@@ -55,3 +56,35 @@ def test_qwen3_vl_writes_from_text_alone(tmp_path):
     given |= {"mm_token_type_ids": torch.zeros_like(given["input_ids"]), "max_new_tokens": 5}
     assert torch.equal(ours.generate(**given), theirs.generate(**given))
     assert isinstance(ours, TextEncoder)
+
+
+@pytest.fixture
+def one_file(small, tmp_path):
+    shutil.copy(small / "tokenizer.json", tmp_path)
+    return shutil.copy(small / "model.safetensors", tmp_path / "qwen.safetensors")
+
+
+def test_one_file_writes_up_to_its_tokenizers_end_of_turn(small, one_file):
+    theirs = transformers.Qwen3ForCausalLM.from_pretrained(small)
+    ids = batch()["input_ids"][:1]
+    whole = theirs.generate(ids, max_new_tokens=9, eos_token_id=[0])
+    ours = TextEncoder.from_pretrained(one_file, dtype=torch.float32)
+    assert torch.equal(ours.generate(ids, max_new_tokens=9, eos_token_id=[0]), whole)
+
+    end = ref.load_tokenizer(small).convert_tokens_to_ids("<|im_end|>")
+    weights = load_file(one_file)
+    weights["lm_head.weight"] = head = theirs.lm_head.weight.detach().clone()
+    head[end] = 2 * head[whole[0, ids.shape[1]]]
+    save_file(weights, ending := one_file.with_name("ending.safetensors"))
+    ours = TextEncoder.from_pretrained(ending, dtype=torch.float32)
+    assert ours.generate(ids, max_new_tokens=9).tolist() == [[*ids[0].tolist(), end]]
+
+
+def test_one_file_says_why_it_cannot_write(one_file):
+    ids = batch()["input_ids"][:1]
+    with pytest.raises(Flux2TEError, match=r"qwen.safetensors cannot write .* given num_beams"):
+        TextEncoder.from_pretrained(one_file).generate(ids, max_new_tokens=3, num_beams=2)
+    pruned = shutil.copy(one_file, one_file.with_name("pruned.safetensors"))
+    ref.drop_tensor(pruned, "model.norm.weight")
+    with pytest.raises(Flux2TEError, match=r"it is pruned .* whole language model$"):
+        TextEncoder.from_pretrained(pruned).generate(ids, max_new_tokens=3)
