@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.comfyui import FOR_THE_SYSTEM, GIB, LOADERS, held, node, start_comfyui
 
-CARD, PROMPTS = 16, 1  # after the first, which includes the loading. Load CLIP takes minutes
+CARD, PROMPTS = 16, 1  # after the first, which includes the loading
 SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
 
 
@@ -33,6 +33,8 @@ def condition(loader: str, defaults: dict[str, list], number: int) -> tuple[floa
     from comfy_extras.nodes_textgen import TextGenerate
 
     logging.getLogger("flux2_te").addFilter(lambda record: "unfinished" not in record.getMessage())
+    # On Hopper torch would pick cuDNN's attention, which plans anew for every token of Load CLIP.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     nodes.NODE_CLASS_MAPPINGS["TextGenerate"] = TextGenerate
     began, (file, kind, _) = time.perf_counter(), defaults["CLIPLoader"]
     if "clip" not in held and loader == "Load CLIP":

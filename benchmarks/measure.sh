@@ -10,7 +10,8 @@ shift 2
 mkdir -p build "$out"
 
 script() { python -m "benchmarks.$1" "${@:2}"; }
-save() { script "$name" "$@" >"build/$name.json" && mv "build/$name.json" "$out"; }
+save_from() { script "$@" >"build/$name.json" && mv "build/$name.json" "$out"; }
+save() { save_from "$name" "$@"; }
 bench() { python -m flux2_te bench --file "$prompts" --json "$out/$name.json" --overwrite "$@"; }
 need_model() {
   local shape=${1:-klein-4b}
@@ -40,9 +41,10 @@ for name in "$@"; do
       need_model && need_quantized $int8 build/Q8_0.gguf
       save $model $int8 "$prompts" "$LLAMA_BENCH" build/Q8_0.gguf
       ;;
+    cpu_amx) need_model && need_quantized $int8 && save_from cpu_int8 $model $int8 "$prompts" ;;
     cpu_vnni) # the same CPU, kept from AMX
       need_model && need_quantized $int8
-      ONEDNN_MAX_CPU_ISA=AVX512_CORE_VNNI script cpu_int8 $model $int8 "$prompts" >"$out/$name.json"
+      ONEDNN_MAX_CPU_ISA=AVX512_CORE_VNNI save_from cpu_int8 $model $int8 "$prompts"
       ;;
     comfyui) # COMFYUI names its folder. ComfyUI itself chooses this allocator.
       for shape in klein-4b klein-9b; do
