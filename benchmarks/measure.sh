@@ -13,6 +13,7 @@ script() { python -m "benchmarks.$1" "${@:2}"; }
 save_from() { script "$@" >"build/$name.json" && mv "build/$name.json" "$out"; }
 save() { save_from "$name" "$@"; }
 bench() { python -m flux2_te bench --file "$prompts" --json "$out/$name.json" --overwrite "$@"; }
+compiling() { TRITON_CACHE_DIR=$(mktemp -d -p "$PWD/build") "$@"; } # as on a machine's first run
 need_model() {
   local shape=${1:-klein-4b}
   [ -e "build/$shape/model.safetensors" ] || script random_model "$shape" "$tokenizer" "build/$shape"
@@ -59,11 +60,11 @@ for name in "$@"; do
       [ -e $file ] || script quantized_model qwen3-vl-4b fp8 "$tokenizer" $file
       image=build/klein-4b-image.safetensors
       [ -e $image ] || script random_image_model klein-4b $image
-      PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync save "$COMFYUI" "$KREA_WORKFLOW" build
+      PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync compiling save "$COMFYUI" "$KREA_WORKFLOW" build
       ;;
     decoding) save "$tokenizer" "$prompts" ;;
     captures) save "$tokenizer" "$prompts" "$parti" ;;
-    stand_in) need_model && save $model "$prompts" ;;
+    stand_in) need_model && compiling save $model "$prompts" ;;
     ai_toolkit) need_model && save "$AI_TOOLKIT" $model "$prompts" build/training ;; # its folder
     dataset) need_model && save $model /dev/shm build "$prompts" "$parti" ;;
     serve) need_model && save $model "$prompts" ;;

@@ -161,11 +161,11 @@ run, download, calls, copies = Engine.run, Engine.download, itertools.count(), [
 def keeping(self, results):  # torch aborts if it frees a copy's memory after the fault
     copies.append(download(self, results))
     return copies[-1]
-def faulty(self, prompts):
+def faulty(self, *batch):
     if next(calls) == 20:
         torch._assert_async(torch.zeros((), device="cuda"))
         torch.cuda.synchronize()
-    return run(self, prompts)
+    return run(self, *batch)
 Engine.run, Engine.download = faulty, keeping
 flux2_te.cli.run()
 """

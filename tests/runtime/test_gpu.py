@@ -182,10 +182,12 @@ def test_a_broken_capture_leaves_the_encoder_and_its_host_working(monkeypatch, c
         assert torch.equal(encoder.encode(f"fox {n}").prompt_embeds, embeds)
     assert caplog.text.count("could not be captured") == 1 and len(encoder._engine.graphs) == 1
     assert torch.equal(encoder.encode(["b", "a"]).prompt_embeds, pair.flip(0))
-    assert torch.cuda.current_stream() == stream and torch.rand(2**27, device="cuda").sum() > 0
+    # Larger than any segment that an earlier test left partly in use, which could not be freed.
+    size = torch.cuda.memory_reserved() + 2**29
+    assert torch.cuda.current_stream() == stream and torch.rand(size // 4, device="cuda").sum() > 0
     held = torch.cuda.memory_reserved()
     encoder._engine.release_scratch()
-    assert torch.cuda.memory_reserved() <= held - 2**29
+    assert torch.cuda.memory_reserved() <= held - size
 
 
 def test_the_torch_backend_on_a_card(qwen):
