@@ -79,12 +79,12 @@ CTRL_C = """
 import ctypes, itertools, time, flux2_te.cli
 from flux2_te.runtime.engine import Engine
 run, calls, kernel = Engine.run, itertools.count(), ctypes.windll.kernel32
-def interrupted(self, prompts):
+def interrupted(self, *batch):
     if next(calls) == 9:
         kernel.SetConsoleCtrlHandler(None, False)  # a parent may have turned it off
         kernel.GenerateConsoleCtrlEvent(0, 0)
         time.sleep(30)
-    return run(self, prompts)
+    return run(self, *batch)
 Engine.run = interrupted
 flux2_te.cli.run()
 """
