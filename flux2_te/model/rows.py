@@ -42,9 +42,10 @@ def rounded_rows(rows: int) -> int:
     """Rounds a count of rows up, so that a few CUDA graphs serve every count.
 
     Past one block they stop short of a round number, for which cuBLAS picks slower tiles on Hopper.
-    Steps of 64 would cost 3% more time.
+    Steps of 64 would cost one prompt 3% more time. In a large batch, small steps would make so many
+    graphs that a job of a thousand prompts could not repay their captures.
     """
-    step, short = 32 if rows <= 4096 else 128, 8 if rows > KEY_BLOCK else 0
+    step, short = 32 if rows <= 1024 else 128, 8 if rows > KEY_BLOCK else 0
     return rows + -(rows + short) % step
 
 

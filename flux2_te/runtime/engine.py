@@ -41,9 +41,7 @@ class Engine:
         self.weights, self.ops, self.rotaries = weights, ops, rotaries
         self.device = torch.device(plan.device)
         rows = plan.batch_size * spec.usual_tokens
-        self.graphs = (
-            Graphs(self.device, rows, spec.config.layer_parameters) if plan.graphs else None
-        )
+        self.graphs = Graphs(self.device, rows) if plan.graphs else None
         self._embedder = Embedder(weights.embedding, spec, plan)
         self._prefix = tuple(spec.tokenize.prefix)
         has_norm = weights.final_gain is not None

@@ -1,6 +1,8 @@
-"""CUDA graphs around the forward, for each shape of batch that comes often enough to pay."""
+"""CUDA graphs around the forward, for each shape of batch that comes a second time.
 
-from collections import Counter
+Large batches gain too, since a slow CPU can take longer to launch one than the card to run it.
+"""
+
 from collections.abc import Callable
 from functools import partial
 
@@ -17,18 +19,13 @@ Compute = Callable[[Batch, Tensor], Tensor]
 # shapes run without one: replacing graphs would have a service capture over and over. One prompt
 # gains the most from a graph, so its rows do not count.
 MOST_GRAPHS = 48
-# A capture costs about as much as three small batches, whose time goes to launching kernels. From
-# this many multiplications in a layer, an H100 takes longer than those launches, and a graph saves
-# about a hundredth. Such a shape must have come that much more often.
-_LAUNCH_BOUND, _USES_OF_A_LARGE_SHAPE = 10**11, 64
 
 
 class Graphs:
-    def __init__(self, device: torch.device, batch_rows: int, layer_parameters: int) -> None:
-        self._few_rows = _LAUNCH_BOUND // layer_parameters
+    def __init__(self, device: torch.device, batch_rows: int) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
         self._room = 0 if allocates_late() else 2 * batch_rows  # there they share no scratch
-        self._uses = Counter[tuple[int, ...]]()
+        self._seen: set[tuple[int, ...]] = set()
         self._captured: dict[tuple[int, ...], tuple[Tensor, Captured]] = {}
         self._failed = False
 
@@ -49,12 +46,9 @@ class Graphs:
         """Returns `compute(batch, its bytes on the device)`, which the next call may overwrite."""
         shape = batch.shape
         if shape not in self._captured:
-            pays = self._uses[shape] >= (
-                1 if batch.rows <= self._few_rows else _USES_OF_A_LARGE_SHAPE
-            )
-            if may_capture and pays and self._has_room(shape) and not self._failed:
+            if may_capture and shape in self._seen and self._has_room(shape) and not self._failed:
                 self._capture(compute, batch)
-            self._uses[shape] += 1
+            self._seen.add(shape)
             if shape not in self._captured:
                 return compute(batch, batch.packed.to(self._device, non_blocking=True))
         packed, captured = self._captured[shape]

@@ -20,6 +20,12 @@ def test_the_table_lists_exactly_the_blocks_that_hold_a_key():
 
 def test_rounded_counts_hold_their_rows_are_few_and_are_round_only_within_one_block():
     counts = {rows: rounded_rows(rows) for rows in range(1, 9000)}
-    assert all(0 <= count - rows < (32 if rows <= 4096 else 128) for rows, count in counts.items())
+    assert all(0 <= count - rows < (32 if rows <= 1024 else 128) for rows, count in counts.items())
     assert {count for count in counts.values() if count % 32 == 0} == {32, 64, 96, 128}
-    assert len(set(counts.values())) <= 4096 // 32 + 5000 // 128 + 2
+    assert len(set(counts.values())) <= 1024 // 32 + 8000 // 128 + 2
+
+
+def test_batches_of_16_long_captions_have_few_counts_of_rows():
+    rng = random.Random(0)
+    batches = [sum(rng.randint(55, 120) for _ in range(16)) for _ in range(64)]
+    assert len(set(map(rounded_rows, batches))) <= 4

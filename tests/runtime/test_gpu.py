@@ -92,7 +92,6 @@ def test_no_length_or_batch_compiles_anew_and_graphs_wait_for_a_repeat(
     import triton
 
     need(10, (8, 9) if precision == "fp8" else (8, 0))
-    monkeypatch.setattr("flux2_te.runtime.graphs._USES_OF_A_LARGE_SHAPE", 1)
     engine = two_layers(data, precision=precision, dtype=dtype, backend="triton")
     encoder, compiled = Encoder(engine), []
     hook = lambda **details: compiled.append(details["repr"])  # noqa: E731

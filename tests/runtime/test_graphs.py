@@ -18,7 +18,7 @@ def encoder(monkeypatch):
     monkeypatch.setattr(graphs, "allocates_late", lambda: False)
     encoder = Encoder.load("tiny", **FLAGS)
     engine, compute = encoder._engine, encoder._engine._compute
-    engine.graphs = graphs.Graphs(engine.device, 8 * 48, 1)
+    engine.graphs = graphs.Graphs(engine.device, 8 * 48)
 
     def from_device_bytes_alone(batch, packed):
         """A replay has only the device's table: the spans on the host are the captured call's."""
@@ -44,12 +44,6 @@ def assert_right(encoder, sizes):
 
 def test_a_shape_is_captured_when_it_comes_again(encoder):
     assert assert_right(encoder, [2, 3, 2, 2, 3, 2]) == [0, 0, 1, 1, 2, 2]
-
-
-def test_a_large_batch_is_captured_only_once_it_has_come_often(encoder, monkeypatch):
-    monkeypatch.setattr(graphs, "_USES_OF_A_LARGE_SHAPE", 3)
-    encoder._engine.graphs = graphs.Graphs(encoder.device, 8 * 48, graphs._LAUNCH_BOUND // 100)
-    assert assert_right(encoder, [3, 3, 2, 2, 3, 3]) == [0, 0, 0, 1, 1, 2]
 
 
 def test_past_the_limit_only_one_prompt_gets_a_graph(encoder):
