@@ -14,7 +14,10 @@ from pathlib import Path
 
 from benchmarks.comfyui import FOR_THE_SYSTEM, GIB, LOADERS, held, node, start_comfyui
 
-CARD, PROMPTS = 16, 1  # after the first, which includes the loading
+CARD = 16
+# The limit of tokens for each prompt, where it is not the workflow's. Load CLIP takes a minute for
+# a whole prompt, so its first one, which loads it, is cut short and not reported.
+LIMITS = {"flux2-te": (None, None, None, None), "Load CLIP": (8, None)}
 SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
 
 
@@ -24,7 +27,9 @@ def defaults_of(workflow: Path) -> dict[str, list]:
     return {each.get("title", each["type"]): each["widgets_values"] for each in graph["nodes"]}
 
 
-def condition(loader: str, defaults: dict[str, list], number: int) -> tuple[float, int]:
+def condition(
+    loader: str, defaults: dict[str, list], number: int, limit: int | None
+) -> tuple[float, int]:
     """Returns the seconds from a prompt to its conditioning, and that one's count of rows."""
     import logging
 
@@ -47,10 +52,11 @@ def condition(loader: str, defaults: dict[str, list], number: int) -> tuple[floa
         zip(SETTINGS, values, strict=True), sampling_mode=mode, presence_penalty=presence
     )
     how = {"sampling_mode": sampling, "thinking": thinking, "use_default_template": has_template}
-    prompt = f"{system}{number}. {user}"
+    prompt, most = f"{system}{number}. {user}", limit or most
     text = node("TextGenerate", clip=held["clip"], prompt=prompt, max_length=most, **how)
     rows = node("CLIPTextEncode", clip=held["clip"], text=text)[0][0]
     seconds = time.perf_counter() - began
+    print(f"{loader} took {seconds:.2f} s, for {rows.shape[1]} rows", flush=True)
     if "model" not in held:
         name = "klein-4b-image.safetensors"
         held["model"] = node("UNETLoader", unet_name=name, weight_dtype="default")
@@ -77,9 +83,11 @@ if __name__ == "__main__":
         size = torch.cuda.mem_get_info()[0] - (CARD - FOR_THE_SYSTEM) * GIB
         rest = torch.empty(int(size), dtype=torch.uint8, device="cuda")
         (first, _), *later = (
-            child.submit(condition, loader, defaults, n).result() for n in range(1 + PROMPTS)
+            child.submit(condition, loader, defaults, *each).result()
+            for each in enumerate(LIMITS[loader])
         )
         seconds, lengths = map(statistics.median, zip(*later, strict=True))
+        first = None if LIMITS[loader][0] else first
         rows.append({"Loader": loader, "The first prompt, s": first, "A later one, s": seconds})
         rows[-1]["Rows of its conditioning"] = lengths
         child.shutdown()

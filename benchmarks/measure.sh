@@ -27,8 +27,7 @@ need_quantized() {
 for name in "$@"; do
   case $name in
     klein) bench --tokenizer "$tokenizer" --peers --precision bf16,fp8 --batch-size 16 ;;
-    z-image | flux3 | krea-2 | qwen-image-2.1)
-      bench --tokenizer "$tokenizer" --peers --precision bf16 --recipe "$name" --batch-size 16 ;;
+    recipes) save "$tokenizer" "$prompts" ;;
     start | cpu) need_model && save $model ;;
     memory) save "$tokenizer" ;;
     streaming) save "$tokenizer" "$prompts" klein-4b=2GiB klein-9b=3GiB ;;

@@ -12,7 +12,6 @@ from typing import Any
 
 ROOT = Path(__file__).parents[1]
 PAGES = (ROOT / "README.md", ROOT / "docs/performance.md")
-RECIPES = ("z-image", "flux3", "krea-2", "qwen-image-2.1")
 PEAK = "GPU peak, GiB"
 OURS, MATMULS = "flux2-te bf16", "bare matmuls"
 
@@ -42,21 +41,6 @@ def klein() -> Rows:
             "Times the job's matmuls": times[name, 16]["times_matmuls"],
         }
         for name in ("diffusers", "compiled", MATMULS, OURS, "flux2-te fp8")
-    ]
-
-
-def recipes() -> Rows:
-    return [
-        {
-            "Recipe": f"`{name}`",
-            "One prompt, ms": ms(times[OURS, 1]),
-            "Its slowest call": times[OURS, 1]["slowest_call_seconds"] * 1e3,
-            "diffusers": ms(times["diffusers", 1]),
-            "In a job, ms a prompt": ms(times[OURS, 16]),
-            "The job's bare matmuls": ms(times[MATMULS, 16]),
-            "The job in diffusers": ms(times["diffusers", 16]),
-        }
-        for name, times in zip(RECIPES, map(timings, RECIPES), strict=True)
     ]
 
 
@@ -105,7 +89,7 @@ def headline() -> Rows:
     ]
 
 
-JOINED = {"klein": klein, "recipes": recipes, "library": library, "headline": headline}
+JOINED = {"klein": klein, "library": library, "headline": headline}
 
 
 def cell(value: object) -> str:
