@@ -18,11 +18,11 @@ class WholeModel(NamedTuple):
     head: Stored  # the embedding table itself, where the two are tied
     context: int  # the most tokens, read and written
 
-    def room_for(self, tokens: int, new_tokens: int) -> int:
+    def room_for(self, tokens: int, new_tokens: int, name: str = "a prompt") -> int:
         """Returns the tokens to plan memory for, rounded so that similar prompts share a plan."""
         if (needed := tokens + new_tokens) > self.context:
             raise Flux2TEError(
-                f"a prompt of {tokens:,} tokens, with its instruction, and {new_tokens:,} new "
+                f"{name} has {tokens:,} tokens with its instruction. Those and {new_tokens:,} new "
                 f"ones are past the {self.context:,} that {self.name} takes. Shorten the prompt, "
                 "or ask for fewer new tokens"
             )
@@ -47,9 +47,8 @@ def whole_model(checkpoint: Checkpoint) -> WholeModel:
         tensors = checkpoint.tensors(config.depth)
         if FINAL_NORM not in tensors:
             raise Flux2TEError(
-                f"{checkpoint.name} cannot write text: it is pruned to {config.depth} of "
-                f"{config.whole_depth} layers, with no final norm. Use a file of the whole "
-                "language model"
+                f"{checkpoint.name} cannot write text: it is pruned, and ends after {config.depth} "
+                "layers with no final norm. Use a file of the whole language model"
             )
         outer = checkpoint.settings("config.json")
         settings = text_section(outer)

@@ -16,7 +16,7 @@ from flux2_te.config.options import Options, user_path
 from flux2_te.config.sampling import Sampling
 from flux2_te.errors import Flux2TEError, log, printable
 from flux2_te.jobs.progress import progress
-from flux2_te.outputs.atomic import naming_errors, open_output
+from flux2_te.outputs.atomic import naming_errors, open_output, open_unused_name
 from flux2_te.prompts.prompt import Prompt
 from flux2_te.prompts.read import read_prompts
 from flux2_te.prompts.reading import Reading
@@ -46,6 +46,32 @@ def _records(prompts: list[Prompt], texts: list[str]) -> str:
     pairs = zip(prompts, texts, strict=True)
     records = ({"id": old.id, "prompt": new, "original": old.text} for old, new in pairs)
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+@contextmanager
+def _keeping_finished(
+    request: Upsampling, prompts: list[Prompt]
+) -> Iterator[Callable[[int, list[int]], None]]:
+    """Yields a call that counts a finished rewrite. If the block stops, those get their own file.
+
+    The real output stays as it was, so that nothing takes a part for the whole.
+    """
+    finished: dict[int, list[int]] = {}
+
+    def note(number: int, ids: list[int]) -> None:
+        finished[number] = ids
+        advance(1)
+
+    try:
+        with progress(len(prompts)) as advance:
+            yield note
+    except BaseException:
+        if numbers := sorted(finished):
+            texts = [one_line(request.rewrite(n, finished[n])) for n in numbers]
+            with open_unused_name("rewrites so far", ".jsonl") as kept, naming_errors(kept.path):
+                kept.file.write(_records([prompts[n] for n in numbers], texts).encode())
+            log.warning("%d of %d rewrites are done, in %s", len(texts), len(prompts), kept.path)
+        raise
 
 
 def _check_output(path: Path, overwrite: bool) -> None:
@@ -95,6 +121,8 @@ def upsample(
         _check_output(path, overwrite)
     prompts, instruction = Inputs(prompt, file or [], reading, None).read(None), INSTRUCTION
     if system is not None:
+        if user_path(system).is_dir():
+            raise Flux2TEError(f"--system {system} is a folder. Name the instruction's file")
         instruction = read_prompts(system, Reading("whole", encoding=encoding))[0].text
     spec = resolve(options, local=True)
     sampling = Sampling(
@@ -122,8 +150,8 @@ def upsample(
                 if not request.text_of(written[0]).strip():
                     show(prompts[0].text)  # which is kept
         else:
-            with progress(len(prompts)) as advance:
-                written = request.write(decoder, ended=lambda: advance(1))
+            with _keeping_finished(request, prompts) as note:
+                written = request.write(decoder, ended=note)
         texts = list(map(one_line, request.texts(written)))
         if pending:
             with naming_errors(pending.path):

@@ -104,7 +104,7 @@ class _Output(PendingFile):
             other = next(path for path in _numbered(self.path) if not os.path.lexists(path))
             self._partial.rename(other)
             raise Flux2TEError(
-                f"the embeddings are in {other}, since {self.path} cannot be replaced: "
+                f"the results are in {other}, since {self.path} cannot be replaced: "
                 f"{cause_of(error)}"
             ) from None
 

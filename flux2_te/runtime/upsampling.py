@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import starmap
 from typing import TYPE_CHECKING
 
 from flux2_te.checkpoint.whole_model import whole_model
@@ -33,8 +34,8 @@ class Upsampling:
         recipe = chat.recipe(spec.recipe, system, spec.config)
         self._tokenize = spec.tokenize.variant(whole.context, recipe)
         self._prompts = list(self._tokenize.in_steps(texts, 256))
-        longest = max(prompt.uncut for prompt in self._prompts)
-        room = whole.room_for(longest, sampling.max_new_tokens)
+        longest = max(self._prompts, key=lambda prompt: prompt.uncut)
+        room = whole.room_for(longest.uncut, sampling.max_new_tokens, quote(longest.text))
         self._sampling = replace(sampling, stops=self._tokenize.ids_of(chat.stops))
         # The template's first token is the same for every instruction.
         first = spec.tokenize.variant(room, recipe)
@@ -48,27 +49,28 @@ class Upsampling:
         self,
         decoder: Decoder,
         so_far: Callable[[str], object] | None = None,
-        ended: Callable[[], object] | None = None,
+        ended: Callable[[int, list[int]], object] | None = None,
     ) -> list[list[int]]:
-        """Returns the new tokens. `so_far` gets a growing text, and `ended` counts whole ones."""
+        """Returns the new tokens. `so_far` gets a growing text, and `ended` each whole one."""
         sampling = self._sampling
 
-        def watch(_: int, ids: list[int]) -> None:
+        def watch(number: int, ids: list[int]) -> None:
             if so_far:
                 so_far(self.text_of(ids))
             if ended and (ids[-1] in sampling.stops or len(ids) == sampling.max_new_tokens):
-                ended()
+                ended(number, ids)
 
         return decoder.write([prompt.ids for prompt in self._prompts], sampling, watch)
 
+    def rewrite(self, number: int, ids: list[int]) -> str:
+        """Returns a prompt's rewrite, and warns if that is unfinished or empty."""
+        original, text = self._prompts[number].text, self.text_of(ids)
+        about = f"the rewrite of {quote(original)}"
+        if ids[-1] not in self._sampling.stops:
+            warn(f"{about} is unfinished: it reached the limit of {len(ids):,} new tokens", 5)
+        if not text.strip():
+            warn(f"{about} is empty, so the prompt is kept as it was", 5)
+        return text if text.strip() else original
+
     def texts(self, written: list[list[int]]) -> list[str]:
-        """Returns the rewrites, and warns of those that are unfinished or empty."""
-        texts = []
-        for prompt, ids in zip(self._prompts, written, strict=True):
-            text, about = self.text_of(ids), f"the rewrite of {quote(prompt.text)}"
-            if ids[-1] not in self._sampling.stops:
-                warn(f"{about} is unfinished: it reached the limit of {len(ids):,} new tokens", 4)
-            if not text.strip():
-                warn(f"{about} is empty, so the prompt is kept as it was", 4)
-            texts.append(text if text.strip() else prompt.text)
-        return texts
+        return list(starmap(self.rewrite, enumerate(written)))

@@ -1,6 +1,8 @@
 """`flux2-te upsample` and `Encoder.upsample`."""
 
 import json
+import re
+import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -50,8 +52,9 @@ def test_the_same_seed_gives_the_same_text_here_and_in_the_library(cli, monkeypa
     flags = {"max_new_tokens": 12, "temperature": 30, "top_k": 0, "seed": seed}
     encoder = Encoder.load("tiny")
     assert encoder.upsample("a red fox", **flags) + "\n" == first.out
-    with pytest.warns(Flux2TEWarning, match="unfinished: it reached the limit of 2 new tokens"):
+    with pytest.warns(Flux2TEWarning, match="unfinished: .* limit of 2 new tokens") as seen:
         encoder.upsample("a red fox", temperature=0, max_new_tokens=2)
+    assert {warning.filename for warning in seen} == {__file__}
 
 
 def test_a_files_rewrites_keep_their_ids_and_feed_encode(cli, refused):
@@ -67,6 +70,25 @@ def test_a_files_rewrites_keep_their_ids_and_feed_encode(cli, refused):
     assert cli("encode", "--file", "long.jsonl", "--model", "tiny", "-o", "e.safetensors").code == 0
     expected = Encoder.load("tiny", dtype="bf16").encode([r["prompt"] for r in records])
     assert torch.equal(load_file("e.safetensors")["prompt_embeds"], expected.prompt_embeds.cpu())
+
+
+@pytest.mark.parametrize("stop", [KeyboardInterrupt(), Flux2TEError("the GPU failed")])
+def test_a_job_that_stops_keeps_its_finished_rewrites_apart(cli, monkeypatch, stop):
+    Path("p.txt").write_text("a fox\nan owl\na hare\n")
+    job = ("upsample", "--file", "p.txt", *SHORT, "--seed", 1, "--batch-size", 2, "-o", "l.jsonl")
+    assert cli(*job).code == 0
+    whole, write = Path("l.jsonl").read_bytes(), Decoder._write_batch
+
+    def stopping(decoder, prompts, first, *rest):
+        if first:
+            raise stop
+        return write(decoder, prompts, first, *rest)
+
+    monkeypatch.setattr(Decoder, "_write_batch", stopping)
+    result = cli(*job, "--overwrite")
+    assert result.code and "2 of 3 rewrites are done, in rewrites-so-far.jsonl" in result.err
+    assert Path("rewrites-so-far.jsonl").read_bytes().splitlines() == whole.splitlines()[:2]
+    assert Path("l.jsonl").read_bytes() == whole
 
 
 def test_a_terminal_gets_one_safe_line_as_it_is_written(cli, writes, monkeypatch):
@@ -114,14 +136,16 @@ def test_an_instruction_is_read_as_people_save_it(cli, monkeypatch):
 def test_what_cannot_write_text_is_refused_by_name(refused, tmp_path):
     source = ref.save_random_model(tmp_path / "m", max_position_embeddings=600)
     job = ("upsample", "a fox", "--model")
-    assert "past the 600" in refused(*job, source)
+    assert re.search(r"'a fox' has 521 tokens .* past the 600", refused(*job, source))
+    assert "is a folder" in refused(*job, "tiny", "--system", source)
     assert "use int8" in refused(*job, "tiny", "--precision", "fp8")
     assert "--top-p must be from 0 to 1" in refused(*job, "tiny", "--top-p", 95)
     assert "either one PROMPT" in refused("upsample", "--model", "tiny")
-    tensors, file = load_file(source / "model.safetensors"), source / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
-    save_file(tensors | {"lm_head.weight": tensors["lm_head.weight"] * torch.nan}, file)
-    assert "may hold NaN" in refused(*job, source, "--max-new-tokens", 1)
+    file, damaged = source / "model.safetensors", shutil.copytree(source, tmp_path / "damaged")
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    tensors["lm_head.weight"] *= torch.nan
+    save_file(tensors, damaged / "model.safetensors")
+    assert "may hold NaN" in refused(*job, damaged, "--max-new-tokens", 1)
     ref.drop_tensor(file, "lm_head.weight")
     assert "no output head" in refused(*job, source)
     ref.drop_tensor(file, "model.norm.weight")

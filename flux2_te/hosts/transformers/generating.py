@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from flux2_te.config.sampling import Sampling
+from flux2_te.errors import Flux2TEError
 from flux2_te.hosts.trunk.pieces import Unsupported
 
 _SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}  # transformers' defaults
@@ -69,9 +70,11 @@ def read_generation(config: Any, values: tuple[Any, ...], named: Mapping[str, An
     count = settings.get("max_new_tokens")
     if count is None and "max_length" not in settings:
         raise Unsupported("generate is given no limit of tokens")
-    sampling = sampling_from(
-        settings, settings["max_length"] - ids.shape[1] if count is None else count
-    )
+    if count is None:
+        count = settings["max_length"] - ids.shape[1]
+        if count < 1:
+            raise Flux2TEError(f"max_length must be over the {ids.shape[1]} tokens that are given")
+    sampling = sampling_from(settings, count)
     pad_id, mask = settings.get("pad_token_id"), settings.get("attention_mask")
     pad_id = next(iter(sampling.stops), 0) if pad_id is None else pad_id
     if mask is None and pad_id not in sampling.stops and (ids == pad_id).any():

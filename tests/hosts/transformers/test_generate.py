@@ -86,5 +86,10 @@ def test_one_file_says_why_it_cannot_write(one_file):
         TextEncoder.from_pretrained(one_file).generate(ids, max_new_tokens=3, num_beams=2)
     pruned = shutil.copy(one_file, one_file.with_name("pruned.safetensors"))
     ref.drop_tensor(pruned, "model.norm.weight")
-    with pytest.raises(Flux2TEError, match=r"it is pruned .* whole language model$"):
+    with pytest.raises(Flux2TEError, match=r"it is pruned, .* whole language model$"):
         TextEncoder.from_pretrained(pruned).generate(ids, max_new_tokens=3)
+
+
+def test_a_max_length_with_no_room_is_named(pair):
+    with pytest.raises(Flux2TEError, match="max_length must be over the 12 tokens"):
+        pair[0].generate(batch()["input_ids"][:1], max_length=12)
