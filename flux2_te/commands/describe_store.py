@@ -1,6 +1,7 @@
 """Describes a dataset folder or a trainer's cache, as plain data."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -69,10 +70,13 @@ def _folder(root: Path, record: directory.Record) -> dict[str, Any]:
     return about | {"recipe": recipe, "tokens": _histogram(tokens)}
 
 
-def _cache(root: Path, tool: str, journal: Journal) -> dict[str, Any]:
-    paths = [root / name for name in journal.ours]
+def _cache(root: Path, tool: str, journal: Journal, within: str) -> dict[str, Any] | None:
+    paths = [root / name for name in journal.ours if name.startswith(within)]
+    changed = sum(name.startswith(within) for name in journal.changed)
+    if not (paths or changed):
+        return None
     about: dict[str, Any] = {"kind": f"cache for {tool}", "files": len(paths)}
-    about |= {"stored_bytes": _size(paths), "changed_since": len(journal.changed) or None}
+    about |= {"stored_bytes": _size(paths), "changed_since": changed or None}
     tokens, cut = list[int](), 0
     named = {key: set[str]() for key in ("model", "recipe", "precision")}
     for stored in filter(None, map(open_embeddings, paths)):  # a .pt says nothing of itself
@@ -86,14 +90,14 @@ def _cache(root: Path, tool: str, journal: Journal) -> dict[str, Any]:
     return about | {"cut": cut, "tokens": _histogram(tokens)}
 
 
-def _caches(root: Path, within: str = "") -> list[dict[str, Any]]:
-    """Describes the caches whose journals are in `root`. ai-toolkit's is above its files."""
-    journals = {tool: Journal(root, tool) for tool in TOOLS}
-    return [
-        _cache(root, tool, journal)
-        for tool, journal in journals.items()
-        if any(name.startswith(within) for name in (*journal.ours, *journal.changed))
-    ]
+def _caches(folder: Path) -> list[dict[str, Any]]:
+    """Describes the caches' files in and below a folder. ai-toolkit's journal may be far above."""
+    for root in (folder, *folder.parents):
+        within = "".join(f"{part}/" for part in folder.relative_to(root).parts)
+        described = (_cache(root, tool, Journal(root, tool), within) for tool in TOOLS)
+        if caches := list(filter(None, described)):
+            return caches
+    return []
 
 
 def describe_store(root: Path) -> dict[str, Any] | None:
@@ -104,7 +108,7 @@ def describe_store(root: Path) -> dict[str, Any] | None:
         try:
             if record := directory.read_record(root):
                 return _folder(root, record)
-            caches = _caches(root) or _caches(root.absolute().parent, f"{root.name}/")
+            caches = _caches(Path(os.path.abspath(root)))  # noqa: PTH100 - a cache may be a link
         except (KeyError, TypeError, ValueError) as error:
             raise Flux2TEError(f"{root} holds a damaged file or record ({error!r})") from None
     return {"kind": "caches", "caches": caches} if caches[1:] else next(iter(caches), None)

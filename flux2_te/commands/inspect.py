@@ -9,12 +9,15 @@ from typing import Any
 
 import typer
 
+from flux2_te.checkpoint.containers.folder import NoConfig
 from flux2_te.commands.describe import describe_embeddings, describe_model, describe_service
 from flux2_te.commands.describe_store import describe_store
 from flux2_te.commands.flags import switch, with_model_flags
 from flux2_te.config.options import Options, is_url, user_path
 from flux2_te.errors import Flux2TEError, printable, size_text
+from flux2_te.outputs.journal import in_a_journal
 from flux2_te.outputs.stored import open_embeddings
+from flux2_te.tools.known import TOOLS
 
 _BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "12345678"
 _COLUMNS, _BAR_WIDTH = 64, 40
@@ -113,6 +116,18 @@ def _table(about: dict[str, Any]) -> str:
     return "\n".join(f"{label:<{width}}{value}".rstrip() for label, value in rows)
 
 
+def _describe_weights(options: Options) -> dict[str, Any]:
+    path = user_path(options.model_name)
+    if path.is_file() and in_a_journal(path, TOOLS):
+        raise Flux2TEError(f"{path} says nothing about itself. Inspect its folder instead")
+    try:
+        return describe_model(options)
+    except NoConfig as error:
+        if not path.is_dir():
+            raise
+        raise Flux2TEError(f"{error}, and no embeddings that flux2-te wrote") from None
+
+
 @with_model_flags("model", "tokenizer", "dtype")
 def inspect(
     options: Options,
@@ -135,5 +150,5 @@ def inspect(
     elif stored:
         about = describe_embeddings(stored)
     else:
-        about = describe_model(replace(options, model=path))
+        about = _describe_weights(replace(options, model=path))
     print(json.dumps(about, indent=1) if as_json else printable(_table(about)))

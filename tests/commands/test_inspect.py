@@ -98,3 +98,25 @@ def test_ai_toolkits_cache_is_found_from_either_folder(cli, refused):
     assert about["files"] == len(list(Path("images/_t_e_cache").glob("*.safetensors"))) > 0
     assert json.loads(cli("inspect", "images/_t_e_cache", "--json").out) == about
     assert "config.json" in refused("inspect", "images/other")
+
+
+def test_a_folder_inside_a_cache_is_described_by_its_own_files(cli, monkeypatch):
+    Path("images/sub").mkdir(parents=True)
+    for name, text in (("a", "a" * 600), ("sub/b", "b")):
+        Path(f"images/{name}.png").touch()
+        Path(f"images/{name}.txt").write_text(text)
+    job = ("encode", "--file", "images", "-o", "images/", "--model", "tiny")
+    cli(*job, "--format", "ai-toolkit", "--arch", "klein-4b")
+    monkeypatch.chdir("images/sub/_t_e_cache")
+    for folder, has_cuts in ((".", False), ("..", False), ("../../_t_e_cache", True)):
+        about = json.loads(cli("inspect", folder, "--json").out)
+        assert about["files"] == len(list(Path(folder).rglob("*.safetensors")))
+        assert bool(about["cut"]) == has_cuts
+
+
+def test_what_cannot_be_described_says_so(cli, refused):
+    job = ("encode", "a fox", "-o", "cache/", "--model", "tiny")
+    assert cli(*job, "--format", "simpletuner", "--arch", "klein-4b").code == 0
+    assert "Inspect its folder" in refused("inspect", next(Path("cache").glob("*.pt")))
+    Path("theirs").mkdir()
+    assert "no embeddings that flux2-te wrote" in refused("inspect", "theirs")
