@@ -61,14 +61,9 @@ class TensorSet:
     def get(self, name: str) -> FileTensor:
         if not self.has(name):
             layer = self.prefix + name.removesuffix("weight")
-            parts = (
-                each for each in self.names if each.startswith(layer) and each != f"{layer}bias"
-            )
-            if (
-                name.endswith(".weight")
-                and (part := next(parts, ""))
-                and not part.endswith(_BESIDE)
-            ):
+            parts = (each for each in self.names if each.startswith(layer))
+            unknown = (p for p in parts if p != f"{layer}bias" and not p.endswith(_BESIDE))
+            if name.endswith(".weight") and (part := next(unknown, "")):
                 raise self.refusal(name, f"stored as {part}, in a quantisation")
             raise Flux2TEError(f"{self._origin}: the tensor {self.prefix}{name} is missing")
         self._used.add(name)

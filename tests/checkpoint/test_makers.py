@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from flux2_te import Flux2TEError
+from flux2_te import Flux2TEError, TextEncoder
 from flux2_te.checkpoint.quant.bits import low_bits_first, unpacked
 from flux2_te.config.options import Options
 from flux2_te.spec import open_checkpoint, recipe_name
@@ -124,6 +124,16 @@ def test_mflux_by_any_of_its_paths(tmp_path, bits):
     for path in ("", "text_encoder", "text_encoder/1.safetensors"):
         assert_decodes(made, "mlx" if bits else "bfloat16", tmp_path / path)
         assert recipe_name(Options(str(tmp_path / path))) == "klein"
+
+
+def test_text_encoder_opens_an_mflux_folder(tmp_path):
+    made, ids = makers.mflux(tmp_path, 8), torch.arange(3, 12)[None]
+    for named in ({}, {"subfolder": "text_encoder"}):
+        ours = TextEncoder.from_pretrained(tmp_path, dtype=torch.float32, **named)
+        theirs = type(ours)(ours.config).float()
+        stored = open_checkpoint(str(tmp_path)).tensors(2)
+        theirs.load_state_dict({k: made.weights.get(k, v.read()) for k, v in stored.items()})
+        assert row_errors(*(m(ids).last_hidden_state for m in (ours, theirs))).max() < 1e-4
 
 
 @pytest.mark.parametrize(

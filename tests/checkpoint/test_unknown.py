@@ -27,11 +27,13 @@ def file(tmp_path):
         ("weight._data._data", "is optimum-quanto in 2 or 4 bits"),
         ("codes", "stored as .*codes, in a quantisation, which is not implemented"),
         ("weight_scale", "is missing"),
+        ("_weight_qdata", "stored as .*_weight_qdata, in a quantisation"),
     ],
 )
 def test_an_unknown_quantisation_is_no_missing_tensor(file, layer, part, message):
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
     tensors[f"model.{layer}.{part}"] = tensors.pop(f"model.{layer}.weight").to(torch.int8)
+    tensors[f"model.{layer}._weight_scale"] = torch.ones(1)  # which is stored first
     save_file(tensors, file)
     with pytest.raises(Flux2TEError, match=message):
         open_checkpoint(str(file)).tensors(2)

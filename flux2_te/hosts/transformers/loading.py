@@ -15,7 +15,9 @@ from transformers.utils import cached_file
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.config_json import parse_config
 from flux2_te.checkpoint.containers.folder import FolderCheckpoint
+from flux2_te.checkpoint.containers.mflux_folder import mflux_index
 from flux2_te.checkpoint.containers.synthetic import BUILT_IN
+from flux2_te.checkpoint.sources import Folder
 from flux2_te.checkpoint.tensor_names import FINAL_NORM
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.whole_model import whole_model
@@ -228,8 +230,10 @@ def load(request: Request, precision: str, gpu_memory: str | int) -> Any:
     """Returns a stand-in, or transformers' own model if that alone can serve the request."""
     check_stand_in_settings(precision, gpu_memory, "gpu_memory")
     if request.model_class is None:
-        if request.name in BUILT_IN or user_path(request.name).is_file():
-            with naming_read_errors():
+        path = user_path(request.name)
+        with naming_read_errors():
+            # mflux's folders have no config either, so transformers cannot read them.
+            if request.name in BUILT_IN or path.is_file() or mflux_index(Folder(path)):
                 return _from_one_file(request, precision, gpu_memory)
         request = _in_pipeline(request)
     config, rest = _their_config(request)
