@@ -52,9 +52,10 @@ def test_the_same_seed_gives_the_same_text_here_and_in_the_library(cli, monkeypa
     flags = {"max_new_tokens": 12, "temperature": 30, "top_k": 0, "seed": seed}
     encoder = Encoder.load("tiny")
     assert encoder.upsample("a red fox", **flags) + "\n" == first.out
-    with pytest.warns(Flux2TEWarning, match="unfinished: .* limit of 2 new tokens") as seen:
+    warning = "unfinished: it reached the limit of 2 new tokens"
+    with pytest.warns(Flux2TEWarning, match=warning) as seen:
         encoder.upsample("a red fox", temperature=0, max_new_tokens=2)
-    assert {warning.filename for warning in seen} == {__file__}
+    assert {each.filename for each in seen} == {__file__}
 
 
 def test_a_files_rewrites_keep_their_ids_and_feed_encode(cli, refused):
