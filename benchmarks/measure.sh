@@ -1,18 +1,18 @@
 #!/usr/bin/env bash
 # Measures the figures of docs/performance.md on Linux, from the repository's root:
-#   benchmarks/measure.sh DATA OUT NAME...
-# Each NAME is a case below, and is written to OUT/NAME.json. DATA is the folder of reference data
+#   benchmarks/measure.sh DATA RESULTS NAME...
+# Each NAME is a case below, and is written to RESULTS/NAME.json. DATA is the folder of reference data
 # that CONTRIBUTING.md describes. The models are written to build/, and take up to 65 GB.
 set -euo pipefail
 tokenizer=$1/qwen3-tokenizer prompts=$1/prompts/dpg-bench.jsonl parti=$1/prompts/PartiPrompts.tsv
-out=$2 model=build/klein-4b int8=build/int8.safetensors
+results=$2 model=build/klein-4b int8=build/int8.safetensors
 shift 2
-mkdir -p build "$out"
+mkdir -p build "$results"
 
 script() { python -m "benchmarks.$1" "${@:2}"; }
-save_from() { script "$@" >"build/$name.json" && mv "build/$name.json" "$out"; }
+save_from() { script "$@" >"build/$name.json" && mv "build/$name.json" "$results"; }
 save() { save_from "$name" "$@"; }
-bench() { python -m flux2_te bench --file "$prompts" --json "$out/$name.json" --overwrite "$@"; }
+bench() { python -m flux2_te bench --file "$prompts" --json "$results/$name.json" --overwrite "$@"; }
 compiling() { TRITON_CACHE_DIR=$(mktemp -d -p "$PWD/build") "$@"; } # as on a machine's first run
 need_model() {
   local shape=${1:-klein-4b}
