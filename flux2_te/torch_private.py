@@ -8,6 +8,18 @@ from typing import Any
 import torch
 
 scaled_mm = torch._scaled_mm  # the FP8 matmul; F.scaled_mm came in torch 2.10
+ignoring_subclasses = torch._C.DisableTorchFunctionSubclass  # within it, a subclass's ops are plain
+
+
+def is_held_by_torch(tensor: Any) -> bool:
+    """Whether something besides its Python object holds it, as a view or an autograd graph does."""
+    return tensor._use_count() > 1
+
+
+def has_global_forward_hooks() -> bool:
+    """Whether the program has registered a forward hook for every module."""
+    module = torch.nn.modules.module
+    return bool(module._global_forward_hooks or module._global_forward_pre_hooks)
 
 
 def int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -95,16 +95,20 @@ class TensorSet:
         return weights
 
     def head(self, config: Config) -> Stored | None:
-        """The output head, which has a prefix of its own."""
+        return self.outside_trunk(HEAD, (config.vocabulary, config.hidden))
+
+    def outside_trunk(self, ending: str, shape: Shape) -> Stored | None:
+        """A weight that has a prefix of its own, such as the output head or a vision tower's."""
         names = (name.removesuffix("._data") for name in self.names)
-        if (name := next((n for n in names if f".{n}".endswith(f".{HEAD}")), None)) is None:
+        name = next((name for name in names if f".{name}".endswith(f".{ending}")), None)
+        if name is None:
             return None
         outer = copy(self)
-        outer.prefix = name.removesuffix(HEAD)
-        return outer._weight(HEAD, (config.vocabulary, config.hidden))
+        outer.prefix = name.removesuffix(ending)
+        return outer._weight(ending, shape)
 
     def _weight(self, name: str, shape: Shape) -> Stored:
-        if len(shape) == 1:
+        if len(shape) != 2:
             return self.checked(name, shape)
         layer, marked = name.removesuffix(".weight"), marker_of(self, name).format
         if marked:  # these serve ComfyUI's quantised activations, and we have our own

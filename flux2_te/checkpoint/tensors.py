@@ -31,8 +31,8 @@ _TYPES = {  # torch's name, and the size
     "I8": ("int8", 1),
     "U8": ("uint8", 1),
 }
-_SAMPLE_BYTES = 1024
-_CHUNK_BYTES = 8 * 2**20
+SAMPLE_BYTES = 1024
+CHUNK_BYTES = 8 * 2**20
 
 
 Stamp = tuple[int, int, int]
@@ -40,6 +40,20 @@ Stamp = tuple[int, int, int]
 
 def stamp_of(status: os.stat_result) -> Stamp:
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _changed(path: Path) -> Flux2TEError:
+    return Flux2TEError(f"{path} changed while it was in use")
+
+
+def check_mapped_file(path: Path, when_mapped: Stamp) -> None:
+    """Raises if the file was rewritten. A mapping outlives one that is deleted or replaced."""
+    try:
+        stamp = stamp_of(path.stat())
+    except OSError:
+        return
+    if stamp[0] == when_mapped[0] and stamp != when_mapped:
+        raise _changed(path)
 
 
 @dataclass(frozen=True)
@@ -127,7 +141,7 @@ class FileTensor:
         try:
             with self.path.open("rb") as file:
                 if stamp_of(os.fstat(file.fileno())) != self.stamp:
-                    raise self._changed()
+                    raise _changed(self.path)
                 file.seek(self.start)
                 yield file
         except OSError as error:
@@ -135,8 +149,8 @@ class FileTensor:
 
     def _chunks(self) -> Iterator[bytes]:
         with self._open() as file:
-            for done in range(0, self.size, _CHUNK_BYTES):
-                yield file.read(min(_CHUNK_BYTES, self.size - done))
+            for done in range(0, self.size, CHUNK_BYTES):
+                yield file.read(min(CHUNK_BYTES, self.size - done))
 
     @property
     def kind(self) -> str:
@@ -149,13 +163,7 @@ class FileTensor:
         return Table.of(self.read(), self.check_mapping)
 
     def check_mapping(self) -> None:
-        """Raises if the file was rewritten. A mapping outlives one that is deleted or replaced."""
-        try:
-            stamp = stamp_of(self.path.stat())
-        except OSError:
-            return
-        if stamp[0] == self.stamp[0] and stamp != self.stamp:
-            raise self._changed()
+        check_mapped_file(self.path, self.stamp)
 
     def read(self) -> Tensor:
         import torch
@@ -179,16 +187,16 @@ class FileTensor:
         # Reading into pinned chunks takes no page faults, and several threads can do it at once.
         name, width = _TYPES[self.dtype]
         with self._open() as file:
-            for part in target.view(-1).split(_CHUNK_BYTES // width):
+            for part in target.view(-1).split(CHUNK_BYTES // width):
                 chunk = torch.empty(
                     len(part) * width, dtype=torch.uint8, device="cpu", pin_memory=True
                 )
                 if file.readinto(chunk.numpy().data) != len(chunk):
-                    raise self._changed()
+                    raise _changed(self.path)
                 part.copy_(chunk.view(getattr(torch, name)), non_blocking=True)
 
     def sample(self) -> bytes:
-        size = min(_SAMPLE_BYTES, self.size)
+        size = min(SAMPLE_BYTES, self.size)
         parts = []
         with self._open() as file:
             for step in range(3):
@@ -210,9 +218,9 @@ class FileTensor:
         sample, how = self.sample(), None
         if not any(sample) and not any(chunk.strip(b"\0") for chunk in self._chunks()):
             how = "is all zeros"
-        elif not any(sample[-_SAMPLE_BYTES:]) and "emb" not in name:  # spare tokens may be zero
+        elif not any(sample[-SAMPLE_BYTES:]) and "emb" not in name:  # spare tokens may be zero
             with self._open() as file:
-                file.seek(max(self.stamp[1] - _SAMPLE_BYTES, 0))
+                file.seek(max(self.stamp[1] - SAMPLE_BYTES, 0))
                 how = None if any(file.read()) else "ends in zeros, and so does the file"
         if how:
             raise Flux2TEError(
@@ -241,9 +249,6 @@ class FileTensor:
             raise Flux2TEError(f"{what} has {self.size} bytes, which do not match its shape")
         if len(shape) == 2 and not may_be_zeros:
             self.refuse_zeros(name)
-
-    def _changed(self) -> Flux2TEError:
-        return Flux2TEError(f"{self.path} changed while it was in use")
 
 
 def map_together(tensors: Sequence[FileTensor]) -> list[Tensor]:

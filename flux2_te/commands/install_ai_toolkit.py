@@ -1,12 +1,14 @@
 """`flux2-te install-ai-toolkit`."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 import typer
 
-from flux2_te.commands.run import GPU_MEMORY, PRECISION
-from flux2_te.config.options import check_stand_in_settings, user_path
+from flux2_te.commands.run import CACHE_MEMORY, GPU_MEMORY, PRECISION
+from flux2_te.config.options import user_path
 from flux2_te.errors import Flux2TEError, printable
+from flux2_te.hosts.transformers.settings import Settings
 from flux2_te.outputs.atomic import naming_errors
 
 _FIRST_LINE = "# Written by flux2-te install-ai-toolkit. Delete this folder to remove it.\n"
@@ -19,7 +21,7 @@ if find_spec("flux2_te") is None:
 else:
     from flux2_te.hosts.transformers.replacing import activate
 
-    activate(precision={precision!r}, gpu_memory={gpu_memory!r})
+    activate(precision={precision!r}, gpu_memory={gpu_memory!r}, cache_memory={cache_memory!r})
 """
 
 
@@ -27,12 +29,14 @@ def install_ai_toolkit(
     folder: str = typer.Argument(..., metavar="FOLDER", help="ai-toolkit's, which has run.py."),
     precision: str = PRECISION,
     gpu_memory: str = GPU_MEMORY,
+    cache_memory: str = CACHE_MEMORY,
 ) -> None:
     """Add an extension with which ai-toolkit's jobs use our encoder, as under `flux2-te run`.
 
     Run this with ai-toolkit's own Python. Run it again to change the flags.
     """
-    check_stand_in_settings(precision, gpu_memory, "--gpu-memory")
+    settings = Settings(precision, gpu_memory, cache_memory)
+    settings.check(as_flags=True)
     root = user_path(folder)
     if not all(Path.exists(root / name) for name in ("run.py", "toolkit", "extensions")):
         raise Flux2TEError(
@@ -43,6 +47,5 @@ def install_ai_toolkit(
         if file.exists() and not file.read_bytes().startswith(_FIRST_LINE.strip().encode()):
             raise Flux2TEError(f"{file} was not written by flux2-te, and is not replaced")
         file.parent.mkdir(exist_ok=True)
-        settings = _EXTENSION.format(precision=precision, gpu_memory=gpu_memory)
-        file.write_text(_FIRST_LINE + settings, encoding="utf-8")
+        file.write_text(_FIRST_LINE + _EXTENSION.format(**asdict(settings)), encoding="utf-8")
     print(printable(str(file.parent)))

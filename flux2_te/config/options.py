@@ -165,10 +165,3 @@ def parse_held(size: str | int, name: str) -> int | None:
         raise Flux2TEError(
             f"{name} is none, all or a size with its unit, such as 4GiB, not {word!r}"
         ) from None
-
-
-def check_stand_in_settings(precision: str, gpu_memory: str | int, name: str) -> None:
-    """Raises unless a `TextEncoder` takes both. `name` is what the user calls `gpu_memory`."""
-    Options(precision=precision)
-    if gpu_memory != "auto":
-        parse_held(gpu_memory, name)

@@ -130,6 +130,7 @@ def test_text_encoder_opens_an_mflux_folder(tmp_path):
     made, ids = makers.mflux(tmp_path, 8), torch.arange(3, 12)[None]
     for named in ({}, {"subfolder": "text_encoder"}):
         ours = TextEncoder.from_pretrained(tmp_path, dtype=torch.float32, **named)
+        ours.requires_grad_(False)
         theirs = type(ours)(ours.config).float()
         stored = open_checkpoint(str(tmp_path)).tensors(2)
         theirs.load_state_dict({k: made.weights.get(k, v.read()) for k, v in stored.items()})

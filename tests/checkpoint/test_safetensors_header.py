@@ -25,7 +25,7 @@ def write_shard(path, seed):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_tensors_read_as_written(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr("flux2_te.checkpoint.tensors._CHUNK_BYTES", 1000)
+    monkeypatch.setattr("flux2_te.checkpoint.tensors.CHUNK_BYTES", 1000)
     written = write_shard(tmp_path / "s", seed)
     found = read_shard(tmp_path / "s")
     assert found.keys() == written.keys()

@@ -188,6 +188,7 @@ def test_the_stand_in_balances_once(source, monkeypatch):
     counts, balances = [], placement.balances
     monkeypatch.setattr(placement, "balances", lambda *a: counts.append(a[3]) or balances(*a))
     ours = TextEncoder.from_pretrained(source, precision="int8", gpu_memory="none")
+    ours.requires_grad_(False)
     models = ours, ref.emulate_qwen_fp8(ref.load_model(source)), ref.load_model(source)
     for ids in torch.arange(80).view(2, 2, 20):
         assert_under_half(*(m(ids, output_hidden_states=True).hidden_states[2] for m in models))

@@ -97,7 +97,7 @@ class FolderCheckpoint(Checkpoint):
         inside = path.relative_to(root).as_posix()
         return self.source.find_unusual(inside) if unusual else self.source.find(inside)
 
-    def _tensor_set(self) -> TensorSet:
+    def tensor_set(self) -> TensorSet:
         listing, files, open_tensor = list_tensors(self.source, self._folder)
         single = listing.suffix == ".safetensors"
         metadata = read_shard_and_metadata(listing)[1] if single else {}
@@ -105,7 +105,7 @@ class FolderCheckpoint(Checkpoint):
 
     def head(self) -> Stored | None:
         refuse_adapted_head(self.source, self._folder)
-        return self._tensor_set().head(self.config)
+        return self.tensor_set().head(self.config)
 
     def settings(self, name: str) -> dict[str, Any]:
         path = self.source.find_unusual(self._folder + name)
@@ -113,7 +113,7 @@ class FolderCheckpoint(Checkpoint):
 
     def tensors(self, last_tap: int) -> dict[str, Stored]:
         """The checked tensors up to `last_tap`. No other shard is fetched or opened."""
-        found = self._tensor_set()
+        found = self.tensor_set()
         # Mistral is passed around pruned. Elsewhere a final norm that is missing is a fault.
         has_norm = found.has(FINAL_NORM) or self.config.family != "mistral"
         weights = found.weights(needed_shapes(self.config, last_tap, has_norm))

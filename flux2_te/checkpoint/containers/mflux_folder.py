@@ -44,7 +44,7 @@ class MfluxFolder(FolderCheckpoint):
         is_nested = index.parent.name == "text_encoder" and str(index.parent) != source.name
         self._folder = "text_encoder/" if is_nested else ""
         self._quantization = {}
-        tensors = self._tensor_set()
+        tensors = self.tensor_set()
         inferred = infer_config(self.name, tensors.names, tensors.prefix, tensors.length)
         self.config = _with_its_theta(inferred, tensors, self.name)
 

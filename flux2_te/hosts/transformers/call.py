@@ -1,79 +1,150 @@
-"""One call of the stand-in, whose outputs are computed when the program reads them."""
+"""One call on our layers. Each output is computed when the program reads it.
+
+So no layer past the deepest state in use is loaded, and no logits are made for a program that
+reads none. An output depends only on what was noted at the call, whatever has changed since.
+"""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import Cache
 
+from flux2_te.config.options import Options
+from flux2_te.errors import Flux2TEError
+from flux2_te.hosts.transformers import patches
 from flux2_te.hosts.transformers.outputs import Output
-from flux2_te.hosts.transformers.trace import State, state_marked
+from flux2_te.hosts.transformers.source import Source
+from flux2_te.hosts.transformers.trace import State, Trace, is_marked_as_logits, state_marked
+from flux2_te.hosts.transformers.weights import streamed_ops
+from flux2_te.hosts.transformers.weights.memory import ModelMemory
+from flux2_te.hosts.transformers.weights.weight import Weight
 from flux2_te.hosts.trunk.pending import Pending, PendingTuple
+from flux2_te.model.torch_ops import rms_norm
 
 
-class _Recomputed(torch.autograd.Function):
-    """Gives a value a gradient, by having the real model compute it again in the backward pass.
+class Call:
+    def __init__(self, source: Source, memory: ModelMemory, trace: Trace, options: Options) -> None:
+        """Computes the layers that earlier calls were read for. Others follow if they are read."""
+        self._source = source
+        self._memory = memory
+        self._trace = trace
+        self._options = options
+        self._changes = memory.changes
+        self._computed: dict[int, Tensor] = {}  # by depth, as the engine gave them
+        self._states: dict[State, Tensor] = {}
+        self._last_layers_output: Tensor | None = None  # where hooks have seen it
+        self._final_gain: Weight | None = None
+        self._head: Weight | None = None
+        self._logits: Tensor | None = None
+        self._last = State(trace.depth, is_normed=True)
+        for prompt in trace.prompts:
+            if not 0 <= prompt.ids.min() <= prompt.ids.max() < source.config.vocabulary:
+                vocabulary = source.config.vocabulary
+                raise IndexError(f"a token id is outside the {vocabulary} of {source.name}")
+        if memory.trunk.taps:
+            self._compute([])
 
-    Many programs call an encoder that they never froze, and never ask for its gradients.
-    """
+    def _compute(self, depths: list[int]) -> None:
+        trunk = self._memory.trunk
+        self._memory.make_room_for_engine(max([trunk.depth, *depths]))
+        self._computed |= trunk.states(self._trace.prompts, depths, self._options)
+        if self._memory.changes != self._changes:  # the model may have left the card since
+            trunk.leave_device()
 
-    @staticmethod
-    def forward(context: Any, _weight: Tensor, value: Tensor, again: Callable[[], Tensor]) -> Any:
-        context.again = again
-        return value.clone()
+    def _before_norm(self, depth: int) -> Tensor:
+        if depth > self._source.config.depth:
+            raise Flux2TEError(
+                f"{self._source.name} is pruned: it has {self._source.config.depth} layers, and "
+                "no later state"
+            )
+        if depth not in self._computed:
+            self._compute([depth])
+        return self._computed[depth].contiguous()
 
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[None, None, None]:
-        with torch.enable_grad():
-            context.again().backward(gradients[0])
-        return None, None, None
+    def _input_of_norm(self) -> Tensor:
+        if self._last_layers_output is None:
+            return self._before_norm(self._trace.depth)
+        return self._last_layers_output
 
+    def state(self, state: State) -> Tensor:
+        if state in self._states:
+            return self._states[state]
+        if state.is_normed:
+            assert self._final_gain is not None
+            rows = self._input_of_norm()
+            gain = self._memory.resident(self._final_gain)
+            assert gain is not None
+            with torch.no_grad():
+                normed = rms_norm(rows, gain.to(rows.device), self._source.config.eps)
+            self._states[state] = normed.to(rows.dtype)
+        else:
+            self._states[state] = self._before_norm(state.depth)
+        return self._states[state]
 
-def pending_output(
-    traced: Any,
-    last: State,
-    ours: Callable[[State], Tensor],
-    theirs: Callable[[str], Any],
-    trained: Tensor | None,
-) -> Any:
-    """Returns a traced output with real values for its marks.
+    def run_hooks(self, last_layer: nn.Module) -> None:
+        """Gives the last layer's output to its hooks, among which transformers' own records it."""
+        depth = self._trace.depth
+        given = (self.state(State(depth - 1, is_normed=False)),)
+        output = self.state(State(depth, is_normed=False))
+        for hook in list(last_layer._forward_hooks.values()):
+            if patches.only_records(hook):
+                self._states[State(depth, is_normed=False)] = output
+                continue
+            result = hook(last_layer, given, output)
+            if result is not None:
+                output = result
+        self._last_layers_output = output
 
-    `theirs` makes the same call on the real model, and takes the reason. `trained` is a parameter,
-    if the outputs must have gradients.
-    """
-    with_gradients = torch.is_grad_enabled()
+    def use_norm(self, norm: Weight | nn.Module) -> None:
+        """Takes the weight of an unchanged final norm, or else calls the program's own now."""
+        if isinstance(norm, Weight):
+            self._final_gain = norm
+        else:
+            self._states[self._last] = norm(self._input_of_norm())
 
-    def from_theirs(reason: str, *keys: object) -> Any:
-        with torch.set_grad_enabled(with_gradients):
-            found = theirs(reason)
-        for key in keys:
-            found = found[key]
-        return found
+    def use_head(self, head: Weight | nn.Module) -> None:
+        """Does the same for the output head."""
+        if isinstance(head, Weight):
+            self._head = head
+        else:
+            self._logits = head(self._input_of_head())
 
-    @cache
-    def hidden_state(state: State, *keys: object) -> Tensor:
-        if trained is None:
-            return ours(state)
-        again = partial(from_theirs, "the program needs its gradients", *keys)
-        with torch.enable_grad():
-            return _Recomputed.apply(trained, ours(state), again)
+    def _input_of_head(self) -> Tensor:
+        output = self._trace.output
+        values = output if isinstance(output, tuple) else output.values()
+        rows = next(filter(is_marked_as_logits, values)).shape[1]
+        return self.state(self._last)[:, -rows:]
 
-    def single(value: Any, *keys: object) -> Any:
-        if value is None:
-            return None
-        if state := state_marked(value):
-            return Pending(partial(hidden_state, state, *keys))
-        name = keys[0] if isinstance(keys[0], str) else f"output {keys[0]}"
-        return Pending(partial(from_theirs, f"the program reads its {name}", *keys))
+    def _read_logits(self) -> Tensor:
+        if self._logits is None:
+            assert self._head is not None
+            self._logits = streamed_ops.linear(self._input_of_head(), self._head, None)
+        return self._logits
 
-    # It must not call itself: that cycle would hold the results' GPU memory until a collection.
-    def pending(value: Any, key: object) -> Any:
-        if isinstance(value, tuple) and any(map(state_marked, value)):
-            return PendingTuple(single(item, key, n) for n, item in enumerate(value))
-        return single(value, key)
+    def output(self, cache: Callable[[], Cache], is_widened: bool) -> Any:
+        """Returns the traced output, with a pending value in the place of each mark."""
+        traced = self._trace.output
+        pending = partial(self._pending, cache, is_widened)
+        if isinstance(traced, tuple):
+            return PendingTuple(map(pending, traced))
+        fields = {name: pending(value) for name, value in traced.items()}
+        return Output(traced, fields, Pending(partial(self.state, self._last)))
 
-    if isinstance(traced, tuple):
-        return PendingTuple(pending(item, n) for n, item in enumerate(traced))
-    fields = {name: pending(value, name) for name, value in traced.items()}
-    return Output(traced, fields, Pending(partial(ours, last)))
+    def _pending(self, cache: Callable[[], Cache], is_widened: bool, traced: Any) -> Any:
+        if isinstance(traced, tuple):
+            return PendingTuple(self._pending(cache, is_widened, item) for item in traced)
+        if isinstance(traced, Cache):
+            return Pending(cache)
+        if not isinstance(traced, Tensor):
+            return traced
+        state = state_marked(traced)
+        if state is not None:
+            read = partial(self.state, state)
+        elif is_marked_as_logits(traced):
+            read = partial(self._read_logits)
+        else:  # such as rope_deltas, which depends on no weight
+            return traced.to(self._options.device)
+        return Pending((lambda: read().float()) if is_widened else read)

@@ -1,7 +1,10 @@
-"""What a call of the stand-in returns."""
+"""What a call on our layers returns."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from operator import methodcaller
 from typing import Any
+
+from torch import Tensor
 
 from flux2_te.hosts.trunk.pending import Pending, PendingTuple, value_of
 
@@ -13,7 +16,9 @@ class Output:
     """
 
     def __init__(self, traced: Any, fields: dict[str, Any], last_hidden_state: Pending) -> None:
-        self._traced, self._fields, self._last = traced, fields, last_hidden_state
+        self._traced = traced
+        self._fields = fields
+        self._last = last_hidden_state
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -27,7 +32,23 @@ class Output:
         return value if value is None else self[next(same, name)]
 
     def __getitem__(self, key: Any) -> Any:
-        return value_of(self._fields[key]) if isinstance(key, str) else self.to_tuple()[key]
+        if not isinstance(key, str):
+            return self.to_tuple()[key]
+        if key in self._traced and key not in self._fields:  # an older name of one of them
+            return getattr(self, key)
+        return value_of(self._fields[key])
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._fields[key] = value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_fields", ()):
+            self[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._fields or key in self._traced
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._fields)
@@ -39,7 +60,9 @@ class Output:
         return type(self._traced)(**self).__reduce__()
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self._fields else default
+        if key not in self:
+            return default
+        return self[key]
 
     def keys(self) -> Iterable[str]:
         return self._fields.keys()
@@ -52,3 +75,20 @@ class Output:
 
     def to_tuple(self) -> PendingTuple:
         return PendingTuple(self._fields.values())
+
+    def to(self, *values: Any, **named: Any) -> "Output":
+        """Moves each tensor as it is read. accelerate calls this, to follow the inputs' device."""
+        move = methodcaller("to", *values, **named)
+        fields = {name: _mapped(move, item) for name, item in self._fields.items()}
+        return Output(self._traced, fields, _mapped(move, self._last))
+
+
+def _mapped(function: Callable[[Tensor], Tensor], item: Any) -> Any:
+    if isinstance(item, PendingTuple):
+        return PendingTuple(_mapped(function, each) for each in tuple.__iter__(item))
+
+    def compute() -> Any:
+        value = value_of(item)
+        return function(value) if isinstance(value, Tensor) else value
+
+    return Pending(compute)

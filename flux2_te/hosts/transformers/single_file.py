@@ -1,17 +1,12 @@
-"""transformers' config and model for a weight file that transformers cannot read itself."""
+"""transformers' config for a weight file that transformers cannot read itself."""
 
-from collections.abc import Mapping
 from typing import Any
 
-import torch
 import transformers
 from tokenizers import Tokenizer
-from torch import nn
 
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.config_json import ACTIVATION_NAMES
-from flux2_te.checkpoint.tensor_names import FINAL_NORM
-from flux2_te.checkpoint.tensors import Stored
 from flux2_te.config.chats import chat_for
 from flux2_te.config.recipes import DEV, KLEIN
 from flux2_te.config.shapes import Config
@@ -65,18 +60,3 @@ def stop_ids(checkpoint: Checkpoint) -> list[int]:
         tokenizer = Tokenizer.from_buffer(checkpoint.tokenizer(recipe)[0])
     ids = map(tokenizer.token_to_id, chat_for(recipe, checkpoint.config).stops)
     return [id for id in ids if id is not None]
-
-
-def filled_model(
-    model_class: Any, config: Any, checkpoint: Checkpoint, tensors: Mapping[str, Stored]
-) -> nn.Module:
-    """Returns transformers' model, with the file's weights decoded into it."""
-    if FINAL_NORM not in tensors:
-        raise Flux2TEError(f"{checkpoint.name} is pruned, so transformers cannot run it")
-    with torch.device("meta"):
-        model = model_class(config).to(config.dtype)
-    model.to_empty(device="cpu")
-    model.rotary_emb = type(model.rotary_emb)(config)
-    for name, parameter in model.named_parameters():
-        tensors[name].read_into(parameter.data)
-    return model.eval()

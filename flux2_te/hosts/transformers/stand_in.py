@@ -1,221 +1,241 @@
-"""What the modules of one stand-in share: the trunk, and the way to hand over to transformers."""
+"""Decides for each call of one model whether our layers serve it, and serves it if so."""
 
-import threading
+import copy
 import weakref
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import cache, partial
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from flux2_te.checkpoint.whole_model import WholeModel
-from flux2_te.config.options import LEAST_MEMORY, Options, parse_held
-from flux2_te.config.shapes import Config
+from flux2_te.checkpoint.tensor_names import FINAL_NORM
+from flux2_te.checkpoint.tensors import Stored
+from flux2_te.checkpoint.whole_model import whole_model
+from flux2_te.config.options import LEAST_MEMORY, Options
 from flux2_te.errors import Flux2TEError, log
-from flux2_te.hosts.transformers.call import pending_output
+from flux2_te.hosts.transformers import patches
+from flux2_te.hosts.transformers.call import Call
 from flux2_te.hosts.transformers.generating import read_generation
-from flux2_te.hosts.transformers.trace import State, Tracer
-from flux2_te.hosts.trunk.pieces import Prompt, Unsupported
+from flux2_te.hosts.transformers.model_state import TrunkState, changed_setting, shown_weight
+from flux2_te.hosts.transformers.put_off import PutOffQuantizer, Step, count_fallback
+from flux2_te.hosts.transformers.settings import Settings
+from flux2_te.hosts.transformers.source import Source
+from flux2_te.hosts.transformers.trace import Tracer, text_model_path
+from flux2_te.hosts.transformers.twin import kv_cache, twin_of
+from flux2_te.hosts.transformers.weights.mapped_tensor import needs_gradient
+from flux2_te.hosts.transformers.weights.memory import ModelMemory
+from flux2_te.hosts.transformers.weights.weight import Weight
+from flux2_te.hosts.trunk.pieces import Unsupported
 from flux2_te.hosts.trunk.trunk import Trunk
-from flux2_te.model.torch_ops import rms_norm
 from flux2_te.model.weights import DTYPES
+from flux2_te.torch_private import has_global_forward_hooks
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_FROM_THE_REAL_MODEL = ("config", "generation_config")
+_OFFLOADERS_HOOKS = ("_hf_hook", "_diffusers_hook")
 
 
-@dataclass
-class Source:
-    """The weights, as the stand-in and as transformers need them."""
-
-    name: str
-    config: Config
-    trunk: Trunk
-    final_gain: Tensor | None  # as it is stored; a pruned file has none
-    load_theirs: Callable[[], nn.Module]
-    whole: Callable[[], WholeModel]  # opens what only writing text needs
-    stops: Callable[[], list[int]] | None = None  # of one file, which has no generation config
+def paths_down_to(path: str) -> list[str]:
+    """Returns the model's own path, which is empty, and each one on the way to `path`."""
+    names = path.split(".") if path else []
+    return [".".join(names[:count]) for count in range(len(names) + 1)]
 
 
 class StandIn:
-    def __init__(
-        self, source: Source, tracer: Tracer, norm: Any, precision: str, gpu_memory: str | int
-    ) -> None:
-        self.source, self.norm = source, norm  # the final norm, which is the one real module
-        self.shells = weakref.WeakValueDictionary[str, Any]()  # by their paths in the model
-        self.is_shrunk = False  # the program has tried to quantise or offload it
-        # Calls for the real model, should it load: a module's path, a method and its arguments.
-        self.put_off: list[tuple[str, str, tuple[Any, ...], dict[str, Any]]] = []
-        self._tracer, self._precision, self._gpu_memory = tracer, precision, gpu_memory
-        self._lock, self._has_handed_over = threading.RLock(), False
-        self._last_device = torch.device("cpu")
+    """It holds the model's modules only weakly, so that deleting the model frees the card."""
 
-    def _options(self, shell: Any, device: torch.device, prompts: int) -> Options:
-        dtype = _DTYPE_NAMES.get(self.norm.weight.dtype)
+    def __init__(self, source: Source, twin: nn.Module, settings: Settings) -> None:
+        self.source = source
+        self.settings = settings
+        self.parts = weakref.WeakValueDictionary[str, Any]()  # those that are a `TextEncoder`
+        self.text_path = text_model_path(twin)
+        trunk = Trunk(source, source.stored, settings.cache_bytes())
+        put_off = PutOffQuantizer(source.name, self.parts)
+        self.memory = ModelMemory(trunk, settings.gpu_memory, put_off)
+        self._twin = twin
+        self._tracer = Tracer(twin_of(twin))
+        self._state: TrunkState | None = None
+        self._reported: set[str] = set()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StandIn":
+        """Shares the stored weights, which never change, with the model's copy."""
+        other = StandIn(self.source, copy.deepcopy(self._twin, memo), self.settings)
+        other.memory.is_shrunk = self.memory.is_shrunk
+        other.memory.put_off.copy_from(self.memory.put_off)
+        memo[id(self.memory)] = other.memory
+        return other
+
+    def _report(self, line: str) -> None:
+        if line not in self._reported:
+            self._reported.add(line)
+            log.warning("%s", line)
+
+    def report_fallback(self, reason: Unsupported) -> None:
+        self._report(f"transformers' own layers run for {self.source.name}, since {reason}")
+
+    def _text_model(self, module: Any) -> Any:
+        """Returns the text model under a module, if calling the module only leads there."""
+        paths = paths_down_to(self.text_path)
+        part: Any = module
+        for path in paths[paths.index(module._path) :]:
+            if path != module._path:
+                inner = part._modules.get(path.rpartition(".")[2])
+                if inner is None or inner is not self.parts.get(path):
+                    raise Unsupported(f"the program has replaced its {path}")
+                part = inner
+                if patches.is_intercepted(part):
+                    raise Unsupported(f"the program has hooked its {path}")
+            if part.config is not self._twin.get_submodule(path).config:
+                raise Unsupported("the program has replaced its config")
+        return part
+
+    def _unchanged(self, text: Any) -> TrunkState:
+        state = self._state
+        if state is None or not state.is_current():
+            self._state = None
+            twins = map(self._twin.get_submodule, paths_down_to(self.text_path))
+            twin = self._twin.get_submodule(self.text_path)
+            state = TrunkState(text, twin, self.source.stored, self.memory, set(map(type, twins)))
+            self._state = state
+        if has_global_forward_hooks():
+            raise Unsupported("the program has hooked every module")
+        attention = text.config._attn_implementation
+        if attention not in ("sdpa", "eager"):
+            raise Unsupported(f"{attention} treats padding in its own way")
+        has_dropout = getattr(text.config, "attention_dropout", 0)
+        if has_dropout and any(layer.self_attn.training for layer in text.layers):
+            raise Unsupported("it is in training mode, with dropout")
+        self.source.check_files()
+        return state
+
+    def _tail(self, module: Any, path: str, stored: Stored | None) -> Any:
+        """Returns the weight of an unchanged final norm or head, or else the module itself."""
+        twin: Any = self._twin.get_submodule(path)
+        if type(module) is not type(twin) or patches.is_intercepted(module):
+            return module
+        weight = shown_weight(module.weight, stored)
+        is_changed = changed_setting(module, twin) or getattr(module, "bias", None) is not None
+        if weight is None or is_changed or needs_gradient(module.weight):
+            return module
+        return weight
+
+    def _norm(self, text: Any) -> Any:
+        path = f"{self.text_path}.norm".lstrip(".")
+        return self._tail(text.norm, path, self.source.stored[FINAL_NORM])
+
+    def _has_head(self, module: Any) -> bool:
+        return module._path == "" and hasattr(self._twin, "lm_head")
+
+    def _head(self, model: Any) -> Any:
+        return self._tail(model.lm_head, "lm_head", self.source.stored_head)
+
+    def _options(
+        self, module: Any, state: TrunkState, arguments: Iterable[object], prompts: int
+    ) -> Options:
+        # An offloader may have moved only the inputs so far.
+        devices = [state.device, *(each.device for each in arguments if isinstance(each, Tensor))]
+        device = next((each for each in devices if each.type != "cpu"), state.device)
+        dtype = _DTYPE_NAMES.get(state.dtype)
         if dtype is None or device.type not in ("cpu", "cuda", "mps"):
-            raise Unsupported(f"it is on {device} in {self.norm.weight.dtype}")
-        is_offloaded = any(name in vars(shell) for name in ("_hf_hook", "_diffusers_hook"))
-        cap = None
-        if self._gpu_memory != "auto":
-            cap = parse_held(self._gpu_memory, "gpu_memory")
-        elif self.is_shrunk or is_offloaded:
-            cap = LEAST_MEMORY
-        is_wide = self._precision == "auto" and dtype == "fp32"
+            raise Unsupported(f"it is on {device} in {state.dtype}")
+        cap = self.memory.engine_cap(any(name in vars(module) for name in _OFFLOADERS_HOOKS))
+        is_wide = self.settings.precision == "auto" and dtype == "fp32"
         return Options(
             device=str(device) if device.type == "cuda" else device.type,
-            precision="fp32" if is_wide else self._precision,
+            precision="fp32" if is_wide else self.settings.precision,
             dtype=dtype,
             max_memory=None if device.type == "cpu" else cap,
             batch_size=1 if cap == LEAST_MEMORY and prompts == 1 else None,
         )
 
-    def _check_unchanged(self, shell: Any) -> None:
-        for other in self.shells.values():
-            is_wrapped = "forward" in vars(other) and "_hf_hook" not in vars(other)
-            has_hooks = other._forward_hooks or other._forward_pre_hooks
-            if len(other._path) > len(shell._path) and (has_hooks or is_wrapped):
-                raise Unsupported(f"the program has hooked its {other._path}")
-        if shell.training and getattr(shell.config.get_text_config(), "attention_dropout", 0):
-            raise Unsupported("it is in training mode, with dropout")
+    def call(self, module: Any, arguments: dict[str, Any]) -> Any:
+        """Returns what the module's own forward would, or raises `Unsupported`."""
+        text = self._text_model(module)
+        state = self._unchanged(text)
+        if state.needs_gradients():
+            raise Unsupported("it needs gradients. If it is not being trained, use torch.no_grad()")
+        trace = self._tracer.trace(module._path, arguments)
+        options = self._options(module, state, arguments.values(), len(trace.prompts))
+        if self._tracer.has_recording_hooks:
+            patches.install_recording_hooks(text)
+        self.memory.put_off.fallbacks_in_a_row = 0
+        call = Call(self.source, self.memory, trace, options)
+        last_layer = text.layers[-1]
+        if trace.depth == len(text.layers) and patches.forward_hooks(last_layer):
+            call.run_hooks(last_layer)
+        call.use_norm(self._norm(text))
+        if self._has_head(module):
+            call.use_head(self._head(module))
+        cache = partial(kv_cache, self._twin, state.weights, trace.prompts, state.device)
+        # Under mixed precision, accelerate's wrapper would widen each tensor of the output.
+        return call.output(cache, is_widened="_original_forward" in vars(module))
 
-    def _device_for(self, arguments: Iterable[object]) -> torch.device:
-        given = (value.device for value in arguments if isinstance(value, Tensor))
-        # An offloader may have moved only the inputs.
-        devices = [self.norm.weight.device, *given]
-        device = next((d for d in devices if d.type not in ("cpu", "meta")), torch.device("cpu"))
-        self._last_device = device
-        return device
-
-    def generate(self, shell: Any, values: tuple[Any, ...], named: dict[str, Any]) -> Tensor:
-        """Returns what the real model's `generate` would, or raises `Unsupported`."""
-        device = self._device_for([*values, *named.values()])
-        self._check_unchanged(shell)
-        if any(part._forward_hooks or part._forward_pre_hooks for part in (shell, self.norm)):
+    def generate(self, model: Any, values: tuple[Any, ...], named: dict[str, Any]) -> Tensor:
+        """Returns what the model's own `generate` would, or raises `Unsupported`."""
+        text = self._text_model(model)
+        state = self._unchanged(text)
+        with torch.no_grad():
+            tails = [self._norm(text), *([self._head(model)] if self._has_head(model) else [])]
+        if not all(isinstance(tail, Weight) for tail in tails):
+            raise Unsupported("the program has changed its final norm or its output head")
+        is_wrapped = not patches.has_own_forward(model) and "_hf_hook" not in vars(model)
+        has_hooks = patches.forward_hooks(model) or model._forward_pre_hooks
+        if is_wrapped or has_hooks or patches.forward_hooks(text.layers[-1]):
             raise Unsupported("the program generates text through hooks")
-        call = read_generation(shell.generation_config, values, named)
-        options = self._options(shell, device, len(call.prompts))
-        try:
-            whole = self.source.whole()
-        except Flux2TEError as reason:
-            raise Unsupported(str(reason)) from None
-        written = self.source.trunk.write(whole, call.prompts, call.sampling, options)
-        if self.norm.weight.device != device:
-            self.source.trunk.leave_device()
+        call = read_generation(model.generation_config, values, named)
+        one_token = {"input_ids": call.ids[:1, :1]}
+        if self._tracer.trace(model._path, one_token).depth != len(text.layers):
+            raise Unsupported("it runs only some of its layers")
+        options = self._options(model, state, [*values, *named.values()], len(call.prompts))
+        whole = self.source.whole_file() if self.source.whole_file else whole_model(self.source)
+        if max(map(len, call.prompts)) >= whole.context:
+            raise Unsupported("the prompt is longer than its context or its sliding window")
+        self.memory.put_off.fallbacks_in_a_row = 0
+        self.memory.make_room_for_engine(None)
+        written = self.memory.trunk.write(whole, call.prompts, call.sampling, options)
+        if state.device != torch.device(options.device):
+            self.memory.trunk.leave_device()
         return call.result(written)
 
-    def generate_alone(self, shell: Any, *values: Any, **named: Any) -> Tensor:
-        """Generates from one file, for which transformers has no model with a head."""
-        assert self.source.stops
-        self.source.whole()  # which refuses a file that cannot write
-        if "eos_token_id" not in named and shell.generation_config.eos_token_id is None:
-            shell.generation_config.eos_token_id = self.source.stops()
+    def generate_from_file(
+        self, model: Any, values: tuple[Any, ...], named: dict[str, Any]
+    ) -> Tensor:
+        """Generates from one weight file, for which transformers has no model with a head."""
+        assert self.source.whole_file and self.source.stops
+        self.source.whole_file()  # which refuses a file that cannot write
+        if "eos_token_id" not in named and model.generation_config.eos_token_id is None:
+            model.generation_config.eos_token_id = self.source.stops()
         try:
-            return self.generate(shell, values, named)
+            return self.generate(model, values, named)
         except Unsupported as reason:
             raise Flux2TEError(
                 f"{self.source.name} cannot write text here, since {reason}. Load the model's "
-                "folder, so that transformers can take over"
+                "folder, so that transformers' own layers can run"
             ) from None
 
-    def call(self, shell: Any, arguments: dict[str, Any]) -> Any:
-        """Returns what the shell's real module would for these arguments."""
+    def device(self) -> torch.device | None:
+        """Returns where the text model is said to be."""
+        text = self.parts.get(self.text_path)
+        parameter = None if text is None else next(text.parameters(), None)
+        return None if parameter is None else parameter.device
 
-        def theirs(reason: str) -> Any:
-            self.hand_over(reason)
-            return type(shell).forward(shell, **arguments)
-
-        device = self._device_for(arguments.values())
+    def is_unchanged(self, module: Any) -> bool:
         try:
-            self._check_unchanged(shell)
-            prompts, traced = self._tracer.trace(shell._path, arguments)
-            options = self._options(shell, device, len(prompts))
-        except Unsupported as reason:
-            return theirs(str(reason))
-        # Under mixed precision, accelerate's wrapper would widen each tensor of the output.
-        dtype = torch.float32 if "_original_forward" in vars(shell) else self.norm.weight.dtype
-        ours = self._states(prompts, options, dtype)
-        last = State(shell.config.get_text_config().num_hidden_layers, True)
-        if self.norm._forward_hooks or self.norm._forward_pre_hooks:
-            ours(last)  # now, since the hook may be removed before the output is read
-        is_trained = torch.is_grad_enabled() and self.norm.weight.requires_grad
-        return pending_output(traced, last, ours, theirs, self.norm.weight if is_trained else None)
+            self._unchanged(self._text_model(module))
+        except Unsupported:
+            return False
+        return True
 
-    def _states(
-        self, prompts: list[Prompt], options: Options, dtype: torch.dtype
-    ) -> Callable[[State], Tensor]:
-        """Computes the layers that earlier calls were read for. Others follow if they are read."""
-        source, config = self.source, self.source.config
-        ids = np.stack([prompt.ids for prompt in prompts])
-        if not 0 <= ids.min() <= ids.max() < config.vocabulary:
-            raise IndexError(f"a token id is outside the {config.vocabulary} of {source.name}")
-        place, compute = self.norm.weight.device, partial(source.trunk.states, prompts)
-        raw = compute((), options) if source.trunk.taps else {}
+    def skip(self, what: str) -> None:
+        """Notes that a quantiser or an offloader was not run, since we save the memory."""
+        self._report(
+            f"{what} is skipped for {self.source.name}: flux2-te keeps its weights off the GPU "
+            "in its own way"
+        )
+        self.memory.shrink()
+        first_layer = self.parts[self.text_path].layers[0]
+        if count_fallback not in first_layer._forward_pre_hooks.values():
+            first_layer.register_forward_pre_hook(count_fallback)
 
-        @cache
-        def state_of(state: State) -> Tensor:
-            if state.depth > config.depth or (state.is_normed and source.final_gain is None):
-                raise Flux2TEError(
-                    f"{source.name} is pruned: it has {config.depth} layers, and no later state"
-                )
-            if state.depth not in raw:
-                raw.update(compute([state.depth], options))
-                if self._has_handed_over or self.norm.weight.device != place:
-                    source.trunk.leave_device()
-            with torch.no_grad():
-                rows = self._normed(raw[state.depth]) if state.is_normed else raw[state.depth]
-                return rows.to(dtype, memory_format=torch.contiguous_format).contiguous()
-
-        return state_of
-
-    def _normed(self, rows: Tensor) -> Tensor:
-        if self.norm._forward_hooks or self.norm._forward_pre_hooks:
-            return self.norm(rows)
-        gain = self.source.final_gain if self.norm.weight.is_meta else self.norm.weight
-        assert gain is not None
-        return rms_norm(rows, gain.to(rows.device), self.source.config.eps).to(rows.dtype)
-
-    def moved(self, before: torch.device) -> None:
-        """Follows the norm's weight, after `.to()` or its like."""
-        if self.norm.weight.is_meta:
-            self.source.trunk.unload()
-        elif self.norm.weight.device != before:
-            self.source.trunk.leave_device()
-
-    def hand_over(self, reason: str) -> None:
-        """Loads transformers' own model, and turns each shell into its part of that."""
-        with self._lock, torch.inference_mode(False):
-            if self._has_handed_over:
-                return
-            log.warning(
-                "transformers' own model takes over for %s, since %s%s",
-                self.source.name,
-                reason,
-                ". It is not quantised or offloaded" if self.is_shrunk else "",
-            )
-            self.source.trunk.unload()
-            real, weight = self.source.load_theirs(), self.norm.weight
-            if not getattr(real, "is_quantized", False) and real.dtype != weight.dtype:
-                real.to(weight.dtype)
-            real.to(self._last_device if weight.is_meta else weight.device)
-            if not weight.requires_grad:
-                real.requires_grad_(False)
-            for path, method, values, named in self.put_off:
-                getattr(real.get_submodule(path), method)(*values, **named)
-            for path, shell in sorted(self.shells.items()):
-                _become(shell, real.get_submodule(path))
-            self._has_handed_over = True
-
-
-def _become(shell: Any, real: nn.Module) -> None:
-    """Makes a shell the real module. It keeps its hooks, and what the program has set on it."""
-    kept, fields = dict(shell._modules), vars(shell)
-    if "norm" in kept and kept["norm"].weight.is_meta:
-        del kept["norm"]
-    real.train(shell.training)
-    del fields["_stand_in"], fields["_path"], fields["_absent"]
-    fields |= {k: v for k, v in vars(real).items() if k not in fields or k in _FROM_THE_REAL_MODEL}
-    fields["_modules"] = {**real._modules, **kept}
-    object.__setattr__(shell, "__class__", type(real))
+    def put_off(self, module: Any, step: Step) -> None:
+        self.memory.put_off.steps.append((module._path, step))

@@ -1,37 +1,37 @@
-"""`TextEncoder`: a transformers model that has no layers until something needs the real ones."""
+"""`TextEncoder`: transformers' whole model, with our forward and our `generate`."""
 
+import copy
 import os
 from collections.abc import Callable, Iterator
-from functools import cache, partial, wraps
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, wraps
 from inspect import signature
 from typing import Any
 
 import torch
 from torch import nn
 
-from flux2_te.hosts.transformers.callers import Purpose, caller
+from flux2_te.hosts.transformers.request import Request
+from flux2_te.hosts.transformers.settings import Settings
 from flux2_te.hosts.transformers.stand_in import StandIn
+from flux2_te.hosts.transformers.weights.mapped_tensor import moving_model
 from flux2_te.hosts.trunk.pieces import Unsupported
 
-_VISION_PARTS = ("visual", "vision_tower", "multi_modal_projector")
-# Methods that change no value. Trainers call them on a frozen encoder too.
-_FOR_TRAINING = (
-    *("gradient_checkpointing_enable", "gradient_checkpointing_disable"),
-    *("activation_checkpointing_enable", "activation_checkpointing_disable"),
-)
+_falling_back: ContextVar[StandIn | None] = ContextVar("falling_back", default=None)
 
 
 class TextEncoder(nn.Module):
-    """Stands in for a transformers Qwen3, Qwen3-VL or Mistral model that is used as a text encoder.
+    """A transformers Qwen3, Qwen3-VL or Mistral model whose hidden states come from our layers.
 
-    Make one with `TextEncoder.from_pretrained`. It is also an instance of transformers' class, and
-    becomes a plain one as soon as it is asked for something that only the real model can do.
+    Make one with `TextEncoder.from_pretrained`. It is an instance of transformers' class, with all
+    its modules and parameters, and transformers' own layers run for any call that we cannot serve.
     """
 
-    # Each module from the top down to the text model is a shell of this class.
+    # The model, and each module on the way down to its text model, is of this class.
     _stand_in: StandIn
-    _absent: frozenset[str]  # the names of the real module's other children
     _path: str
+    _their_class: Any = None
 
     @classmethod
     def from_pretrained(
@@ -40,175 +40,109 @@ class TextEncoder(nn.Module):
         *,
         precision: str = "auto",
         gpu_memory: str | int = "auto",
+        cache_memory: str | int = "auto",
         **arguments: Any,
     ) -> Any:
         """Opens a hub id, a folder or one weight file. Other arguments are transformers' own.
 
         `gpu_memory` is what stays on the card between calls: "none", "all" or a size. By default
-        it is all, unless the program quantises or offloads the model.
+        it is all, unless the program quantises or offloads the model. `cache_memory` is the main
+        memory for results that may be asked for again: "none" or a size.
         """
-        from flux2_te.hosts.transformers.loading import Request, load
+        from flux2_te.hosts.transformers.loading import load
 
-        request = Request(None, os.fspath(pretrained_model_name_or_path), arguments)
-        return load(request, precision, gpu_memory)
+        request = Request(cls._their_class, os.fspath(pretrained_model_name_or_path), arguments)
+        return load(request, Settings(precision, gpu_memory, cache_memory))
 
     def __new__(cls, *values: Any, **named: Any) -> Any:
         """Builds transformers' own model, as `type(encoder)(config)` expects."""
-        if cls is TextEncoder:
+        if cls._their_class is None:
             raise TypeError("make a TextEncoder with TextEncoder.from_pretrained")
-        return cls.__bases__[1](*values, **named)
-
-    @property
-    def device(self) -> torch.device:
-        return self._stand_in.norm.weight.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._stand_in.norm.weight.dtype
+        return cls._their_class(*values, **named)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        before = self.device
-        nn.Module._apply(self, fn, recurse)
-        self._stand_in.moved(before)
+        before = self._stand_in.device()
+        with moving_model():
+            super()._apply(fn, recurse)
+        after = self._stand_in.device()
+        if after != before:
+            self._stand_in.memory.after_move(after)
         return self
 
-    # A method that may hand over must not use super(), since the object's class then changes.
-
-    def _before_looking(self, at: str) -> None:
-        purpose, name = caller()
-        if purpose is Purpose.UNKNOWN:
-            self._stand_in.hand_over(f"{name} looks at its {at}")
-        elif purpose is Purpose.SAVES_MEMORY:
-            self._stand_in.is_shrunk = True
-
-    def named_modules(self, *values: Any, **named: Any) -> Iterator[tuple[str, Any]]:
-        self._before_looking("modules")
-        return nn.Module.named_modules(self, *values, **named)
-
-    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
-        self._before_looking("modules")
-        return nn.Module.named_children(self)
-
-    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
-        """Yields the norm's weight. A loop that goes on, and has not just frozen it, gets all."""
-        if not recurse:
-            return
-        stand_in, weight = self._stand_in, self._stand_in.norm.weight
-        was_trained = weight.requires_grad
-        yield weight
-        if isinstance(self, TextEncoder) and not (was_trained and not weight.requires_grad):
-            self._before_looking("parameters")
-        if not isinstance(self, TextEncoder):
-            rest = nn.Module.parameters(self)
-            yield from (each for each in rest if each is not stand_in.norm.weight)
-
-    def _save_to_state_dict(self, *values: Any) -> None:
-        self._before_looking("weights")
-        nn.Module._save_to_state_dict(self, *values)
-
-    def _load_from_state_dict(self, *values: Any) -> None:
-        self._before_looking("weights")
-        nn.Module._load_from_state_dict(self, *values)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "generate" and self._stand_in.source.stops:
-            return partial(self._stand_in.generate_alone, self)
-        if name not in vars(self).get("_absent", ()) or name in self._modules:
-            return nn.Module.__getattr__(self, name)
-        if name in _VISION_PARTS:  # programs that encode only text look for these, to drop them
-            return _Unloaded(self, name)
-        return _real_part(self, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _VISION_PARTS and name in self._absent and value is None:
-            self._modules[name] = None
-            return
-        if name in self._absent or name in self._modules:
-            self._stand_in.hand_over(f"the program replaces its {name}")
-        nn.Module.__setattr__(self, name, value)
-
-    def __delattr__(self, name: str) -> None:
-        if name in _VISION_PARTS and name in self._absent:
-            self._modules[name] = None
-            return
-        if name in self._absent or name in self._modules:
-            self._stand_in.hand_over(f"the program removes its {name}")
-        nn.Module.__delattr__(self, name)
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TextEncoder":
+        other = object.__new__(type(self))
+        memo[id(self)] = other
+        stand_in = copy.deepcopy(self._stand_in, memo)  # first, since the weights refer to it
+        vars(other).update(copy.deepcopy(vars(self), memo))
+        stand_in.parts[self._path] = other
+        return other
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        self._stand_in.hand_over("the program copies it")
-        return self.__reduce_ex__(protocol)
+        """Pickles as transformers' own model, which loads without us."""
+        state = self.__getstate__()
+        del state["_stand_in"], state["_path"]
+        return object.__new__, (self._their_class,), state
 
 
-def _real_part(shell: nn.Module, name: str) -> Any:
-    if isinstance(shell, TextEncoder):
-        shell._stand_in.hand_over(f"the program uses its {name}")
-    return getattr(shell, name)
+class _FromOneFile(TextEncoder):
+    """transformers' text model, with the names and the `generate` of a whole model."""
+
+    @property
+    def model(self) -> TextEncoder:
+        return self
+
+    @property
+    def language_model(self) -> TextEncoder:
+        return self
+
+    def generate(self, *values: Any, **named: Any) -> torch.Tensor:
+        return self._stand_in.generate_from_file(self, values, named)
 
 
-class _Unloaded:
-    """A part of the model that loads when anything is done with it."""
-
-    def __init__(self, shell: nn.Module, name: str) -> None:
-        vars(self)["_load"] = lambda: _real_part(shell, name)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._load(), name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._load(), name, value)
-
-    def __call__(self, *values: Any, **named: Any) -> Any:
-        return self._load()(*values, **named)
+@contextmanager
+def _theirs_throughout(stand_in: StandIn) -> Iterator[None]:
+    """Keeps the inner modules from deciding again, once an outer one has fallen back."""
+    token = _falling_back.set(stand_in)
+    try:
+        yield
+    finally:
+        _falling_back.reset(token)
 
 
-def _generating(theirs: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(theirs)
-    def generate(self: Any, *values: Any, **named: Any) -> Any:
-        if isinstance(self, TextEncoder):
-            try:
-                return self._stand_in.generate(self, values, named)
-            except Unsupported as reason:
-                self._stand_in.hand_over(str(reason))
-        return theirs(self, *values, **named)
-
-    return generate
-
-
-def _put_off(theirs: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(theirs)
+def _ours_or_theirs(theirs: Any, name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(getattr(theirs, name))
     def method(self: Any, *values: Any, **named: Any) -> Any:
-        if not isinstance(self, TextEncoder):
-            return theirs(self, *values, **named)
-        self._stand_in.put_off.append((self._path, theirs.__name__, values, named))
-        return None
+        stand_in = self._stand_in
+        if _falling_back.get() is not stand_in:
+            try:
+                return ours(stand_in, self, values, named)
+            except Unsupported as reason:
+                stand_in.report_fallback(reason)
+        with _theirs_throughout(stand_in):
+            return getattr(theirs, name)(self, *values, **named)
 
     return method
 
 
 @cache
-def shell_class(theirs: Any) -> type[TextEncoder]:
+def _subclass(ours: type[TextEncoder], theirs: Any) -> type[TextEncoder]:
     """Returns the subclass of both. It has their name, which pipelines note when they are saved."""
     names = list(signature(theirs.forward).parameters)[1:]
 
-    @wraps(theirs.forward)
-    def forward(self: Any, *values: Any, **named: Any) -> Any:
-        if not isinstance(self, TextEncoder):  # a wrapper has kept this method from before
-            return theirs.forward(self, *values, **named)
-        return self._stand_in.call(self, dict(zip(names, values, strict=False), **named))
+    def call(stand_in: StandIn, module: Any, values: tuple[Any, ...], named: Any) -> Any:
+        return stand_in.call(module, dict(zip(names, values, strict=False), **named))
 
-    members = {"__module__": theirs.__module__, "forward": torch.compiler.disable(forward)}
-    for name in (name for name in _FOR_TRAINING if hasattr(theirs, name)):
-        members[name] = _put_off(getattr(theirs, name))
+    members = {"__module__": theirs.__module__, "_their_class": theirs}
+    members["forward"] = torch.compiler.disable(_ours_or_theirs(theirs, "forward", call))
     if hasattr(theirs, "generate"):
-        members["generate"] = _generating(theirs.generate)
-    return type(theirs.__name__, (TextEncoder, theirs), members)
+        members["generate"] = _ours_or_theirs(theirs, "generate", StandIn.generate)
+    return type(theirs.__name__, (ours, theirs), members)
 
 
-def shell_of(skeleton: Any, path: str, stand_in: StandIn) -> TextEncoder:
-    """Returns a module with the skeleton's settings and none of its children."""
-    shell = object.__new__(shell_class(skeleton.__class__))
-    vars(shell).update(vars(skeleton) | vars(nn.Module()))
-    vars(shell).update(_stand_in=stand_in, _path=path, _absent=frozenset(skeleton._modules))
-    stand_in.shells[path] = shell
-    return shell
+def adopt(module: Any, path: str, stand_in: StandIn) -> None:
+    """Makes the module at `path` a `TextEncoder`. All else about it stays as it is."""
+    ours = _FromOneFile if stand_in.source.whole_file else TextEncoder
+    module.__class__ = _subclass(ours, module.__class__)
+    module._stand_in = stand_in
+    module._path = path
+    stand_in.parts[path] = module

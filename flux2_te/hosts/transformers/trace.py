@@ -30,10 +30,21 @@ class State(NamedTuple):
     is_normed: bool
 
 
+class Trace(NamedTuple):
+    prompts: list[Prompt]
+    output: Any  # with marks for values
+    depth: int  # how many layers ran
+
+
+def is_marked_as_logits(value: object) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 3 and float(value[0, 0, 0]) < 0
+
+
 def state_marked(value: object) -> State | None:
     """Returns the hidden state that a traced output stands for, or None if it is something else."""
-    if not isinstance(value, Tensor) or value.ndim != 3 or (mark := float(value[0, 0, 0])) < 0:
+    if not isinstance(value, Tensor) or value.ndim != 3 or is_marked_as_logits(value):
         return None
+    mark = float(value[0, 0, 0])
     return State(int(mark), mark % 1 > 0)
 
 
@@ -83,18 +94,43 @@ def _right_padded(arguments: Mapping[str, Any]) -> list[Prompt] | None:
     return [Prompt(line.copy(), own, positions) for line, own in zip(ids, keys, strict=True)]
 
 
+def _check_arguments(arguments: Mapping[str, Any]) -> None:
+    for name, value in arguments.items():
+        if name not in _UNDERSTOOD and value is not None and value is not False:
+            raise Unsupported(f"the call has {name}")
+    if arguments.get("use_cache"):
+        raise Unsupported("the call asks for a KV cache")
+    if isinstance(arguments.get("logits_to_keep"), Tensor):
+        raise Unsupported("the call picks the rows of its logits")
+    ids = arguments.get("input_ids")
+    if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point():
+        raise Unsupported("the call has no batch of token ids")
+    if not ids.numel() or ids.shape[1] > LONGEST_LENGTH:
+        raise Unsupported(f"the batch has the shape {list(ids.shape)}")
+
+
+def _has_only_marks(output: Any) -> bool:
+    """Whether no value in it belongs to one prompt, as Qwen3-VL's `rope_deltas` does."""
+    values = output if isinstance(output, tuple) else output.values()
+    return all(value.ndim == 3 for value in values if isinstance(value, Tensor))
+
+
 class Tracer:
     def __init__(self, skeleton: nn.Module) -> None:
         """Takes over a model on the meta device, which can then only be traced."""
-        self._skeleton, self._lock = skeleton, threading.Lock()
-        # By its settings, the last output of a call that meant what `_right_padded` reads.
-        self._usual: dict[str, Any] = {}
-        self._masks: dict[int, object] = {}
-        self._positions: list[Tensor] = []
-        masks, positions = self._masks, self._positions
+        self._skeleton = skeleton
+        self._lock = threading.Lock()
+        # By its settings, the last trace of a call that meant what `_right_padded` reads.
+        self._usual: dict[str, Trace] = {}
+        masks: list[object] = []  # one for each layer that ran
+        positions: list[Tensor] = []
+        self._masks = masks
+        self._positions = positions
 
-        def layer(hidden_states: Tensor, *, attention_mask: object, **_: object) -> Tensor:
-            masks[id(attention_mask)] = attention_mask
+        def layer(hidden_states: Tensor, *, attention_mask: object, **named: object) -> Tensor:
+            if named.get("is_causal") is False:
+                raise Unsupported("attention is not causal")
+            masks.append(attention_mask)
             return hidden_states + 1
 
         text: Any = skeleton.get_submodule(text_model_path(skeleton))
@@ -106,38 +142,41 @@ class Tracer:
         head: Any = getattr(skeleton, "lm_head", None)
         if head is not None:
             head.forward = lambda hidden_states: torch.full_like(hidden_states, -1)
+        self._text = text
 
-    def trace(self, path: str, arguments: Mapping[str, Any]) -> tuple[list[Prompt], Any]:
-        """Returns the prompts of a call to the module at `path`, and its output with marks."""
-        for name, value in arguments.items():
-            if name not in _UNDERSTOOD and value is not None and value is not False:
-                raise Unsupported(f"the call has {name}")
+    @property
+    def has_recording_hooks(self) -> bool:
+        """Whether transformers has hooked the layers, as it does for the first hidden states."""
+        return bool(self._text.layers[0]._forward_hooks)
+
+    def trace(self, path: str, arguments: Mapping[str, Any]) -> Trace:
+        """Follows a call to the module at `path`."""
+        _check_arguments(arguments)
         given = {k: v.cpu() if isinstance(v, Tensor) else v for k, v in arguments.items()}
-        ids = given.get("input_ids")
-        if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point():
-            raise Unsupported("the call has no batch of token ids")
-        if not ids.numel() or ids.shape[1] > LONGEST_LENGTH:
-            raise Unsupported(f"the batch has the shape {list(ids.shape)}")
         # Following the forward takes as long as a GPU needs for the prompt, so it is not repeated.
-        usual, settings = _right_padded(given), self._settings(path, given)
-        if usual and (output := self._usual.get(settings)) is not None:
-            return usual, output
-        prompts, output = self._follow(path, given)
-        has_pads = usual and any(not prompt.mask[-2:].any() for prompt in usual)
-        if usual and has_pads and list(map(Prompt.key, usual)) == list(map(Prompt.key, prompts)):
-            self._usual = {settings: output}
-        return prompts, output
+        usual = _right_padded(given)
+        settings = self._settings(path, given)
+        earlier = self._usual.get(settings)
+        if usual and earlier:
+            return earlier._replace(prompts=usual)
+        trace = self._follow(path, given)
+        if usual and _has_only_marks(trace.output):
+            has_pads = any(not prompt.mask[-2:].any() for prompt in usual)
+            is_read_rightly = list(map(Prompt.key, usual)) == list(map(Prompt.key, trace.prompts))
+            if has_pads and is_read_rightly:
+                self._usual = {settings: trace}
+        return trace
 
     def _settings(self, path: str, arguments: Mapping[str, Any]) -> str:
         """Returns all that a call's meaning depends on, besides the values of its tensors."""
-        config: Any = self._skeleton.config
         given = {
             k: (v.shape, v.dtype) if isinstance(v, Tensor) else v for k, v in arguments.items()
         }
-        fields = (v for part in (config, config.get_text_config()) for v in vars(part).values())
-        return repr((path, given, [value for value in fields if isinstance(value, int | str)]))
+        configs = [vars(self._skeleton.config), vars(self._text.config)]
+        fields = (field for config in configs for field in config.items())
+        return repr((path, given, [(k, v) for k, v in fields if isinstance(v, int | str | list)]))
 
-    def _follow(self, path: str, given: Mapping[str, Any]) -> tuple[list[Prompt], Any]:
+    def _follow(self, path: str, given: Mapping[str, Any]) -> Trace:
         ids = given["input_ids"]
         with self._lock, torch.no_grad(), torch.device("cpu"):
             self._masks.clear()
@@ -149,8 +188,13 @@ class Tracer:
                 raise
             except Exception as error:  # the real model may succeed, or give its own error
                 raise Unsupported(f"its forward could not be followed ({error})") from None
-            keys, *others = (_keys_in(mask, ids.shape) for mask in self._masks.values())
+            depth = len(self._masks)
+            if not depth:
+                raise Unsupported("it runs no layer")
+            distinct = {id(mask): mask for mask in self._masks}.values()
+            keys, *others = (_keys_in(mask, ids.shape) for mask in distinct)
         if any(not np.array_equal(keys, other) for other in others):
             raise Unsupported("its layers have different masks")
         lines = zip(ids.long().numpy(), keys, positions, strict=True)
-        return [Prompt(*(np.array(part) for part in line)) for line in lines], output
+        prompts = [Prompt(*(np.array(part) for part in line)) for line in lines]
+        return Trace(prompts, output, depth)

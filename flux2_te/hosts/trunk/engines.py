@@ -1,13 +1,15 @@
 """The engines behind a host's calls. They are built when needed, and as deep as needed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
+from torch import Tensor
+
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.quant.base import sixteen_bit_type
-from flux2_te.checkpoint.tensor_names import needed_shapes
+from flux2_te.checkpoint.tensor_names import layer_of, layer_shapes, needed_shapes
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.whole_model import WholeModel
 from flux2_te.config.options import LEAST_MEMORY, Options
@@ -15,11 +17,13 @@ from flux2_te.config.recipes import Z_IMAGE
 from flux2_te.config.sampling import Sampling
 from flux2_te.errors import NoRoom, log
 from flux2_te.model.anchors import CAPTION_IDS
+from flux2_te.model.weights import Layer
 from flux2_te.planning.machine import probe
 from flux2_te.runtime.decoder import Decoder, Ids, Watch
 from flux2_te.runtime.engine import Engine
 from flux2_te.runtime.release import release_memory
 from flux2_te.runtime.start import start
+from flux2_te.runtime.weights.loading import plain_matrix
 from flux2_te.runtime.weights.placement import HostCache
 from flux2_te.spec import Spec
 from flux2_te.tokenizer.tokens import PromptTokenizer
@@ -178,13 +182,28 @@ class Engines:
         on_cpu = self._spec(replace(self._options, device="cpu", precision="auto"), frame)
         return work(start(on_cpu.using(backend="torch")))
 
+    @property
+    def is_on_device(self) -> bool:
+        return bool(self._loaded or self._kept.resident)
+
+    def resident_matrix(self, name: str) -> Tensor | None:
+        """Returns a layer's matrix, if all the loaded layers stay on the device, unquantised."""
+        layers: Iterable[Layer] = self._kept.resident
+        for engine in self._loaded.values():
+            layers = engine.weights.layers
+        index = layer_of(name)
+        if index is None or not isinstance(layers, list) or index >= len(layers):
+            return None
+        in_layer = name.removeprefix(f"layers.{index}.")
+        return plain_matrix(layers[index], in_layer, layer_shapes(self._checkpoint.config))
+
     def pin_later(self) -> None:
         """Starts to pin the layers that the last run read from their files, if it is to."""
         self._kept.pin_in_background()
 
     def leave_device(self) -> None:
         """Gives back the device's memory. What main memory holds for streaming stays."""
-        if self._loaded or self._kept.resident:
+        if self.is_on_device:
             self._loaded, self._kept.resident = {}, []
             release_memory()
 

@@ -18,7 +18,7 @@ from flux2_te.config.sampling import Sampling
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.hosts.trunk.engines import Engines, Frame, HostsMemory
 from flux2_te.hosts.trunk.pieces import Piece, Prompt, Unsupported, pieces_of
-from flux2_te.hosts.trunk.remembered import MOST_BYTES, Remembered
+from flux2_te.hosts.trunk.remembered import Remembered
 from flux2_te.runtime.decoder import Ids, Watch
 from flux2_te.runtime.loop import laid_out
 from flux2_te.tokenizer.tokens import Tokens
@@ -42,7 +42,7 @@ class Trunk:
         self,
         checkpoint: Checkpoint,
         tensors: Mapping[str, Stored],
-        remembers: int = MOST_BYTES,
+        remembers: int | None = None,
         memory: HostsMemory | None = None,
         is_quiet: bool = False,
     ) -> None:
@@ -138,6 +138,20 @@ class Trunk:
                 "the generated text is unfinished: it reached its limit of %d tokens", limit
             )
         return written
+
+    @property
+    def depth(self) -> int:
+        """How many layers the states that have been asked for need."""
+        return max(self.taps, default=0)
+
+    @property
+    def is_on_device(self) -> bool:
+        return self._engines.is_on_device
+
+    def resident_matrix(self, name: str) -> Tensor | None:
+        """Returns the engine's own copy of a layer's matrix, if any. It must only be read."""
+        with self._lock:
+            return self._engines.resident_matrix(name)
 
     def leave_device(self) -> None:
         with self._lock:

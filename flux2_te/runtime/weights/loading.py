@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from flux2_te.checkpoint.quant.comfy_int8 import runs_as_stored
+from flux2_te.checkpoint.tensor_names import Shape
 from flux2_te.checkpoint.tensors import Readable
 from flux2_te.config.shapes import Config
 from flux2_te.model import int8
@@ -99,6 +100,17 @@ def layer_reads(
                 reads.append(partial(tensors[f"layers.{index}.{name}.bias"].read_into, part.bias))
             start += weight.shape[0]
     return reads
+
+
+def plain_matrix(layer: Layer, name: str, shapes: Mapping[str, Shape]) -> torch.Tensor | None:
+    """Returns a view of the matrix that checkpoints call `name`, unless it has been quantised."""
+    for field, parts in MATRICES.items():
+        matrix = getattr(layer, field)
+        names = [f"{part}.weight" for part in parts]
+        if name in names and matrix.scales is None:
+            pieces = matrix.weight.split([shapes[each][0] for each in names])
+            return pieces[names.index(name)]
+    return None
 
 
 def fill_layer(layer: Layer, tensors: Mapping[str, Readable], index: int) -> Layer:

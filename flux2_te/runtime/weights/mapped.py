@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from flux2_te.checkpoint.host_tensor import HostTensor
 from flux2_te.checkpoint.quant.comfy_int8 import Int8, runs_as_stored
 from flux2_te.checkpoint.tensor_names import layer_of
 from flux2_te.checkpoint.tensors import FileTensor, Readable, Stored, map_together
@@ -33,10 +34,18 @@ class MappedLayers:
     """Layers that matmuls read from the files' own pages, where the types agree."""
 
     def __init__(
-        self, example: Layer, tensors: Mapping[str, Stored], matrices: Mapping[str, FileTensor]
+        self,
+        example: Layer,
+        tensors: Mapping[str, Stored],
+        matrices: Mapping[str, FileTensor | HostTensor],
     ) -> None:
-        self._files = list({tensor.path: tensor for tensor in matrices.values()}.values())
-        mapped = dict(zip(matrices, map_together(list(matrices.values())), strict=True))
+        in_files = {name: t for name, t in matrices.items() if isinstance(t, FileTensor)}
+        loaded = {name: t for name, t in matrices.items() if isinstance(t, HostTensor)}
+        mapped = dict(zip(in_files, map_together(list(in_files.values())), strict=True))
+        mapped |= {name: tensor.values for name, tensor in loaded.items()}
+        one_for_each_file = {tensor.path: tensor for tensor in in_files.values()}.values()
+        self._checks = {tensor.check_mapping for tensor in one_for_each_file}
+        self._checks |= {tensor.check_mapping for tensor in loaded.values()}
 
         def matrix(names: list[str]) -> Matrix:
             scales = [_scales(t) for name in names if runs_as_stored(t := tensors[name])]
@@ -63,7 +72,9 @@ class MappedLayers:
             if layer_of(name) is None or len(stored.shape) == 1:
                 continue
             values = stored.parts[0] if runs_as_stored(stored) else stored
-            if not isinstance(values, FileTensor) or values.start % weight.element_size():
+            if not isinstance(values, FileTensor | HostTensor):
+                return None
+            if isinstance(values, FileTensor) and values.start % weight.element_size():
                 return None
             if getattr(torch, values.kind) != weight.dtype:
                 return None
@@ -72,6 +83,6 @@ class MappedLayers:
 
     def __iter__(self) -> Iterator[Layer]:
         for layer in self._layers:
-            for tensor in self._files:
-                tensor.check_mapping()
+            for check_mapping in self._checks:
+                check_mapping()
             yield layer

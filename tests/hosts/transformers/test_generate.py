@@ -1,4 +1,4 @@
-"""`generate` on the stand-in, against transformers' own."""
+"""`generate` on our layers, against transformers' own."""
 
 import shutil
 
@@ -10,6 +10,8 @@ from safetensors.torch import load_file, save_file
 from flux2_te import Flux2TEError, TextEncoder
 from tests import references as ref
 from tests.hosts.transformers.conftest import assert_rows_agree, batch
+
+pytestmark = pytest.mark.usefixtures("no_fallback")
 
 
 def left_padded():
@@ -24,14 +26,12 @@ def left_padded():
         {"max_new_tokens": 9, "do_sample": True, "temperature": 0.15, "top_k": 1},
     ],
 )
-def test_it_writes_transformers_tokens_and_stays_a_stand_in(pair, named):
+def test_it_writes_transformers_tokens(pair, named):
     stop = pair[1].generate(**left_padded(), max_new_tokens=3)[0, -1].item()
     named = named | {"eos_token_id": [stop], "pad_token_id": 1, **left_padded()}
     ours, theirs = (model.generate(**named) for model in pair)
     assert torch.equal(ours, theirs) and ours[0, -1] in (1, stop)
-    with torch.no_grad():
-        assert_rows_agree(*(model(**batch()).hidden_states[2] for model in pair))
-    assert isinstance(pair[0], TextEncoder)
+    assert_rows_agree(*(model(**batch()).hidden_states[2] for model in pair))
 
 
 def test_it_follows_the_saved_generation_config_and_torchs_seed(small, tmp_path):

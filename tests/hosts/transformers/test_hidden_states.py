@@ -1,4 +1,4 @@
-"""The stand-in's values, against the model that it stands in for."""
+"""The values of our layers, against those of transformers' own."""
 
 import gc
 import json
@@ -12,14 +12,13 @@ import transformers
 
 from flux2_te import Flux2TEError, TextEncoder
 from flux2_te.hosts.trunk import engines
-from flux2_te.hosts.trunk.remembered import Remembered
 from flux2_te.runtime.weights import placement
 from flux2_te.verify.accuracy import group_errors
 from tests import references as ref
-from tests.hosts.transformers.conftest import DEPTH, assert_rows_agree, batch
+from tests.hosts.transformers.conftest import DEPTH, DEVICE, assert_rows_agree, batch
 from tests.runtime import pretend
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+pytestmark = pytest.mark.usefixtures("no_fallback")
 MASKS = {
     "right": [[1] * 9 + [0] * 5, [1] * 14],
     "left": [[0] * 5 + [1] * 9, [0] * 13 + [1]],
@@ -32,12 +31,6 @@ POSITIONS = {
     "pads at one": lambda mask: (mask.cumsum(1) - 1).masked_fill(mask == 0, 1),
     "scattered": lambda mask: torch.randint(600, mask.shape),
 }
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
 
 
 @pytest.fixture(scope="module", params=["qwen3", "qwen3_vl", "mistral3"])
@@ -66,7 +59,6 @@ def compare(ours, theirs, **arguments):
     assert len(a) == len(b) == DEPTH + 1
     for k in range(-1, DEPTH + 1):
         assert_rows_agree(a[k], b[k])
-    assert isinstance(ours, TextEncoder)
 
 
 @pytest.mark.parametrize("positions", POSITIONS)
@@ -135,7 +127,7 @@ def test_the_kernels_take_every_layout(small, padding, monkeypatch):
     ids = (torch.arange(14, device=DEVICE) + 20) * mask
     a, b = (model(ids, mask, output_hidden_states=True) for model in (ours, theirs))
     assert_rows_agree(a.hidden_states[1], b.hidden_states[1])
-    (engine,) = ours._stand_in.source.trunk._engines._loaded.values()
+    (engine,) = ours._stand_in.memory.trunk._engines._loaded.values()
     assert engine.plan.backend == "triton"
 
 
@@ -192,7 +184,65 @@ def test_a_hook_on_the_final_norm_counts_though_it_is_removed_before_the_reading
         with model.model.norm.register_forward_hook(lambda _, given, result: given[0]):
             outputs.append(model(**batch()))
     assert_rows_agree(*(out.hidden_states[-1] for out in outputs))
-    assert isinstance(pair[0], TextEncoder)
+    assert_rows_agree(*(out.logits for out in outputs))
+
+
+@pytest.mark.parametrize("has_run_before", [False, True])
+def test_hooks_on_the_last_layer_see_and_change_its_output(pair, has_run_before):
+    seen, outputs = [], []
+
+    def double(_, given, result):
+        seen.append(torch.cat([given[0], result]))
+        return 2 * result + 1
+
+    for model in pair:
+        if has_run_before:  # transformers' own hook, which records the state, then comes first
+            model(**batch())
+        model.config.tie_last_hidden_states = False
+        with model.model.layers[-1].register_forward_hook(double):
+            outputs.append(model(**batch()))
+    assert_rows_agree(*seen)
+    assert_rows_agree(*(out.hidden_states[-1] for out in outputs))
+    assert_rows_agree(*(out.logits for out in outputs))
+
+
+def test_fewer_layers_with_no_final_norm_and_no_vision_tower(tmp_path):
+    from tests.recipes.models import random_vl
+
+    (whole := random_vl(num_hidden_layers=DEPTH)).save_pretrained(tmp_path)
+    states = []
+    for kind in (TextEncoder, type(whole)):
+        config = transformers.AutoConfig.from_pretrained(tmp_path)
+        config.text_config.num_hidden_layers = 2
+        model = kind.from_pretrained(tmp_path, config=config)
+        model.model.language_model.norm = torch.nn.Identity()
+        model.model.visual = None
+        model.lm_head = None
+        states.append(model.model(**batch()).last_hidden_state)
+        assert isinstance(model, kind)
+    assert_rows_agree(*states)
+    assert_rows_agree(states[0], whole(**batch()).hidden_states[2])
+
+
+@pytest.mark.parametrize("rows", [0, 3])
+def test_logits_come_from_our_last_state(any_pair, rows):
+    given = batch(device=DEVICE)
+    assert_rows_agree(*(model(**given, logits_to_keep=rows).logits for model in any_pair))
+
+
+def test_outputs_are_those_of_their_call_whatever_happens_before_they_are_read(any_pair):
+    outputs = []
+    for model in any_pair:
+        given = batch(device=DEVICE)
+        outputs.append(model(**given))
+        given["input_ids"].fill_(7)
+        given["attention_mask"].fill_(1)
+        for parameter in model.parameters():
+            parameter.mul_(1.5)
+        del model.model.layers[1:]
+    assert_rows_agree(*(out.hidden_states[3] for out in outputs))
+    assert_rows_agree(*(out.logits for out in outputs))
+    assert_rows_agree(*(out.past_key_values.layers[3].keys for out in outputs))
 
 
 def test_no_layer_past_the_deepest_state_is_read_and_none_twice(pair, monkeypatch):
@@ -221,15 +271,11 @@ def test_a_prompt_that_comes_again_is_not_computed_and_its_result_is_the_callers
     assert len(computed) == 3
 
 
-def test_the_memory_of_results_is_bounded_and_forgets_the_longest_unused():
-    remembered = Remembered(100)
-    for key in (b"a", b"b"):
-        remembered.keep(key, torch.zeros(10))
-    remembered.get(b"a")
-    remembered.keep(b"c", torch.zeros(10))
-    assert [remembered.get(key) is not None for key in (b"a", b"b", b"c")] == [True, False, True]
-    remembered.keep(b"d", torch.zeros(26))
-    assert remembered.size == 0
+def test_a_setting_of_no_cache_memory_computes_every_prompt(small, computed):
+    ours = TextEncoder.from_pretrained(small, cache_memory="none")
+    for _ in range(2):
+        ours(**batch()).hidden_states[2]
+    assert len(computed) == 4
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -250,10 +296,6 @@ def test_one_file_and_a_pipelines_folder_load(small, tmp_path):
         ours = TextEncoder.from_pretrained(name, dtype=torch.float32)
         assert_rows_agree(ours(**batch()).last_hidden_state, truth)
         assert isinstance(ours, TextEncoder)
-    embedded = theirs.embed_tokens(batch()["input_ids"])
-    out = ours(inputs_embeds=embedded, attention_mask=batch()["attention_mask"])
-    assert_rows_agree(out.last_hidden_state, truth)
-    assert type(ours) is transformers.Qwen3Model
 
 
 def test_a_file_with_no_last_norm_refuses_only_the_last_state(small, tmp_path):
@@ -270,6 +312,8 @@ def test_bad_ids_and_settings_are_errors(pair, small):
         pair[0](torch.tensor([[5, 272]]))
     with pytest.raises(Flux2TEError, match="gpu_memory is none, all or a size"):
         TextEncoder.from_pretrained(small, gpu_memory="some")
+    with pytest.raises(Flux2TEError, match="cache_memory is auto, none or a size"):
+        TextEncoder.from_pretrained(small, cache_memory="4")
     with pytest.raises(Flux2TEError, match="precision must be"):
         TextEncoder.from_pretrained(small, precision="int3")
 

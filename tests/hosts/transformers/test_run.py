@@ -18,10 +18,11 @@ import logging, sys, torch, transformers
 logging.disable(logging.WARNING)
 for _ in range(2):
     model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
-from flux2_te.hosts.transformers.replacing import real_loading
+from flux2_te.hosts.transformers.real_loading import real_loading
 with real_loading():
     real = transformers.Qwen3ForCausalLM.from_pretrained(sys.argv[1])
 ids = torch.arange(20, 30)[None]
+torch.set_grad_enabled(False)
 a, b = (m(ids, output_hidden_states=True).hidden_states[-2] for m in (model, real))
 print(type(model) is not type(real), f"{((a - b).norm() / b.norm()).item():.0e}")
 """
@@ -76,7 +77,7 @@ def test_the_program_starts_as_it_would_have(folder):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["gone.py"], "neither a Python script nor an installed command"),
+        (["gone.py"], "neither a script nor an installed command"),
         (["--gpu-memory", "4", "gone.py"], "4GiB"),
         (["--precision", "int3", "gone.py"], "precision must be"),
     ],

@@ -1,0 +1,109 @@
+"""What stays on the card for one model: our engine, or copies for transformers' own layers."""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from flux2_te.checkpoint.tensor_names import FINAL_NORM, layer_of
+from flux2_te.config.options import LEAST_MEMORY, parse_held
+from flux2_te.hosts.transformers.put_off import PutOffQuantizer
+from flux2_te.hosts.transformers.weights.streamed_ops import LARGEST_PIECE_BYTES
+from flux2_te.hosts.transformers.weights.weight import Weight
+from flux2_te.hosts.trunk.trunk import Trunk
+from flux2_te.planning.machine import probe
+
+_FOR_ACTIVATIONS = 2**30  # of a card that copies would otherwise fill
+
+
+class ModelMemory:
+    """The `Owner` of a model's weights."""
+
+    def __init__(self, trunk: Trunk, gpu_memory: str | int, put_off: PutOffQuantizer) -> None:
+        self.trunk = trunk
+        self.put_off = put_off
+        self.changes = 0
+        self.is_shrunk = False  # the program has asked for a quantiser or an offloader
+        self._is_auto = gpu_memory == "auto"
+        self._cap = None if self._is_auto else parse_held(gpu_memory, "gpu_memory")
+        self._kept = weakref.WeakSet[Weight]()  # those with a copy, but for the small ones
+
+    @property
+    def has_cap(self) -> bool:
+        return self._cap is not None
+
+    @property
+    def is_limited(self) -> bool:
+        return self.is_shrunk or self.has_cap
+
+    def engine_cap(self, is_offloaded: bool) -> int | None:
+        """Returns the engine's `max_memory`. An offloaded model leaves the card after each use."""
+        if self._is_auto and (self.is_shrunk or is_offloaded):
+            return LEAST_MEMORY
+        return self._cap
+
+    def resident(self, weight: Weight) -> Tensor | None:
+        values = weight.existing_values()
+        if values is not None:
+            return values
+        if len(weight.stored.shape) > 1:
+            shared = self.trunk.resident_matrix(weight.name)
+            if shared is not None and (shared.device, shared.dtype) == (
+                weight.device,
+                weight.dtype,
+            ):
+                return shared
+            if not self._may_keep(weight):
+                return None
+            self._kept.add(weight)
+        weight.kept = weight.values()
+        return weight.kept
+
+    def _may_keep(self, weight: Weight) -> bool:
+        if self.is_shrunk:  # a copy is larger than what the program meant to keep
+            return False
+        if weight.device.type == "cpu":
+            return True
+        if self._cap is not None:
+            kept_bytes = sum(other.size for other in self._kept)
+            is_too_much = kept_bytes + weight.size + 2 * LARGEST_PIECE_BYTES > self._cap
+            if is_too_much or self.trunk.is_on_device:
+                return False
+        self.make_room_for(weight)
+        gpu = probe(str(weight.device)).gpu if weight.device.type == "cuda" else None
+        return gpu is None or gpu.free_bytes > weight.size + _FOR_ACTIVATIONS
+
+    def make_room_for(self, weight: Weight) -> None:
+        """Takes the engine off the card, if the card would hold this weight twice."""
+        layer = layer_of(weight.name)
+        if layer is not None and weight.device.type != "cpu" and layer < self.trunk.depth:
+            self.trunk.leave_device()
+
+    def make_room_for_engine(self, depth: int | None) -> None:
+        """Drops the copies of the layers that the engine is about to load, or all for None."""
+        for weight in list(self._kept):
+            layer = layer_of(weight.name)
+            if depth is None or self.has_cap or (layer is not None and layer < depth):
+                weight.kept = None
+                self._kept.remove(weight)
+
+    def before_change(self, weight: Weight) -> None:
+        self.changes += 1
+        if weight.name not in ("", FINAL_NORM):
+            self.trunk.unload()
+
+    def before_their_layers(self) -> None:
+        if not self.has_cap and self.put_off.count_fallback():
+            self.put_off.run(before=self.trunk.unload)
+
+    def shrink(self) -> None:
+        self.is_shrunk = True
+        self.make_room_for_engine(None)
+        self.trunk.leave_device()
+
+    def after_move(self, device: torch.device | None) -> None:
+        self.make_room_for_engine(None)
+        if device is None or device.type == "meta":
+            self.trunk.unload()
+        else:
+            self.trunk.leave_device()
