@@ -131,6 +131,8 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 @torch.no_grad()
 def test_a_change_counts_in_the_next_call_and_is_reported_once(any_pair, change, caplog):
+    if change == "is_causal" and transformers.__version__.startswith("4."):
+        pytest.skip("transformers 4 ignores it")
     ours, theirs = any_pair
     before = state(ours)
     for model in any_pair:

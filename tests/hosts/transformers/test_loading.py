@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from inspect import signature
 
 import pytest
 import torch
@@ -110,7 +111,10 @@ def test_no_later_call_reads_other_weights_from_the_disk(own, small, tmp_path):
     ],
 )
 def test_a_model_that_we_do_not_serve_is_reported_as_it_loads(own, in_file, given, reason, caplog):
-    if "disable_mmap" in given and transformers.__version__ < "5.10":
+    if (
+        "disable_mmap" in given
+        and "disable_mmap" not in signature(KINDS[1].from_pretrained).parameters
+    ):
         pytest.skip("this transformers has no such argument")
     ref.edit_json(own / "config.json", **in_file)
     ours, theirs = (kind.from_pretrained(own, dtype=torch.float16, **given) for kind in KINDS)

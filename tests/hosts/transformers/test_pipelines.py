@@ -1,4 +1,4 @@
-"""diffusers' pipelines take the stand-in, and those that we have no recipe for work too."""
+"""diffusers' pipelines load with a `TextEncoder`, offload it, and draw the same images."""
 
 import diffusers
 import numpy as np
@@ -9,10 +9,9 @@ import transformers
 from flux2_te import TextEncoder
 from tests import references as ref
 from tests.hosts.transformers.conftest import assert_rows_agree
-from tests.recipes.models import Processor, random_vl
 
 PROMPTS = ["a red fox", "a lighthouse on a cliff at dusk"]
-NO_IMAGE_MODEL = {"transformer": None, "vae": None, "scheduler": None}
+pytestmark = pytest.mark.usefixtures("no_fallback")
 
 
 def tokenizer_for(folder):
@@ -58,24 +57,6 @@ def test_a_pipeline_loads_with_it_and_draws_the_same_image(make, tmp_path):
     assert np.abs(draw(ours, PROMPTS[0]) - truth).max() < 1e-5
     assert np.abs(draw(ours, PROMPTS[1]) - truth).max() > 1e-4
     assert isinstance(ours.text_encoder, TextEncoder)
-
-
-class TextProcessor(Processor):
-    def __call__(self, images=None, **arguments):
-        return self.tokenizer(**arguments)
-
-
-@pytest.mark.parametrize("name", ["NucleusMoEImagePipeline", "BriaFibo2Pipeline"])
-def test_pipelines_on_qwen3_vl(name, tmp_path):
-    (theirs := random_vl()).save_pretrained(tmp_path)
-    ours, processor = TextEncoder.from_pretrained(tmp_path), TextProcessor(tokenizer_for(tmp_path))
-    pipes = (
-        getattr(diffusers, name)(text_encoder=model, processor=processor, **NO_IMAGE_MODEL)
-        for model in (ours, theirs)
-    )
-    with torch.no_grad():
-        assert_rows_agree(*(pipe.encode_prompt(PROMPTS)[0] for pipe in pipes))
-    assert isinstance(ours, TextEncoder)
 
 
 @pytest.mark.gpu

@@ -2,13 +2,16 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
 
+import flux2_te
 from tests import references as ref
 
 ECHO = "import json, sys; print(json.dumps([__name__, *sys.argv[1:]])); sys.exit(7)"
@@ -65,6 +68,91 @@ def test_a_program_that_a_launcher_starts_gets_the_stand_in(folder, small):
     assert "nothing was replaced" not in result.stderr
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs a POSIX shell")
+@pytest.mark.parametrize("first_line", ["#!/usr/bin/env bash", "#!/bin/sh -e", ""])
+def test_a_shell_script_runs_and_only_its_trainer_reports(folder, first_line):
+    Path("echo.py").write_text(ECHO)
+    trainer = "import os; print('FLUX2_TE_RUN_OWNER' in os.environ)"
+    lines = [first_line, f'"$1" -c "{trainer}"', "yes | head -1", '"$1" echo.py "$2"']
+    Path("train.sh").write_text("\n".join(lines))
+    result = run("train.sh", sys.executable, "a b")
+    assert result.stdout.splitlines() == ["True", "y", '["__main__", "a b"]']
+    # With SIGPIPE ignored, `yes` would complain of a broken pipe.
+    assert (result.returncode, result.stderr) == (7, "")
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="these are Windows' own")
+def test_a_batch_file_and_an_exit_code_with_its_highest_bit_set(folder):
+    Path("crash.py").write_text("import ctypes; ctypes.windll.kernel32.ExitProcess(0xC0000005)")
+    assert run("crash.py").returncode == 0xC0000005
+    Path("echo.py").write_text(ECHO)
+    Path("train.bat").write_text(f'@"{sys.executable}" echo.py %1\r\n@exit /b %errorlevel%')
+    result = run("train.bat", "first")
+    assert (result.returncode, json.loads(result.stdout)) == (7, ["__main__", "first"])
+
+
+@pytest.fixture
+def embedded_python(folder):
+    """A Python with a ._pth file, which gives it this one's packages and hides PYTHONPATH."""
+    if sys.version_info < (3, 11) and sys.platform != "win32":
+        pytest.skip("before 3.11, only Windows reads such a file")
+    original = Path(sys._base_executable).resolve()
+    python = folder / ("python.exe" if sys.platform == "win32" else "python")
+    shutil.copy(original, python)
+    for library in original.parent.glob("*.dll"):
+        shutil.copy(library, folder)
+    paths = [str(Path(flux2_te.__file__).parents[1]), ".", *filter(None, sys.path)]
+    (folder / "python._pth").write_text("\n".join([*paths, "import site"]))
+
+    def run_there(*arguments):
+        command = [python, "-m", "flux2_te", "run", *arguments]
+        return subprocess.run(command, input="", capture_output=True, text=True)
+
+    return run_there
+
+
+def test_an_embedded_python_gets_the_stand_in_or_stops(embedded_python, small):
+    Path("train.py").write_text(LOADS)
+    assert embedded_python("train.py", small).stdout.split()[0] == "True"
+    Path("echo.py").write_text(ECHO)
+    result = embedded_python("-m", "echo", "-m")
+    assert (result.returncode, json.loads(result.stdout)) == (7, ["__main__", "-m"])
+    Path("train.sh").write_text("echo started")
+    result = embedded_python("train.sh")
+    assert (result.returncode, result.stdout) == (1, "") and "embedded Python" in result.stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs a POSIX shell")
+def test_a_python_without_flux2_te_stops_before_the_program_starts(folder, tmp_path):
+    venv.create(tmp_path / "other")
+    python = tmp_path / "other/bin/python"
+    (next(tmp_path.glob("other/lib/*/site-packages")) / "transformers.py").touch()
+    Path("work.py").write_text("print('started')")
+    Path("train.sh").write_text(f"PYTHONPATH=${{PYTHONPATH%%:*}} {python} work.py")
+    result = run("train.sh")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert f"flux2-te is not installed in {python}" in result.stderr
+
+    Path("trainer.py").write_text("import subprocess; subprocess.run(['sh', 'train.sh'])")
+    result = run("trainer.py")  # for which the other Python is only a helper
+    assert result.stdout == "started\n" and "nothing is replaced in a process" in result.stderr
+
+
+def test_a_model_that_is_not_served_is_reported_as_it_loads(folder):
+    ref.save_random_model(folder, family="qwen2", num_hidden_layers=1)
+    load = "transformers.AutoModel.from_pretrained('.'); print('loaded', file=sys.stderr)"
+    Path("train.py").write_text(f"import sys, transformers; {load}")
+    before, after = run("train.py").stderr.split("loaded\n")
+    assert "the Qwen2Model of . stays transformers' own" in before and "flux2-te" not in after
+
+
+def test_an_extension_that_9647a3a_installed(folder, small):
+    extension = Path(__file__).parents[2] / "released/9647a3a/ai_toolkit_extension.txt"
+    Path("run.py").write_text(extension.read_text() + LOADS)
+    is_replaced, error = ref.run_python("run.py", small).stdout.split()
+    assert is_replaced == "True" and 1e-4 < float(error) < 3e-2
+
+
 def test_the_program_starts_as_it_would_have(folder):
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text("MINE = True")
@@ -79,6 +167,7 @@ def test_the_program_starts_as_it_would_have(folder):
     [
         (["gone.py"], "neither a script nor an installed command"),
         (["--gpu-memory", "4", "gone.py"], "4GiB"),
+        (["--cache-memory", "4", "gone.py"], "--cache-memory is auto, none or a size"),
         (["--precision", "int3", "gone.py"], "precision must be"),
     ],
 )
