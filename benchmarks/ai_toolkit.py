@@ -25,7 +25,7 @@ ENCODERS = {
 }
 
 
-def prepare(model: Path, prompts: list[str]) -> None:
+def prepare(model: Path, prompts: list[str], side: int = SIDE) -> None:
     """Writes the image model and the dataset, and puts the encoder where ai-toolkit looks."""
     import numpy as np
     import torch
@@ -35,7 +35,7 @@ def prepare(model: Path, prompts: list[str]) -> None:
     from safetensors.torch import save_file
 
     for folder in ("Qwen", "klein", "images"):
-        Path(folder).mkdir()
+        Path(folder).mkdir(exist_ok=True)
     Path("Qwen/Qwen3-4B").symlink_to(model)
     with torch.device("cuda"):
         parts = {
@@ -45,7 +45,7 @@ def prepare(model: Path, prompts: list[str]) -> None:
     for name, part in parts.items():
         save_file(part.bfloat16().state_dict(), f"klein/{name}.safetensors")
     for number, prompt in enumerate(prompts):
-        pixels = np.random.default_rng(number).integers(0, 256, (SIDE, SIDE, 3), np.uint8)
+        pixels = np.random.default_rng(number).integers(0, 256, (side, side, 3), np.uint8)
         Image.fromarray(pixels).save(f"images/{number}.png")
         Path(f"images/{number}.txt").write_text(prompt, "utf-8")
 
@@ -89,8 +89,9 @@ def train(label: str, all_loaded, turn) -> dict[str, object]:
             losses = step(batch)
             torch.cuda.synchronize()
             times.append(time.perf_counter() - began)
-        is_ours = hasattr(trainer.sd.text_encoder[0], "_stand_in")
-        assert is_ours == bool(gpu_memory), "transformers' own model took over"
+        stand_in = getattr(trainer.sd.text_encoder[0], "_stand_in", None)
+        is_ours = stand_in is not None and not stand_in.reported_fallbacks
+        assert is_ours == bool(gpu_memory), "transformers' own layers ran"
         return losses
 
     trainer.hook_train_loop = timed_step

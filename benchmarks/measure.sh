@@ -65,6 +65,7 @@ for name in "$@"; do
     captures) save "$tokenizer" "$prompts" "$parti" ;;
     stand_in) need_model && compiling save $model "$prompts" ;;
     ai_toolkit) need_model && save "$AI_TOOLKIT" $model "$prompts" build/training ;; # its folder
+    ai_toolkit_page) need_model && save "$AI_TOOLKIT" $model "$prompts" build/page ;;
     dataset) need_model && save $model /dev/shm build "$prompts" "$parti" ;;
     serve) need_model && save $model "$prompts" ;;
     client) save --model tiny --layers 1 ;;

@@ -55,7 +55,7 @@ class StandIn:
         self._twin = twin
         self._tracer = Tracer(twin_of(twin))
         self._state: TrunkState | None = None
-        self._reported: set[str] = set()
+        self.reported_fallbacks: set[str] = set()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "StandIn":
         """Shares the stored weights, which never change, with the model's copy."""
@@ -65,13 +65,10 @@ class StandIn:
         memo[id(self.memory)] = other.memory
         return other
 
-    def _report(self, line: str) -> None:
-        if line not in self._reported:
-            self._reported.add(line)
-            log.warning("%s", line)
-
     def report_fallback(self, reason: Unsupported) -> None:
-        self._report(f"transformers' own layers run for {self.source.name}, since {reason}")
+        if str(reason) not in self.reported_fallbacks:
+            self.reported_fallbacks.add(str(reason))
+            log.warning("transformers' own layers run for %s, since %s", self.source.name, reason)
 
     def _text_model(self, module: Any) -> Any:
         """Returns the text model under a module, if calling the module only leads there."""
@@ -228,9 +225,10 @@ class StandIn:
 
     def skip(self, what: str) -> None:
         """Notes that a quantiser or an offloader was not run, since we save the memory."""
-        self._report(
-            f"{what} is skipped for {self.source.name}: flux2-te keeps its weights off the GPU "
-            "in its own way"
+        log.warning(
+            "%s is skipped for %s, whose weights flux2-te keeps off the GPU in its own way",
+            what,
+            self.source.name,
         )
         self.memory.shrink()
         first_layer = self.parts[self.text_path].layers[0]
