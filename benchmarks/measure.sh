@@ -64,6 +64,7 @@ for name in "$@"; do
     decoding) save "$tokenizer" "$prompts" ;;
     captures) save "$tokenizer" "$prompts" "$parti" ;;
     stand_in) need_model && compiling save $model "$prompts" ;;
+    fallback) need_model && save $model "$prompts" ;;
     ai_toolkit) need_model && save "$AI_TOOLKIT" $model "$prompts" build/training ;; # its folder
     ai_toolkit_page) need_model && save "$AI_TOOLKIT" $model "$prompts" build/page ;;
     dataset) need_model && save $model /dev/shm build "$prompts" "$parti" ;;
