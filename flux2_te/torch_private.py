@@ -16,6 +16,15 @@ def is_held_by_torch(tensor: Any) -> bool:
     return tensor._use_count() > 1
 
 
+def shares_storage(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    return torch._C._is_alias_of(tensor, other)  # type: ignore[attr-defined]
+
+
+def is_inspected_by_compiler() -> bool:
+    """Whether torch.compile itself is running, as it does when it examines a graph's inputs."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
 def has_global_forward_hooks() -> bool:
     """Whether the program has registered a forward hook for every module."""
     module = torch.nn.modules.module

@@ -251,15 +251,15 @@ class FileTensor:
             self.refuse_zeros(name)
 
 
-def map_together(tensors: Sequence[FileTensor]) -> list[Tensor]:
-    """Maps tensors read-only, with one mapping for each file, since each holds a descriptor."""
+def map_together(tensors: Sequence[FileTensor], access: int = mmap.ACCESS_READ) -> list[Tensor]:
+    """Maps tensors with one mapping for each file, since each mapping holds a descriptor."""
     import torch
 
     files = {}
     for tensor in {tensor.path: tensor for tensor in tensors}.values():
         with tensor._open() as file, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given buffer is not writable")
-            view = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            view = mmap.mmap(file.fileno(), 0, access=access)
             files[tensor.path] = torch.frombuffer(view, dtype=torch.uint8)
     return [
         files[t.path][t.start : t.start + t.size].view(getattr(torch, t.kind)).view(t.shape)

@@ -44,7 +44,21 @@ def _installed(name: str, script: Path) -> str:
     return found
 
 
+def _refuse_new_pythonpath(script: Path) -> None:
+    lines = script.read_text("utf-8", errors="replace").splitlines()
+    for number, line in enumerate(lines, 1):
+        _, is_set, value = line.partition("PYTHONPATH=")
+        is_comment = line.lstrip().lower().startswith(("#", "rem ", "::"))
+        if is_set and not is_comment and "PYTHONPATH" not in value:
+            raise Flux2TEError(
+                f"{script}, line {number}, replaces PYTHONPATH, through which our encoder reaches "
+                "Python. Add to it instead, as in PYTHONPATH=$PYTHONPATH:more, or put "
+                "`flux2-te run` in the place of python in the script"
+            )
+
+
 def _shell_script(path: Path, first_line: bytes) -> Program:
+    _refuse_new_pythonpath(path)
     ending = path.suffix.lower()
     if ending in (".bat", ".cmd"):
         interpreter = [_installed("cmd", path), "/c"]
@@ -99,18 +113,22 @@ def find_program(name: str, is_module: bool) -> Program:
     return _not_in_python(name, Path(found))
 
 
-def as_exit_code(code: int) -> int:
-    """Windows reports codes as unsigned numbers, and Python takes them only as signed ones."""
-    return code - 2**32 if code >= 2**31 else code
-
-
 def become(command: list[str], environment: Mapping[str, str]) -> NoReturn:
-    """Runs the command in the place of this process, with the signals and the exit code its own."""
-    if sys.platform != "win32":
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores both, which is inherited
-            signal.signal(number, signal.SIG_DFL)
-        os.execve(command[0], command, environment)
-    # Windows cannot put one program in another's place. Its console sends Ctrl-C to both.
-    for number in (signal.SIGINT, signal.SIGBREAK):
-        signal.signal(number, lambda *_: None)
-    sys.exit(as_exit_code(subprocess.call(command, env=environment)))
+    """Runs the command in the place of this process, which Windows cannot do."""
+    for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores both, and a program would inherit that
+        signal.signal(getattr(signal, name), signal.SIG_DFL)
+    os.execve(command[0], command, environment)
+
+
+def run_as_child(command: list[str], environment: Mapping[str, str]) -> int:
+    """Runs the command, passes signals on to it, and returns the exit code to end with."""
+    child = subprocess.Popen(command, env=environment)
+    if sys.platform == "win32":
+        for number in (signal.SIGINT, signal.SIGBREAK):  # the console sends them to both
+            signal.signal(number, lambda *_: None)
+        code = child.wait()
+        return code - 2**32 if code >= 2**31 else code  # Python takes only signed ones
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, lambda received, _: child.send_signal(received))
+    code = child.wait()
+    return 128 - code if code < 0 else code  # as a shell reports a signal

@@ -1,6 +1,7 @@
 """`flux2-te run`."""
 
 import os
+import sys
 import tempfile
 import uuid
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import typer
 
 from flux2_te.commands.flags import flag
-from flux2_te.commands.programs import become, find_program
+from flux2_te.commands.programs import become, find_program, run_as_child
 from flux2_te.config.options import PRECISIONS
 from flux2_te.hosts.transformers import replacing, startup
 from flux2_te.hosts.transformers.settings import Settings
@@ -51,12 +52,20 @@ def run(
     Settings(precision, gpu_memory, cache_memory).check(as_flags=True)
     found = find_program(program, is_module)
     paths = [str(Path(startup.__file__).parent), os.environ.get("PYTHONPATH")]
+    note = Path(tempfile.gettempdir(), f"flux2-te-run-{uuid.uuid4().hex}")
+    # A shell script may start any number of Pythons, so none of them can report for the whole.
+    is_child = found.is_shell_script or sys.platform == "win32"
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         replacing.PRECISION: precision,
         replacing.GPU_MEMORY: gpu_memory,
         replacing.CACHE_MEMORY: cache_memory,
-        replacing.HAS_HELPERS: "1" if found.is_shell_script else "",
-        replacing.NOTE: str(Path(tempfile.gettempdir(), f"flux2-te-run-{uuid.uuid4().hex}")),
+        replacing.RUN_REPORTS: "1" if is_child else "",
+        replacing.NOTE: str(note),
     }
-    become([*found.command, *(arguments or [])], environment)
+    command = [*found.command, *(arguments or [])]
+    if not is_child:
+        become(command, environment)
+    code = run_as_child(command, environment)
+    replacing.report_at_the_end(os.getpid(), note)
+    raise typer.Exit(code)

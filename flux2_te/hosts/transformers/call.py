@@ -40,6 +40,9 @@ class Call:
         self._head: Weight | None = None
         self._logits: Tensor | None = None
         self._last = State(trace.depth, is_normed=True)
+        kind = torch.device(options.device).type
+        is_on = torch.is_autocast_enabled(kind)
+        self._autocast = partial(torch.autocast, kind, torch.get_autocast_dtype(kind), is_on)
         for prompt in trace.prompts:
             if not 0 <= prompt.ids.min() <= prompt.ids.max() < source.config.vocabulary:
                 vocabulary = source.config.vocabulary
@@ -121,7 +124,9 @@ class Call:
     def _read_logits(self) -> Tensor:
         if self._logits is None:
             assert self._head is not None
-            self._logits = streamed_ops.linear(self._input_of_head(), self._head, None)
+            rows = self._input_of_head()
+            with self._autocast():
+                self._logits = streamed_ops.linear(rows, self._head, None)
         return self._logits
 
     def output(self, cache: Callable[[], Cache], is_widened: bool) -> Any:

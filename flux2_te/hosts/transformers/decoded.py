@@ -3,6 +3,7 @@
 Those are single files and quantised folders. Each parameter is decoded when it is read.
 """
 
+import mmap
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -17,7 +18,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.config_json import parse_config
 from flux2_te.checkpoint.containers.folder import FolderCheckpoint, refuse_adapted_head
-from flux2_te.checkpoint.tensors import Stamp, Stored, check_mapped_file
+from flux2_te.checkpoint.host_tensor import HostTensor
+from flux2_te.checkpoint.tensors import FileTensor, Stamp, Stored, check_mapped_file, map_together
 from flux2_te.checkpoint.whole_model import whole_model
 from flux2_te.errors import Flux2TEError
 from flux2_te.hosts.transformers.request import HARMLESS, Request
@@ -66,6 +68,19 @@ def _file_check(tensors: Mapping[str, Stored]) -> Callable[[], None]:
     return partial(check_files, dict(files))
 
 
+def _mapped_where_plain(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    """Maps the tensors that need no decoding, as transformers would have."""
+    plain = {
+        name: tensor
+        for name, tensor in tensors.items()
+        if isinstance(tensor, FileTensor)
+        and tensor.start % getattr(torch, tensor.kind).itemsize == 0
+    }
+    mapped = map_together(list(plain.values()), mmap.ACCESS_COPY)
+    check = _file_check(tensors)
+    return {**tensors, **{n: HostTensor(v, check) for n, v in zip(plain, mapped, strict=True)}}
+
+
 def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
     return None if parameter.is_meta else nn.Parameter(parameter.data.to("meta"))
 
@@ -104,8 +119,9 @@ def from_one_file(request: Request, checkpoint: Checkpoint, settings: Settings) 
     dtype = request.dtype(config, torch.bfloat16)
     model = _without_weights(request, config, dtype)
     tensors = checkpoint.tensors(checkpoint.config.depth)
+    found = _mapped_where_plain(tensors)
     stored: dict[str, Stored] = {
-        name: tensors.get(name) or _Pruned(request.name, name, tuple(parameter.shape))
+        name: found.get(name) or _Pruned(request.name, name, tuple(parameter.shape))
         for name, parameter in model.named_parameters()
     }
     source = Source(request.name, checkpoint.config, {}, _file_check(tensors))

@@ -1,19 +1,18 @@
 """The quantisers and offloaders that we know, which are skipped when they are given our model.
 
 Given anything else, or a model that the program has already changed, they run as they always did.
+A few other functions cannot work on the model as we keep it, so it is made ready for them.
 """
 
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial, wraps
-from inspect import signature
+from inspect import ismethod, signature
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from flux2_te.hosts.transformers.import_hooks import when_imported
 from flux2_te.hosts.transformers.text_encoder import TextEncoder
@@ -121,39 +120,79 @@ def _recognising(theirs: Function, title: str, instead: Callable[[_Call], Any]) 
     return entry_point
 
 
-def _patch(name: str, title: str, instead: Callable[[_Call], Any], module: ModuleType) -> None:
+def _preparing(theirs: Function, prepare: Callable[[object], None]) -> Function:
+    """Wraps a function, so that each of its arguments is prepared first."""
+
+    @wraps(theirs)
+    def entry_point(*values: Any, **named: Any) -> Any:
+        for argument in (*values, *named.values()):
+            prepare(argument)
+        return theirs(*values, **named)
+
+    return entry_point
+
+
+def _is_built(argument: object) -> bool:
+    return isinstance(argument, nn.Module) and "_modules" in vars(argument)
+
+
+def _quantize_after_all(reason: str, argument: Any) -> None:
+    for part in list(argument.modules()) if _is_built(argument) else []:
+        if isinstance(part, TextEncoder):
+            part._stand_in.memory.quantize_after_all(reason)
+
+
+def _release_all(argument: Any) -> None:
+    tensors = [*argument.parameters(), *argument.buffers()] if _is_built(argument) else [argument]
+    for tensor in tensors:
+        release(tensor)
+
+
+def _release_for_compiler(argument: Any) -> None:
+    """The forward of a `TextEncoder` is never compiled, so only a part of one needs this."""
+    module: Any = argument.__self__ if ismethod(argument) else argument
+    if _is_built(module) and not any(isinstance(part, TextEncoder) for part in module.modules()):
+        _release_all(module)
+
+
+_BEFORE_PEFT = partial(_quantize_after_all, "PEFT chooses its layers by the quantised ones")
+# Each function's module, its name there, and what each of its arguments needs first.
+_NEEDING: list[tuple[str, str, Callable[[object], None]]] = [
+    ("peft.utils.other", "prepare_model_for_kbit_training", _BEFORE_PEFT),
+    ("peft.tuners.tuners_utils", "BaseTuner.inject_adapter", _BEFORE_PEFT),
+    (
+        "optimum.quanto.quantize",
+        "quantization_map",
+        partial(_quantize_after_all, "the program asks which layers are quantised"),
+    ),
+    # These hand tensors to C++ themselves, which must get ordinary ones.
+    ("torch.nn.parallel.distributed", "DistributedDataParallel.__init__", _release_all),
+    ("torch.utils", "swap_tensors", _release_all),
+    ("torch", "compile", _release_for_compiler),
+]
+
+
+def _patch(name: str, wrap: Callable[[Function], Function], module: ModuleType) -> None:
     class_name, _, function_name = name.rpartition(".")
     holder = getattr(module, class_name, None) if class_name else module
     theirs = getattr(holder, function_name, None)
     if theirs is None:
         return
-    ours = _recognising(theirs, title, instead)
+    ours = wrap(theirs)
     if class_name:
-        setattr(holder, function_name, staticmethod(ours))
+        setattr(holder, function_name, staticmethod(ours) if ismethod(theirs) else ours)
         return
     # The program's modules may have imported the function already, under any name.
     for other in list(sys.modules.values()):
         names = object.__getattribute__(other, "__dict__") if isinstance(other, ModuleType) else {}
-        for alias in [alias for alias, value in names.items() if value is theirs]:
+        for alias in [alias for alias, value in list(names.items()) if value is theirs]:
             names[alias] = ours
-
-
-def _patch_data_parallel() -> None:
-    """DistributedDataParallel reads and writes parameters in C++, so it must get ordinary ones."""
-    theirs = DistributedDataParallel.__init__
-
-    @wraps(theirs)
-    def __init__(self: Any, module: nn.Module, *values: Any, **named: Any) -> None:
-        tensors: list[torch.Tensor] = [*module.parameters(), *module.buffers()]
-        for tensor in tensors:
-            release(tensor)
-        theirs(self, module, *values, **named)
-
-    DistributedDataParallel.__init__ = __init__  # type: ignore[method-assign]
 
 
 @cache
 def watch_entry_points() -> None:
     for module, name, title, instead in _KNOWN:
-        when_imported(module, partial(_patch, name, title, instead))
-    _patch_data_parallel()
+        wrap = partial(_recognising, title=title, instead=instead)
+        when_imported(module, partial(_patch, name, wrap))
+    for module, name, prepare in _NEEDING:
+        when_imported(module, partial(_patch, name, partial(_preparing, prepare=prepare)))

@@ -107,8 +107,14 @@ def _from_folder(request: Request, config: Any, settings: Settings) -> Any:
             model = decoded.from_quantized_folder(request, settings)
     else:
         model = _from_plain_folder(request, config, settings)
+    stand_in = model._stand_in
+    if request.given("max_memory"):  # within which transformers would have offloaded the rest
+        stand_in.skip("transformers' offloading")
+        stand_in.memory.put_off.is_offloaded = True
     if is_stored_quantized or request.given(*QUANTIZING):
-        stand_in = model._stand_in
+        for part in model.get_submodule(stand_in.text_path).modules():
+            if isinstance(part, torch.nn.Linear):
+                part.weight.requires_grad_(False)  # as a quantised weight is
         stand_in.skip("transformers' quantiser")
         load_quantized = partial(_load_quantized, request, stand_in.source.check_files)
         stand_in.memory.put_off.load_quantized = load_quantized

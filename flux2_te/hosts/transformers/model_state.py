@@ -106,7 +106,7 @@ class TrunkState:
         if weight is None or weight.owner is not self._owner:
             raise Unsupported(f"the program has changed or trained its {name}")
         if not drop_values(tensor):
-            raise Unsupported("a backward pass may still need its weights on the card")
+            raise Unsupported("a backward pass may still need the copies of its weights")
         self._tensors[name] = tensor
 
     def _note(self, text: nn.Module, namespaces: list[Mapping[str, Any]]) -> None:

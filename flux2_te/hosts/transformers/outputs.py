@@ -1,9 +1,10 @@
 """What a call on our layers returns."""
 
 from collections.abc import Callable, Iterable, Iterator
-from operator import methodcaller
+from operator import getitem, methodcaller
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from flux2_te.hosts.trunk.pending import Pending, PendingTuple, value_of
@@ -23,6 +24,8 @@ class Output:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if torch.compiler.is_compiling():
+            return _read_whole(getattr, self, name)
         if name in self._fields:
             return self[name]
         if name == "last_hidden_state":
@@ -32,6 +35,8 @@ class Output:
         return value if value is None else self[next(same, name)]
 
     def __getitem__(self, key: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return _read_whole(getitem, self, key)
         if not isinstance(key, str):
             return self.to_tuple()[key]
         if key in self._traced and key not in self._fields:  # an older name of one of them
@@ -81,6 +86,13 @@ class Output:
         move = methodcaller("to", *values, **named)
         fields = {name: _mapped(move, item) for name, item in self._fields.items()}
         return Output(self._traced, fields, _mapped(move, self._last))
+
+
+@torch.compiler.disable
+def _read_whole(read: Callable[[Output, Any], Any], output: Output, key: Any) -> Any:
+    """Serves compiled code, which would take the items of a pending tuple without asking it."""
+    value = read(output, key)
+    return tuple(value) if isinstance(value, PendingTuple) else value
 
 
 def _mapped(function: Callable[[Tensor], Tensor], item: Any) -> Any:

@@ -1,6 +1,7 @@
-"""A quantiser that was skipped, and that runs after all if transformers' layers do the work.
+"""A quantiser that was skipped, and that runs after all if the program does more than encode.
 
-Streaming unquantised weights for every call would be far slower than what the program asked for.
+Training, saving and loading depend on the quantised layers. And to stream unquantised weights
+through transformers' layers for every call would be far slower than what the program asked for.
 """
 
 import weakref
@@ -30,74 +31,83 @@ class PutOffQuantizer:
 
     @property
     def is_waiting(self) -> bool:
-        return bool(self.steps or self.load_quantized)
+        return bool(self.steps or self.load_quantized) and not self.is_offloaded
 
     def copy_from(self, other: "PutOffQuantizer") -> None:
         self.steps = list(other.steps)
         self.load_quantized = other.load_quantized
         self.is_offloaded = other.is_offloaded
 
-    def count_fallback(self) -> bool:
+    def is_due(self, may_stream: bool) -> bool:
         """Notes that transformers' layers are about to run. Returns whether to quantise first."""
         self.fallbacks_in_a_row += 1
-        if self.is_offloaded or not (self.is_waiting and self._parts):
+        if not self.is_waiting:
             return False
         # Checkpointing repeats a call for its gradients, and must find the same modules then.
-        is_training = needs_gradient(*self._parts[min(self._parts)].parameters())
-        return is_training or self.fallbacks_in_a_row >= _CALLS_IN_A_ROW
+        if self._parts and needs_gradient(*self._parts[min(self._parts)].parameters()):
+            return True
+        return not may_stream and self.fallbacks_in_a_row >= _CALLS_IN_A_ROW
 
-    def run(self, before: Callable[[], None]) -> None:
+    def run(self, reason: str) -> None:
         """Quantises one linear layer at a time, so that the card never holds the rest as well."""
+        if not self._parts:  # the program has kept only some layers
+            return
         path = min(self._parts)
         model = self._parts[path]
         linears = {name: part for name, part in model.named_modules() if self._may_replace(part)}
-        if not linears:
-            return
-        log.warning(
-            "the skipped quantiser now runs on %s, since the program keeps using "
-            "transformers' own layers",
-            self._name,
-        )
-        before()
+        log.warning("the skipped quantiser now runs on %s, since %s", self._name, reason)
+        steps = self.steps
+        load_quantized = self.load_quantized
+        self.steps = []
+        self.load_quantized = None
         with torch.inference_mode(False), torch.no_grad(), _without_autocast(model):
-            loaded = self.load_quantized() if self.load_quantized else None
+            loaded = load_quantized() if load_quantized else None
             for name, linear in linears.items():
-                is_trainable = linear.weight.requires_grad
+                weight = linear.get_parameter("weight")
                 # PEFT has moved a layer that it wraps to this child.
                 full_name = f"{path}.{name}".lstrip(".").removesuffix(".base_layer")
                 if loaded is None:
-                    quantized = self._quantized(full_name, linear)
+                    quantized = _quantized(full_name, linear, steps)
                 else:
-                    quantized = loaded.get_submodule(full_name).to(linear.weight.device)
-                if not is_trainable:
-                    quantized.requires_grad_(False)
+                    quantized = loaded.get_submodule(full_name).to(weight.device)
+                _carry_over(weight, quantized, has_its_values=loaded is None)
                 parent, _, child = name.rpartition(".")
                 setattr(model.get_submodule(parent), child, quantized.train(linear.training))
         if loaded is not None:
             _describe_as_quantized(model, loaded)
-        self.steps = []
-        self.load_quantized = None
 
     def _may_replace(self, module: nn.Module) -> bool:
         """Whether it is a linear layer that nothing else depends on staying as it is."""
         if type(module) is not nn.Linear or patches.is_intercepted(module):
             return False
         weight = module.weight
-        if not isinstance(weight, MappedTensor) or needs_gradient(weight):
+        if not isinstance(weight, MappedTensor):
             return False
         return not (self.load_quantized and isinstance(weight.shown.stored, Written))
 
-    def _quantized(self, name: str, linear: nn.Module) -> nn.Module:
-        """Runs the steps on a model that has only this layer, under the name that it had."""
-        model = linear
-        for part in reversed(name.split(".")):
-            parent = nn.Module()
-            parent.add_module(part, model)
-            model = parent
-        for path, step in self.steps:
-            if not path or name.startswith(f"{path}."):
-                step(model.get_submodule(path))
-        return model.get_submodule(name)
+
+def _quantized(name: str, linear: nn.Module, steps: list[tuple[str, Step]]) -> nn.Module:
+    """Runs the steps on a model that has only this layer, under the name that it had."""
+    model = linear
+    for part in reversed(name.split(".")):
+        parent = nn.Module()
+        parent.add_module(part, model)
+        model = parent
+    for path, step in steps:
+        if not path or name.startswith(f"{path}."):
+            step(model.get_submodule(path))
+    return model.get_submodule(name)
+
+
+def _carry_over(weight: nn.Parameter, quantized: Any, has_its_values: bool) -> None:
+    """Keeps what the program has done with a weight since it asked for the quantiser."""
+    if not weight.requires_grad:
+        quantized.requires_grad_(False)
+        return
+    new = quantized._parameters.get("weight")
+    is_still_plain = type(new) is nn.Parameter and new.dtype == weight.dtype
+    if is_still_plain and has_its_values:  # as before quanto's freeze. An optimiser may hold it.
+        quantized.weight = weight
 
 
 def _without_autocast(model: nn.Module) -> torch.autocast:

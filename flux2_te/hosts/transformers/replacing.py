@@ -28,9 +28,7 @@ PRECISION = "FLUX2_TE_RUN_PRECISION"
 GPU_MEMORY = "FLUX2_TE_RUN_GPU_MEMORY"
 CACHE_MEMORY = "FLUX2_TE_RUN_CACHE_MEMORY"
 NOTE = "FLUX2_TE_RUN_NOTE"  # names a file, which any process of the run makes once it loads a model
-HAS_HELPERS = (
-    "FLUX2_TE_RUN_HAS_HELPERS"  # the program is a shell script, with any number of Pythons
-)
+RUN_REPORTS = "FLUX2_TE_RUN_REPORTS"  # if not empty, `run` outlives the program, and reports for it
 _OWNER = "FLUX2_TE_RUN_OWNER"  # set by the first Python, which reports at its end
 _MODELS = "transformers.modeling_utils"
 _active: list[Settings] = []
@@ -97,14 +95,13 @@ def activate(precision: str = "auto", gpu_memory: str = "auto", cache_memory: st
     when_imported(_MODELS, partial(_patch, settings))
 
 
-def _report(process: int, note: Path) -> None:
+def report_at_the_end(process: int, note: Path) -> None:
     if os.getpid() != process:  # a forked child
         return
-    is_a_helper = os.environ.get(HAS_HELPERS) and _MODELS not in sys.modules
-    if not (note.exists() or is_a_helper):
+    if not note.exists():
         print(
-            "flux2-te: nothing was replaced. The program loaded no model with transformers' "
-            "from_pretrained",
+            "flux2-te: nothing was replaced. No Python that we reached loaded a model with "
+            "transformers' from_pretrained",
             file=sys.stderr,
         )
     note.unlink(missing_ok=True)
@@ -113,6 +110,8 @@ def _report(process: int, note: Path) -> None:
 def activate_for_run() -> None:
     """Activates as `flux2-te run` has asked, in the program or in any Python that it starts."""
     activate(os.environ[PRECISION], os.environ[GPU_MEMORY], os.environ[CACHE_MEMORY])
-    if os.environ.get(_OWNER) != os.environ[NOTE]:
-        os.environ[_OWNER] = os.environ[NOTE]
-        atexit.register(_report, os.getpid(), Path(os.environ[NOTE]))
+    if os.environ.get(_OWNER) == os.environ[NOTE]:
+        return
+    os.environ[_OWNER] = os.environ[NOTE]
+    if not os.environ[RUN_REPORTS]:
+        atexit.register(report_at_the_end, os.getpid(), Path(os.environ[NOTE]))

@@ -23,8 +23,9 @@ from flux2_te.hosts.transformers.settings import Settings
 from flux2_te.hosts.transformers.source import Source
 from flux2_te.hosts.transformers.trace import Tracer, text_model_path
 from flux2_te.hosts.transformers.twin import kv_cache, twin_of
-from flux2_te.hosts.transformers.weights.mapped_tensor import needs_gradient
+from flux2_te.hosts.transformers.weights.mapped_tensor import MappedTensor, needs_gradient
 from flux2_te.hosts.transformers.weights.memory import ModelMemory
+from flux2_te.hosts.transformers.weights.tracking import prepare_for_autograd, release
 from flux2_te.hosts.transformers.weights.weight import Weight
 from flux2_te.hosts.trunk.pieces import Unsupported
 from flux2_te.hosts.trunk.trunk import Trunk
@@ -65,10 +66,22 @@ class StandIn:
         memo[id(self.memory)] = other.memory
         return other
 
-    def report_fallback(self, reason: Unsupported) -> None:
-        if str(reason) not in self.reported_fallbacks:
-            self.reported_fallbacks.add(str(reason))
+    def report_fallback(self, reason: str) -> None:
+        if reason not in self.reported_fallbacks:
+            self.reported_fallbacks.add(reason)
             log.warning("transformers' own layers run for %s, since %s", self.source.name, reason)
+
+    def prepare_fallback(self, module: nn.Module) -> None:
+        """Gives values to the weights that a tracer or a fused kernel would take unseen."""
+        if torch.jit.is_tracing():
+            for tensor in (*module.parameters(), *module.buffers()):
+                release(tensor)
+        if not torch.is_grad_enabled() or not needs_gradient(*module.parameters()):
+            return
+        self.memory.quantize_after_all("it needs gradients")
+        for parameter in module.parameters():
+            if isinstance(parameter, MappedTensor) and needs_gradient(parameter):
+                prepare_for_autograd(parameter)
 
     def _text_model(self, module: Any) -> Any:
         """Returns the text model under a module, if calling the module only leads there."""
@@ -94,6 +107,8 @@ class StandIn:
             twin = self._twin.get_submodule(self.text_path)
             state = TrunkState(text, twin, self.source.stored, self.memory, set(map(type, twins)))
             self._state = state
+        if torch.jit.is_tracing():  # which would take our result for a constant
+            raise Unsupported("the program traces it")
         if has_global_forward_hooks():
             raise Unsupported("the program has hooked every module")
         attention = text.config._attn_implementation
@@ -192,6 +207,9 @@ class StandIn:
         written = self.memory.trunk.write(whole, call.prompts, call.sampling, options)
         if state.device != torch.device(options.device):
             self.memory.trunk.leave_device()
+        for part in self.parts.values():
+            if hasattr(part, "rope_deltas"):  # Qwen3-VL's note of its last prompt's images
+                part.rope_deltas = torch.zeros_like(call.ids[:, :1])
         return call.result(written)
 
     def generate_from_file(

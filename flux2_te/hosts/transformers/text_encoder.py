@@ -69,6 +69,20 @@ class TextEncoder(nn.Module):
             self._stand_in.memory.after_move(after)
         return self
 
+    # What a program saves or loads after its quantiser has that quantiser's tensors.
+
+    def save_pretrained(self, *values: Any, **named: Any) -> Any:
+        self._stand_in.memory.quantize_after_all("the program saves it")
+        return self._their_class.save_pretrained(self, *values, **named)
+
+    def _save_to_state_dict(self, *values: Any) -> None:
+        self._stand_in.memory.quantize_after_all("the program takes its state dict")
+        super()._save_to_state_dict(*values)
+
+    def _load_from_state_dict(self, *values: Any) -> None:
+        self._stand_in.memory.quantize_after_all("the program loads a state dict into it")
+        super()._load_from_state_dict(*values)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "TextEncoder":
         other = object.__new__(type(self))
         memo[id(self)] = other
@@ -117,7 +131,9 @@ def _ours_or_theirs(theirs: Any, name: str, ours: Callable[..., Any]) -> Callabl
             try:
                 return ours(stand_in, self, values, named)
             except Unsupported as reason:
-                stand_in.report_fallback(reason)
+                stand_in.report_fallback(str(reason))
+            if name == "forward":
+                stand_in.prepare_fallback(self)
         with _theirs_throughout(stand_in):
             return getattr(theirs, name)(self, *values, **named)
 

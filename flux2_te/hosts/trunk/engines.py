@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.quant.base import sixteen_bit_type
-from flux2_te.checkpoint.tensor_names import layer_of, layer_shapes, needed_shapes
+from flux2_te.checkpoint.tensor_names import EMBEDDING, needed_shapes
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.whole_model import WholeModel
 from flux2_te.config.options import LEAST_MEMORY, Options
@@ -23,7 +23,7 @@ from flux2_te.runtime.decoder import Decoder, Ids, Watch
 from flux2_te.runtime.engine import Engine
 from flux2_te.runtime.release import release_memory
 from flux2_te.runtime.start import start
-from flux2_te.runtime.weights.loading import plain_matrix
+from flux2_te.runtime.weights.loading import matrix_places
 from flux2_te.runtime.weights.placement import HostCache
 from flux2_te.spec import Spec
 from flux2_te.tokenizer.tokens import PromptTokenizer
@@ -76,6 +76,7 @@ class Engines:
         self._new_cache = partial(HostCache, pins_later=memory is not None, has_spoken=is_quiet)
         self._kept, self._backend = self._new_cache(), "auto"
         self._loaded: dict[Frame, Engine] = {}  # the first, and the latest variant of it
+        self._places = matrix_places(checkpoint.config)
 
     def _spec(self, options: Options, frame: Frame) -> Spec:
         config = self._checkpoint.config
@@ -187,15 +188,19 @@ class Engines:
         return bool(self._loaded or self._kept.resident)
 
     def resident_matrix(self, name: str) -> Tensor | None:
-        """Returns a layer's matrix, if all the loaded layers stay on the device, unquantised."""
+        """Returns the engine's own copy of a matrix, if that stays on the device, unquantised."""
         layers: Iterable[Layer] = self._kept.resident
         for engine in self._loaded.values():
             layers = engine.weights.layers
-        index = layer_of(name)
-        if index is None or not isinstance(layers, list) or index >= len(layers):
+            if name == EMBEDDING and isinstance(engine.weights.embedding, Tensor):
+                return engine.weights.embedding
+        if name not in self._places or not isinstance(layers, list):
             return None
-        in_layer = name.removeprefix(f"layers.{index}.")
-        return plain_matrix(layers[index], in_layer, layer_shapes(self._checkpoint.config))
+        index, field, rows = self._places[name]
+        if index >= len(layers):
+            return None
+        matrix = getattr(layers[index], field)
+        return matrix.weight[rows] if matrix.scales is None else None
 
     def pin_later(self) -> None:
         """Starts to pin the layers that the last run read from their files, if it is to."""

@@ -149,7 +149,7 @@ class Trunk:
         return self._engines.is_on_device
 
     def resident_matrix(self, name: str) -> Tensor | None:
-        """Returns the engine's own copy of a layer's matrix, if any. It must only be read."""
+        """Returns the engine's own copy of a matrix, if any. It must only be read."""
         with self._lock:
             return self._engines.resident_matrix(name)
 

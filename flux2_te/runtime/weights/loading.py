@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from flux2_te.checkpoint.quant.comfy_int8 import runs_as_stored
-from flux2_te.checkpoint.tensor_names import Shape
+from flux2_te.checkpoint.tensor_names import layer_shapes
 from flux2_te.checkpoint.tensors import Readable
 from flux2_te.config.shapes import Config
 from flux2_te.model import int8
@@ -102,15 +102,18 @@ def layer_reads(
     return reads
 
 
-def plain_matrix(layer: Layer, name: str, shapes: Mapping[str, Shape]) -> torch.Tensor | None:
-    """Returns a view of the matrix that checkpoints call `name`, unless it has been quantised."""
-    for field, parts in MATRICES.items():
-        matrix = getattr(layer, field)
-        names = [f"{part}.weight" for part in parts]
-        if name in names and matrix.scales is None:
-            pieces = matrix.weight.split([shapes[each][0] for each in names])
-            return pieces[names.index(name)]
-    return None
+def matrix_places(config: Config) -> dict[str, tuple[int, str, slice]]:
+    """Returns the layer, the field and the rows of each matrix, by its name in a checkpoint."""
+    shapes = layer_shapes(config)
+    places = {}
+    for field, names in MATRICES.items():
+        start = 0
+        for name in names:
+            end = start + shapes[f"{name}.weight"][0]
+            for index in range(config.depth):
+                places[f"layers.{index}.{name}.weight"] = index, field, slice(start, end)
+            start = end
+    return places
 
 
 def fill_layer(layer: Layer, tensors: Mapping[str, Readable], index: int) -> Layer:

@@ -346,6 +346,9 @@ def test_images_go_to_their_layers_and_text_comes_back(tmp_path, fallbacks):
     assert_rows_agree(*(model.to(DEVICE)(**image).logits for model in models))
     assert_rows_agree(*map(state, models))
     assert fallbacks == ["the call has pixel_values"]
+    for model in models:
+        model.generate(ids() + 9 * (ids() < 12), max_new_tokens=2)
+    assert torch.equal(*(model.model.rope_deltas for model in models)) and len(fallbacks) == 1
 
 
 def by_position(model):
@@ -410,6 +413,81 @@ def test_a_plain_call_between_a_forward_and_its_backward(any_pair):
             state(model)
         gradients += torch.autograd.grad(loss, [up(model).weight])
     assert_rows_agree(*gradients)
+
+
+class FusedNorm(torch.autograd.Function):
+    """Takes a weight as a library of fused kernels does."""
+
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(x, weight)
+        return x * weight
+
+    @staticmethod
+    def backward(context, gradient):
+        x, weight = context.saved_tensors
+        return gradient * weight, (gradient * x).sum((0, 1))
+
+
+def test_a_weight_trains_through_the_programs_own_autograd_function(any_pair):
+    norms = [model.model.layers[0].input_layernorm for model in any_pair]
+    for model, norm in zip(any_pair, norms, strict=True):
+        norm.forward = lambda x, norm=norm: FusedNorm.apply(x, norm.weight)
+        state(model).square().mean().backward()
+    assert_rows_agree(*(norm.weight.grad for norm in norms))
+
+
+def compile_a_layer(model):
+    model.model.layers[1].compile(backend="eager", fullgraph=True)
+    return model(ids(), use_cache=False).logits
+
+
+def compile_code_that_calls_a_part(model):
+    return torch.compile(lambda given: 2 * model.model.embed_tokens(given), backend="eager")(ids())
+
+
+def compile_code_that_reads_the_output(model):
+    def encode(given):
+        return 2 * model(given, output_hidden_states=True).hidden_states[2]
+
+    return torch.compile(encode, backend="eager")(ids())
+
+
+def trace_after_a_call(model):
+    def encode(given):
+        return model(given, output_hidden_states=True, use_cache=False).hidden_states[2]
+
+    model.requires_grad_(False)
+    encode(ids())
+    return torch.jit.trace(encode, ids(), check_trace=False)(ids().flip(1))
+
+
+def cast_by_swapping(model):
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        return state(model.double())
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        *(compile_a_layer, compile_code_that_calls_a_part, compile_code_that_reads_the_output),
+        *(trace_after_a_call, cast_by_swapping),
+    ],
+)
+@torch.no_grad()
+def test_torchs_compilers_and_its_swapping_work(any_pair, use):
+    torch.compiler.reset()
+    assert_rows_agree(*map(use, any_pair))
+
+
+@torch.no_grad()
+def test_logits_have_the_dtype_of_the_calls_autocast(any_pair):
+    with torch.autocast(DEVICE, torch.bfloat16):
+        outputs = [model(ids()) for model in any_pair]
+    assert_rows_agree(*(out.logits for out in outputs), 0.1)
 
 
 def test_a_head_trains_on_top_of_our_layers(any_pair, fallbacks):

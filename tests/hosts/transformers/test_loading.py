@@ -157,6 +157,9 @@ def test_one_file_is_a_whole_text_model_too(small, tmp_path, fallbacks):
     ours = TextEncoder.from_pretrained(file, dtype=torch.float32).to(DEVICE)
     theirs = transformers.Qwen3Model.from_pretrained(small, dtype=torch.float32).to(DEVICE)
     assert_same_parameters(ours, theirs)
+    under_it = torch.zeros(1)
+    under_it.data = ours.norm.weight.detach()  # which torch does without asking us
+    assert torch.equal(under_it, theirs.norm.weight.cpu())
     ids, mask, _ = batch(device=DEVICE).values()
     outputs = (m(inputs_embeds=m.embed_tokens(ids), attention_mask=mask) for m in (ours, theirs))
     assert_rows_agree(*(out.last_hidden_state for out in outputs))

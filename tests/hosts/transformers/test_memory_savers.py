@@ -1,15 +1,17 @@
 """Quantisers and offloaders: known ones are skipped, and a fallback never takes their savings."""
 
+import pickle
 import weakref
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from optimum.quanto import QLinear, freeze, qint8, quantize
+from optimum.quanto import QLinear, freeze, qint8, quantization_map, quantize
 
 from flux2_te import TextEncoder
 from flux2_te.hosts.transformers.weights import streamed_ops
+from flux2_te.hosts.transformers.weights.memory import ModelMemory
 from flux2_te.hosts.transformers.weights.weight import Weight
 from tests import references as ref
 from tests.hosts.transformers.conftest import DEVICE, assert_rows_agree, batch, state
@@ -144,6 +146,62 @@ def test_a_lora_trains_on_the_quantised_layers_that_the_program_asked_for(any_pa
     assert isinstance(any_pair[0].model.layers[0].self_attn.q_proj.base_layer, QLinear)
 
 
+def test_an_unfrozen_model_gets_its_quantiser_before_it_takes_memory_for_gradients(any_pair):
+    for model in any_pair:
+        with_quanto(model)
+    assert torch.equal(*map(state, any_pair)) and isinstance(up(any_pair[0]), QLinear)
+
+
+def test_training_that_is_aware_of_the_quantiser_steps_the_listed_parameters(any_pair):
+    for model in any_pair:
+        quantize(model, weights=qint8)
+        optimiser = torch.optim.SGD(model.parameters(), lr=1.0)
+        state(model).square().mean().backward()
+        optimiser.step()
+    assert_rows_agree(*(up(model).weight.detach() for model in any_pair))
+
+
+@torch.no_grad()
+def test_a_quantised_state_dict_is_saved_and_loaded_as_such(small):
+    kinds = TextEncoder, TextEncoder, TextEncoder, transformers.Qwen3ForCausalLM
+    saving, mapping, loading, theirs = (kind.from_pretrained(small) for kind in kinds)
+    for model in (saving, mapping, loading, theirs):
+        with_quanto(model)
+    assert saving.state_dict().keys() == theirs.state_dict().keys()
+    assert quantization_map(mapping) == quantization_map(theirs)
+    other = {k: 2 * v if k.endswith("._scale") else v for k, v in theirs.state_dict().items()}
+    for model in (loading, theirs):
+        model.load_state_dict(dict(other), strict=False)
+    assert torch.equal(state(loading), state(theirs))
+
+
+@torch.no_grad()
+def test_a_model_that_may_not_fill_the_card_is_pickled_from_main_memory(small_bf16, copies):
+    ours = TextEncoder.from_pretrained(small_bf16, dtype=torch.float32, gpu_memory="none")
+    weights = ours.to(DEVICE).state_dict()
+    loaded = pickle.loads(pickle.dumps(weights))
+    assert copies() == 0
+    assert all(torch.equal(loaded[name], weights[name].cpu()) for name in weights)
+
+
+def test_max_memory_counts_as_offloading(small, caplog):
+    ours = TextEncoder.from_pretrained(small, device_map="auto", max_memory={"cpu": "1GiB"})
+    assert ours._stand_in.memory.is_limited and "offloading is skipped" in caplog.text
+
+
+def test_checkpointing_outlives_a_change_of_the_free_memory(any_pair, monkeypatch):
+    gradients = []
+    for model in any_pair:
+        add_a_peft_lora(model.train())
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        with monkeypatch.context() as patch:
+            patch.setattr(ModelMemory, "_may_keep", lambda *_: False)
+            loss = state(model).square().mean()
+        loss.backward()
+        gradients.append(model.model.layers[0].self_attn.q_proj.lora_A.default.weight.grad)
+    assert_rows_agree(*gradients)
+
+
 def test_a_streamed_matrix_is_not_kept_for_the_backward_pass(any_pair, copies, monkeypatch):
     monkeypatch.setattr(streamed_ops, "LARGEST_PIECE_BYTES", 5000)
     offloaded_by_accelerate(any_pair[0])
@@ -166,13 +224,35 @@ def test_a_model_that_was_changed_and_an_unknown_quantiser_are_left_alone(any_pa
     assert isinstance(up(any_pair[0]), QLinear) and "is skipped" not in caplog.text
 
 
-@pytest.mark.parametrize("is_stored_so", [False, True])
-@torch.no_grad()
-def test_bitsandbytes_at_loading(tmp_path, is_stored_so, fallbacks, caplog):
+@pytest.fixture
+def nf4(tmp_path):
+    """Saves a model in `tmp_path`, and gives the arguments that quantise it as it loads."""
     pytest.importorskip("bitsandbytes")
     ref.save_random_model(tmp_path, num_hidden_layers=2, hidden_size=64, intermediate_size=128)
-    nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.float32}
-    how = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4)}
+    settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.float32}
+    return {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True, **settings)}
+
+
+def test_qlora_trains_merges_and_saves_as_it_would_have(tmp_path, nf4):
+    import peft
+
+    results = []
+    for kind in (TextEncoder, transformers.Qwen3ForCausalLM):
+        model = kind.from_pretrained(tmp_path, **nf4)
+        trainable = [name for name, p in model.named_parameters() if p.requires_grad]
+        wrapped = add_a_peft_lora(peft.prepare_model_for_kbit_training(model))
+        state(wrapped.train()).square().mean().backward()
+        merged = wrapped.merge_and_unload().eval()
+        merged.save_pretrained(saved := tmp_path / kind.__name__)
+        files = [(saved / name).read_bytes() for name in ("config.json", "model.safetensors")]
+        results.append((trainable, merged.is_gradient_checkpointing, files))
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("is_stored_so", [False, True])
+@torch.no_grad()
+def test_bitsandbytes_at_loading(tmp_path, nf4, is_stored_so, fallbacks, caplog):
+    how = nf4
     theirs = transformers.Qwen3ForCausalLM.from_pretrained(tmp_path, dtype=torch.float32, **how)
     truth = ref.load_model(tmp_path).to(DEVICE)
     if is_stored_so:

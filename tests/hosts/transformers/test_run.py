@@ -46,12 +46,14 @@ def test_arguments_and_the_exit_code_pass_through(folder, program):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="there the console sends signals to both")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_reaches_the_program(folder, number):
+@pytest.mark.parametrize("program", ["wait.py", "wait.sh"])
+def test_a_signal_reaches_the_program(folder, number, program):
+    Path("wait.sh").write_text(f'exec "{sys.executable}" wait.py')
     handler = f"signal.signal({int(number)}, lambda *_: sys.exit(9))"
     Path("wait.py").write_text(
         f"import signal, sys, time\n{handler}\nprint(flush=True)\ntime.sleep(99)"
     )
-    command = [sys.executable, "-m", "flux2_te", "run", "wait.py"]
+    command = [sys.executable, "-m", "flux2_te", "run", program]
     with subprocess.Popen(command, env=ref.python_environment(), stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         process.send_signal(number)
@@ -70,7 +72,7 @@ def test_a_program_that_a_launcher_starts_gets_the_stand_in(folder, small):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs a POSIX shell")
 @pytest.mark.parametrize("first_line", ["#!/usr/bin/env bash", "#!/bin/sh -e", ""])
-def test_a_shell_script_runs_and_only_its_trainer_reports(folder, first_line):
+def test_a_shell_script_runs_with_one_report_for_all_its_pythons(folder, first_line):
     Path("echo.py").write_text(ECHO)
     trainer = "import os; print('FLUX2_TE_RUN_OWNER' in os.environ)"
     lines = [first_line, f'"$1" -c "{trainer}"', "yes | head -1", '"$1" echo.py "$2"']
@@ -78,7 +80,19 @@ def test_a_shell_script_runs_and_only_its_trainer_reports(folder, first_line):
     result = run("train.sh", sys.executable, "a b")
     assert result.stdout.splitlines() == ["True", "y", '["__main__", "a b"]']
     # With SIGPIPE ignored, `yes` would complain of a broken pipe.
-    assert (result.returncode, result.stderr) == (7, "")
+    assert result.returncode == 7 and "Broken pipe" not in result.stderr
+    assert result.stderr.count("nothing was replaced") == 1
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such signal")
+def test_a_command_does_not_inherit_an_ignored_sigpipe(folder):
+    result = run("sh", "-c", "yes | head -1")
+    assert (result.stdout, result.stderr) == ("y\n", "")
+
+
+def test_a_script_that_would_hide_our_encoder_is_refused(refused):
+    Path("train.sh").write_text("# PYTHONPATH=old\nexport PYTHONPATH=.\npython train.py")
+    assert "line 2, replaces PYTHONPATH" in refused("run", "train.sh")
 
 
 @pytest.mark.skipif(sys.platform != "win32", reason="these are Windows' own")

@@ -17,7 +17,7 @@ from torch import Tensor
 from flux2_te.hosts.transformers.weights import op_kinds, streamed_ops, tracking
 from flux2_te.hosts.transformers.weights.tracking import TrackedTensor, release
 from flux2_te.hosts.transformers.weights.weight import Weight
-from flux2_te.torch_private import ignoring_subclasses
+from flux2_te.torch_private import ignoring_subclasses, is_inspected_by_compiler, shares_storage
 
 DEVICE_TYPES = ("cpu", "cuda", "mps")
 Function = Callable[..., Any]
@@ -29,14 +29,23 @@ class MappedTensor(TrackedTensor):
     def __torch_function__(
         cls, function: Function, types: object, values: tuple[Any, ...] = (), named: Any = None
     ) -> Any:
-        named = named or {}
+        if torch.compiler.is_compiling():
+            return _outside_the_graph(function, values, named or {})
+        # The linear layers and the norms come first, since a forward has hundreds of each.
         if function is F.linear and len(values) == 3 and _is_only_read(values[1]):
             x, matrix, bias = values
             return streamed_ops.linear(x, matrix.shown, bias)
+        if function is Tensor.mul and not named and _is_only_read(values[0]):
+            kept = values[0].shown.kept
+            if kept is not None:
+                return kept * values[1]
+        named = named or {}
         if function is F.embedding and _is_only_read(values[1]) and named["max_norm"] is None:
             ids, table = values
             if table.shown.existing_values() is None:
                 return streamed_ops.embedding(ids, table.shown)
+        if is_inspected_by_compiler():
+            return _outside_the_graph(function, values, named)
         name, is_property = op_kinds.name_of(function)
         if values and isinstance(values[0], MappedTensor):
             answer = _without_values(function, name, values, named)
@@ -52,6 +61,14 @@ class MappedTensor(TrackedTensor):
         if any(isinstance(tensor, MappedTensor) for tensor in written):
             return _write(function, values, named, written)
         return _read(function, values, named)
+
+
+@torch.compiler.disable
+def _outside_the_graph(function: Function, values: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    """torch.compile cannot describe a tensor that is not where it says, so this one is released."""
+    for tensor in op_kinds.tensors_in([values, list(named.values())]):
+        release(tensor)
+    return function(*values, **named)
 
 
 def new_tensor(weight: Weight) -> MappedTensor:
@@ -77,9 +94,9 @@ def needs_gradient(*tensors: Tensor) -> bool:
 
 def _is_only_read(tensor: object) -> bool:
     """Whether it is a whole weight that has no values yet, and needs none for autograd."""
-    if not isinstance(tensor, MappedTensor):
+    if type(tensor) is not MappedTensor or tensor.backing is not None:
         return False
-    return tensor.backing is None and not needs_gradient(tensor)
+    return not (torch.is_grad_enabled() and needs_gradient(tensor))
 
 
 def _without_values(function: Function, name: str, values: tuple[Any, ...], named: Any) -> Any:
@@ -147,11 +164,7 @@ class _Argument(NamedTuple):
 def _argument(tensor: MappedTensor) -> _Argument:
     weight = tensor.shown
     if needs_gradient(tensor):
-        tracking.give_values(tensor)
-        if tensor.is_leaf and not tensor.has_gradient_hook:
-            # An optimiser may write through a pointer, so a gradient counts as a write.
-            tensor.register_post_accumulate_grad_hook(release)
-            tensor.has_gradient_hook = True
+        tracking.prepare_for_autograd(tensor)
     if tensor.backing is not None:
         with ignoring_subclasses():
             ordinary = tensor.as_subclass(Tensor)
@@ -180,7 +193,7 @@ def _with_tracked_views(result: Any, arguments: list[_Argument]) -> Any:
     for given, ordinary, backing, _ in arguments:
         if result is ordinary:
             return given
-        if result.untyped_storage() is backing.untyped_storage():
+        if shares_storage(result, backing):
             return tracking.track(result, MappedTensor, given.shown, backing, True)
     return result
 

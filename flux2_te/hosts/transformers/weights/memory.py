@@ -5,7 +5,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from flux2_te.checkpoint.tensor_names import FINAL_NORM, layer_of
+from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, layer_of
 from flux2_te.config.options import LEAST_MEMORY, parse_held
 from flux2_te.hosts.transformers.put_off import PutOffQuantizer
 from flux2_te.hosts.transformers.weights.streamed_ops import LARGEST_PIECE_BYTES
@@ -80,10 +80,11 @@ class ModelMemory:
             self.trunk.leave_device()
 
     def make_room_for_engine(self, depth: int | None) -> None:
-        """Drops the copies of the layers that the engine is about to load, or all for None."""
+        """Drops the copies of what the engine is about to load, or all for None."""
         for weight in list(self._kept):
             layer = layer_of(weight.name)
-            if depth is None or self.has_cap or (layer is not None and layer < depth):
+            is_loaded = weight.name == EMBEDDING or (layer is not None and layer < (depth or 0))
+            if depth is None or self.has_cap or is_loaded:
                 weight.kept = None
                 self._kept.remove(weight)
 
@@ -93,8 +94,13 @@ class ModelMemory:
             self.trunk.unload()
 
     def before_their_layers(self) -> None:
-        if not self.has_cap and self.put_off.count_fallback():
-            self.put_off.run(before=self.trunk.unload)
+        if self.put_off.is_due(may_stream=self.has_cap):
+            self.quantize_after_all("the program trains it, or keeps using transformers' layers")
+
+    def quantize_after_all(self, reason: str) -> None:
+        if self.put_off.is_waiting:
+            self.trunk.unload()
+            self.put_off.run(reason)
 
     def shrink(self) -> None:
         self.is_shrunk = True

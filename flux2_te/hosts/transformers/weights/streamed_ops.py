@@ -33,31 +33,52 @@ def _pieces(weight: Weight) -> list[Weight]:
     return [Weight(part, weight.device, weight.dtype, weight.owner, "") for part in parts]
 
 
-def _fetch(weight: Weight) -> Tensor:
+def _resident(weight: Weight) -> Tensor | None:
+    return weight.owner.resident(weight) if weight.kept is None else weight.kept
+
+
+def _fetched(weight: Weight) -> Tensor:
     if weight.device.type == "cuda":  # or pinned chunks would pile up behind a busy card
         torch.cuda.current_stream(weight.device).synchronize()
     return weight.values()
 
 
+def _product(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    values = _resident(weight)
+    if values is not None:
+        return F.linear(x, values, bias)
+    products = [F.linear(x, _fetched(piece)) for piece in _pieces(weight)]
+    product = products[0] if len(products) == 1 else torch.cat(products, -1)
+    return product if bias is None else product + bias.to(product.dtype)
+
+
 class _Linear(torch.autograd.Function):
-    """Fetches a frozen matrix again for the backward pass, where autograd would have kept it."""
+    """Finds a frozen matrix again for the backward pass, where autograd would have kept it.
+
+    It saves nothing even for a resident one, since checkpointing needs each run to save the same.
+    """
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Weight) -> Tensor:
         context.weight = weight
-        return F.linear(x, _fetch(weight))
+        return _product(x, weight, None).detach()  # a view could not be written in place later
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         (gradient,) = gradients
-        return gradient @ _fetch(context.weight).to(gradient.dtype), None
+        values = _resident(context.weight)
+        if values is not None:
+            return gradient @ values.to(gradient.dtype), None
+        pieces = _pieces(context.weight)
+        parts = gradient.split([piece.stored.shape[0] for piece in pieces], -1)
+        pairs = zip(parts, pieces, strict=True)
+        products = [part @ _fetched(piece).to(part.dtype) for part, piece in pairs]
+        return torch.stack(products).sum(0), None
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     """Returns `F.linear` of a weight that needs no gradient."""
-    values = weight.owner.resident(weight)
-    if values is not None:
-        return F.linear(x, values, bias)
-    products = [_Linear.apply(x, piece) for piece in _pieces(weight)]
-    product = products[0] if len(products) == 1 else torch.cat(products, -1)
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return _product(x, weight, bias)
+    product = _Linear.apply(x, weight)
     return product if bias is None else product + bias.to(product.dtype)

@@ -100,7 +100,13 @@ class TrackedTensor(Tensor):
         return show(twin, type(self), memo[id(old)])
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        values = self.shown.values() if self.backing is None else self
+        """Pickles as an ordinary tensor: on the CPU, if the card may not hold the whole model."""
+        weight = self.shown
+        if self.backing is None and weight.owner.is_limited:
+            values = weight.stored.read().to(weight.dtype)
+        else:
+            give_values(self)
+            values = self
         return _ordinary_twin(self, raw_data(values)).__reduce_ex__(protocol)
 
 
@@ -176,9 +182,17 @@ def give_values(tensor: TrackedTensor) -> None:
         _point_at(tensor, weight.values())
 
 
+def prepare_for_autograd(tensor: TrackedTensor) -> None:
+    give_values(tensor)
+    if tensor.is_leaf and not tensor.has_gradient_hook:
+        # An optimiser may write through a pointer, so a gradient counts as a write.
+        tensor.register_post_accumulate_grad_hook(release)
+        tensor.has_gradient_hook = True
+
+
 def drop_values(tensor: TrackedTensor) -> bool:
-    """Frees the copy under a parameter on a card. Returns False if autograd still needs that."""
-    if tensor.backing is None or tensor.device.type == "cpu":
+    """Frees the copy under a parameter. Returns False if autograd still needs that."""
+    if tensor.backing is None or tensor.backing is tensor.shown.mapped:
         return True
     if is_held_by_torch(tensor):
         return False
