@@ -135,12 +135,15 @@ def test_a_change_counts_in_the_next_call_and_is_reported_once(any_pair, change,
         pytest.skip("transformers 4 ignores it")
     ours, theirs = any_pair
     before = state(ours)
+    earlier_copy = copy.deepcopy(ours)
     for model in any_pair:
         CHANGES[change](model)
     for _ in range(2):
         assert_rows_agree(state(ours), state(theirs))
     assert not torch.allclose(state(ours), before, rtol=1e-5, atol=1e-5)
     assert caplog.text.count("transformers' own layers run") == 1
+    if change != "write_by_a_name_that_hides_it":  # which is noticed only once it has happened
+        assert_rows_agree(state(earlier_copy), before)
 
 
 @pytest.mark.parametrize("is_before_loading", [False, True])

@@ -113,7 +113,7 @@ def embedded_python(folder):
     original = Path(sys._base_executable).resolve()
     python = folder / ("python.exe" if sys.platform == "win32" else "python")
     shutil.copy(original, python)
-    for library in original.parent.glob("*.dll"):
+    for library in [*original.parent.glob("*.dll"), *original.parent.glob("Library/bin/*.dll")]:
         shutil.copy(library, folder)
     paths = [str(Path(flux2_te.__file__).parents[1]), ".", *filter(None, sys.path)]
     (folder / "python._pth").write_text("\n".join([*paths, "import site"]))
@@ -127,7 +127,8 @@ def embedded_python(folder):
 
 def test_an_embedded_python_gets_the_stand_in_or_stops(embedded_python, small):
     Path("train.py").write_text(LOADS)
-    assert embedded_python("train.py", small).stdout.split()[0] == "True"
+    result = embedded_python("train.py", small)
+    assert result.stdout.startswith("True"), result.stderr
     Path("echo.py").write_text(ECHO)
     result = embedded_python("-m", "echo", "-m")
     assert (result.returncode, json.loads(result.stdout)) == (7, ["__main__", "-m"])
