@@ -16,7 +16,7 @@ from torch import nn
 
 from flux2_te.hosts.transformers.import_hooks import when_imported
 from flux2_te.hosts.transformers.text_encoder import TextEncoder
-from flux2_te.hosts.transformers.weights.tracking import release
+from flux2_te.hosts.transformers.weights.tracking import release, watch_parameter_data
 
 Function = Callable[..., Any]
 
@@ -191,6 +191,7 @@ def _patch(name: str, wrap: Callable[[Function], Function], module: ModuleType) 
 
 @cache
 def watch_entry_points() -> None:
+    watch_parameter_data()
     for module, name, title, instead in _KNOWN:
         wrap = partial(_recognising, title=title, instead=instead)
         when_imported(module, partial(_patch, name, wrap))

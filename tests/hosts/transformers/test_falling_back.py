@@ -78,6 +78,20 @@ def write_through_numpy(model):
     up(model).weight.detach().numpy()[:] *= 2
 
 
+def write_through_another_parameter(model):
+    other = nn.Parameter(torch.zeros(1, device=DEVICE))
+    other.data = model.state_dict()["model.layers.1.mlp.up_proj.weight"]
+    other.mul_(2)
+
+
+def swap_restore_and_write(model):
+    weight = up(model).weight
+    own = weight.data
+    weight.data = 3 * own
+    weight.data = own
+    weight.mul_(2)
+
+
 def parametrise(model):
     torch.nn.utils.parametrize.register_parametrization(up(model), "weight", nn.Tanh())
 
@@ -123,7 +137,12 @@ CHANGES = {
     for change in (
         *(load_with_accelerate, requantise, merge_in_a_module_named_quantize, add_a_peft_lora),
         *(add_a_kohya_lora, write_through_a_state_dict, write_by_a_name_that_hides_it),
-        *(write_through_numpy, parametrise),
+        *(
+            write_through_numpy,
+            write_through_another_parameter,
+            swap_restore_and_write,
+            parametrise,
+        ),
     )
 }
 
@@ -456,6 +475,16 @@ def compile_code_that_reads_the_output(model):
     return torch.compile(encode, backend="eager")(ids())
 
 
+def compile_code_that_uses_another_models_data(model):
+    other = nn.Parameter(torch.ones(3, device=DEVICE), requires_grad=False)
+
+    def double_and_add(x):
+        other.data.mul_(2)
+        return x + other.data
+
+    return torch.compile(double_and_add, backend="aot_eager", fullgraph=True)(other + 1)
+
+
 def trace_after_a_call(model):
     def encode(given):
         return model(given, output_hidden_states=True, use_cache=False).hidden_states[2]
@@ -477,7 +506,7 @@ def cast_by_swapping(model):
     "use",
     [
         *(compile_a_layer, compile_code_that_calls_a_part, compile_code_that_reads_the_output),
-        *(trace_after_a_call, cast_by_swapping),
+        *(compile_code_that_uses_another_models_data, trace_after_a_call, cast_by_swapping),
     ],
 )
 @torch.no_grad()

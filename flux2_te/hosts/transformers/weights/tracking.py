@@ -212,6 +212,16 @@ def release(tensor: Tensor) -> None:
         _make_ordinary(alias)
 
 
+def _set_parameter_data(parameter: nn.Parameter, values: Tensor) -> None:
+    release(values)
+    _DATA.__set__(parameter, values)
+
+
+def watch_parameter_data() -> None:
+    """Makes `parameter.data = ours` share real values. torch does not ask the right-hand side."""
+    nn.Parameter.data = property(_DATA.__get__, _set_parameter_data)  # type: ignore[assignment]
+
+
 class Write:
     """A write to one weight. Where the card may not hold the result, it goes to main memory."""
 
