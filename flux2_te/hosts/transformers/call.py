@@ -17,7 +17,7 @@ from flux2_te.errors import Flux2TEError
 from flux2_te.hosts.transformers import patches
 from flux2_te.hosts.transformers.outputs import Output
 from flux2_te.hosts.transformers.source import Source
-from flux2_te.hosts.transformers.trace import State, Trace, is_marked_as_logits, state_marked
+from flux2_te.hosts.transformers.trace import Logits, State, Trace
 from flux2_te.hosts.transformers.weights import streamed_ops
 from flux2_te.hosts.transformers.weights.memory import ModelMemory
 from flux2_te.hosts.transformers.weights.weight import Weight
@@ -116,10 +116,8 @@ class Call:
             self._logits = head(self._input_of_head())
 
     def _input_of_head(self) -> Tensor:
-        output = self._trace.output
-        values = output if isinstance(output, tuple) else output.values()
-        rows = next(filter(is_marked_as_logits, values)).shape[1]
-        return self.state(self._last)[:, -rows:]
+        logits = next(each for each in self._trace.meanings if isinstance(each, Logits))
+        return self.state(self._last)[:, -logits.rows :]
 
     def _read_logits(self) -> Tensor:
         if self._logits is None:
@@ -132,24 +130,23 @@ class Call:
     def output(self, cache: Callable[[], Cache], is_widened: bool) -> Any:
         """Returns the traced output, with a pending value in the place of each mark."""
         traced = self._trace.output
-        pending = partial(self._pending, cache, is_widened)
+        values = [self._pending(meaning, cache, is_widened) for meaning in self._trace.meanings]
         if isinstance(traced, tuple):
-            return PendingTuple(map(pending, traced))
-        fields = {name: pending(value) for name, value in traced.items()}
+            return PendingTuple(values)
+        fields = dict(zip(traced, values, strict=True))
         return Output(traced, fields, Pending(partial(self.state, self._last)))
 
-    def _pending(self, cache: Callable[[], Cache], is_widened: bool, traced: Any) -> Any:
-        if isinstance(traced, tuple):
-            return PendingTuple(self._pending(cache, is_widened, item) for item in traced)
-        if isinstance(traced, Cache):
+    def _pending(self, meaning: Any, cache: Callable[[], Cache], is_widened: bool) -> Any:
+        if isinstance(meaning, State | Logits):
+            return Pending(partial(self._read, meaning, is_widened))
+        if isinstance(meaning, list):
+            return PendingTuple(self._pending(item, cache, is_widened) for item in meaning)
+        if isinstance(meaning, Cache):
             return Pending(cache)
-        if not isinstance(traced, Tensor):
-            return traced
-        state = state_marked(traced)
-        if state is not None:
-            read = partial(self.state, state)
-        elif is_marked_as_logits(traced):
-            read = partial(self._read_logits)
-        else:  # such as rope_deltas, which depends on no weight
-            return traced.to(self._options.device)
-        return Pending((lambda: read().float()) if is_widened else read)
+        if isinstance(meaning, Tensor):  # such as rope_deltas, which depends on no weight
+            return meaning.to(self._options.device)
+        return meaning
+
+    def _read(self, meaning: State | Logits, is_widened: bool) -> Tensor:
+        value = self.state(meaning) if isinstance(meaning, State) else self._read_logits()
+        return value.float() if is_widened else value

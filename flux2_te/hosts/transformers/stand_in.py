@@ -21,7 +21,7 @@ from flux2_te.hosts.transformers.model_state import TrunkState, changed_setting,
 from flux2_te.hosts.transformers.put_off import PutOffQuantizer, Step, count_fallback
 from flux2_te.hosts.transformers.settings import Settings
 from flux2_te.hosts.transformers.source import Source
-from flux2_te.hosts.transformers.trace import Tracer, text_model_path
+from flux2_te.hosts.transformers.trace import Tracer, check_arguments, text_model_path
 from flux2_te.hosts.transformers.twin import kv_cache, twin_of
 from flux2_te.hosts.transformers.weights.mapped_tensor import MappedTensor, needs_gradient
 from flux2_te.hosts.transformers.weights.memory import ModelMemory
@@ -117,7 +117,6 @@ class StandIn:
         has_dropout = getattr(text.config, "attention_dropout", 0)
         if has_dropout and any(layer.self_attn.training for layer in text.layers):
             raise Unsupported("it is in training mode, with dropout")
-        self.source.check_files()
         return state
 
     def _tail(self, module: Any, path: str, stored: Stored | None) -> Any:
@@ -162,6 +161,8 @@ class StandIn:
 
     def call(self, module: Any, arguments: dict[str, Any]) -> Any:
         """Returns what the module's own forward would, or raises `Unsupported`."""
+        self.source.check_files()
+        check_arguments(arguments)
         text = self._text_model(module)
         state = self._unchanged(text)
         if state.needs_gradients():
@@ -184,6 +185,7 @@ class StandIn:
 
     def generate(self, model: Any, values: tuple[Any, ...], named: dict[str, Any]) -> Tensor:
         """Returns what the model's own `generate` would, or raises `Unsupported`."""
+        self.source.check_files()
         text = self._text_model(model)
         state = self._unchanged(text)
         with torch.no_grad():

@@ -30,22 +30,25 @@ class State(NamedTuple):
     is_normed: bool
 
 
+class Logits(NamedTuple):
+    rows: int  # how many of the last rows they are for
+
+
 class Trace(NamedTuple):
     prompts: list[Prompt]
-    output: Any  # with marks for values
+    output: Any  # as transformers returned it
+    meanings: list[Any]  # of its values, in their order
     depth: int  # how many layers ran
 
 
-def is_marked_as_logits(value: object) -> bool:
-    return isinstance(value, Tensor) and value.ndim == 3 and float(value[0, 0, 0]) < 0
-
-
-def state_marked(value: object) -> State | None:
-    """Returns the hidden state that a traced output stands for, or None if it is something else."""
-    if not isinstance(value, Tensor) or value.ndim != 3 or is_marked_as_logits(value):
-        return None
+def _meaning(value: Any) -> Any:
+    """Returns the `State` or the `Logits` that a traced value stands for, or else the value."""
+    if isinstance(value, tuple):
+        return [_meaning(item) for item in value]
+    if not isinstance(value, Tensor) or value.ndim != 3:
+        return value
     mark = float(value[0, 0, 0])
-    return State(int(mark), mark % 1 > 0)
+    return Logits(value.shape[1]) if mark < 0 else State(int(mark), mark % 1 > 0)
 
 
 def text_model_path(model: nn.Module) -> str:
@@ -94,7 +97,8 @@ def _right_padded(arguments: Mapping[str, Any]) -> list[Prompt] | None:
     return [Prompt(line.copy(), own, positions) for line, own in zip(ids, keys, strict=True)]
 
 
-def _check_arguments(arguments: Mapping[str, Any]) -> None:
+def check_arguments(arguments: Mapping[str, Any]) -> None:
+    """Raises `Unsupported` for a call that is more than text, which need not be traced."""
     for name, value in arguments.items():
         if name not in _UNDERSTOOD and value is not None and value is not False:
             raise Unsupported(f"the call has {name}")
@@ -107,12 +111,6 @@ def _check_arguments(arguments: Mapping[str, Any]) -> None:
         raise Unsupported("the call has no batch of token ids")
     if not ids.numel() or ids.shape[1] > LONGEST_LENGTH:
         raise Unsupported(f"the batch has the shape {list(ids.shape)}")
-
-
-def _has_only_marks(output: Any) -> bool:
-    """Whether no value in it belongs to one prompt, as Qwen3-VL's `rope_deltas` does."""
-    values = output if isinstance(output, tuple) else output.values()
-    return all(value.ndim == 3 for value in values if isinstance(value, Tensor))
 
 
 class Tracer:
@@ -151,7 +149,6 @@ class Tracer:
 
     def trace(self, path: str, arguments: Mapping[str, Any]) -> Trace:
         """Follows a call to the module at `path`."""
-        _check_arguments(arguments)
         given = {k: v.cpu() if isinstance(v, Tensor) else v for k, v in arguments.items()}
         # Following the forward takes as long as a GPU needs for the prompt, so it is not repeated.
         usual = _right_padded(given)
@@ -160,7 +157,8 @@ class Tracer:
         if usual and earlier:
             return earlier._replace(prompts=usual)
         trace = self._follow(path, given)
-        if usual and _has_only_marks(trace.output):
+        # A tensor with no mark belongs to one prompt, as Qwen3-VL's `rope_deltas` does.
+        if usual and not any(isinstance(each, Tensor) for each in trace.meanings):
             has_pads = any(not prompt.mask[-2:].any() for prompt in usual)
             is_read_rightly = list(map(Prompt.key, usual)) == list(map(Prompt.key, trace.prompts))
             if has_pads and is_read_rightly:
@@ -197,4 +195,5 @@ class Tracer:
             raise Unsupported("its layers have different masks")
         lines = zip(ids.long().numpy(), keys, positions, strict=True)
         prompts = [Prompt(*(np.array(part) for part in line)) for line in lines]
-        return Trace(prompts, output, depth)
+        values = output if isinstance(output, tuple) else output.values()
+        return Trace(prompts, output, [_meaning(value) for value in values], depth)

@@ -1,7 +1,6 @@
 """Values that are computed when a host reads them, so that unread layers never load."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
 from typing import Any
 
 
@@ -9,7 +8,13 @@ class Pending:
     """A value that is computed once, when it is first needed."""
 
     def __init__(self, compute: Callable[[], Any]) -> None:
-        self.value = cache(compute)
+        self._compute = compute
+        self._values: list[Any] = []  # the value, once it is known
+
+    def value(self) -> Any:
+        if not self._values:
+            self._values.append(self._compute())
+        return self._values[0]
 
     @classmethod
     def __torch_function__(cls, call: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:

@@ -486,6 +486,9 @@ def compile_code_that_uses_another_models_data(model):
 
 
 def trace_after_a_call(model):
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 17):
+        pytest.skip("this transformers cannot be traced")
+
     def encode(given):
         return model(given, output_hidden_states=True, use_cache=False).hidden_states[2]
 
