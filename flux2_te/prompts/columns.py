@@ -14,9 +14,14 @@ ID_NAMES = ("id", "file_name")
 _LIKE_IDS = re.compile(r"(file|image|img)([ _-]?(name|path|id|file))?|key|path", re.IGNORECASE)
 
 
+def folded(name: str) -> str:
+    """Returns a column's name without its case, spaces, hyphens and underscores."""
+    return name.strip().casefold().replace(" ", "").replace("-", "").replace("_", "")
+
+
 def matches(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
-    folded = [name.strip().casefold() for name in wanted]
-    return [i for i, name in enumerate(names) if name.strip().casefold() in folded]
+    wanted = list(map(folded, wanted))
+    return [i for i, name in enumerate(names) if folded(name) in wanted]
 
 
 def names_ids(names: Sequence[str]) -> bool:

@@ -10,7 +10,14 @@ import re
 from collections.abc import Iterable, Iterator
 
 from flux2_te.errors import Flux2TEError
-from flux2_te.prompts.columns import add_with_id, column_number
+from flux2_te.prompts.columns import (
+    ID_NAMES,
+    PROMPT_NAMES,
+    add_with_id,
+    column_number,
+    folded,
+    listed,
+)
 from flux2_te.prompts.header import TOP_LINES, Table, find_header, headed_table
 from flux2_te.prompts.lines import refuse_fence, refuse_json
 from flux2_te.prompts.numbered import numbered_table
@@ -50,13 +57,30 @@ def read_table(
     rows = _rows(itertools.chain(top[table.first_row :], lines), name, table, literal, found)
     if literal and reading.input_format is None:
         rows = _refusing_a_spreadsheets_quotes(rows, table)
-    header = next(csv.reader([table.style], delimiter=table.delimiter, skipinitialspace=True), None)
+    _add_rows(rows, table, found)
+
+
+def _add_rows(rows: Iterable[tuple[str, list[str]]], table: Table, found: Collector) -> None:
+    """Adds the rows' prompts. Where two files were joined, a header comes among them."""
+    header = next(csv.reader([table.style], delimiter=table.delimiter, skipinitialspace=True), [])
+    names = list(map(folded, header))
+    prompt_names = {*PROMPT_NAMES, *names[table.prompt_at : table.prompt_at + 1]}
+    known_names = {*prompt_names, *names} - {""}
+    if table.id_at is not None or not header:
+        known_names.update(map(folded, ID_NAMES))
     for where, row in rows:
-        if row == header:  # as where two files were joined. A lone word may be a caption, though
-            kept = "skipped" if table.width > 1 else "read as a prompt"
-            found.doubt(where, f"this line equals the header, and is {kept}")
-        if row != header or table.width == 1:
-            _add_row(row, where, table, found)
+        cells = list(map(folded, row))
+        if cells == names and table.width > 1:
+            found.doubt(where, "this line equals the header, and is skipped")
+            continue
+        if cells == names:  # a lone word may be a caption
+            found.doubt(where, "this line equals the header, and is read as a prompt")
+        elif prompt_names.intersection(cells) and len(known_names.intersection(cells)) > 1:
+            raise Flux2TEError(
+                f"{where} is a second header, with the columns {listed(row)}. Save each table as "
+                "a file of its own, and give each with --file"
+            )
+        _add_row(row, where, table, found)
 
 
 def _rows(
@@ -114,8 +138,6 @@ def _add_row(row: list[str], where: str, table: Table, found: Collector) -> None
         )
     text = row[table.prompt_at]
     refuse_fence(text, where)
-    if not text:
-        found.doubt(where, "an empty cell is read as the empty prompt")
     if table.id_at is None:
         found.add(text, where)
     else:

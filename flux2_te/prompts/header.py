@@ -1,11 +1,10 @@
 """Where a table of text begins, and which of its cells are read.
 
 The header is the first line that names the prompts' column, at whichever delimiter splits it so.
-Unless it also names ids, the lines above it must look like a title, or --header-line is needed.
+The lines above it must be narrower, as a title is, or --header-line is needed.
 """
 
 import csv
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,7 +13,6 @@ from flux2_te.prompts.columns import Columns, listed, matches, names_ids, names_
 from flux2_te.prompts.prompt import Collector
 
 TOP_LINES = 21
-_YEAR = re.compile(r"\b20\d\d\b(?!\.\w)")
 _OTHER_COLUMN = "name one with --column, or by its number if there is no header"
 
 
@@ -33,39 +31,32 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _width(line: str, delimiter: str) -> int:
+def _width(cells: list[str]) -> int:
     """The count of cells, up to the last that holds anything."""
-    return max((n for n, cell in enumerate(_cells(line, delimiter), 1) if cell.strip()), default=0)
+    return max((n for n, cell in enumerate(cells, 1) if cell.strip()), default=0)
 
 
 def _delimiter(line: str, delimiters: str, columns: Columns) -> str:
     """Returns the delimiter at which a line names the column, or else that splits it most."""
     naming = (each for each in delimiters if columns.prompt_candidates(_cells(line, each)))
-    return next(naming, None) or max(delimiters, key=lambda each: _width(line, each))
+    return next(naming, None) or max(delimiters, key=lambda each: _width(_cells(line, each)))
 
 
-def _is_below_a_title(top: list[str], place: int, delimiter: str) -> bool:
-    """Whether the lines above are narrower, comments, dated, or set off by an empty line."""
-    header, spaced = top[place], f"{delimiter} "
-    above = [line for line in top[:place] if not line.startswith(("# ", "sep="))]
-    tight = (line if spaced in header else line.replace(spaced, " ") for line in above)
-    widths = [_width(line, delimiter) for line in tight]
-    if not any(widths) or names_ids(_cells(header, delimiter)):
-        return True
-    if not widths[-1] and all(_width(line, delimiter) for line in top[place + 1 : place + 2]):
-        return True
-    if names_prompts_surely(_cells(header, delimiter)) and (
-        max(widths) < max(_width(header, delimiter), 2) or _YEAR.search(top[0])
-    ):
-        return True
-    return max(widths) < _width(header, delimiter) and spaced not in header  # or it may be prose
+def _is_below_a_title(
+    above: list[str], header: list[str], delimiter: str, columns: Columns
+) -> bool:
+    """Whether the lines above a header are comments, or have fewer cells than it has."""
+    rows = (_cells(line, delimiter) for line in above if not line.startswith(("# ", "sep=")))
+    widest = max((sum(bool(cell.strip()) for cell in row) for row in rows), default=0)
+    is_surely_a_header = bool(columns.prompt) or names_prompts_surely(header)
+    return widest == 0 or (is_surely_a_header and widest < max(_width(header), 2))
 
 
 def find_header(top: list[str], name: str, delimiters: str, columns: Columns) -> int:
     """The header's place among the first lines."""
     splits = [_delimiter(line, delimiters, columns) for line in top]
     rows = [_cells(line, split) for line, split in zip(top, splits, strict=True)]
-    wide = [place for place, line in enumerate(top) if _width(line, splits[place]) > 1]
+    wide = [place for place, row in enumerate(rows) if _width(row) > 1]
     naming = [place for place, row in enumerate(rows) if columns.prompt_candidates(row)]
     if not naming:
         wanted = "the prompt" if columns.prompt is None else repr(columns.prompt)
@@ -83,7 +74,7 @@ def find_header(top: list[str], name: str, delimiters: str, columns: Columns) ->
                     f"{name}: line {first + 1} or line {place + 1} could be the header; "
                     "name one with --header-line"
                 )
-    if not _is_below_a_title(top, first, splits[first]):
+    if not _is_below_a_title(top[:first], rows[first], splits[first], columns):
         names = listed(next(row for row in rows if any(row)))
         raise Flux2TEError(
             f"{name}: if line {first + 1} is the header, pass --header-line {first + 1}. "

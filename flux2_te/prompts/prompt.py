@@ -60,8 +60,11 @@ class Collector:
     def chose(self, what: str) -> None:
         self._choices[what] = None
 
-    def add(self, text: object, where: str, id: str | None = None) -> None:
-        """Checks a prompt and adds it. Without an id, it gets its position."""
+    def add(self, text: object, where: str, id: str | None = None, is_made: bool = False) -> None:
+        """Checks a prompt and adds it. Without an id, it gets its position.
+
+        `is_made` says that a trainer's rule made the text, so that an empty one is no surprise.
+        """
         self._count_row(len(id or "") + (len(text) if isinstance(text, str) else 0))
         if not isinstance(text, str):
             found = "null" if text is None else f"{type(text).__name__} ({reprlib.repr(text)})"
@@ -72,6 +75,8 @@ class Collector:
             return self.problem(str(error))
         if len(text.encode()) > MAX_PROMPT_BYTES:
             return self.problem(f"{where}: a prompt may have at most {MAX_PROMPT_BYTES:,} bytes")
+        if not text and not is_made:
+            self.doubt(where, "this is empty, and is read as the empty prompt")
         id = str(len(self._prompts)) if id is None else self.id_prefix + id
         if id in self._prompts:
             return self.problem(

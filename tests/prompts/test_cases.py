@@ -113,3 +113,17 @@ def test_json_lines_on_stdin(prompts, refused, monkeypatch):
 )
 def test_a_flag_that_the_reader_would_not_obey_is_refused(refused, arguments):
     assert f"{arguments.split()[-2]} does not apply" in refused(*JOB, *arguments.split())
+
+
+def test_a_second_header_in_another_order_is_named(refused):
+    assert "line 3 is a second header" in refused(*JOB, "--file", "joined-exports.csv")
+
+
+def test_a_row_as_wide_as_the_table_is_no_title(refused, prompts):
+    assert "--header-line 2" in refused(*JOB, "--file", "tags.csv")
+    assert prompts("tags.csv", "--input-format", "lines") == text_of("tags.csv").splitlines()
+
+
+def test_a_columns_name_may_be_spaced(prompts):
+    assert prompts("spaced-header.csv") == PAIR
+    assert [item["id"] for item in flux2_te.load("out")] == ["kite.png", "boat.png"]

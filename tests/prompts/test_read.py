@@ -102,7 +102,7 @@ def test_tables(read, name, content, options, expected):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("p.csv", "id,text\na,\nb,", "line 2 and 1 more: an empty cell"),
+        ("p.csv", "id,text\na,\nb,", "line 2 and 1 more: this is empty"),
     ],
 )
 def test_doubtful_tables_draw_a_warning(read, name, content, message):

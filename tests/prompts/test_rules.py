@@ -37,11 +37,13 @@ def numbered(*texts):
         ("p.csv", ";caption\n0;text\n1;a\n", {}, numbered("text", "a")),
         ("p.csv", "a;b\nc\n", {"column": "1"}, numbered("a;b", "c")),
         ("p.csv", "caption,,\na,,\n", {}, numbered("a")),
-        ("p.csv", "My captions, 2026\nname,text\nx,a\n", {}, numbered("a")),
-        ("p.csv", "Made,2026\n\nname,text\nx,a\n", {}, numbered("a")),
+        ("p.csv", '"My captions, 2026",\nid,text\nx,a\n', {}, [("x", "a")]),
+        ("p.csv", "Made,,2026\n\nname,caption,by\nx,a,us\n", {}, numbered("a")),
+        ("p.csv", "file-name,Caption\nx,a\nFILE_NAME,caption\ny,b", {}, [("x", "a"), ("y", "b")]),
+        ("p.jsonl", '{"fileName": "x", "text": "a"}', {}, [("x", "a")]),
+        ("p.csv", "caption,from,to\na,text,image\n", {}, numbered("a")),
         ("p.csv", "# Made: 2026\n# By: us\nprompt\na\n", {}, numbered("a")),
         ("p.csv", "Prompts\nVersion 2\nprompt\na\n", {}, numbered("a")),
-        ("p.csv", "Report,2024\nname,caption\n1,a\n", {}, numbered("a")),
         ("p.csv", "prompt\nlogo,text\nfox,red\n", {}, numbered("logo,text", "fox,red")),
         ("p.txt", 'image,caption\n1.jpg,"a, b"\n', {"column": "caption"}, numbered("a, b")),
         (
@@ -60,7 +62,7 @@ def numbered(*texts):
         ),
         ("p.csv", "a,1\nb,2\n", {"column": "#1"}, numbered("a", "b")),
         ("p.csv", "0,1\nx,a\n", {"column": "1", "header_line": 1}, numbered("a")),
-        ("p.csv", "By year, all\nid,2024\nx,a\n", {"column": "2024"}, [("x", "a")]),
+        ("p.csv", "By year\nid,2024\nx,a\n", {"column": "2024"}, [("x", "a")]),
         ("p.tsv", TOKENS, {"column": "2"}, numbered("A fox, red .", '"An" owl .')),
         (
             "p.token.txt",
@@ -126,6 +128,13 @@ def test_what_is_read(read, name, content, options, expected):
         ("p.csv", "a,1\nb,2", {"column": "1"}, "--header-line 1.*'#1'"),
         ("p.csv", "a;b\nc;d", {"column": "1"}, "split at ',' or ';'.*--delimiter"),
         ("p.csv", "a fox\ntext\na barn", {}, "--header-line 2"),
+        ("p.csv", "Report,2024\nname,caption\n1,a\n", {}, "--header-line 2"),
+        ("p.csv", "a.png,a fox\n\nid,caption\n1,a\n", {}, "--header-line 3"),
+        ("p.csv", "dog, grass\nid,caption\n1,a\n", {}, "--header-line 2"),
+        ("p.csv", "fox\nportrait,text,logo\ndog,grass,sun", {}, "--header-line 2"),
+        ("p.csv", "id,text\n1,a\nCaption,File Name\nb,2", {}, "line 3 is a second header"),
+        ("p.tsv", "alt\tn\na\t1\nn\talt\n2\tb", {"column": "alt"}, "line 3 is a second header"),
+        ("p.csv", "1,a\nid,text\n2,b", {"column": "#2"}, "line 2 is a second header"),
         ("p.csv", "prompt\nmeme,caption\nfox,red", {}, "line 1 or line 2.*--header-line"),
         ("p.txt", "```text\na fox\n```", {}, "line 1 is a Markdown fence"),
         ("p.csv", "```csv\nprompt\na fox\n```", {}, "line 4 is a Markdown fence"),
@@ -214,8 +223,22 @@ def test_text_in_another_encoding_is_not_taken_for_binary(read, encoding):
 
 def test_the_choice_is_named_with_a_hint_at_ids(read, caplog):
     caplog.set_level(logging.INFO)
-    assert read("p.csv", "File Name,Caption\na.png,a") == numbered("a")
-    assert "the column 'Caption' (--id-column 'File Name' would" in caplog.text
+    assert read("p.csv", "Image Path,Caption\na.png,a") == numbered("a")
+    assert "the column 'Caption' (--id-column 'Image Path' would" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.csv", "id,text\n1,\n"),
+        ("p.json", '{"a.png": ""}'),
+        ("p.jsonl", '{"caption": ""}'),
+        ("images", {"a.png": "x", "a.txt": " \r\n"}),
+    ],
+)
+def test_an_empty_prompt_gets_the_same_warning_in_every_format(read, name, content):
+    with pytest.warns(UserWarning, match="is empty, and is read as the empty prompt"):
+        assert [text for _, text in read(name, content)] == [""]
 
 
 def test_a_job_quotes_its_first_prompt_and_a_dry_run_three(cli, folder):

@@ -67,7 +67,7 @@ def read_images(root: Path, rules: Rules) -> list[Prompt]:
     found, ids = Collector(), []
     for image, text in captioned_images(root, rules.ending, wanted, found, rules.default is None):
         for caption in rules.captions(as_text_mode_reads(text or "")):
-            found.add(caption, str(root / image))
+            found.add(caption, str(root / image), is_made=caption != text)
             ids.append(image.as_posix())
     prompts = found.finish(str(root), "images")
     return [prompt._replace(id=id) for prompt, id in zip(prompts, ids, strict=True)]
