@@ -10,7 +10,6 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,12 +20,17 @@ from flux2_te.checkpoint.base import Checkpoint, ServedCheckpoint
 from flux2_te.checkpoint.containers.folder import FolderCheckpoint, NoConfig
 from flux2_te.checkpoint.containers.gguf_file import GgufFile
 from flux2_te.checkpoint.containers.mflux_folder import MfluxFolder, mflux_index
-from flux2_te.checkpoint.containers.safetensors_file import SafetensorsFile
+from flux2_te.checkpoint.containers.quantized_file import open_safetensors
 from flux2_te.checkpoint.containers.synthetic import BUILT_IN, RandomCheckpoint
 from flux2_te.checkpoint.identity import WeightFiles
+from flux2_te.checkpoint.obeyed import (
+    check_as_trained,
+    check_model_settings,
+    check_tokenizer_settings,
+)
 from flux2_te.checkpoint.quant.base import packed_sizes, sixteen_bit_type
 from flux2_te.checkpoint.quant.comfy_int8 import all_run_as_stored
-from flux2_te.checkpoint.sources import Folder, Source, open_source, read_json_object
+from flux2_te.checkpoint.sources import Folder, Source, open_source
 from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.whole_model import WholeModel
@@ -39,7 +43,7 @@ from flux2_te.config.recipes import PRESETS, RECIPES, Recipe
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, naming_read_errors, warn
 from flux2_te.planning.plan import Machine, Plan, make_plan
-from flux2_te.tokenizer.files import read_tokenizer
+from flux2_te.tokenizer.files import is_tekken, read_tokenizer
 from flux2_te.tokenizer.tokens import PromptTokenizer
 
 
@@ -173,7 +177,7 @@ def open_checkpoint(model: str) -> Checkpoint:
         return _open_folder(Folder(path.parent))
     if path.suffix.lower() in (".bin", ".pt", ".pth", ".ckpt", ".pkl"):
         raise Flux2TEError(f"{path} is a pickle, which is never loaded; use .safetensors or .gguf")
-    return GgufFile(path) if path.suffix.lower() == ".gguf" else SafetensorsFile(path)
+    return GgufFile(path) if path.suffix.lower() == ".gguf" else open_safetensors(path)
 
 
 def recipe_name(options: Options) -> str:
@@ -214,13 +218,19 @@ def _local(options: Options, checkpoint: Checkpoint, ahead: Callable[[], object]
     if ahead:
         ahead()
     definition, origin = found
+    settings = {}
+    if recipe.family == checkpoint.config.family:
+        settings = checkpoint.tokenizer_settings(origin, unusual=not recipe.has_two_sides)
+    if options.recipe is None:
+        check_as_trained(settings, recipe, origin)
     if options.pad_side is None:
-        recipe = _padded_as_configured(recipe, checkpoint, origin)
+        recipe = _padded_as_configured(recipe, settings.get("padding_side"), origin)
     length = options.length_for(recipe)
     tokenize = PromptTokenizer(definition, origin, recipe, checkpoint.config, length)
+    check_tokenizer_settings(settings, tokenize)
+    check_model_settings(checkpoint, recipe)
     recipe = replace(recipe, dropped=tokenize.dropped)
-    from_tekken = origin.startswith("inside ") or Path(origin).name.startswith("tekken")
-    if recipe.family == "mistral" and from_tekken:
+    if recipe.family == "mistral" and is_tekken(origin):
         warn(
             f"the tekken tokenizer {origin} stands in for dev's tokenizer.json, and may split "
             "some words otherwise. To be sure of diffusers' ids, pass that file with --tokenizer"
@@ -228,19 +238,18 @@ def _local(options: Options, checkpoint: Checkpoint, ahead: Callable[[], object]
     return Spec(options, checkpoint, recipe, tokenize, needed_tensors(checkpoint, recipe))
 
 
-def _padded_as_configured(recipe: Recipe, checkpoint: Checkpoint, origin: str) -> Recipe:
+def _padded_as_configured(recipe: Recipe, side: str | None, origin: str) -> Recipe:
     """Pads the recipe on the side that the tokenizer's config names, as diffusers does."""
-    if recipe.varies or recipe.name.endswith("-right") or recipe.family != checkpoint.config.family:
+    if recipe.varies or recipe.name.endswith("-right"):
         return recipe
-    path = checkpoint.beside_tokenizer(origin, "tokenizer_config.json", not recipe.has_two_sides)
-    side = read_json_object(path).get("padding_side") if path else None
     if side in (None, recipe.pad_side):
         return recipe
     if side == "right":
         return replace(padded_on(side, recipe), taps=recipe.taps)
     raise Flux2TEError(
-        f"{path} has padding_side {side!r}, and {recipe.name} was trained with "
-        f"{recipe.pad_side!r}. To pad as in training, pass --pad-side {recipe.pad_side}"
+        f"the config of the tokenizer {origin} has padding_side {side!r}, and {recipe.name} was "
+        f"trained with {recipe.pad_side!r}. To pad as in training, pass "
+        f"--pad-side {recipe.pad_side}"
     )
 
 
@@ -292,8 +301,8 @@ def resolve(
 
 def _usual_taps(recipe: Recipe, checkpoint: Checkpoint) -> tuple[int, ...]:
     """Returns the recipe's taps, or those that the pipeline's index names, as Krea 2's does."""
-    index = checkpoint.pipeline_index() if recipe.taps_key else None
-    own = read_json_object(index).get(recipe.taps_key) if index else None
+    index = checkpoint.pipeline_settings() if recipe.taps_key else None
+    own = index.get(recipe.taps_key) if index else None
     return parse_layers(own) or recipe.taps_of(checkpoint.config)
 
 

@@ -1,12 +1,14 @@
 """Small FLUX.2 [dev] text encoders, and the embeddings that diffusers gives for them."""
 
 import json
+from dataclasses import replace
 from importlib.resources import files
 
 import pytest
 
 from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
 from flux2_te.config.recipes import DEV
+from flux2_te.config.shapes import TRUNKS
 from flux2_te.verify.transformers_reference import without_cudnn
 from tests import references as ref
 
@@ -33,6 +35,12 @@ def small_tekken(words=500):
     tekken = json.loads(tekken_file().read_bytes())
     tekken["config"] |= {"default_vocab_size": 1000 + words, "num_vocab_tokens": words}
     return json.dumps(tekken | {"vocab": tekken["vocab"][:words]}).encode()
+
+
+def make_known(monkeypatch, model):
+    """Gives Mistral Small this model's widths, by which a file with no config is known as it."""
+    widths = {"hidden": model.config.hidden_size, "mlp_width": model.config.intermediate_size}
+    monkeypatch.setitem(TRUNKS, "dev", replace(TRUNKS["dev"], **widths))
 
 
 def save(folder, **settings):

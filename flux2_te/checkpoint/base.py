@@ -4,10 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
+from flux2_te.checkpoint.sources import read_json_object
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.config.recipe_choice import Clue
 from flux2_te.config.recipes import PRESETS, Recipe
 from flux2_te.config.shapes import Config
+from flux2_te.errors import Flux2TEError
 
 
 def public_name(name: str) -> str:
@@ -28,12 +30,35 @@ class Checkpoint(Protocol):
         """What says which image model these weights belong to, if anything does."""
         return None
 
-    def pipeline_index(self) -> Path | None:
+    def pipeline_settings(self) -> dict[str, Any] | None:
         """The index of the diffusers pipeline that it is part of, if any."""
         return None
 
+    def own_tokenizer(self, recipe: Recipe) -> tuple[bytes, str] | None:
+        """The tokenizer.json that comes with the weights, and a name for it."""
+        return None
+
     def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
-        """The model's own tokenizer.json, and a name for it."""
+        """That, or one that can stand in for it."""
+        if found := self.own_tokenizer(recipe):
+            return found
+        raise Flux2TEError(f"{self.name} has no tokenizer.json; pass one with --tokenizer")
+
+    def tokenizer_settings(self, origin: str, unusual: bool) -> dict[str, Any]:
+        """The config of the tokenizer of that name, with what transformers reads beside it."""
+        path = self.beside_tokenizer(origin, "tokenizer_config.json", unusual)
+        if path is None:
+            return {}
+        settings = read_json_object(path)
+        if template := self.beside_tokenizer(origin, "chat_template.jinja", unusual=True):
+            settings["chat_template"] = template.read_text("utf-8", "replace")
+        if "added_tokens_decoder" in settings:  # which replaced the two files below
+            return settings
+        if special := self.beside_tokenizer(origin, "special_tokens_map.json", unusual=True):
+            settings |= read_json_object(special)
+        if added := self.beside_tokenizer(origin, "added_tokens.json", unusual=True):
+            settings["added_tokens_decoder"] = list(read_json_object(added))
+        return settings
 
     def beside_tokenizer(self, origin: str, name: str, unusual: bool = False) -> Path | None:
         """A file that belongs with the tokenizer of that name. See `Source.find_unusual`."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from flux2_te.checkpoint.hub import repository_of
 from flux2_te.checkpoint.sources import Folder, Source, read_json_object
@@ -12,8 +13,9 @@ _INDEXES = ("model_index.json", "modular_model_index.json")
 _IMAGE_MODEL_TENSOR = re.compile(r"^transformer\.|(^|\.)(diffusion_model|double_blocks)\.")
 
 
-def pipeline_index(source: Source) -> Path | None:
-    return source.find(*_INDEXES)
+def pipeline_index(source: Source) -> dict[str, Any] | None:
+    path = source.find(*_INDEXES)
+    return read_json_object(path) if path else None
 
 
 def clue_in_pipeline(source: Source) -> Clue | None:
@@ -27,7 +29,7 @@ def clue_in_pipeline(source: Source) -> Clue | None:
 
 def pipeline_root(folder: Path) -> Path:
     """Where the index would be, given the folder that holds an encoder's weights."""
-    is_in_a_pipeline = pipeline_index(Folder(folder.parent))
+    is_in_a_pipeline = Folder(folder.parent).find(*_INDEXES)
     is_renamed = is_in_a_pipeline and not (folder.parent / "text_encoder").exists()
     return folder.parent if folder.name.startswith("text_encoder") or is_renamed else folder
 

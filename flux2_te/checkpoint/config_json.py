@@ -1,6 +1,7 @@
 """Reads a trunk from a transformers `config.json`. What is not implemented is refused."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 from flux2_te.checkpoint.quant.known import FORMATS, READ
@@ -45,6 +46,16 @@ def parse_config(raw: dict[str, Any], origin: str) -> Config:
         return _parse(text_section(raw))
     except ValueError as error:
         raise Flux2TEError(f"{origin}: {error}") from None
+
+
+def parse_config_file(raw: dict[str, Any], path: Path) -> Config:
+    """The same for a config as it is stored, which may send transformers on to another file."""
+    if raw.get("configuration_files"):
+        raise Flux2TEError(
+            f"{path}: configuration_files is not implemented. Save the config that is meant as "
+            "config.json, without that key"
+        )
+    return parse_config(raw, str(path))
 
 
 def _positive(raw: dict[str, Any], key: str, default: Any = None, whole: bool = True) -> Any:
@@ -102,6 +113,8 @@ def _refuse_unimplemented(raw: dict[str, Any]) -> None:
             f"hidden_act {raw['hidden_act']!r} is not implemented; "
             f"the names read are {', '.join(ACTIVATION_NAMES)}"
         )
+    if raw.get("per_layer_config"):
+        raise ValueError("layers that differ are not implemented (per_layer_config is set)")
     if raw.get("is_causal") is False:
         raise ValueError("bidirectional attention is not implemented (is_causal is false)")
 

@@ -10,9 +10,16 @@ from flux2_te.errors import Flux2TEError, warn
 
 
 def infer_config(
-    origin: str, names: Collection[str], prefix: str, length: Callable[[str], int]
+    origin: str,
+    names: Collection[str],
+    prefix: str,
+    length: Callable[[str], int],
+    is_usual: bool = False,
 ) -> Config:
-    """Builds a config. `length` gives a tensor's first side, by its name without the prefix."""
+    """Builds a config. `length` gives a tensor's first side, by its name without the prefix.
+
+    `is_usual` says that the model is known to have its family's rope theta and eps.
+    """
     layer = re.compile(re.escape(prefix) + r"layers\.(\d{1,6})\.")
     depth = 1 + max((int(m[1]) for m in map(layer.match, names) if m), default=0)
     qwen = f"{prefix}layers.0.self_attn.q_norm.weight" in names
@@ -34,17 +41,19 @@ def infer_config(
         "sliding_window": None,
         "attention_bias": f"{prefix}layers.0.self_attn.o_proj.bias" in names,
     }
-    unknown = None
+    unknown, widths = None, (raw["hidden_size"], raw["intermediate_size"])
     if not head or q % head or k % head:
         unknown = f"its heads are not {head} wide"
-    elif not qwen and (raw["hidden_size"], raw["intermediate_size"]) == (5120, 14336):
+    elif not qwen and widths == (5120, 14336):
         unknown = "it is Mistral NeMo, not Mistral Small"
+    elif not qwen and not is_usual and widths != (family.hidden, family.mlp_width):
+        unknown = "it is neither Qwen3 nor Mistral Small, so its shapes do not tell its rope theta"
     if unknown:
         is_gguf = origin.lower().endswith(".gguf")
         advice = "" if is_gguf else " Put the model's config.json beside it"
         raise Flux2TEError(f"{origin}: {unknown}.{advice}")
     config = parse_config(raw, origin)
-    if config.trunk is None:
+    if config.trunk is None and not is_usual:
         warn(
             f"{origin} has no config and the shape of no FLUX.2 encoder; taking it for "
             f"{config.family}, with rope theta {config.theta:g} and eps {config.eps:g}"

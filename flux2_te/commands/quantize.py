@@ -8,7 +8,7 @@ from flux2_te.config.options import Options, user_path
 from flux2_te.errors import Flux2TEError, log, naming_read_errors, printable, size_text, warn
 from flux2_te.jobs.progress import progress
 from flux2_te.outputs.atomic import naming_errors, open_output
-from flux2_te.quantize.contents import check_settings, other_tensors, tekken_of
+from flux2_te.quantize.contents import check_settings, other_tensors, provenance_of, tekken_of
 from flux2_te.spec import open_checkpoint
 
 
@@ -31,7 +31,7 @@ def quantize(
         config = checkpoint.config
         check_settings(config, checkpoint.name)
         tensors, others = checkpoint.tensors(config.depth), other_tensors(checkpoint)
-        tekken = tekken_of(checkpoint)
+        tekken, metadata = tekken_of(checkpoint), provenance_of(checkpoint).metadata()
     sources = {file for stored in (*tensors.values(), *others.values()) for file in stored.files()}
     if path.exists() and any(map(path.samefile, sources)):
         raise Flux2TEError(f"{path} holds the weights that are being read. Choose another name")
@@ -39,7 +39,7 @@ def quantize(
         warn(checkpoint.notice)
     from flux2_te.quantize.writing import Int8File
 
-    contents = Int8File(checkpoint, tensors, others, tekken)
+    contents = Int8File(checkpoint, tensors, others, tekken, metadata)
     with open_output(path) as pending, naming_errors(path):
         if (free := shutil.disk_usage(path.parent).free) < contents.size:
             raise Flux2TEError(

@@ -97,10 +97,6 @@ class Cache:
                 if name := wanted.get(folder / note.name):
                     ours[name] = note._replace(name=name)
 
-    def holds_any(self, settings: dict[str, Any]) -> bool:
-        keys = file_names(settings, (prompt.text for prompt in self.prompts.values()), "")
-        return not {note.key for note in self.journal.ours.values()}.isdisjoint(keys)
-
     def is_this_models(self, name: str) -> bool:
         return self._tool.is_for(self.root / name, self._model)
 

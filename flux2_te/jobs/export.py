@@ -51,8 +51,8 @@ def _model_in_tool(spec: Spec, export: Export) -> InTool:
     return tool.models[published or export.arch or DEFAULT_MODEL]
 
 
-def _with_tools_dev(spec: Spec, tool: Tool, caches: list[Cache], digests: dict[str, str]) -> Spec:
-    """Gives dev the tool's system message, unless a flag or the existing cache says otherwise."""
+def _with_tools_dev(spec: Spec, tool: Tool) -> Spec:
+    """Gives dev the tool's system message, unless a flag says otherwise."""
     if spec.recipe.family != "mistral":
         return spec
     if tool.dev_weights and tool.dev_weights.partition("/")[2] not in spec.checkpoint.name:
@@ -62,12 +62,6 @@ def _with_tools_dev(spec: Spec, tool: Tool, caches: list[Cache], digests: dict[s
         )
     theirs = padded_on(spec.recipe.pad_side, RECIPES[tool.dev_recipe])
     if spec.options.recipe or spec.recipe.name == theirs.name:
-        return spec
-    if any(cache.holds_any(settings_of(spec, digests)) for cache in caches):
-        warn(
-            f"this cache keeps diffusers' system message, which is not quite {tool.name}'s; "
-            f"--recipe {tool.dev_recipe} encodes it again with that one"
-        )
         return spec
     if spec.service:
         raise Flux2TEError(f"{tool.name} needs a service with --recipe {tool.dev_recipe}")
@@ -138,7 +132,7 @@ def encode_export(job: Job, export: Export) -> None:
             for root, prompts in export.caches.items()
         ]
         digests = {k: v for cache in caches for k, v in cache.journal.weights.items()}
-        spec = _with_tools_dev(spec, tool, caches, digests)
+        spec = _with_tools_dev(spec, tool)
         settings, findings = settings_of(spec, digests), Findings()
         for cache in caches:
             cache.journal.weights = digests

@@ -1,15 +1,21 @@
 """What goes into a model's INT8 file beside its trunk, and which models such a file can hold."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from flux2_te.checkpoint.base import Checkpoint
+from flux2_te.checkpoint.config_json import text_section
+from flux2_te.checkpoint.obeyed import MODEL_KEYS, TOKENIZER_KEYS
+from flux2_te.checkpoint.provenance import Provenance
 from flux2_te.checkpoint.tensors import FLOATS, FileTensor, Stored
-from flux2_te.config.recipes import DEV
+from flux2_te.config.recipes import DEV, KLEIN, RECIPES
 from flux2_te.config.shapes import TRUNKS, Config
 from flux2_te.errors import Flux2TEError
-from flux2_te.tokenizer.files import to_tekken
+from flux2_te.tokenizer.files import is_tekken, to_tekken
 
 _TOLD_BY_SHAPES = {"qwen3": "klein-4b", "qwen3_vl": "qwen3-vl-4b", "mistral": "dev"}
+_CONFIG_KEYS = (*MODEL_KEYS, "tie_word_embeddings", "max_position_embeddings")
 
 
 def check_settings(config: Config, name: str) -> None:
@@ -29,6 +35,7 @@ def check_settings(config: Config, name: str) -> None:
 
 def other_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
     """Returns the output head and Qwen's vision tower, which ComfyUI uses, by its names."""
+    checkpoint.head()  # which refuses one that an adapter changes
     found: dict[str, Stored] = {}
     for name, stored in checkpoint.others(_is_kept).items():
         if isinstance(stored, FileTensor) and stored.dtype not in FLOATS:
@@ -50,5 +57,33 @@ def _is_kept(name: str) -> bool:
 
 
 def tekken_of(checkpoint: Checkpoint) -> bytes:
-    """Returns Mistral's tokenizer, which ComfyUI reads from the file. Qwen's is not stored."""
+    """Returns Mistral's tokenizer as ComfyUI reads it from the file. It has its own for Qwen."""
     return b"" if checkpoint.config.qk_norm else to_tekken(checkpoint.tokenizer(DEV)[0])
+
+
+def _only(keys: Iterable[str], settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns those settings alone, since others may hold the paths of the user's machine."""
+    return {key: settings[key] for key in keys if key in settings}
+
+
+def provenance_of(checkpoint: Checkpoint) -> Provenance:
+    """Collects all that decides an embedding from the files around the weights."""
+    clue, index = checkpoint.clue(), checkpoint.pipeline_settings()
+    taps_keys = (recipe.taps_key for recipe in RECIPES.values())
+    config = checkpoint.settings("config.json")
+    kept = Provenance(
+        image_model=clue.name if clue else None,
+        pipeline=None if index is None else _only(taps_keys, index),
+        config=_only(_CONFIG_KEYS, text_section(config) | config),
+    )
+    is_qwen = checkpoint.config.qk_norm
+    found = checkpoint.own_tokenizer(KLEIN) if is_qwen else checkpoint.tokenizer(DEV)
+    if found is None:
+        return kept
+    definition, origin = found
+    settings = checkpoint.tokenizer_settings(origin, unusual=is_qwen)
+    return replace(
+        kept,
+        tokenizer=definition.decode() if is_qwen or not is_tekken(origin) else None,
+        tokenizer_settings=_only(TOKENIZER_KEYS, settings),
+    )

@@ -9,14 +9,12 @@ import torch
 from torch import Tensor
 
 from flux2_te.checkpoint.base import Checkpoint
-from flux2_te.checkpoint.containers.safetensors_file import IMAGE_MODEL
 from flux2_te.checkpoint.tensor_names import EMBEDDING, layer_of
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.config.shapes import rotation_group
 from flux2_te.errors import Flux2TEError
 from flux2_te.model.int8 import quantize_rows
 from flux2_te.runtime.weights.balancing import Balanced, Factors, balances
-from flux2_te.version import VERSION
 
 # In the file's order: wide types first and odd sizes last, so that every tensor is aligned.
 _NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int8: "I8", torch.uint8: "U8"}
@@ -56,6 +54,7 @@ class Int8File:
         tensors: Mapping[str, Stored],
         others: Mapping[str, Stored],
         tekken: bytes,
+        metadata: Mapping[str, str],
     ) -> None:
         self._checkpoint, self._tensors, self._tekken = checkpoint, tensors, tekken
         outside = {f"model.{name}": t for name, t in tensors.items() if layer_of(name) is None}
@@ -72,12 +71,9 @@ class Int8File:
         if tekken:
             entries["tekken_model"] = torch.uint8, (len(tekken),)
         self._entries = entries
-        self._header, self._starts, self.size = self._lay_out()
+        self._header, self._starts, self.size = self._lay_out(metadata)
 
-    def _lay_out(self) -> tuple[bytes, dict[str, int], int]:
-        metadata = {"producer": f"flux2-te {VERSION}"}
-        if clue := self._checkpoint.clue():
-            metadata[IMAGE_MODEL] = clue.name
+    def _lay_out(self, metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int], int]:
         header: dict[str, object] = {"__metadata__": metadata}
         starts, end = {}, 0
         in_order = sorted(self._entries.items(), key=lambda item: list(_NAMES).index(item[1][0]))

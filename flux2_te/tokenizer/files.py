@@ -35,6 +35,11 @@ def read_tokenizer(path: Path) -> tuple[bytes, str]:
     return from_tekken(data, str(found)) if found.name.startswith("tekken") else data, str(found)
 
 
+def is_tekken(origin: str) -> bool:
+    """Whether a Mistral's tokenizer of that name was built here, with tekken's split pattern."""
+    return origin.startswith("inside ") or Path(origin).name.startswith("tekken")
+
+
 def _from_merges(folder: Path) -> bytes:
     """Builds Qwen's tokenizer.json from vocab.json, merges.txt and tokenizer_config.json."""
     try:

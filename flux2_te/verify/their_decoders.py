@@ -122,9 +122,10 @@ def safetensors_reader(paths: list[Path], stack: ExitStack) -> Read:
         return len(get(next(sources, "layers.0.input_layernorm.weight")))
 
     def marker_of(layer: str) -> dict[str, Any]:
-        marker = get(f"{layer}.comfy_quant")
-        marker = markers.get(layer) if marker is None else json.loads(marker.numpy().tobytes())
-        return marker if isinstance(marker, dict) else {}
+        tensor = get(f"{layer}.comfy_quant")
+        beside = None if tensor is None else json.loads(tensor.numpy().tobytes())
+        both = [marker for marker in (markers.get(layer), beside) if isinstance(marker, dict)]
+        return {key: value for marker in both for key, value in marker.items()}
 
     def read(name: str) -> Tensor:
         layer = name.removesuffix(".weight")

@@ -171,13 +171,14 @@ def test_damaged_files(refused, tmp_path):
     )
 
 
-def test_a_cow_file_has_safetensors_names_rows_in_order_and_tekken_inside(tmp_path):
+def test_a_cow_file_has_safetensors_names_rows_in_order_and_tekken_inside(tmp_path, monkeypatch):
     from transformers.integrations.mistral import MistralConverter
 
     (tmp_path / "t.json").write_bytes(tekken := mistral.small_tekken())
     MistralConverter(str(tmp_path / "t.json")).converted().save(str(tmp_path / "theirs.json"))
     sizes = SIZES | {"head_dim": 128, "vocab_size": 1500, "hidden_size": 64}
     model = ref.random_model(dtype=torch.float32, **mistral.SETTINGS | sizes)
+    mistral.make_known(monkeypatch, model)
     path = write_cow(tmp_path / "cow.gguf", model, tekken)
     out = Encoder.load(path, layers=(1, 2), precision="fp32").encode(mistral.PROMPTS)
     truth = mistral.diffusers_embeds(model, tmp_path / "theirs.json", taps=(1, 2))

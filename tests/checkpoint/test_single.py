@@ -173,7 +173,7 @@ def test_qwens_block_fp8(tmp_path):
     assert_equals_diffusers(tmp_path, decoded, tmp_path)
 
 
-def test_a_pruned_mistral_file_with_its_tokenizer_inside(tmp_path):
+def test_a_pruned_mistral_file_with_its_tokenizer_inside(tmp_path, monkeypatch):
     from transformers.integrations.mistral import MistralConverter
 
     (tmp_path / "tekken.json").write_bytes(tekken := mistral.small_tekken())
@@ -188,6 +188,7 @@ def test_a_pruned_mistral_file_with_its_tokenizer_inside(tmp_path):
         dtype=torch.float32, **mistral.SETTINGS | sizes, initializer_range=0.05
     )
     tensors, _ = comfy_tensors(model, ["float8_e4m3fn", None], "tensor")
+    mistral.make_known(monkeypatch, model)
     gone = ("model.layers.30.", "model.layers.31.", "model.norm")
     tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(gone)}
     save_file(tensors | {"tekken_model": as_tensor(tekken)}, tmp_path / "mistral.safetensors")
@@ -287,3 +288,30 @@ def test_an_all_in_one_checkpoint(model, tmp_path, marking):
 def test_another_kind_of_model_is_named(refused, tmp_path, name, kind):
     save_file({each: torch.ones(1) for each in name.split()}, path := tmp_path / "m.safetensors")
     assert f"is {kind}, not a text encoder" in refused("encode", "a", "--model", path)
+
+
+@pytest.mark.parametrize("rotated_in", ["header", "tensor"])
+def test_a_layer_that_is_marked_twice_keeps_all_of_both_marks(model, tmp_path, rotated_in):
+    tensors, header = comfy_tensors(model, ["int8 convrot"], "header")
+    whole = json.loads(header["_quantization_metadata"])["layers"]
+    short = dict.fromkeys(whole, INT8)
+    in_header, in_tensors = (whole, short) if rotated_in == "header" else (short, whole)
+    tensors |= {f"{layer}.comfy_quant": as_tensor(mark) for layer, mark in in_tensors.items()}
+    header = {"_quantization_metadata": json.dumps({"layers": in_header})}
+    save_file(tensors, tmp_path / "m.safetensors", header)
+    assert_equals_diffusers(tmp_path / "m.safetensors", model, tmp_path)
+
+
+def test_marks_that_contradict_each_other_are_refused(refused, model, tmp_path):
+    tensors, header = comfy_tensors(model, ["int8 convrot"], "header")
+    tensors[f"{UP}.comfy_quant"] = as_tensor(INT8 | {"convrot": False})
+    save_file(tensors, path := tmp_path / "m.safetensors", header)
+    error = refused("encode", "a", "--model", path, "--layers", 2)
+    assert "convrot True in the header and False in a tensor" in error
+
+
+def test_a_file_with_no_qk_norms_and_no_known_shape_needs_its_config(refused, tmp_path):
+    source = ref.save_random_model(tmp_path / "llama", family="llama", head_dim=128)
+    (source / "config.json").unlink()
+    error = refused("encode", "a", "--model", source / "model.safetensors", "--recipe", "klein")
+    assert "do not tell its rope theta. Put the model's config.json beside it" in error

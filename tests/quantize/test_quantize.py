@@ -63,7 +63,7 @@ def test_a_balanced_model_has_the_same_hidden_states(tmp_path, seed):
 def test_on_trained_weights_the_error_is_under_half_of_fp8s(smollm2, tmp_path):
     checkpoint, model = open_checkpoint(str(smollm2)), ref.load_model(smollm2)
     with (tmp_path / "q.safetensors").open("wb") as file:
-        Int8File(checkpoint, checkpoint.tensors(30), {}, b"").write(file, lambda: None)
+        Int8File(checkpoint, checkpoint.tensors(30), {}, b"", {}).write(file, lambda: None)
     texts = ["<|im_start|>user\n<|im_end|>\n", "Two red foxes", "雪の森の狐, лиса", "\n7 kites"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2, padding_side="right")
     given = tokenizer(texts, padding=True, return_tensors="pt")

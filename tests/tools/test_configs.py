@@ -343,7 +343,7 @@ def test_flags_that_agree_are_taken_and_an_unused_cache_is_warned_of(cli):
     assert result.code == 0 and "until cache_text_embeddings is true" in result.err
 
 
-def test_dev_gets_simpletuners_template_unless_the_cache_has_diffusers(cli, tmp_path):
+def test_dev_gets_simpletuners_template_whatever_the_cache_has(cli, tmp_path):
     from diffusers import Flux2Pipeline
     from diffusers.pipelines.flux2.system_messages import SYSTEM_MESSAGE
 
@@ -363,5 +363,6 @@ def test_dev_gets_simpletuners_template_unless_the_cache_has_diffusers(cli, tmp_
     torch.testing.assert_close(ours, truth, rtol=1e-4, atol=1e-4)
     assert "0 written" in cli(*job, "-o", "new/").err
     cli(*job, "-o", "old/", "--recipe", "dev")
-    error = cli(*job, "-o", "old/").err
-    assert "0 written" in error and "--recipe dev-simpletuner" in error
+    assert not torch.equal(torch.load(Path("old", pickle_name("a")))["prompt_embeds"], ours)
+    assert cli(*job, "-o", "old/").code == 0
+    assert torch.equal(torch.load(Path("old", pickle_name("a")))["prompt_embeds"], ours)

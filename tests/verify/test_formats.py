@@ -119,6 +119,8 @@ FAULTS = {
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_each_fault_is_caught(cli, tmp_path, monkeypatch, format):
+    if format in ("tekken single", "tekken cow"):
+        mistral.make_known(monkeypatch, dev_model())
     command = ("verify", "--model", FORMATS[format](tmp_path), *FLAGS)
     result = cli(*command)
     assert result.code == 0 and "reference: transformers" in result.out, result

@@ -7,7 +7,7 @@ from typing import Any
 from flux2_te.checkpoint.adapter import ADAPTER_WEIGHTS, with_adapter
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.clues import clue_around, clue_in_pipeline, pipeline_index, pipeline_root
-from flux2_te.checkpoint.config_json import describes_trunk, parse_config, text_section
+from flux2_te.checkpoint.config_json import describes_trunk, parse_config_file, text_section
 from flux2_te.checkpoint.containers.safetensors_header import read_shard, read_shard_and_metadata
 from flux2_te.checkpoint.hub import ADAPTER_CONFIG
 from flux2_te.checkpoint.sources import WEIGHT_LISTS, Folder, Source, read_json_object
@@ -20,6 +20,7 @@ from flux2_te.errors import Flux2TEError
 from flux2_te.tokenizer.files import TOKENIZER_FILES, read_tokenizer
 
 _NESTED_CONFIG = "text_encoder/config.json"
+_LISTING_ENDINGS = (".safetensors", ".safetensors.index.json")
 
 
 class NoConfig(Flux2TEError):
@@ -53,13 +54,17 @@ def quantization_beside(path: Path, config: dict[str, Any]) -> dict[str, Any]:
 
 
 class FolderCheckpoint(Checkpoint):
+    _weights_name: object = None  # the file that the config names, in place of the usual ones
+
     def __init__(self, source: Source) -> None:
         self.name, self.source = source.name, source
         path = _find_config(source)
         nested = path.parent.name == "text_encoder" and str(path.parent) != source.name
         self._folder = "text_encoder/" if nested else ""
         self.folder = path.parent
-        self.config = parse_config(raw := read_json_object(path), str(path))
+        raw = read_json_object(path)
+        self.config = parse_config_file(raw, path)
+        self._weights_name = raw.get("transformers_weights")
         self._quantization = quantization_beside(path, raw)
 
     def clue(self) -> Clue | None:
@@ -69,12 +74,12 @@ class FolderCheckpoint(Checkpoint):
             return Clue(self.name, f"the model is {self.name}")
         return clue_in_pipeline(self.source) if self._folder else None
 
-    def pipeline_index(self) -> Path | None:
+    def pipeline_settings(self) -> dict[str, Any] | None:
         if isinstance(self.source, Folder):
             return pipeline_index(Folder(pipeline_root(self.source.given / self._folder)))
         return pipeline_index(self.source) if self._folder else None
 
-    def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
+    def own_tokenizer(self, recipe: Recipe) -> tuple[bytes, str] | None:
         if self._folder:
             path = self.source.find(*TOKENIZER_FILES, "text_encoder/tokenizer.json")
             path = path or self.source.find("processor/tokenizer.json")
@@ -86,9 +91,7 @@ class FolderCheckpoint(Checkpoint):
         path = path or self.source.find("tekken.json", "tokenizer/tekken.json")
         if path is None and isinstance(self.source, Folder):
             path = self.source.find("vocab.json", "tokenizer/vocab.json")
-        if path is None:
-            raise Flux2TEError(f"{self.name} has no tokenizer.json; pass one with --tokenizer")
-        return read_tokenizer(path)
+        return read_tokenizer(path) if path else None
 
     def beside_tokenizer(self, origin: str, name: str, unusual: bool = False) -> Path | None:
         root, path = self.folder.parent if self._folder else self.folder, Path(origin).parent / name
@@ -98,7 +101,7 @@ class FolderCheckpoint(Checkpoint):
         return self.source.find_unusual(inside) if unusual else self.source.find(inside)
 
     def tensor_set(self) -> TensorSet:
-        listing, files, open_tensor = list_tensors(self.source, self._folder)
+        listing, files, open_tensor = list_tensors(self.source, self._folder, self._weights_name)
         single = listing.suffix == ".safetensors"
         metadata = read_shard_and_metadata(listing)[1] if single else {}
         return TensorSet(str(listing), files, open_tensor, metadata, self._quantization)
@@ -120,7 +123,7 @@ class FolderCheckpoint(Checkpoint):
         return adapted(weights, self.source, self._folder)
 
     def others(self, is_wanted: Callable[[str], bool]) -> dict[str, Stored]:
-        _, names, open_tensor = list_tensors(self.source, self._folder)
+        _, names, open_tensor = list_tensors(self.source, self._folder, self._weights_name)
         return {name: open_tensor(name) for name in names if is_wanted(name)}
 
 
@@ -141,19 +144,33 @@ def refuse_adapted_head(source: Source, folder: str = "") -> None:
         )
 
 
+def _is_plain_name(name: object) -> bool:
+    return isinstance(name, str) and PurePosixPath(name).name == name and "\\" not in name
+
+
+def _find_listing(source: Source, folder: str, named: object) -> Path:
+    if named is None:
+        listing = source.find(*(folder + name for name in WEIGHT_LISTS))
+        fault = f"has neither {folder}{WEIGHT_LISTS[0]} nor {folder}{WEIGHT_LISTS[1]}"
+    else:
+        is_readable = _is_plain_name(named) and str(named).endswith(_LISTING_ENDINGS)
+        listing = source.find(f"{folder}{named}") if is_readable else None
+        fault = (
+            f"has transformers_weights set to {named!r}, which is no .safetensors file or index "
+            "beside its config.json"
+        )
+    if listing is None:
+        raise Flux2TEError(f"{source.name} {fault}. Pickled weights (.bin, .pt) are never loaded")
+    return listing
+
+
 def list_tensors(
-    source: Source, folder: str = ""
+    source: Source, folder: str = "", named: object = None
 ) -> tuple[Path, Collection[str], Callable[[str], FileTensor]]:
     """The file that lists a model's tensors, their names, and a function that opens one."""
-    names = WEIGHT_LISTS
-    listing = source.find(*(folder + name for name in names))
-    if listing is None:
-        raise Flux2TEError(
-            f"{source.name} has neither {folder}{names[0]} nor {folder}{names[1]}. "
-            "Pickled weights (.bin, .pt) are never loaded"
-        )
-    single = listing.name == names[0]
-    files = dict.fromkeys(read_shard(listing), names[0]) if single else _read_index(listing)
+    listing = _find_listing(source, folder, named)
+    single = listing.suffix == ".safetensors"
+    files = dict.fromkeys(read_shard(listing), listing.name) if single else _read_index(listing)
     shards: dict[str, tuple[Path, dict[str, FileTensor]]] = {}
 
     def open_tensor(name: str) -> FileTensor:
@@ -175,6 +192,6 @@ def _read_index(path: Path) -> dict[str, str]:
     if not isinstance(files, dict):
         raise Flux2TEError(f"{path} has no weight_map")
     for name, file in files.items():
-        if not isinstance(file, str) or PurePosixPath(file).name != file or "\\" in file:
+        if not _is_plain_name(file):
             raise Flux2TEError(f"{path}: {name} is in {file!r}, which is not a plain file name")
     return files

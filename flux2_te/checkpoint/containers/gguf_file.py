@@ -23,7 +23,6 @@ from flux2_te.checkpoint.tensor_names import (
     needed_shapes,
 )
 from flux2_te.checkpoint.tensors import Stored
-from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import QWENS, Config
 from flux2_te.errors import Flux2TEError, need_extra
 from flux2_te.tokenizer.definition import QWEN_SPLIT, byte_level_bpe
@@ -164,11 +163,11 @@ class GgufFile(LoneFile):
                 f"{self.name}: its tokenizer cannot be read ({error}); pass one with --tokenizer"
             ) from None
 
-    def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
+    def _tokenizer_inside(self) -> tuple[bytes, str] | None:
         if "tekken_model" in self._all:
-            return self._tokenizer(recipe, self._tekken)
+            return self._tekken(), f"inside {self._path}"
         usable = self._value("tokenizer.ggml.model") == "gpt2" and self.config.family != "llama"
-        return self._tokenizer(recipe, self._built_tokenizer if usable else None)
+        return (self._built_tokenizer(), f"inside {self._path}") if usable else None
 
     def tensors(self, last_tap: int) -> dict[str, Stored]:
         shapes = needed_shapes(self.config, last_tap, self._stored_name(FINAL_NORM) in self._all)

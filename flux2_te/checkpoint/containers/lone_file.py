@@ -1,8 +1,10 @@
 """What a .safetensors and a .gguf file share, when one is given by its path."""
 
 import re
-from collections.abc import Callable, Collection
+from abc import abstractmethod
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.clues import clue_around, clue_inside, pipeline_index, pipeline_root
@@ -38,18 +40,25 @@ class LoneFile(Checkpoint):
         inside, target = clue_inside(self._tensor_names, self._path), self._path.resolve()
         return inside or clue_around(self._path.parent) or clue_around(target.parent)
 
-    def pipeline_index(self) -> Path | None:
+    def pipeline_settings(self) -> dict[str, Any] | None:
         return pipeline_index(Folder(pipeline_root(self._path.parent)))
 
-    def _tokenizer(self, recipe: Recipe, inside: Callable[[], bytes] | None) -> tuple[bytes, str]:
-        """Returns the tokenizer beside the file if it fits, else the one inside, else the hub's."""
+    @abstractmethod
+    def _tokenizer_inside(self) -> tuple[bytes, str] | None: ...
+
+    def own_tokenizer(self, recipe: Recipe) -> tuple[bytes, str] | None:
+        """Returns the tokenizer beside the file if it fits, and otherwise the one inside."""
         folder = Folder(self._path.parent)
         if beside := folder.find(*TOKENIZER_FILES, "../tokenizer/tokenizer.json"):
             data, origin = read_tokenizer(beside)
             if all(marker.encode() in data for marker in recipe.markers):
                 return data, origin
-        if inside:
-            return inside(), f"inside {self._path}"
+        return self._tokenizer_inside()
+
+    def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
+        return self.own_tokenizer(recipe) or self._tokenizer_from_hub(recipe)
+
+    def _tokenizer_from_hub(self, recipe: Recipe) -> tuple[bytes, str]:
         repository, name = PRESETS[recipe.tokenizer_from], TOKENIZER_FILES[0]
         hub = Hub(repository, f"get {name} of {repository}, and pass it with --tokenizer")
         try:

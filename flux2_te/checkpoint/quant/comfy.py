@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flux2_te.checkpoint.quant.base import Tensors
 from flux2_te.checkpoint.tensor_names import Shape
 from flux2_te.checkpoint.tensors import FileTensor
+from flux2_te.errors import Flux2TEError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
 GROUPED = {"asym_w4a8_int8": 4, "w6a8_int8": 6}  # and their bits
+_DECIDES_VALUES = re.compile("format|convrot|group|block")  # among a marker's keys
 
 
 def is_rotation(group: object, width: int) -> bool:
@@ -26,19 +29,33 @@ class Marker(NamedTuple):
     settings: dict[str, Any]
 
 
+def _settings_of(marker: object) -> dict[str, Any]:
+    if not isinstance(marker, dict):
+        return {} if marker is None else {"format": marker}
+    return (marker["params"] if isinstance(marker.get("params"), dict) else {}) | marker
+
+
+def _in_tensor(tensors: Tensors, layer: str) -> object:
+    if not tensors.has(f"{layer}.comfy_quant"):
+        return None
+    try:
+        return json.loads(tensors.get(f"{layer}.comfy_quant").raw())
+    except ValueError:
+        return {"format": "of an unreadable comfy_quant"}
+
+
 def marker_of(tensors: Tensors, name: str) -> Marker:
-    """A weight's marker, from a tensor beside it, from the header, or from an older file's flag."""
+    """A weight's marker: all that the header and a tensor beside it say, or an older file's."""
     layer = name.removesuffix(".weight")
     keys = (tensors.prefix + layer, f"model.{layer}", layer)
-    marker = next(filter(None, map(tensors.marked_in_header.get, keys)), None)
-    if tensors.has(f"{layer}.comfy_quant"):
-        try:
-            marker = json.loads(tensors.get(f"{layer}.comfy_quant").raw())
-        except ValueError:
-            marker = {"format": "of an unreadable comfy_quant"}
-    if isinstance(marker, dict):
-        settings = (marker["params"] if isinstance(marker.get("params"), dict) else {}) | marker
-        kind = str(marker.get("format"))
+    in_header = _settings_of(next(filter(None, map(tensors.marked_in_header.get, keys)), None))
+    in_tensor = _settings_of(_in_tensor(tensors, layer))
+    for key in filter(_DECIDES_VALUES.search, sorted(in_header.keys() & in_tensor.keys())):
+        if in_header[key] != in_tensor[key]:
+            marks = f"{key} {in_header[key]!r} in the header and {in_tensor[key]!r} in a tensor"
+            raise Flux2TEError(f"{tensors.get(name).path}: {layer} is marked with {marks}")
+    if settings := in_header | in_tensor:
+        kind = str(settings.get("format"))
         rotated = any("convrot" in key and value for key, value in settings.items())
         is_other = rotated and kind not in ("int8_tensorwise", *GROUPED)
         return Marker(f"{kind} with convrot" if is_other else kind, settings)
@@ -47,7 +64,7 @@ def marker_of(tensors: Tensors, name: str) -> Marker:
     ):
         is_e5m2 = tensors.get(name).dtype == "F8_E5M2"
         return Marker("float8_e5m2" if is_e5m2 else "float8_e4m3fn", {})
-    return Marker("" if marker is None else str(marker), {})
+    return Marker("", {})
 
 
 def blocks_and_scales(
