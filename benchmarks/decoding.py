@@ -17,6 +17,7 @@ from flux2_te.bench import peers
 from flux2_te.bench.prompts import unseen
 from flux2_te.bench.timing import graphed, time_each_call
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
+from flux2_te.config.chats import Instruction
 from flux2_te.config.options import Options
 from flux2_te.config.sampling import Sampling
 from flux2_te.kernels.card import Card, card_of
@@ -43,7 +44,7 @@ def prompt() -> list[int]:
 
 def ours(precision: str):
     sampling = Sampling(WRITTEN, **HOW)
-    whole = Upsampling(spec.using(precision=precision), [""], "", sampling).spec
+    whole = Upsampling(spec.using(precision=precision), [""], Instruction(""), sampling).spec
     decoder = Decoder(start(whole, 1))
     assert decoder.engine.plan.graphs, decoder.engine.plan.slow_tokens
     return lambda: decoder.write([prompt()], sampling)
@@ -73,7 +74,7 @@ enter("flux2-te bf16", partial(ours, "bf16"))
 other = Card(89, 99 * 1024, card_of(card).multiprocessors)
 with patch("flux2_te.kernels.warmup.card_of", lambda _: other):
     enter("flux2-te bf16, as on other cards", partial(ours, "bf16"))
-whole_spec = Upsampling(spec, [""], "", Sampling(1)).spec
+whole_spec = Upsampling(spec, [""], Instruction(""), Sampling(1)).spec
 enter("transformers, compiled with a static cache", theirs)
 count = config.depth * config.layer_parameters + config.vocabulary * config.hidden
 parts = torch.randn(count, dtype=torch.bfloat16, device=card).split(2**29)

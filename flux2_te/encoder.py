@@ -8,13 +8,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from flux2_te.config.chats import INSTRUCTION, MAX_NEW_TOKENS, TOP_K, TOP_P, chat_for
+from flux2_te.config.chats import INSTRUCTION, TOP_K, TOP_P, chat_for, instruction_for
 from flux2_te.config.options import Options
 from flux2_te.config.sampling import Sampling
 from flux2_te.errors import Flux2TEError
 from flux2_te.runtime.holder import EngineHolder
-from flux2_te.runtime.upsampling import one_line
 from flux2_te.spec import resolve
+from flux2_te.tokenizer.rewrites import one_line
 from flux2_te.tokenizer.tokens import check_prompt
 
 if TYPE_CHECKING:
@@ -112,15 +112,19 @@ class Encoder:
         repetition_penalty: float = 1.0,
         presence_penalty: float = 0.0,
         seed: int | None = None,
-        max_new_tokens: int = MAX_NEW_TOKENS,
+        max_new_tokens: int | None = None,
+        think: bool | None = None,
+        keep: str | Iterable[str] = (),
     ) -> str | list[str]:
         """Rewrite one prompt or several as longer ones, as `flux2-te upsample` does.
 
         `system` is the instruction's text. The whole model stays loaded until the next `encode`.
         """
         spec = self._holder.spec
+        words = [keep] if isinstance(keep, str) else keep
+        instruction = instruction_for(spec.recipe, system, think, words)
         sampling = Sampling(
-            max_new_tokens,
+            instruction.usual_tokens if max_new_tokens is None else max_new_tokens,
             chat_for(spec.recipe, spec.config).temperature if temperature is None else temperature,
             top_k,
             top_p,
@@ -129,7 +133,7 @@ class Encoder:
             presence_penalty,
             secrets.randbits(62) if seed is None else seed,
         )
-        texts = list(map(one_line, self._holder.upsample(_listed(prompts), system, sampling)))
+        texts = list(map(one_line, self._holder.upsample(_listed(prompts), instruction, sampling)))
         return texts[0] if isinstance(prompts, str) else texts
 
     def attach(self, pipe: Pipe) -> Pipe:

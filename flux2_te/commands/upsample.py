@@ -1,40 +1,44 @@
 """`flux2-te upsample`."""
 
-import json
-import secrets
+import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import typer
 
 from flux2_te.commands.flags import flag, switch, with_model_flags
 from flux2_te.commands.inputs import Inputs
-from flux2_te.config.chats import INSTRUCTION, MAX_NEW_TOKENS, TOP_K, TOP_P, chat_for
+from flux2_te.config.chats import INSTRUCTION, TOP_K, TOP_P, chat_for, instruction_for
 from flux2_te.config.options import Options, user_path
 from flux2_te.config.sampling import Sampling
-from flux2_te.errors import Flux2TEError, log, printable
-from flux2_te.jobs.progress import progress
-from flux2_te.outputs.atomic import naming_errors, open_output, open_unused_name
+from flux2_te.errors import Flux2TEError, printable, warn
+from flux2_te.jobs.rewriting import announce_seed, new_seed, rewrite_all, start_decoder
+from flux2_te.outputs.rewrites import CaptionFiles, Destination, JsonLines, print_for_encode
 from flux2_te.prompts.prompt import Prompt
 from flux2_te.prompts.read import read_prompts
-from flux2_te.prompts.reading import Reading
-from flux2_te.runtime.start import start_job
-from flux2_te.runtime.upsampling import Upsampling, one_line
+from flux2_te.prompts.reading import Reading, caption_ending
+from flux2_te.runtime.upsampling import Upsampling
 from flux2_te.spec import resolve
+from flux2_te.tokenizer.rewrites import Rewrite, one_line, spelling_in
+from flux2_te.tokenizer.tokens import quote
 
 
 @contextmanager
 def _typing() -> Iterator[Callable[[str], None]]:
     """Yields a call that shows what a growing text has gained, and ends the line afterwards."""
-    shown = 0
+    shown = ""
 
     def show(text: str) -> None:
         nonlocal shown
         line = one_line(text)
-        print(printable(line[shown:]), end="", flush=True)
-        shown = len(line)
+        if not line.startswith(shown):  # its start was reasoning, or a word was put before it
+            print()
+            shown = ""
+        print(printable(line.removeprefix(shown)), end="", flush=True)
+        shown = line
 
     try:
         yield show
@@ -42,43 +46,40 @@ def _typing() -> Iterator[Callable[[str], None]]:
         print()
 
 
-def _records(prompts: list[Prompt], texts: list[str]) -> str:
-    pairs = zip(prompts, texts, strict=True)
-    records = ({"id": old.id, "prompt": new, "original": old.text} for old, new in pairs)
-    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+def _print_one(request: Upsampling, prompt: str) -> None:
+    rewrites = [Rewrite(prompt)]
+    decoder = start_decoder(request) if request.wanted else None
+    if decoder and sys.stdout.isatty():
+        with _typing() as show:
+            request.write(decoder, rewrites.__setitem__, so_far=show)
+            show(rewrites[0].text)
+    else:
+        if decoder:
+            request.write(decoder, rewrites.__setitem__)
+        print_for_encode(one_line(rewrites[0].text) + "\n")
+    request.warn_of_faults(rewrites, [quote(prompt)], 1)
 
 
-@contextmanager
-def _keeping_finished(
-    request: Upsampling, prompts: list[Prompt]
-) -> Iterator[Callable[[int, list[int]], None]]:
-    """Yields a call that counts a finished rewrite. If the block stops, those get their own file.
-
-    The real output stays as it was, so that nothing takes a part for the whole.
-    """
-    finished: dict[int, list[int]] = {}
-
-    def note(number: int, ids: list[int]) -> None:
-        finished[number] = ids
-        advance(1)
-
-    try:
-        with progress(len(prompts)) as advance:
-            yield note
-    except BaseException:
-        if numbers := sorted(finished):
-            texts = [one_line(request.rewrite(n, finished[n])) for n in numbers]
-            with open_unused_name("rewrites so far", ".jsonl") as kept, naming_errors(kept.path):
-                kept.file.write(_records([prompts[n] for n in numbers], texts).encode())
-            log.warning("%d of %d rewrites are done, in %s", len(texts), len(prompts), kept.path)
-        raise
+def _destination(
+    inputs: Inputs, prompts: list[Prompt], output: str | None, ending: str | None, overwrite: bool
+) -> Destination:
+    path = user_path(output) if output else None
+    is_folder = bool(path and (path.is_dir() or str(output).endswith(("/", os.sep))))
+    if not (is_folder or ending):
+        return JsonLines(prompts, path, overwrite)
+    if path and not is_folder:
+        raise Flux2TEError(f"with --output-ext, -o must be a folder. End {output} with /")
+    if len(inputs.files) != 1:
+        raise Flux2TEError("to write caption files, give one folder as --file")
+    return CaptionFiles(prompts, Path(inputs.files[0]), inputs.reading, path, ending, overwrite)
 
 
-def _check_output(path: Path, overwrite: bool) -> None:
-    if path.suffix.lower() != ".jsonl":
-        raise Flux2TEError(f"-o {path} must end in .jsonl")
-    if path.is_file() and not overwrite:
-        raise Flux2TEError(f"{path} exists. Choose another name, or pass --overwrite")
+def _read_system(file: str | None, encoding: str | None) -> str:
+    if file is None:
+        return INSTRUCTION
+    if user_path(file).is_dir():
+        raise Flux2TEError(f"--system {file} is a folder. Name the instruction's file")
+    return read_prompts(file, Reading("whole", encoding=encoding))[0].text
 
 
 @with_model_flags("layers", "max_length", "dtype", "pad_side")
@@ -96,9 +97,23 @@ def upsample(
     encoding: str | None = flag("NAME", "Of input files that have no BOM. By default utf-8."),
     caption_ext: str | None = flag("ENDING", "Of caption files in folders. By default txt."),
     output: str | None = flag(
-        "FILE", "A .jsonl file to write, in place of stdout.", "--output", "-o"
+        "PATH",
+        "A .jsonl file, or DIR/ for a folder's captions. By default stdout.",
+        "--output",
+        "-o",
     ),
-    overwrite: bool = switch("--overwrite", "Replace that file if it exists."),
+    output_ext: str | None = flag(
+        "ENDING", "Write a folder's captions with this ending, beside the originals or under -o."
+    ),
+    overwrite: bool = switch("--overwrite", "Replace files that exist."),
+    keep: list[str] | None = flag(
+        "WORD", "A word, such as a trigger, that a rewrite must have if its prompt has it."
+    ),
+    think: bool | None = typer.Option(
+        None,
+        "--think/--no-think",
+        help="Let Qwen reason first. By default it does if the instruction says to think.",
+    ),
     system: str | None = flag("FILE", "The instruction, in place of the built-in one."),
     temperature: float | None = flag(
         "T", "0 always takes the likeliest token. By default 0.7, or 0.15 for dev."
@@ -109,7 +124,9 @@ def upsample(
     repetition_penalty: float = flag("X", "Above 1, avoid any earlier token.", default=1.0),
     presence_penalty: float = flag("X", "Above 0, avoid the tokens written so far.", default=0.0),
     seed: int | None = flag("N", "The same seed gives the same text. By default a new one."),
-    max_new_tokens: int = flag("N", "The most tokens of a rewrite.", default=MAX_NEW_TOKENS),
+    max_new_tokens: int | None = flag(
+        "N", "The most tokens of a rewrite. By default 512, or 2048 with thinking."
+    ),
 ) -> None:
     """Rewrite prompts as longer ones with the encoder's own weights, and print them."""
     reading = Reading(
@@ -117,48 +134,28 @@ def upsample(
     )
     if (prompt is None) != bool(file):
         raise Flux2TEError("give either one PROMPT or --file")
-    if path := output and user_path(output):
-        _check_output(path, overwrite)
-    prompts, instruction = Inputs(prompt, file or [], reading, None).read(None), INSTRUCTION
-    if system is not None:
-        if user_path(system).is_dir():
-            raise Flux2TEError(f"--system {system} is a folder. Name the instruction's file")
-        instruction = read_prompts(system, Reading("whole", encoding=encoding))[0].text
+    inputs = Inputs(prompt, file or [], reading, None)
+    prompts, ending = inputs.read(None), caption_ending(output_ext, "--output-ext")
+    destination = _destination(inputs, prompts, output, ending, overwrite)
+    system_text = _read_system(system, encoding)
     spec = resolve(options, local=True)
+    instruction = instruction_for(spec.recipe, system_text, think, keep or ())
+    for word in instruction.keep:
+        if not any(spelling_in(each.text, word) for each in prompts):
+            warn(f"--keep {quote(word)} changes nothing, since no prompt has that word")
     sampling = Sampling(
-        max_new_tokens,
+        instruction.usual_tokens if max_new_tokens is None else max_new_tokens,
         chat_for(spec.recipe, spec.config).temperature if temperature is None else temperature,
         top_k,
         top_p,
         min_p,
         repetition_penalty,
         presence_penalty,
-        secrets.randbelow(10**6) if seed is None else seed,
     )
-    request = Upsampling(spec, [each.text for each in prompts], instruction, sampling)
-    if seed is None and sampling.temperature:
-        log.info("to write the same again, pass --seed %d", sampling.seed)
-    with ExitStack() as stack:
-        pending = stack.enter_context(open_output(path)) if path else None
-        engine = start_job(request.spec, len(prompts))
-        from flux2_te.runtime.decoder import Decoder
-
-        decoder, is_typed = Decoder(engine), not (file or path) and sys.stdout.isatty()
-        if is_typed:
-            with _typing() as show:
-                written = request.write(decoder, so_far=show)
-                if not request.text_of(written[0]).strip():
-                    show(prompts[0].text)  # which is kept
-        else:
-            with _keeping_finished(request, prompts) as note:
-                written = request.write(decoder, ended=note)
-        texts = list(map(one_line, request.texts(written)))
-        if pending:
-            with naming_errors(pending.path):
-                pending.file.write(_records(prompts, texts).encode())
-    if path:
-        print(printable(str(path)))
-    elif not is_typed:
-        text = _records(prompts, texts) if file else texts[0] + "\n"
-        # A pipe gets UTF-8, which `encode` reads, whatever the system's code page.
-        typer.echo(printable(text) if sys.stdout.isatty() else text.encode(), nl=False)
+    if prompt is None or output:
+        return rewrite_all(spec, prompts, instruction, sampling, seed, destination)
+    sampling = replace(sampling, seed=new_seed() if seed is None else seed)
+    request = Upsampling(spec, [prompt], instruction, sampling)
+    if seed is None:
+        announce_seed(sampling)
+    _print_one(request, prompt)

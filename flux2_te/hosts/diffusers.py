@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from flux2_te.config.chats import Instruction
 from flux2_te.config.options import Options, join_taps
 from flux2_te.config.recipes import KREA_2
 from flux2_te.errors import Flux2TEError, log
@@ -215,7 +216,8 @@ class _Upsample(_Embed):
         holder, texts = self._recent.holder, [prompt] if isinstance(prompt, str) else list(prompt)
         settings = holder.spec.checkpoint.settings("generation_config.json")
         sampling = sampling_from(settings | {"do_sample": True, "temperature": temperature}, 512)
-        return holder.upsample(texts, SYSTEM_MESSAGE_UPSAMPLING_T2I, sampling)
+        instruction = Instruction(SYSTEM_MESSAGE_UPSAMPLING_T2I, fills_empty=True)
+        return holder.upsample(texts, instruction, sampling)
 
 
 _METHODS: list[tuple[str, str, str, type[_Embed]]] = [  # diffusers' module and method; our recipe

@@ -13,11 +13,15 @@ NOT_FINITE = -1  # stands for a token where the logits are NaN or infinite
 
 class Sampler:
     def __init__(
-        self, sampling: Sampling, prompts: Sequence[Sequence[int]], first: int, like: Tensor
+        self,
+        sampling: Sampling,
+        prompts: Sequence[Sequence[int]],
+        numbers: Sequence[int],
+        like: Tensor,
     ) -> None:
-        """`first` numbers the first prompt, whose draws depend on only that and the seed."""
+        """A prompt's draws depend on only the seed and its own one of the `numbers`."""
         self._sampling, self._step = sampling, 0
-        seeds = ([sampling.seed, first + n] for n in range(len(prompts)))
+        seeds = ([sampling.seed, number] for number in numbers)
         draws = [np.random.default_rng(seed).random(sampling.max_new_tokens) for seed in seeds]
         self._exact = torch.float32 if like.is_mps else torch.float64  # of the running sums
         self._draws = torch.from_numpy(np.stack(draws, 1)).to(like.device, self._exact)

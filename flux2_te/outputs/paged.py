@@ -58,6 +58,9 @@ class Paged:
             pending.file.write("\n".join(map(json.dumps, lines)).encode())
         delete(*self._pages())
 
+    def delete(self) -> None:
+        delete(*self._pages(), self.path)
+
     def gather(self) -> None:
         """Appends the pages unchecked, since a network disk may be slow to show their files."""
         with naming_errors(self.path), self.path.open("ab") as file:

@@ -15,11 +15,9 @@ FOLDER_FORMATS = ("captions", "metadata", "tar", "parquet")
 INPUT_FORMATS = tuple(dict.fromkeys(FILE_FORMATS + FOLDER_FORMATS))
 
 
-def caption_ending(given: str | None) -> str | None:
+def caption_ending(given: str | None, flag: str = "--caption-ext") -> str | None:
     if given is not None and not re.fullmatch(r"\.?[^./\\*\s][^/\\*\s]*", given):
-        raise Flux2TEError(
-            f"--caption-ext must be an ending such as txt or .caption, not {given!r}"
-        )
+        raise Flux2TEError(f"{flag} must be an ending such as txt or .caption, not {given!r}")
     return given and "." + given.removeprefix(".")
 
 

@@ -69,13 +69,15 @@ class Decoder:
     def _step(self, tokens: Tensor, cache: Tensor, batch: Batch, table: Tensor) -> Tensor:
         return F.linear(self._states(tokens, Rows(batch.spans, table, 1), cache), self._head)
 
-    def _tokens(self, prompts: Sequence[Ids], first: int, sampling: Sampling) -> Iterator[Tensor]:
+    def _tokens(
+        self, prompts: Sequence[Ids], numbers: Sequence[int], sampling: Sampling
+    ) -> Iterator[Tensor]:
         """Yields each step's tokens on the device, with no wait for them."""
         engine, count, lengths = self.engine, len(prompts), list(map(len, prompts))
         depth, _, width = self._first_rows.shape
         cache = self._table.new_empty(depth, count, max(lengths) + sampling.max_new_tokens, width)
         logits = torch.stack([self._read(ids, cache[:, n, None]) for n, ids in enumerate(prompts)])
-        sampler, graphs = Sampler(sampling, prompts, first, logits), engine.graphs
+        sampler, graphs = Sampler(sampling, prompts, numbers, logits), engine.graphs
         if graphs is not None:
             graphs.clear()  # an earlier batch's graph has that batch's cache
         tokens = torch.empty(count, dtype=torch.int64, device=engine.device)
@@ -107,11 +109,15 @@ class Decoder:
         yield from (late() for late in coming)
 
     def _write_batch(
-        self, prompts: Sequence[Ids], first: int, sampling: Sampling, watch: Watch | None
+        self,
+        prompts: Sequence[Ids],
+        numbers: Sequence[int],
+        sampling: Sampling,
+        watch: Watch | None,
     ) -> list[list[int]]:
         written: list[list[int]] = [[] for _ in prompts]
         going = set(range(len(prompts)))
-        for tokens in self._on_host(self._tokens(prompts, first, sampling)):
+        for tokens in self._on_host(self._tokens(prompts, numbers, sampling)):
             for n in sorted(going):
                 if tokens[n] == NOT_FINITE:
                     name = self.engine.spec.checkpoint.name
@@ -120,15 +126,23 @@ class Decoder:
                 if tokens[n] in sampling.stops:
                     going.remove(n)
                 if watch:
-                    watch(first + n, written[n])
+                    watch(numbers[n], written[n])
             if not going:
                 break
         return written
 
     def write(
-        self, prompts: Sequence[Ids], sampling: Sampling, watch: Watch | None = None
+        self,
+        prompts: Sequence[Ids],
+        sampling: Sampling,
+        watch: Watch | None = None,
+        numbers: Sequence[int] = (),
     ) -> list[list[int]]:
-        """Returns each prompt's new tokens, which end with a stop token or at the limit."""
+        """Returns each prompt's new tokens, which end with a stop token or at the limit.
+
+        `numbers` are the prompts' places in their job, if it has others too.
+        """
+        numbers = numbers or range(len(prompts))
         plan, written = self.engine.plan, list[list[int]]()
         with (
             explaining_gpu_errors(_ADVICE),
@@ -136,6 +150,6 @@ class Decoder:
             torch.no_grad(),
         ):
             for first in range(0, len(prompts), plan.batch_size):
-                some = prompts[first : first + plan.batch_size]
-                written += self._write_batch(some, first, sampling, watch)
+                some = slice(first, first + plan.batch_size)
+                written += self._write_batch(prompts[some], numbers[some], sampling, watch)
         return written

@@ -7,12 +7,15 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from flux2_te.config.chats import Instruction
 from flux2_te.config.options import Options
 from flux2_te.config.sampling import Sampling
 from flux2_te.errors import Flux2TEError
 from flux2_te.runtime.start import start
 from flux2_te.runtime.upsampling import Upsampling
 from flux2_te.spec import Spec, resolve
+from flux2_te.tokenizer.rewrites import Rewrite
+from flux2_te.tokenizer.tokens import quote
 
 if TYPE_CHECKING:
     import torch
@@ -84,19 +87,29 @@ class EngineHolder:
         self._engine = self._variant = self._decoder = None
         return engine.weights.kept
 
-    def upsample(self, texts: Sequence[str], system: str, sampling: Sampling) -> list[str]:
+    def upsample(
+        self, texts: Sequence[str], instruction: Instruction, sampling: Sampling
+    ) -> list[str]:
+        with self._turn():
+            request = Upsampling(self.spec, texts, instruction, sampling)
+            rewrites = [Rewrite(text) for text in texts]
+            if request.wanted:
+                request.write(self._decoder_for(request), rewrites.__setitem__)
+        request.warn_of_faults(rewrites, list(map(quote, texts)), 3)
+        return [rewrite.text for rewrite in rewrites]
+
+    def _decoder_for(self, request: Upsampling) -> Decoder:
         from flux2_te.runtime.decoder import Decoder
 
-        with self._turn():
-            request = Upsampling(self.spec, texts, system, sampling)
-            if (
-                self._decoder is None
-                or self._decoder.engine.spec.length < request.spec.length
-                or self._decoder_prompts < len(texts)
-            ):
-                self._decoder = Decoder(start(request.spec, len(texts), self._give_way()))
-                self._decoder_prompts = len(texts)
-            return request.texts(request.write(self._decoder))
+        count = len(request.wanted)
+        if (
+            self._decoder is None
+            or self._decoder.engine.spec.length < request.spec.length
+            or self._decoder_prompts < count
+        ):
+            self._decoder = Decoder(start(request.spec, count, self._give_way()))
+            self._decoder_prompts = count
+        return self._decoder
 
     def encode(
         self, texts: Sequence[str], spec: Spec | None = None

@@ -2,75 +2,95 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from itertools import starmap
 from typing import TYPE_CHECKING
 
 from flux2_te.checkpoint.whole_model import whole_model
-from flux2_te.config.chats import chat_for
+from flux2_te.config.chats import Instruction, chat_for
 from flux2_te.config.sampling import Sampling
-from flux2_te.errors import Flux2TEError, warn
+from flux2_te.errors import Flux2TEError, shortened, warn
 from flux2_te.spec import Spec
+from flux2_te.tokenizer.rewrites import REASONING_TOKENS, Rewrite, with_words, without_reasoning
 from flux2_te.tokenizer.tokens import check_prompt, quote
 
 if TYPE_CHECKING:
     from flux2_te.runtime.decoder import Decoder
 
 
-def one_line(text: str) -> str:
-    """Joins a rewrite's lines, since a prompt on several would be read back as several."""
-    return " ".join(text.split())
-
-
 class Upsampling:
     """One request, checked against the model before any weights load."""
 
-    def __init__(self, spec: Spec, texts: Sequence[str], system: str, sampling: Sampling) -> None:
+    def __init__(
+        self, spec: Spec, texts: Sequence[str], instruction: Instruction, sampling: Sampling
+    ) -> None:
         if spec.service:
             raise Flux2TEError("a service only encodes. To upsample, give the weights' own path")
-        check_prompt(system, "the instruction")
-        whole, chat = whole_model(spec.checkpoint), chat_for(spec.recipe, spec.config)
-        recipe = chat.recipe(spec.recipe, system, spec.config)
+        check_prompt(instruction.system, "the instruction")
+        whole = whole_model(spec.checkpoint)
+        chat = chat_for(spec.recipe, spec.config, instruction.thinks)
+        recipe = chat.recipe(spec.recipe, instruction.system, spec.config)
         self._tokenize = spec.tokenize.variant(whole.context, recipe)
         self._prompts = list(self._tokenize.in_steps(texts, 256))
         longest = max(self._prompts, key=lambda prompt: prompt.uncut)
         room = whole.room_for(longest.uncut, sampling.max_new_tokens, quote(longest.text))
         self._sampling = replace(sampling, stops=self._tokenize.ids_of(chat.stops))
+        self._keep = instruction.keep
+        # The numbers of the prompts to rewrite. Trainers use the empty one to mean no caption.
+        self.wanted = [n for n, text in enumerate(texts) if text.strip() or instruction.fills_empty]
         # The template's first token is the same for every instruction.
         first = spec.tokenize.variant(room, recipe)
         first.prefix = first.prefix[:1]
         self.spec = replace(spec, recipe=recipe, tokenize=first).for_decoding(whole, room)
 
-    def text_of(self, ids: list[int]) -> str:
-        return self._tokenize.text_of(ids)
+    def _answer(self, ids: list[int]) -> str:
+        return without_reasoning(self._tokenize.text_of(ids, REASONING_TOKENS))
+
+    def _rewrite(self, number: int, ids: list[int]) -> Rewrite:
+        original, answer = self._prompts[number].text, self._answer(ids)
+        is_unfinished = ids[-1] not in self._sampling.stops
+        if not answer.strip():
+            return Rewrite(original, is_unfinished, is_missing=True)
+        return Rewrite(with_words(answer, original, self._keep), is_unfinished)
 
     def write(
         self,
         decoder: Decoder,
+        ended: Callable[[int, Rewrite], object],
+        done: Collection[int] = (),
         so_far: Callable[[str], object] | None = None,
-        ended: Callable[[int, list[int]], object] | None = None,
-    ) -> list[list[int]]:
-        """Returns the new tokens. `so_far` gets a growing text, and `ended` each whole one."""
-        sampling = self._sampling
+    ) -> None:
+        """Gives `ended` each rewrite that is not `done`, and `so_far` a growing text.
+
+        A batch that was left half done runs whole again, since its rounding depends on its size.
+        """
+        sampling, size = self._sampling, decoder.engine.plan.batch_size
 
         def watch(number: int, ids: list[int]) -> None:
             if so_far:
-                so_far(self.text_of(ids))
-            if ended and (ids[-1] in sampling.stops or len(ids) == sampling.max_new_tokens):
-                ended(number, ids)
+                so_far(self._answer(ids))
+            has_ended = ids[-1] in sampling.stops or len(ids) == sampling.max_new_tokens
+            if has_ended and number not in done:
+                ended(number, self._rewrite(number, ids))
 
-        return decoder.write([prompt.ids for prompt in self._prompts], sampling, watch)
+        for first in range(0, len(self.wanted), size):
+            numbers = self.wanted[first : first + size]
+            if any(number not in done for number in numbers):
+                decoder.write([self._prompts[n].ids for n in numbers], sampling, watch, numbers)
 
-    def rewrite(self, number: int, ids: list[int]) -> str:
-        """Returns a prompt's rewrite, and warns if that is unfinished or empty."""
-        original, text = self._prompts[number].text, self.text_of(ids)
-        about = f"the rewrite of {quote(original)}"
-        if ids[-1] not in self._sampling.stops:
-            warn(f"{about} is unfinished: it reached the limit of {len(ids):,} new tokens", 5)
-        if not text.strip():
-            warn(f"{about} is empty, so the prompt is kept as it was", 5)
-        return text if text.strip() else original
-
-    def texts(self, written: list[list[int]]) -> list[str]:
-        return list(starmap(self.rewrite, enumerate(written)))
+    def warn_of_faults(self, rewrites: Sequence[Rewrite], names: Sequence[str], level: int) -> None:
+        """Gives one warning for each kind. `level` is the caller's `stacklevel`."""
+        named = list(zip(names, rewrites, strict=True))
+        limit = self._sampling.max_new_tokens
+        if cut := [name for name, rewrite in named if rewrite.is_unfinished]:
+            warn(
+                f"rewrites that are unfinished, at the limit of {limit:,} new tokens "
+                f"({len(cut):,}): {shortened(cut, 20)}",
+                level + 1,
+            )
+        if kept := [name for name, rewrite in named if rewrite.is_missing]:
+            warn(
+                f"prompts that are kept as they were, since the model gave no answer "
+                f"({len(kept):,}): {shortened(kept, 20)}",
+                level + 1,
+            )

@@ -108,12 +108,12 @@ class PromptTokenizer:
         """Returns the ids of those of these tokens that it has."""
         return tuple(id for id in map(self._tokenizer.token_to_id, tokens) if id is not None)
 
-    def text_of(self, ids: Iterable[int]) -> str:
-        """Returns the text of new tokens, without special ones.
+    def text_of(self, ids: Iterable[int], shown: Iterable[str] = ()) -> str:
+        """Returns the text of new tokens, without special ones but those to be `shown`.
 
         The tokenizers that we build have no decoder, and the table has rows that no token names.
         """
-        added = set(_added_ids(self._tokenizer))
+        added = set(_added_ids(self._tokenizer)).difference(self.ids_of(shown))
         names = (self._tokenizer.id_to_token(id) or "" for id in ids if id not in added)
         data = "".join(names).translate(_BYTES).encode("latin-1", "replace")
         return codecs.getincrementaldecoder("utf-8")("replace").decode(data)  # no half character

@@ -15,32 +15,15 @@ from flux2_te import Encoder, Flux2TEError, Flux2TEWarning
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint, byte_tokenizer
 from flux2_te.checkpoint.tensors import FileTensor
 from flux2_te.commands import upsample
-from flux2_te.config.chats import INSTRUCTION
+from flux2_te.config.chats import INSTRUCTION, Instruction
 from flux2_te.config.options import Options
 from flux2_te.config.sampling import Sampling
 from flux2_te.planning.plan import Gpu, Machine
-from flux2_te.runtime.decoder import Decoder
 from flux2_te.runtime.upsampling import Upsampling
 from flux2_te.spec import Spec, resolve
 from tests import references as ref
 
 SHORT = ("--model", "tiny", "--max-new-tokens", 12, "--temperature", 30, "--top-k", 0)
-
-
-@pytest.fixture
-def writes(monkeypatch):
-    """Makes the decoder write the bytes in this list, and then stop."""
-    texts = []
-
-    def write(decoder, prompts, sampling, watch):
-        ids = decoder.engine.spec.tokenize.after_prefix(texts.pop(0))
-        ids = ids[: ids.index(sampling.stops[0]) + 1]
-        for count in range(len(ids)):
-            watch(0, ids[: count + 1])
-        return [ids]
-
-    monkeypatch.setattr(Decoder, "write", write)
-    return texts
 
 
 def test_the_same_seed_gives_the_same_text_here_and_in_the_library(cli, monkeypatch):
@@ -52,7 +35,7 @@ def test_the_same_seed_gives_the_same_text_here_and_in_the_library(cli, monkeypa
     flags = {"max_new_tokens": 12, "temperature": 30, "top_k": 0, "seed": seed}
     encoder = Encoder.load("tiny")
     assert encoder.upsample("a red fox", **flags) + "\n" == first.out
-    warning = "unfinished: it reached the limit of 2 new tokens"
+    warning = "unfinished, at the limit of 2 new tokens"
     with pytest.warns(Flux2TEWarning, match=warning) as seen:
         encoder.upsample("a red fox", temperature=0, max_new_tokens=2)
     assert {each.filename for each in seen} == {__file__}
@@ -73,25 +56,6 @@ def test_a_files_rewrites_keep_their_ids_and_feed_encode(cli, refused):
     assert torch.equal(load_file("e.safetensors")["prompt_embeds"], expected.prompt_embeds.cpu())
 
 
-@pytest.mark.parametrize("stop", [KeyboardInterrupt(), Flux2TEError("the GPU failed")])
-def test_a_job_that_stops_keeps_its_finished_rewrites_apart(cli, monkeypatch, stop):
-    Path("p.txt").write_text("a fox\nan owl\na hare\n")
-    job = ("upsample", "--file", "p.txt", *SHORT, "--seed", 1, "--batch-size", 2, "-o", "l.jsonl")
-    assert cli(*job).code == 0
-    whole, write = Path("l.jsonl").read_bytes(), Decoder._write_batch
-
-    def stopping(decoder, prompts, first, *rest):
-        if first:
-            raise stop
-        return write(decoder, prompts, first, *rest)
-
-    monkeypatch.setattr(Decoder, "_write_batch", stopping)
-    result = cli(*job, "--overwrite")
-    assert result.code and "2 of 3 rewrites are done, in rewrites-so-far.jsonl" in result.err
-    assert Path("rewrites-so-far.jsonl").read_bytes().splitlines() == whole.splitlines()[:2]
-    assert Path("l.jsonl").read_bytes() == whole
-
-
 def test_a_terminal_gets_one_safe_line_as_it_is_written(cli, writes, monkeypatch):
     shown, text = [], " A fox,\n\n雪 [b]\x1b[2J "
     writes += [text, text, "", " \n"]
@@ -103,18 +67,19 @@ def test_a_terminal_gets_one_safe_line_as_it_is_written(cli, writes, monkeypatch
         cli("upsample", "!kept", "--model", "tiny")
     assert "".join(shown) == "A fox, 雪 [b]\\x1b[2J!kept" and shown[1:3] == ["A", ""]
     empty = cli("upsample", "a fox", "--model", "tiny")
-    assert empty.out == "a fox\n" and "is empty" in empty.err
+    assert empty.out == "a fox\n" and "gave no answer" in empty.err
 
 
-def test_the_request_is_the_models_own_chat_with_no_thinking(data):
+@pytest.mark.parametrize("thinks", [False, True])
+def test_the_request_is_the_models_own_chat(data, thinks):
     source = data / "qwen3-tokenizer"
     spec = resolve(Options(tokenizer=str(source)), RandomCheckpoint("4b", SHAPES["klein-4b"]))
     request, theirs = (
-        Upsampling(spec, ["a fox"], INSTRUCTION, Sampling(9)),
+        Upsampling(spec, ["a fox"], Instruction(thinks=thinks), Sampling(9)),
         ref.load_tokenizer(source),
     )
     turns = [{"role": "system", "content": INSTRUCTION}, {"role": "user", "content": "a fox"}]
-    how = {"add_generation_prompt": True, "enable_thinking": False, "return_dict": True}
+    how = {"add_generation_prompt": True, "enable_thinking": thinks, "return_dict": True}
     assert list(request._prompts[0].ids) == theirs.apply_chat_template(turns, **how)["input_ids"]
     assert request._sampling.stops == (151645, 151643)
     for seed in range(200):
@@ -128,7 +93,7 @@ def test_the_request_is_the_models_own_chat_with_no_thinking(data):
 
 def test_an_instruction_is_read_as_people_save_it(cli, monkeypatch):
     seen, begin = [], Upsampling.__init__
-    monkeypatch.setattr(Upsampling, "__init__", lambda *a: seen.append(a[3]) or begin(*a))
+    monkeypatch.setattr(Upsampling, "__init__", lambda *a: seen.append(a[3].system) or begin(*a))
     Path("system.txt").write_bytes("Be vivid.\r\nWrite in 日本語.\r\n".encode("utf-16"))
     assert cli("upsample", "a", *SHORT, "--system", "system.txt").code == 0
     assert seen == ["Be vivid.\nWrite in 日本語."]
@@ -171,7 +136,7 @@ def plan_to_write(precision, free):
     spec = resolve(Options(precision=precision), checkpoint)
     spec.checkpoint.config = SHAPES["klein-4b"]
     machine = Machine(Gpu("RTX 4060", 89, int(free)), gpu_count=1)
-    return Upsampling(spec, ["a"], "", Sampling(512)).spec.plan(machine, 1)
+    return Upsampling(spec, ["a"], Instruction(""), Sampling(512)).spec.plan(machine, 1)
 
 
 def test_on_an_8_gb_card_int8_stays_and_bf16_says_its_cost():

@@ -8,6 +8,7 @@ import torch
 
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint, byte_tokenizer
 from flux2_te.checkpoint.whole_model import whole_model
+from flux2_te.config.chats import Instruction
 from flux2_te.config.options import LEAST_MEMORY, Options
 from flux2_te.config.sampling import Sampling
 from flux2_te.model.sampler import Sampler
@@ -25,7 +26,9 @@ PROMPTS = [[257, 9, 40, 41], [257], [3, *range(20, 90)]]  # 257 is the template'
 
 def decoder_for(model, checkpoint=None, **options):
     options = Options(str(model), recipe="klein", layers=(1,), **options)
-    return Decoder(start(Upsampling(resolve(options, checkpoint), [""], "", Sampling(1)).spec))
+    return Decoder(
+        start(Upsampling(resolve(options, checkpoint), [""], Instruction(""), Sampling(1)).spec)
+    )
 
 
 def greedy(model, prompts, count, **named):
