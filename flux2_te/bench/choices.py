@@ -15,7 +15,7 @@ from flux2_te.bench import peers
 from flux2_te.bench.prompts import IDLE_SECONDS, unseen
 from flux2_te.bench.timing import time_each_call
 from flux2_te.encoder import Encoder
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, log
 from flux2_te.model.weights import DTYPES
 from flux2_te.planning.plan import Machine
 from flux2_te.runtime.loop import explaining_gpu_errors
@@ -93,6 +93,7 @@ def measure_choices(
         loads[DIFFUSERS] = theirs
     choices = []
     for name, load in loads.items():
+        log.info("timing one prompt: %s", name)
         try:
             choices.append(_time(name, load, texts, device))
         except (Flux2TEError, ImportError) as error:  # an old diffusers lacks these pipelines

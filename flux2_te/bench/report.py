@@ -12,6 +12,19 @@ from flux2_te.bench.kernels import KernelRow
 from flux2_te.bench.prompts import MATMULS, WEIGHT_READ
 from flux2_te.bench.run import Report
 
+_KERNEL_COLUMNS = """
+Each kernel is checked, and then timed alone.
+  prompts      how many are in the batch
+  us           microseconds for one call; torch us is the same work in plain torch
+  compiled us  the same under torch.compile, with --peers
+  rate         the bytes moved or the arithmetic done in a second
+  ceiling      that rate as a share of this machine's plain copy or matmul
+  error        the relative difference from torch's result"""
+_PROMPT_COLUMNS = """Whole prompts are timed from their text to their embeddings.
+  x matmuls    the time as a multiple of the model's bare matmuls; near 1 is the limit
+  x read       the time as a multiple of one read of the weights
+  differs by   the mean relative difference from flux2-te's first result"""
+
 
 def _table(first: str, *others: str) -> Table:
     table = Table(first, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
@@ -34,8 +47,11 @@ def _timings(row: KernelRow, *peers: float | None) -> list[str]:
 
 def print_report(report: Report) -> None:
     console = Console(markup=False, highlight=False, emoji=False, width=200)  # no row wraps
-    console.print(f"{report.model} on {report.device}, {report.backend} backend")
+    for line in advice_lines(report):
+        console.print(line, soft_wrap=True)
+    console.print(f"\nDetails for {report.model} on {report.device}, {report.backend} backend")
     console.print(f"prompts: {report.prompts}, median {report.median_tokens:g} tokens")
+    console.print(_KERNEL_COLUMNS)
     for precision, rows in report.kernels.items():
         limits = report.ceilings[precision]
         console.print(
@@ -53,6 +69,7 @@ def print_report(report: Report) -> None:
         for part in parts:
             table.add_row(part.name, *_timings(part, part.torch_seconds, part.compiled_seconds))
         console.print(table)
+    console.print(_PROMPT_COLUMNS)
     table = _table("whole prompts", "prompts", "ms a prompt", "x matmuls", "x read", "differs by")
     for whole in report.whole_prompts:
         table.add_row(
@@ -64,12 +81,14 @@ def print_report(report: Report) -> None:
             _small(whole.difference),
         )
     console.print(table)
-    for line in closing_lines(report):
-        console.print(line)
 
 
-def closing_lines(report: Report) -> Iterator[str]:
+def advice_lines(report: Report) -> Iterator[str]:
     """Yields what an owner needs in order to choose a precision, in a form that is fit to post."""
+    if report.model.startswith("tiny"):
+        yield "This shape is too small to choose a precision by. For that, pass --shape klein-4b."
+    elif precision := best(report.choices):
+        yield f"Use --precision {precision}: no other is much faster with nearly its accuracy."
     about = ", ".join(f"{name} {version}" for name, version in report.versions.items())
     yield f"One prompt with {report.model} on {report.device} ({about}):"
     theirs = next((c.seconds for c in report.choices if c.name == DIFFUSERS), None)
@@ -85,10 +104,6 @@ def closing_lines(report: Report) -> Iterator[str]:
         if theirs and choice.name != DIFFUSERS:
             facts.append(f"{theirs / choice.seconds:.1f} times as fast as diffusers")
         yield f"  {choice.name}: {', '.join(facts)}"
-    if report.model.startswith("tiny"):
-        yield "This shape is too small to choose a precision by. For that, pass --shape klein-4b."
-    elif precision := best(report.choices):
-        yield f"Use --precision {precision}: no other is much faster with nearly its accuracy."
 
 
 def draw_report(report: Report, file: BinaryIO, kind: str, description: str) -> None:

@@ -98,6 +98,7 @@ def run_benchmark(
     ):
         for engine in engines:
             precision, layers = engine.plan.precision, list(engine.layers())
+            log.info("checking and timing each kernel in %s", precision)
             ceilings[precision] = limits = measure_ceilings(device, precision)
             kernels[precision] = [
                 measure_kernel(case, layers, size, engine.plan, limits)
@@ -105,11 +106,13 @@ def run_benchmark(
                 for case in make_cases(engine, layers[0], list(islice(cycle(lengths), size)))
             ]
         right = [e for e in engines if all(row.seconds for row in kernels[e.plan.precision])]
+        log.info("timing whole prompts, alone and in batches")
         whole = measure_prompts(right, texts, lengths, sizes, with_peers) if right else []
         # It has no FP8, and its sizes are its own, which a cap on memory may not allow.
         kinds = [] if options.max_memory else {engine.plan.arithmetic for engine in engines}
         library = {}
         for kind in sorted(kinds):
+            log.info("last, checking and timing flux2_te.kernels in %s", kind)
             ceilings[kind] = limits = ceilings.get(kind) or measure_ceilings(device, kind)
             some = parts(device, DTYPES[kind])
             library[kind] = [measure_part(part, kind, limits, with_peers) for part in some]

@@ -45,11 +45,19 @@ _COMMANDS: list[tuple[Any, str, str]] = [  # each with its line in the list, and
     (
         upsample,
         "Rewrite prompts as longer ones, with the encoder's weights.",
-        examples('upsample "a red fox" --seed 1', "upsample --file ideas.txt -o prompts.jsonl"),
+        examples(
+            'upsample "a red fox" --seed 1',
+            "upsample --file ideas.txt -o prompts.jsonl",
+            "upsample --file photos/ --output-ext long --keep ohwx",
+        ),
     ),
     (serve, "Keep the encoder loaded, behind an HTTP address.", examples("serve --port 8000")),
     (inspect, "Describe a model, a file, a folder or a cache.", examples("inspect klein-4b")),
-    (verify, "Compare our embeddings with transformers'.", examples("verify --precision fp8")),
+    (
+        verify,
+        "Compare our embeddings with transformers'.",
+        examples("verify --precision fp8", "verify cache/"),
+    ),
     (bench, "Time the kernels and whole prompts.", examples("bench --peers --plot speed.png")),
     (
         quantize,

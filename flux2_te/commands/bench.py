@@ -35,7 +35,7 @@ def bench(
         "|".join(PRECISIONS), "The arithmetic; bf16,int8 times both in one run.", default="auto"
     ),
 ) -> None:
-    """Check and time each kernel, then prompts, and name the best precision. Needs no weights."""
+    """Name the best precision here, and check and time each kernel. Needs no weights."""
     options = replace(options, model=model)
     precisions = list(dict.fromkeys(precision.split(",")))
     for each in precisions:

@@ -1,7 +1,6 @@
 """Describes a dataset folder or a trainer's cache, as plain data."""
 
 import json
-import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 from flux2_te.config.recipes import RECIPES
 from flux2_te.errors import Flux2TEError, naming_read_errors
 from flux2_te.outputs import directory
-from flux2_te.outputs.journal import Journal
+from flux2_te.outputs.journal import CachePart, caches_in
 from flux2_te.outputs.stored import StoredEmbeddings, open_embeddings
 from flux2_te.tools.known import TOOLS
 
@@ -70,11 +69,8 @@ def _folder(root: Path, record: directory.Record) -> dict[str, Any]:
     return about | {"recipe": recipe, "tokens": _histogram(tokens)}
 
 
-def _cache(root: Path, tool: str, journal: Journal, within: str) -> dict[str, Any] | None:
-    paths = [root / name for name in journal.ours if name.startswith(within)]
-    changed = sum(name.startswith(within) for name in journal.changed)
-    if not (paths or changed):
-        return None
+def _cache(cache: CachePart) -> dict[str, Any]:
+    tool, _, paths, changed = cache
     about: dict[str, Any] = {"kind": f"cache for {tool}", "files": len(paths)}
     about |= {"stored_bytes": _size(paths), "changed_since": changed or None}
     tokens, cut = list[int](), 0
@@ -90,16 +86,6 @@ def _cache(root: Path, tool: str, journal: Journal, within: str) -> dict[str, An
     return about | {"cut": cut, "tokens": _histogram(tokens)}
 
 
-def _caches(folder: Path) -> list[dict[str, Any]]:
-    """Describes the caches' files in and below a folder. ai-toolkit's journal may be far above."""
-    for root in (folder, *folder.parents):
-        within = "".join(f"{part}/" for part in folder.relative_to(root).parts)
-        described = (_cache(root, tool, Journal(root, tool), within) for tool in TOOLS)
-        if caches := list(filter(None, described)):
-            return caches
-    return []
-
-
 def describe_store(root: Path) -> dict[str, Any] | None:
     """Returns None for a path that no job of ours has written to."""
     if not root.is_dir():
@@ -108,7 +94,7 @@ def describe_store(root: Path) -> dict[str, Any] | None:
         try:
             if record := directory.read_record(root):
                 return _folder(root, record)
-            caches = _caches(Path(os.path.abspath(root)))  # noqa: PTH100 - a cache may be a link
+            caches = list(map(_cache, caches_in(root, TOOLS)))
         except (KeyError, TypeError, ValueError) as error:
             raise Flux2TEError(f"{root} holds a damaged file or record ({error!r})") from None
     return {"kind": "caches", "caches": caches} if caches[1:] else next(iter(caches), None)

@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import typer
@@ -17,10 +18,12 @@ from flux2_te.config.options import Options, is_url, user_path
 from flux2_te.errors import Flux2TEError, printable, size_text
 from flux2_te.outputs.journal import in_a_journal
 from flux2_te.outputs.stored import open_embeddings
+from flux2_te.prompts.kinds import IMAGES
 from flux2_te.tools.known import TOOLS
 
 _BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "12345678"
 _COLUMNS, _BAR_WIDTH = 64, 40
+_TEXT_ENDINGS = (".txt", ".csv", ".tsv", ".jsonl", ".parquet", ".tar")
 _LABELS = {  # for the keys of --json that do not read as they are
     "published_shape": "Same shape as",
     "config": "Architecture",
@@ -116,15 +119,28 @@ def _table(about: dict[str, Any]) -> str:
     return "\n".join(f"{label:<{width}}{value}".rstrip() for label, value in rows)
 
 
+def _not_for_inspect(path: Path, held: str) -> Flux2TEError:
+    given = f'"{path}"' if " " in str(path) else path
+    return Flux2TEError(
+        f"{path} holds {held}, and neither a model nor embeddings that flux2-te wrote. To see its "
+        f"prompts and their lengths, run: flux2-te encode --file {given} --dry-run"
+    )
+
+
 def _describe_weights(options: Options) -> dict[str, Any]:
     path = user_path(options.model_name)
     if path.is_file() and in_a_journal(path, TOOLS):
         raise Flux2TEError(f"{path} says nothing about itself. Inspect its folder instead")
+    if path.is_file() and path.suffix.lower() in _TEXT_ENDINGS:
+        raise _not_for_inspect(path, "prompts")
     try:
         return describe_model(options)
     except NoConfig as error:
         if not path.is_dir():
             raise
+        endings = (file.suffix.lower() for file in path.rglob("*"))
+        if any(ending in IMAGES or ending in _TEXT_ENDINGS for ending in endings):
+            raise _not_for_inspect(path, "images or captions") from None
         raise Flux2TEError(f"{error}, and no embeddings that flux2-te wrote") from None
 
 

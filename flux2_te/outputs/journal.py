@@ -5,7 +5,7 @@ gets its name, with its size, its modification time and a hash of all that decid
 """
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -104,3 +104,29 @@ class Journal:
         delete(self._root / name)
         self.ours.pop(name, None)
         self.changed.pop(name, None)
+
+
+class CachePart(NamedTuple):
+    """The files of one tool's cache that lie in and below a folder."""
+
+    tool: str
+    journal: Journal
+    paths: list[Path]  # those that are as we left them
+    changed: int  # the count of the others
+
+
+def caches_in(given: Path, tools: Collection[str]) -> list[CachePart]:
+    """Finds the caches that have files there. ai-toolkit's journal may be far above."""
+    folder = Path(os.path.abspath(given))  # noqa: PTH100 - a cache may be a link
+    for root in (folder, *folder.parents):
+        within = "".join(f"{part}/" for part in folder.relative_to(root).parts)
+        parts = []
+        for tool in tools:
+            journal = Journal(root, tool)
+            paths = [root / name for name in journal.ours if name.startswith(within)]
+            changed = sum(name.startswith(within) for name in journal.changed)
+            if paths or changed:
+                parts.append(CachePart(tool, journal, paths, changed))
+        if parts:
+            return parts
+    return []

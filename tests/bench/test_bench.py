@@ -11,7 +11,7 @@ from flux2_te.bench.choices import Choice
 from flux2_te.bench.kernels import Ceilings, KernelRow, measure_kernel
 from flux2_te.bench.library import Part, measure_part
 from flux2_te.bench.prompts import unseen
-from flux2_te.bench.report import closing_lines, print_report
+from flux2_te.bench.report import advice_lines, print_report
 from flux2_te.bench.run import Report
 from flux2_te.checkpoint.containers.synthetic import SHAPES
 from flux2_te.config.options import Options
@@ -35,10 +35,14 @@ def test_without_a_gpu_it_times_the_torch_backend_and_says_so(cli):
     whole = {row["name"]: row for row in report["whole_prompts"]}
     assert whole.keys() == {"bare matmuls", "weight read", "flux2-te fp32", "diffusers"}
     assert whole["diffusers"]["difference"] < 1e-4  # the peer does the same job
-    *_, ours, theirs, advice = result.out.splitlines()
+    advice, _, ours, theirs, *_ = result.out.splitlines()
     assert (
         "times as fast as diffusers" in ours and "diffusers: " in theirs and "too small" in advice
     )
+    for stage in ("one prompt: fp32", "each kernel in fp32", "whole prompts", "flux2_te.kernels"):
+        assert stage in result.err
+    for column in ("us", "compiled us", "rate", "ceiling", "error", "x matmuls", "differs by"):
+        assert f"\n  {column}  " in result.out
     assert Path("b.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -147,10 +151,10 @@ def test_a_jobs_time_includes_its_slow_first_calls_and_a_lone_prompt_waits(monke
         ({"fp8": 1, "bf16": None}, "fp8"),
     ],
 )
-def test_the_closing_lines_say_which_precision_to_use(times, expected):
+def test_the_first_lines_say_which_precision_to_use(times, expected):
     choices = [Choice(name, seconds, 3 * 2**30, False, "full") for name, seconds in times.items()]
-    lines = list(closing_lines(Report("4b", "RTX", "triton", "", 9, {}, {}, {}, [], {}, choices)))
-    assert lines[-1].startswith(f"Use --precision {expected}:") and "3.0 GiB" in lines[1]
+    lines = list(advice_lines(Report("4b", "RTX", "triton", "", 9, {}, {}, {}, [], {}, choices)))
+    assert lines[0].startswith(f"Use --precision {expected}:") and "3.0 GiB" in lines[2]
     assert len(lines) == len(times) + 2
 
 

@@ -120,3 +120,14 @@ def test_what_cannot_be_described_says_so(cli, refused):
     assert "Inspect its folder" in refused("inspect", next(Path("cache").glob("*.pt")))
     Path("theirs").mkdir()
     assert "no embeddings that flux2-te wrote" in refused("inspect", "theirs")
+
+
+@pytest.mark.parametrize("path", ["photos", "photos/cats", "photos/cats/a.txt"])
+def test_photos_and_captions_are_sent_to_a_dry_run(cli, refused, folder, path):
+    (folder / "photos/cats").mkdir(parents=True)
+    (folder / "photos/cats/a.JPG").write_text("an image")
+    (folder / "photos/cats/a.txt").write_text("a cat")
+    error = refused("inspect", path)
+    assert "config.json" not in error
+    command = error.partition("run: flux2-te ")[2].split()
+    assert "'a cat'" in cli(*command, "--model", "tiny").out
