@@ -35,7 +35,7 @@ def test_without_a_gpu_it_times_the_torch_backend_and_says_so(cli):
     whole = {row["name"]: row for row in report["whole_prompts"]}
     assert whole.keys() == {"bare matmuls", "weight read", "flux2-te fp32", "diffusers"}
     assert whole["diffusers"]["difference"] < 1e-4  # the peer does the same job
-    advice, _, ours, theirs, *_ = result.out.splitlines()
+    advice, *_, ours, theirs = result.out.partition("\n\n")[0].splitlines()
     assert (
         "times as fast as diffusers" in ours and "diffusers: " in theirs and "too small" in advice
     )

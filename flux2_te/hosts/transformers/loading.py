@@ -155,6 +155,7 @@ def load(request: Request, settings: Settings) -> Any:
             if request.name in BUILT_IN or path.is_file() or mflux_index(Folder(path)):
                 return _from_one_file(request, settings)
         request = _in_pipeline(request)
+    request = request.with_saved_theta()
     config, _ = request.config()
     request = replace(request, model_class=request.model_class or _class_for(config))
     try:

@@ -10,6 +10,7 @@ import torch
 import transformers
 from transformers.utils import cached_file
 
+from flux2_te.errors import log
 from flux2_te.hosts.transformers.real_loading import real_loading
 from flux2_te.hosts.trunk.pieces import Unsupported
 
@@ -68,6 +69,20 @@ class Request:
             config or self.name, return_unused_kwargs=True, **self.given(*FOR_THE_HUB), **others
         )
         return config, {name: value for name, value in others.items() if name in unused}
+
+    def with_saved_theta(self) -> "Request":
+        """Gives transformers 4 the rope theta of a config that 5 saved, which it overlooks."""
+        if not transformers.__version__.startswith("4.") or "rope_theta" in self.arguments:
+            return self
+        config, unused = self.config()
+        text = config.get_text_config()
+        saved = (getattr(text, "rope_parameters", None) or {}).get("rope_theta")
+        if saved is None or saved == getattr(text, "rope_theta", saved):
+            return self
+        log.info("transformers 4 overlooks the rope theta of %s, so it is given that", self.name)
+        text.rope_theta = saved
+        now_in_config = self.arguments.keys() - HARMLESS - unused.keys()
+        return self.without(*now_in_config, config=config)
 
     def dtype(self, config: Any, stored: torch.dtype) -> torch.dtype:
         """Returns the dtype that transformers would give the parameters."""

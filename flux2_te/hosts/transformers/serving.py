@@ -43,15 +43,8 @@ def _check_parts(text: Any, config: Config) -> None:
 def _check_rotary(text: Any, config: Config) -> None:
     exponents = torch.arange(0, config.head_size, 2, device=_CPU) / config.head_size
     frequencies = text.rotary_emb.inv_freq.float()
-    if not config.named_thetas and torch.allclose(frequencies, config.theta**-exponents, 1e-4, 0):
-        return
-    theta = getattr(text.config, "rope_theta", config.theta)
-    if theta == config.theta:
+    if config.named_thetas or not torch.allclose(frequencies, config.theta**-exponents, 1e-4, 0):
         raise Unsupported("its rotary frequencies are not those of its config")
-    raise Unsupported(  # transformers 4 does not read `rope_parameters`
-        f"transformers 4 takes the rope theta to be {theta}, where the config says "
-        f"{config.theta}. That gives wrong embeddings, so upgrade transformers"
-    )
 
 
 def _check_plain(model: nn.Module) -> None:

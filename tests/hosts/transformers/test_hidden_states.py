@@ -333,12 +333,12 @@ def test_on_the_cpu_it_holds_no_gpu_memory(small, gpu_memory):
 
 
 @pytest.mark.skipif(transformers.__version__ >= "5", reason="transformers 5 reads the theta")
-def test_a_theta_that_transformers_4_overlooks_is_named(small, tmp_path, caplog):
+def test_a_theta_that_transformers_4_overlooks_is_obeyed(small, tmp_path):
     path = shutil.copytree(small, tmp_path / "m") / "config.json"
     config = json.loads(path.read_text())
     config["rope_parameters"] = {"rope_type": "default", "rope_theta": config.pop("rope_theta")}
     path.write_text(json.dumps(config))
-    classes = TextEncoder, transformers.Qwen3ForCausalLM
-    a, b = (each.from_pretrained(path.parent)(**batch()).hidden_states for each in classes)
-    assert_rows_agree(a[2], b[2])
-    assert "upgrade transformers" in caplog.text
+    ours = TextEncoder.from_pretrained(path.parent, use_cache=False)
+    truth = transformers.Qwen3ForCausalLM.from_pretrained(small)(**batch()).hidden_states
+    assert_rows_agree(ours(**batch()).hidden_states[2], truth[2])
+    assert isinstance(ours, TextEncoder) and not ours.config.use_cache
