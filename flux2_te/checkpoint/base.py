@@ -1,6 +1,7 @@
 """What every kind of checkpoint offers."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -50,15 +51,21 @@ class Checkpoint(Protocol):
         if path is None:
             return {}
         settings = read_json_object(path)
-        if template := self.beside_tokenizer(origin, "chat_template.jinja", unusual=True):
+        if template := self._if_in_reach(origin, "chat_template.jinja"):
             settings["chat_template"] = template.read_text("utf-8", "replace")
         if "added_tokens_decoder" in settings:  # which replaced the two files below
             return settings
-        if special := self.beside_tokenizer(origin, "special_tokens_map.json", unusual=True):
+        if special := self._if_in_reach(origin, "special_tokens_map.json"):
             settings |= read_json_object(special)
-        if added := self.beside_tokenizer(origin, "added_tokens.json", unusual=True):
+        if added := self._if_in_reach(origin, "added_tokens.json"):
             settings["added_tokens_decoder"] = list(read_json_object(added))
         return settings
+
+    def _if_in_reach(self, origin: str, name: str) -> Path | None:
+        """Finds a file that is only checked, so that a cached model needs no network for it."""
+        with suppress(Flux2TEError):
+            return self.beside_tokenizer(origin, name, unusual=True)
+        return None
 
     def beside_tokenizer(self, origin: str, name: str, unusual: bool = False) -> Path | None:
         """A file that belongs with the tokenizer of that name. See `Source.find_unusual`."""

@@ -138,6 +138,11 @@ def _describe_weights(options: Options) -> dict[str, Any]:
     except NoConfig as error:
         if not path.is_dir():
             raise
+        if weights := [*path.glob("*.gguf"), *path.glob("*.safetensors")]:
+            advice = f"To inspect one file there, name it, as in {weights[0]}"
+            raise Flux2TEError(
+                f"{error}, and no embeddings that flux2-te wrote. {advice}"
+            ) from None
         endings = (file.suffix.lower() for file in path.rglob("*"))
         if any(ending in IMAGES or ending in _TEXT_ENDINGS for ending in endings):
             raise _not_for_inspect(path, "images or captions") from None

@@ -21,7 +21,7 @@ from flux2_te.prompts.prompt import Prompt
 from flux2_te.prompts.read import read_prompts
 from flux2_te.prompts.reading import Reading, caption_ending
 from flux2_te.runtime.upsampling import Upsampling
-from flux2_te.spec import resolve
+from flux2_te.spec import recipe_name, resolve
 from flux2_te.tokenizer.rewrites import Rewrite, one_line, spelling_in
 from flux2_te.tokenizer.tokens import quote
 
@@ -138,7 +138,8 @@ def upsample(
     prompts, ending = inputs.read(None), caption_ending(output_ext, "--output-ext")
     destination = _destination(inputs, prompts, output, ending, overwrite)
     system_text = _read_system(system, encoding)
-    spec = resolve(options, local=True)
+    # A recipe that is asked for settles the pad token and the template, which play no part here.
+    spec = resolve(replace(options, recipe=recipe_name(options)), local=True)
     instruction = instruction_for(spec.recipe, system_text, think, keep or ())
     for word in instruction.keep:
         if not any(spelling_in(each.text, word) for each in prompts):

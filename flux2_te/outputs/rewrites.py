@@ -1,12 +1,14 @@
 """Where a job's rewrites go: into JSON lines, or into a caption file each."""
 
 import json
+import os
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from flux2_te.errors import Flux2TEError, log, printable
+from flux2_te.errors import Flux2TEError, log, printable, shortened, warn
 from flux2_te.outputs.atomic import PendingFile, delete, naming_errors, open_output
 from flux2_te.prompts.kinds import holds_no_captions
 from flux2_te.prompts.prompt import Prompt
@@ -42,7 +44,8 @@ class JsonLines(Destination):
         if path and path.is_file() and not overwrite:
             raise Flux2TEError(f"{path} exists. Choose another name, or pass --overwrite")
         self._prompts, self._path = prompts, path
-        self.folder, self.name = (path.parent, path.name) if path else (Path(), "")
+        here = Path() if os.access(".", os.W_OK) else Path(tempfile.gettempdir())
+        self.folder, self.name = (path.parent, path.name) if path else (here, "")
 
     def prepare(self, finished: Mapping[int, Rewrite]) -> None:
         if self._path:
@@ -79,7 +82,10 @@ def _check_captions(prompts: Sequence[Prompt], source: Path, reading: Reading) -
 
 
 class CaptionFiles(Destination):
-    """A file for each caption, at its place under `folder`, with `ending` for its own."""
+    """A file for each caption, at its place under `folder`, with `ending` for its own.
+
+    A file cannot be marked as unfinished, so it then gets the original caption.
+    """
 
     def __init__(
         self,
@@ -99,6 +105,7 @@ class CaptionFiles(Destination):
                 f"-o {folder} is inside {source}, so its files would be read as captions too. "
                 "Choose a folder outside, or use --output-ext"
             )
+        self._prompts = prompts
         self._originals, self._overwrite = [Path(prompt.where) for prompt in prompts], overwrite
         self._paths = [self.folder / path.relative_to(source) for path in self._originals]
         if ending:
@@ -106,6 +113,9 @@ class CaptionFiles(Destination):
             self._paths = [Path(stem + ending) for stem in stems]
         if len(set(self._paths)) < len(self._paths):
             raise Flux2TEError(f"two captions in {source} differ only in their endings' case")
+
+    def _contents(self, number: int, rewrite: Rewrite) -> bytes:
+        return (self._prompts[number].text if rewrite.is_unfinished else rewrite.text).encode()
 
     def _check_free(self, finished: Mapping[int, Rewrite]) -> None:
         for number, path in enumerate(self._paths):
@@ -116,7 +126,9 @@ class CaptionFiles(Destination):
                     f"{path} is an original. Choose another ending or folder, or pass --overwrite "
                     "to replace the originals"
                 )
-            if number not in finished or path.read_bytes() != finished[number].text.encode():
+            if number not in finished or path.read_bytes() != self._contents(
+                number, finished[number]
+            ):
                 raise Flux2TEError(
                     f"{path} exists. Choose another ending or folder, or pass --overwrite"
                 )
@@ -126,13 +138,20 @@ class CaptionFiles(Destination):
             if not self._overwrite:
                 self._check_free(finished)
             self.folder.mkdir(parents=True, exist_ok=True)
+        if several := [prompt.id for prompt in self._prompts if "\n" in prompt.text]:
+            warn(
+                f"files of several lines, each of which is rewritten as one caption "
+                f"({len(several):,}): {shortened(several, 20)}"
+            )
 
     def write(self, rewrites: Sequence[Rewrite]) -> None:
-        for path, rewrite in zip(self._paths, rewrites, strict=True):
+        for number, (path, rewrite) in enumerate(zip(self._paths, rewrites, strict=True)):
             delete(partial := path.with_name(".flux2-te-caption.partial"))  # of a killed run
             with naming_errors(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with PendingFile(path, partial) as pending:
-                    pending.file.write(rewrite.text.encode())
+                    pending.file.write(self._contents(number, rewrite))
         log.info("wrote %s captions, such as %s", f"{len(rewrites):,}", self._paths[0])
+        if count := sum(rewrite.is_unfinished for rewrite in rewrites):
+            log.info("%d have the original caption. To finish those, raise --max-new-tokens", count)
         print(printable(str(self.folder)))

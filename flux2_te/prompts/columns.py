@@ -15,8 +15,8 @@ _LIKE_IDS = re.compile(r"(file|image|img)([ _-]?(name|path|id|file))?|key|path",
 
 
 def folded(name: str) -> str:
-    """Returns a column's name without its case, spaces, hyphens and underscores."""
-    return name.strip().casefold().replace(" ", "").replace("-", "").replace("_", "")
+    """Returns a column's name in lower case, with underscores for its spaces and hyphens."""
+    return name.strip().casefold().replace(" ", "_").replace("-", "_")
 
 
 def matches(names: Sequence[str], wanted: Sequence[str]) -> list[int]:

@@ -11,12 +11,12 @@ from collections.abc import Iterable, Iterator
 
 from flux2_te.errors import Flux2TEError
 from flux2_te.prompts.columns import (
-    ID_NAMES,
     PROMPT_NAMES,
     add_with_id,
     column_number,
     folded,
     listed,
+    names_ids,
 )
 from flux2_te.prompts.header import TOP_LINES, Table, find_header, headed_table
 from flux2_te.prompts.lines import refuse_fence, refuse_json
@@ -60,14 +60,19 @@ def read_table(
     _add_rows(rows, table, found)
 
 
+def _is_another_header(cells: list[str], names: list[str], prompt_at: int) -> bool:
+    """Whether a row names the prompts and another column, and has such a name for its prompt."""
+    prompt_names = {*PROMPT_NAMES, *names[prompt_at : prompt_at + 1]}
+    if prompt_names.isdisjoint(cells):
+        return False
+    known = {c for c in cells if c and (c in prompt_names or c in names or names_ids([c]))}
+    return len(known) > 1 and not known.isdisjoint(cells[prompt_at : prompt_at + 1])
+
+
 def _add_rows(rows: Iterable[tuple[str, list[str]]], table: Table, found: Collector) -> None:
     """Adds the rows' prompts. Where two files were joined, a header comes among them."""
     header = next(csv.reader([table.style], delimiter=table.delimiter, skipinitialspace=True), [])
     names = list(map(folded, header))
-    prompt_names = {*PROMPT_NAMES, *names[table.prompt_at : table.prompt_at + 1]}
-    known_names = {*prompt_names, *names} - {""}
-    if table.id_at is not None or not header:
-        known_names.update(map(folded, ID_NAMES))
     for where, row in rows:
         cells = list(map(folded, row))
         if cells == names and table.width > 1:
@@ -75,7 +80,7 @@ def _add_rows(rows: Iterable[tuple[str, list[str]]], table: Table, found: Collec
             continue
         if cells == names:  # a lone word may be a caption
             found.doubt(where, "this line equals the header, and is read as a prompt")
-        elif prompt_names.intersection(cells) and len(known_names.intersection(cells)) > 1:
+        elif _is_another_header(cells, names, table.prompt_at):
             raise Flux2TEError(
                 f"{where} is a second header, with the columns {listed(row)}. Save each table as "
                 "a file of its own, and give each with --file"

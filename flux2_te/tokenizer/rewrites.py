@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 REASONING_TOKENS = ("<think>", "</think>", "[THINK]", "[/THINK]")
-_OPENS, _CLOSES = r"<think(?:ing)?>|\[THINK\]", r"</think(?:ing)?>|\[/THINK\]"
-_THOUGHT = re.compile(rf"(?:{_OPENS}).*?(?:{_CLOSES}|\Z)", re.DOTALL | re.IGNORECASE)
-_END_OF_THOUGHT = re.compile(_CLOSES, re.IGNORECASE)
+_OPENS, _CLOSES = r"<[Tt]hink(?:ing)?>|\[THINK\]", r"</[Tt]hink(?:ing)?>|\[/THINK\]"
+_THOUGHT = re.compile(rf"(?:{_OPENS}).*?(?:{_CLOSES}|\Z)", re.DOTALL)
+_END_OF_THOUGHT = re.compile(_CLOSES)
+_IN_A_WORD = r"[^\W\u2e80-\U0010ffff]"  # East Asian scripts put no spaces around a word
 
 
 class Rewrite(NamedTuple):
@@ -27,8 +28,8 @@ def without_reasoning(text: str) -> str:
 
 
 def spelling_in(text: str, word: str) -> list[str]:
-    """Returns each place's spelling of a word. Some scripts put no spaces around one."""
-    return re.findall(rf"(?<![a-z0-9]){re.escape(word)}(?![a-z0-9])", text, re.IGNORECASE)
+    """Returns each place's spelling of a word."""
+    return re.findall(rf"(?<!{_IN_A_WORD}){re.escape(word)}(?!{_IN_A_WORD})", text, re.IGNORECASE)
 
 
 def with_words(rewrite: str, original: str, words: Sequence[str]) -> str:

@@ -269,3 +269,15 @@ def test_devs_tokenizer_config_is_fetched_for_its_side(hub, tmp_path):
     put_in_cache(hub, tmp_path, *hub.files)
     hub.files["tokenizer/tokenizer_config.json"] = b'{"padding_side": "right"}'
     assert recipe_of(hub, "dev") == "dev-right"
+
+
+def test_a_cached_model_needs_no_network_for_a_file_that_is_only_checked(hub, tmp_path):
+    local = ref.save_random_model(tmp_path / "local")
+    hub.repository = "someone/qwen"
+    hub.files = {path.name: path.read_bytes() for path in local.iterdir()}
+    hub.files["tokenizer_config.json"] = b"{}"
+    hub.broken = ("chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
+    assert hub.encode(hub.repository).returncode == 0
+    assert hub.encode(hub.repository, offline=True).returncode == 0
+    hub.broken, hub.files["chat_template.jinja"] = (), b"Draw this."
+    assert "a chat template" in hub.encode(hub.repository).stderr

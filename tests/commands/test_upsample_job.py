@@ -164,6 +164,7 @@ def test_mistral_cannot_think(tmp_path):
         ("OHWX, c++ fox", "Ohwxes.", "OHWX, c++, Ohwxes."),
         ("ohwxの狐", "A fox.", "ohwx, A fox."),
         ("ohwxy fox", "A fox.", "A fox."),
+        ("ohwx fox", "A fox_ohwx, ohwxé.", "ohwx, A fox_ohwx, ohwxé."),
     ],
 )
 def test_a_word_is_kept_where_the_original_had_it(original, rewrite, expected):
@@ -174,7 +175,7 @@ def test_a_word_is_kept_where_the_original_had_it(original, rewrite, expected):
 def test_no_mix_of_tags_lets_a_thought_through(seed):
     rng = random.Random(seed)
     thoughts = ["<think>secret</think>", "[THINK]\nsecret\n[/THINK]", "<thinking></thinking>"]
-    parts = rng.choices([*thoughts, "fox ", "[b] ", "a<b "], k=6)
+    parts = rng.choices([*thoughts, "fox ", "[Think] ", "a<b "], k=6)
     text = rng.choice(["", "secret</think>"]) + "".join(parts) + rng.choice(["", "<think>secret"])
     assert without_reasoning(text).split() == "".join(p for p in parts if p not in thoughts).split()
 
@@ -234,3 +235,17 @@ def test_what_is_refused(refused, flags, cause):
 
 def test_a_word_that_no_prompt_has_gets_a_warning(cli):
     assert "no prompt has that word" in cli(*JOB, "--keep", "owhx").err
+
+
+def test_a_caption_file_never_gets_an_unfinished_rewrite(cli, writes):
+    Path("photos/a.txt").write_text("a fox\nin snow")
+    writes += ["long " * 9, "An owl."]
+    result = cli("upsample", "--file", "photos", *SHORT, "--output-ext", "txt", "--overwrite")
+    expected = {"a.txt": "a fox\nin snow", "owls/b.txt": "An owl.", "c.txt": ""}
+    assert texts_in("photos", ".txt") == expected
+    assert "several lines" in result.err and "new tokens (1): a.txt" in result.err
+
+
+def test_the_pad_token_plays_no_part(cli, own_qwen):
+    (own_qwen / "tokenizer_config.json").write_text('{"pad_token": "<|im_end|>"}')
+    assert cli("upsample", "a", "--model", own_qwen, "--max-new-tokens", 1).code == 0

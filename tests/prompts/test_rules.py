@@ -40,7 +40,9 @@ def numbered(*texts):
         ("p.csv", '"My captions, 2026",\nid,text\nx,a\n', {}, [("x", "a")]),
         ("p.csv", "Made,,2026\n\nname,caption,by\nx,a,us\n", {}, numbered("a")),
         ("p.csv", "file-name,Caption\nx,a\nFILE_NAME,caption\ny,b", {}, [("x", "a"), ("y", "b")]),
-        ("p.jsonl", '{"fileName": "x", "text": "a"}', {}, [("x", "a")]),
+        ("p.jsonl", '{"_id": 1, "id": "x", "text": "a"}', {}, [("x", "a")]),
+        ("p.csv", "filename,text\nx,a\nx,b", {}, numbered("a", "b")),
+        ("p.csv", "prompt,kind,style\na,Text,style\n", {}, numbered("a")),
         ("p.csv", "caption,from,to\na,text,image\n", {}, numbered("a")),
         ("p.csv", "# Made: 2026\n# By: us\nprompt\na\n", {}, numbered("a")),
         ("p.csv", "Prompts\nVersion 2\nprompt\na\n", {}, numbered("a")),
@@ -134,6 +136,8 @@ def test_what_is_read(read, name, content, options, expected):
         ("p.csv", "fox\nportrait,text,logo\ndog,grass,sun", {}, "--header-line 2"),
         ("p.csv", "id,text\n1,a\nCaption,File Name\nb,2", {}, "line 3 is a second header"),
         ("p.tsv", "alt\tn\na\t1\nn\talt\n2\tb", {"column": "alt"}, "line 3 is a second header"),
+        ("p.csv", "caption,score\na,1\nid,caption\n7,b", {}, "line 3 is a second header"),
+        ("p.csv", "image,caption\nx,a\ntext,file\nb,y", {}, "line 3 is a second header"),
         ("p.csv", "1,a\nid,text\n2,b", {"column": "#2"}, "line 2 is a second header"),
         ("p.csv", "prompt\nmeme,caption\nfox,red", {}, "line 1 or line 2.*--header-line"),
         ("p.txt", "```text\na fox\n```", {}, "line 1 is a Markdown fence"),
@@ -299,7 +303,9 @@ def test_what_libraries_write_is_read_back_or_refused(read, seed):
             continue
         assert found == [row["caption"] for row in rows], (name, text)
         exact += 1
-    assert exact >= 6  # the JSON ones, which nothing makes ambiguous
+    # Nothing makes the five JSON ones ambiguous. No table can hold a row that reads as a header.
+    is_a_header = any({"text", "id"} <= {cell.strip() for cell in row.values()} for row in rows)
+    assert exact >= (5 if is_a_header else 6)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`verify` on the folders and the caches that `encode` writes."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -75,3 +76,17 @@ def test_simpletuners_cache_is_matched_to_its_settings(cli, refused, tmp_path):
 
 def test_a_folder_with_no_embeddings_is_named(refused):
     assert "no embeddings that flux2-te wrote" in refused("verify", "photos")
+
+
+def test_simpletuners_files_are_checked_or_the_cause_is_named(cli, refused):
+    for path in Path("photos").glob("*.txt"):
+        path.rename(path.with_suffix(".caption"))
+    encode(cli, *OUTPUTS["simpletuner"], "--caption-ext", "caption")
+    assert "checked: 4 of the 6" in cli("verify", "out", *MODEL).out
+    for path in Path("out").glob("*.pt"):
+        before = path.stat()
+        path.write_bytes(bytes(before.st_size))
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert "is damaged" in refused("verify", "out", *MODEL)
+    Path("photos").rename("moved")
+    assert "nothing was verified" in refused("verify", "out", *MODEL)
