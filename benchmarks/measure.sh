@@ -33,8 +33,8 @@ for name in "$@"; do
     streaming) save "$tokenizer" "$prompts" klein-4b=2GiB klein-9b=3GiB ;;
     from_files) need_model && save 1.5GiB $model "$prompts" ;;
     packed)
-      files=(build/fp8.safetensors $int8 build/nvfp4.safetensors build/Q4_K.gguf)
-      need_quantized "${files[@]}" && save 768MiB "$tokenizer" "$prompts" "${files[@]}"
+      files=(build/{fp8,int8,nvfp4,nvfp4_awq,w4a8}.safetensors build/Q4_K.gguf)
+      need_quantized "${files[@]}" && save 768MiB "$tokenizer" "$prompts" "${files[@]}" $int8=int8
       ;;
     int8) save "$tokenizer" "$prompts" ;; # it needs torchao
     cpu_int8) # LLAMA_BENCH names llama.cpp's program.

@@ -1,4 +1,4 @@
-"""A quantised file under a memory cap: packed.py SIZE TOKENIZER PROMPT_FILE MODEL_FILE...
+"""A quantised file under a memory cap: packed.py SIZE TOKENIZER PROMPT_FILE FILE[=PRECISION]...
 
 It times one new prompt beside copying the file's needed layers to the card from pinned memory.
 """
@@ -22,9 +22,9 @@ total = torch.cuda.get_device_properties(0).total_memory
 torch.cuda.set_per_process_memory_fraction(parse_size(size) / total)
 
 
-def measure(model: str) -> dict[str, object]:
+def measure(model: str, precision: str = "bf16") -> dict[str, object]:
     flags = {} if model.endswith(".gguf") else {"tokenizer": tokenizer}
-    flags |= {"precision": "int8"} if "int8" in model else {}
+    flags |= {"precision": precision}
     torch.cuda.reset_peak_memory_stats()
     tensors = resolve(Options(model, **flags)).tensors
     needed = sum(stored.size for name, stored in tensors.items() if name.startswith("layers."))
@@ -39,10 +39,11 @@ def measure(model: str) -> dict[str, object]:
         bus, ours = race(works, card.device, 2, 0.2).values()
     return {
         "File": f"`{Path(model).name}`",
+        "Arithmetic": precision,
         "ms": ours * 1e3,
         "Times the copy": ours / bus * copies * len(host) / needed,
         "Peak, GiB": torch.cuda.max_memory_reserved() / 2**30,
     }
 
 
-record([measure(model) for model in models])
+record([measure(*model.split("=")) for model in models])

@@ -1,7 +1,7 @@
 """Writes one quantised file of random weights: quantized_model.py SHAPE KIND TOKENIZER FILE.
 
-KIND is fp8, int8, nvfp4 or a GGUF type such as Q4_K. It has only the layers that the recipe needs,
-unless it is Qwen3-VL, which is whole.
+KIND is fp8, int8, nvfp4, nvfp4_awq, w4a8 or a GGUF type such as Q4_K. It has only the layers that
+the recipe needs, unless it is Qwen3-VL, which is whole.
 """
 
 import json
@@ -27,13 +27,17 @@ config = replace(SHAPES[shape], depth=depth)
 shapes = needed_shapes(config, depth, False) | {FINAL_NORM: (config.hidden,)}  # for llama.cpp
 
 
+MARKERS = {
+    "fp8": {"format": "float8_e4m3fn"},
+    "int8": {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256},
+    "nvfp4": {"format": "nvfp4"},
+    "nvfp4_awq": {"format": "nvfp4"},
+    "w4a8": {"format": "asym_w4a8_int8"},
+}
+
+
 def comfy_tensors(name: str, rows: int, width: int) -> dict[str, torch.Tensor]:
-    formats = {
-        "fp8": {"format": "float8_e4m3fn"},
-        "int8": {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256},
-        "nvfp4": {"format": "nvfp4"},
-    }
-    marker = json.dumps(formats[kind]).encode()
+    marker = json.dumps(MARKERS[kind]).encode()
     tensors = {name.replace("weight", "comfy_quant"): torch.tensor(list(marker), dtype=torch.uint8)}
     if kind == "fp8":
         codes = torch.randn(251, width).to(torch.float8_e4m3fn).view(torch.uint8)
@@ -44,7 +48,13 @@ def comfy_tensors(name: str, rows: int, width: int) -> dict[str, torch.Tensor]:
         return tensors | {name: codes, f"{name}_scale": torch.full((rows, 1), width**-0.5 / 32)}
     codes = torch.randint(0, 256, (251, width // 2), dtype=torch.uint8)[torch.arange(rows) % 251]
     scales = torch.randint(48, 64, (rows, width // 16), dtype=torch.uint8)
-    more = {f"{name}_scale": scales, f"{name}_scale_2": torch.tensor(width**-0.5 / 3)}
+    if kind == "w4a8":
+        more = {f"{name}_s_rel": scales, f"{name}_codebook": torch.linspace(-64, 64, 16)}
+        more[f"{name}_s_channel"] = torch.full((rows,), width**-0.5 / 40)
+    else:
+        more = {f"{name}_scale": scales, f"{name}_scale_2": torch.tensor(width**-0.5 / 3)}
+    if kind == "nvfp4_awq":
+        more[name.replace("weight", "pre_quant_scale")] = (torch.rand(width) + 0.5).bfloat16()
     return tensors | {name: codes} | more
 
 
@@ -106,7 +116,7 @@ def write_gguf() -> None:
     writer.close()
 
 
-if kind in ("fp8", "int8", "nvfp4"):
+if kind in MARKERS:
     tensors = {}
     for name, sides in shapes.items():
         if name.endswith("proj.weight"):

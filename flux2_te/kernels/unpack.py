@@ -35,9 +35,16 @@ def _fp16_at(places, inside):
 
 
 @triton.jit
-def _e4m3(code):
+def from_e4m3(code):
     bits = (code & 127) << 7 | (code & 128) << 8
     return _fp16(tl.where((code & 127) == 127, 0x7E00, bits)) * 256.0
+
+
+@triton.jit
+def _tiled_byte(tiles, row, block, blocks, inside):
+    """A block's scale, from cuBLAS's tiles of 128 rows by 4 blocks."""
+    tiles += row // 128 * tl.cdiv(blocks, 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4
+    return _bytes(tiles + (block // 4 * 512 + block % 4), inside)
 
 
 @triton.jit
@@ -45,9 +52,8 @@ def _nvfp4(codes, tiles, scale, row, width, group, j, inside):
     pair = _bytes(codes + row * tl.cdiv(width, 16) * 8 + (group * 8 + j // 2), inside)
     code = pair >> 4 - j % 2 * 4
     value = _fp16((code & 7) << 9 | (code & 8) << 12) * 16384.0
-    tiles += row // 128 * tl.cdiv(width, 64) * 512 + row % 32 * 16 + row % 128 // 32 * 4
-    place = group // 4 * 512 + group % 4
-    return value * (_e4m3(_bytes(tiles + place, inside)) * tl.load(scale).to(tl.float32))
+    block_scale = from_e4m3(_tiled_byte(tiles, row, group, tl.cdiv(width, 16), inside))
+    return value * (block_scale * tl.load(scale).to(tl.float32))
 
 
 @triton.jit
@@ -78,7 +84,15 @@ def _q6_k(block, group, j, inside):
 
 @triton.jit
 def unpack_kernel(
-    codes, scales, scale, out, width, HEAD: tl.constexpr, KIND: tl.constexpr, GROUPS: tl.constexpr
+    codes,
+    scales,
+    scale,
+    factors,
+    out,
+    width,
+    HEAD: tl.constexpr,
+    KIND: tl.constexpr,
+    GROUPS: tl.constexpr,
 ):
     target, groups = tl.program_id(0), tl.cdiv(width, 16)
     group, j = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[:, None], tl.arange(0, 16)[None, :]
@@ -88,16 +102,24 @@ def unpack_kernel(
     row = (target - place + place % (HEAD // 2) * 2 + place // (HEAD // 2)).to(tl.int64)
     if KIND == "float8_e4m3fn":
         code = _bytes(codes + row * width + column, inside & (column < width))
-        values = _e4m3(code) * tl.load(scales).to(tl.float32)
+        values = from_e4m3(code) * tl.load(scales).to(tl.float32)
     elif KIND == "float8_e5m2":
         code = _bytes(codes + row * width + column, inside & (column < width))
         values = _fp16(code << 8) * tl.load(scales).to(tl.float32)
     elif KIND == "block fp8":
         code = _bytes(codes + row * width + column, inside & (column < width))
         tile = row // 128 * tl.cdiv(width, 128) + group // 8
-        values = _e4m3(code) * tl.load(scales + tile, inside, 0.0).to(tl.float32)
+        values = from_e4m3(code) * tl.load(scales + tile, inside, 0.0).to(tl.float32)
     elif KIND == "nvfp4":
         values = _nvfp4(codes, scales, scale, row, width, group, j, inside)
+    elif KIND == "nvfp4 smoothed":
+        values = _nvfp4(codes, scales, scale, row, width, group, j, inside)
+        values *= tl.load(factors + column, column < width, 0.0).to(tl.float32)
+    elif KIND == "mxfp8":
+        blocks = tl.cdiv(width, 32)
+        code = _bytes(codes + row * blocks * 32 + column, inside)
+        exponent = _tiled_byte(scales, row, group // 2, blocks, inside)
+        values = from_e4m3(code) * (exponent << 23).to(tl.float32, bitcast=True)
     elif KIND == "gguf Q8_0":
         block = codes + row * (groups // 2 * 34) + group // 2 * 34
         values = _signed_bytes(block + 2 + group % 2 * 16 + j, inside) * _fp16_at(block, inside)
@@ -127,4 +149,4 @@ def _launch(kind: str, rows: int, width: int, head: int) -> Launch:
 
 def unpack(kind: str, parts: Sequence[Tensor], out: Tensor, interleaved_head: int = 0) -> None:
     """Fill the contiguous matrix `out`. Codes and FP8 scales are given as bytes."""
-    _launch(kind, *out.shape, interleaved_head or 2)(*(*parts, None, None)[:3], out)
+    _launch(kind, *out.shape, interleaved_head or 2)(*(*parts, None, None, None)[:4], out)

@@ -34,13 +34,13 @@ def one_file(folder, tensors, weights):
 
 def grouped(folder, options):
     layout = pytest.importorskip("comfy_kitchen.tensor").AsymW4A8Int8Layout
-    weights = trunk().state_dict()
+    weights, bits = trunk().state_dict(), options.get("bits", 4)
     tensors = {f"model.{name}": weight for name, weight in weights.items()}
     for name in [name for name in weights if "_proj" in name]:
         codes, settings = layout.quantize(weights[name], **options)
         parts = layout.state_dict_tensors(codes, settings)
         tensors |= {f"model.{name}{ending}": part for ending, part in parts.items()}
-        marker = {"format": "w6a8_int8" if options.get("bits") == 6 else "asym_w4a8_int8"}
+        marker = {"format": f"w{bits}a8_int8" if bits != 4 else "asym_w4a8_int8"}
         marker |= {key: value for key, value in options.items() if "group" in key}
         tensors[f"model.{name}".replace("weight", "comfy_quant")] = as_tensor(marker)
         weights[name] = layout.dequantize(codes, settings)

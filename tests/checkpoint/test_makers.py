@@ -40,10 +40,12 @@ def test_codes_that_follow_each_other(bits):
         {},
         {"codebook": False, "group_size": 32, "convrot_groupsize": 64},
         {"symmetric": False, "scale_dtype": torch.float32},
+        {"bits": 3},
+        {"bits": 5, "codebook": False, "group_size": 32},
         {"bits": 6, "codebook": False},
     ],
 )
-def test_comfyuis_w4a8_and_w6a8(tmp_path, options):
+def test_comfyuis_w3a8_to_w6a8(tmp_path, options):
     assert_decodes(makers.grouped(tmp_path, options), "a8_int8")
 
 

@@ -3,8 +3,6 @@
 import json
 import random
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +12,7 @@ from flux2_te.outputs.atomic import PendingFile
 from flux2_te.runtime.decoder import Decoder
 from flux2_te.tokenizer.rewrites import with_words, without_reasoning
 from tests import mistral
+from tests import references as ref
 
 SHORT = ("--model", "tiny", "--max-new-tokens", 12, "--temperature", 30, "--top-k", 0)
 JOB = ("upsample", "--file", "p.txt", *SHORT, "--batch-size", 2)
@@ -60,8 +59,7 @@ def hidden():
 
 @pytest.mark.parametrize("output", [(), ("-o", "long.jsonl")])
 def test_a_killed_job_is_finished_by_the_same_command_with_its_seed(cli, batches, output):
-    command = [sys.executable, "-c", KILLED_AFTER_THREE, *map(str, (*JOB, *output))]
-    killed = subprocess.run(command, capture_output=True, text=True, check=False)
+    killed = ref.run_python("-c", KILLED_AFTER_THREE, *JOB, *output)
     assert (killed.returncode, killed.stdout) == (9, "") and not Path("long.jsonl").exists()
     (page,) = Path().glob(".flux2-te-rewrites-*.*.jsonl")
     page.write_bytes(page.read_bytes() + b'\n["3", "a lynx", "cut o')

@@ -139,9 +139,10 @@ def test_a_prompt_is_upsampled_as_the_pipeline_would(dev, monkeypatch):
 
     write, asked = Decoder.write, []
 
-    def shortened(decoder, prompts, sampling, watch):
+    def shortened(decoder, prompts, sampling, watch, numbers):
         asked.append((prompts, sampling))
-        return write(decoder, prompts, replace(sampling, max_new_tokens=6), watch)
+        (ids,) = write(decoder, prompts, replace(sampling, max_new_tokens=6))
+        watch(numbers[0], [*ids, sampling.stops[0]])
 
     monkeypatch.setattr(Decoder, "write", shortened)
     ours, folder = dev[0].attach(pipeline("Flux2Pipeline")), dev[0]._holder.spec.checkpoint.folder

@@ -18,6 +18,7 @@ from flux2_te.kernels.card import Card
 from flux2_te.kernels.public.feed_forward import mlp
 from flux2_te.kernels.public.strided_rotary import strided_rotary
 from flux2_te.kernels.unpack import unpack
+from flux2_te.kernels.unrotate import unrotate
 from flux2_te.kernels.warmup import ops_and_launches
 from flux2_te.model.rotary import layer_tables
 from flux2_te.model.weights import Prefix
@@ -85,4 +86,6 @@ for activation in ("gelu", "gelu_tanh", "relu"):
     mlp(x.new_zeros(5, 768), *weights, activation, card)
 codes, scale = x.new_zeros(99, dtype=torch.uint8), torch.zeros(1)
 unpack("nvfp4", [codes, codes, scale], x.new_zeros(4, 256))  # it has FP8 scales, on any card
+unrotate([codes, scale], x.new_zeros(4, 256), 256)
+unrotate([codes, codes, scale, scale], x.new_zeros(4, 256), 256, 3, 16)
 print(json.dumps(shared))

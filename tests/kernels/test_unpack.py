@@ -8,7 +8,8 @@ from tests import quantized
 from tests.kernels.devices import DEVICE, HALF
 
 CASES = [(kind, 9, 768, 0) for kind in quantized.KINDS]
-CASES += [(kind, 133, 203, 0) for kind in quantized.KINDS[:4]] + [("Q4_K", 32, 256, 16)]
+CASES += [(kind, 133, 203, 0) for kind in quantized.KINDS[:7]] + [("Q4_K", 32, 256, 16)]
+CASES += [("int8 convrot 256", 3, 2560, 0), ("int8 convrot 64", 3, 2240, 0)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])

@@ -10,7 +10,7 @@ from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
 from flux2_te.checkpoint.quant.base import packed_sizes
 from flux2_te.config.options import Options
 from flux2_te.planning.plan import Machine
-from flux2_te.runtime.weights import packed
+from flux2_te.runtime.weights import packed, placement
 from flux2_te.runtime.weights.loading import blank_layer, fill_layer
 from flux2_te.runtime.weights.streaming import StreamedLayers
 from flux2_te.spec import Spec, resolve
@@ -19,6 +19,7 @@ from tests import references as ref
 from tests.checkpoint import test_gguf_file as files
 from tests.kernels.devices import DEVICE
 from tests.runtime import pretend
+from tests.verify.test_formats import FORMATS
 
 KINDS = [files.Type[name] for name in ("Q8_0", "Q4_K", "Q5_1", "Q6_K", "F16", "Q4_0", "Q5_K")]
 
@@ -91,3 +92,27 @@ def test_a_device_that_is_not_cuda_gets_fp8_already_decoded(tmp_path, monkeypatc
     monkeypatch.setattr(type(stored), "_decode", lambda *a: devices.append(a[3].type) or decode(*a))
     stored.read_into(torch.empty(8, 16, device="meta"))
     assert devices == ["cpu"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("streamed", [0, 2])
+@pytest.mark.parametrize("kind", ["int8", "mxfp8", "smoothed nvfp4", "w4a8"])
+def test_comfyuis_files_stay_packed_and_encode_and_write_the_same(
+    tmp_path, monkeypatch, kind, streamed
+):
+    path, plan = FORMATS[kind](tmp_path), Spec.plan
+
+    def results():
+        encoder = Encoder.load(path, layers=(1, 2), max_length=64, batch_size=1)
+        embeds = encoder.encode(["a fox", "an owl", "a hare"]).prompt_embeds.cpu()
+        return embeds, encoder.upsample("a", system="", temperature=0, max_new_tokens=8)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(placement, "decoded_by_kernels", lambda tensors, *_: tensors)
+        embeds, text = results()
+    tensors = resolve(Options(str(path), layers=(2,))).tensors
+    assert all(stored.packing for name, stored in tensors.items() if name.endswith("proj.weight"))
+    how = {"packed": True, "streamed_layers": streamed, "graphs": not streamed}
+    monkeypatch.setattr(Spec, "plan", lambda *a: replace(plan(*a), **how))
+    packed_embeds, packed_text = results()
+    assert torch.equal(packed_embeds, embeds) and packed_text == text

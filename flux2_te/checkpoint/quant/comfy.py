@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-GROUPED = {"asym_w4a8_int8": 4, "w6a8_int8": 6}  # and their bits
+GROUPED = {"w3a8_int8": 3, "asym_w4a8_int8": 4, "w5a8_int8": 5, "w6a8_int8": 6}  # and their bits
+LARGEST_KERNEL_ROTATION = 256  # that `kernels/unrotate.py` undoes
 _DECIDES_VALUES = re.compile("format|convrot|group|block")  # among a marker's keys
 
 

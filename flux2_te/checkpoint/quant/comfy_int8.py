@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeGuard
 
 from flux2_te.checkpoint.quant.base import Format, Tensors
-from flux2_te.checkpoint.quant.comfy import is_rotation, marker_of
+from flux2_te.checkpoint.quant.comfy import LARGEST_KERNEL_ROTATION, is_rotation, marker_of
 from flux2_te.checkpoint.tensor_names import Shape, layer_of
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.config.shapes import rotation_group
@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 class Int8(Format):
     group: int = 1  # a power of 4
     title = "ComfyUI's int8"
+
+    @property
+    def packing(self) -> str | None:
+        return self.kind if self.group <= LARGEST_KERNEL_ROTATION else None
 
     @classmethod
     def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Mxfp8(Format):
-    title = "mxfp8"
+    title, has_kernel = "mxfp8", True
 
     @classmethod
     def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class SmoothedNvfp4(Nvfp4):
-    title, has_kernel = "NVFP4 with pre_quant_scale", False
+    title = "NVFP4 with pre_quant_scale"
 
     @classmethod
     def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from flux2_te.checkpoint.quant.base import Decoded, packed_pieces, sixteen_bit_type
+from flux2_te.checkpoint.quant.comfy_grouped import GroupedInt8
+from flux2_te.checkpoint.quant.comfy_int8 import Int8
 from flux2_te.checkpoint.tensor_names import layer_of
 from flux2_te.checkpoint.tensors import FLOATS, FileTensor, Lazy, Readable, Stored
 from flux2_te.model.weights import DTYPES, Layer
@@ -26,8 +28,14 @@ def _type(part: FileTensor) -> torch.dtype:
 
 def _unpack(stored: Decoded, parts: list[Tensor], target: Tensor) -> None:
     from flux2_te.kernels.unpack import unpack
+    from flux2_te.kernels.unrotate import unrotate
 
-    unpack(str(stored.packing), parts, target, stored.interleaved_head)
+    if isinstance(stored, Int8):
+        unrotate(parts, target, stored.group)
+    elif isinstance(stored, GroupedInt8):
+        unrotate(parts, target, stored.rotation, stored.bits, stored.scaled_together)
+    else:
+        unpack(str(stored.packing), parts, target, stored.interleaved_head)
 
 
 def _upload(part: FileTensor, target: Tensor) -> None:

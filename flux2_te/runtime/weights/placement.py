@@ -185,8 +185,10 @@ def loading_weights(spec: Spec, plan: Plan, kept: HostCache) -> Iterator[Weights
         final_gain = tensors[FINAL_NORM].read().to(device, dtype, copy=True)
     sources: Mapping[str, Readable] = tensors
     if cuda and plan.backend == "triton":
+        is_int8 = plan.precision == "int8"
+        to_decode = {n: t for n, t in tensors.items() if not (is_int8 and runs_as_stored(t))}
         with trying_triton(), torch.cuda.device(device):
-            sources = decoded_by_kernels(tensors, device, dtype)
+            sources = {**tensors, **decoded_by_kernels(to_decode, device, dtype)}
     if plan.precision == "int8":
         sources = _balanced(spec, sources, device, kept)
     layers, example, reads = _layers(spec, sources, plan, kept)

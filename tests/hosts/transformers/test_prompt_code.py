@@ -90,6 +90,7 @@ def qwen_image_blocks(encoder, tokenizer):
 
 
 def ideogram_4_6_blocks(encoder, tokenizer):
+    pytest.importorskip("transformers", minversion="5.18")  # as those blocks demand
     return modular("ideogram4_6")._encode_prompts(encoder, tokenizer, PROMPTS, 99, True, CPU)
 
 
