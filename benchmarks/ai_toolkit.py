@@ -25,6 +25,15 @@ ENCODERS = {
 }
 
 
+def run_job(job, times: list[float], all_loaded) -> None:
+    """Runs a job. If it ends before its first step, the others stop waiting for it."""
+    try:
+        job.run()
+    finally:
+        if not times:
+            all_loaded.abort()
+
+
 def prepare(model: Path, prompts: list[str], side: int = SIDE) -> None:
     """Writes the image model and the dataset, and puts the encoder where ai-toolkit looks."""
     import numpy as np
@@ -95,11 +104,7 @@ def train(label: str, all_loaded, turn) -> dict[str, object]:
         return losses
 
     trainer.hook_train_loop = timed_step
-    try:
-        job.run()
-    finally:
-        if not times:
-            all_loaded.abort()
+    run_job(job, times, all_loaded)
     return {
         "Encoder": label,
         "GPU peak, GiB": torch.cuda.max_memory_reserved() / 2**30,

@@ -138,11 +138,7 @@ def train(model: str, encoder: str, all_loaded, turn) -> dict[str, object]:
 
     trainer.hook_after_model_load = seed
     trainer.hook_train_loop = timed_step
-    try:
-        job.run()
-    finally:
-        if not times:
-            all_loaded.abort()
+    ai_toolkit.run_job(job, times, all_loaded)
     print(model, encoder, json.dumps({"losses": losses, "seconds": times}))
     return {
         "Model": model,

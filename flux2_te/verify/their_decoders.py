@@ -30,6 +30,17 @@ def _by_bitsandbytes(codes: Tensor, parts: dict[str, Tensor]) -> Tensor:
     return dequantize_4bit(codes, state)
 
 
+def _by_convert_to_quant(codes: Tensor, scale: Tensor, marker: Any) -> Tensor:
+    need_extra("verifying convert_to_quant's formats", "formats", "convert_to_quant")
+    from convert_to_quant.comfy import quant_ops
+
+    layout = quant_ops.LAYOUTS[quant_ops.QUANT_ALGOS[marker["format"]]["comfy_tensor_layout"]]
+    block = {**(marker.get("params") or {}), **marker}.get("group_size")
+    return layout.dequantize(
+        codes, scale, block_size=block, orig_dtype=torch.float32, is_weight=True
+    )
+
+
 def _by_kitchen(codes: Tensor, scale: Tensor, overall: Tensor | None, marker: Any) -> Tensor:
     need_extra("verifying ComfyUI's formats", "verify", "comfy_kitchen")
     from comfy_kitchen.backends.eager import quantization as kitchen
@@ -147,6 +158,8 @@ def safetensors_reader(paths: list[Path], stack: ExitStack) -> Read:
         scale = get(f"{layer}.scale_weight") if scale is None else scale
         if scale is None or codes.ndim == 1:
             return codes
+        if str(marker_of(layer).get("format")).endswith(("_rowwise", "_blockwise")):
+            return _by_convert_to_quant(codes, scale, marker_of(layer))
         values = _by_kitchen(codes, scale, get(f"{name}_scale_2"), marker_of(layer))
         inputs = get(f"{layer}.pre_quant_scale")  # ComfyUI multiplies the input by it
         return values if inputs is None else values[:, : len(inputs)] * inputs

@@ -1,6 +1,7 @@
 """Small models that each format's own library has quantised, with the weights that it decodes."""
 
 import json
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ import torch
 from safetensors.torch import save_file
 
 from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
+from flux2_te.verify.accuracy import row_errors
+from flux2_te.verify.their_decoders import safetensors_reader
 from tests import references as ref
 from tests.checkpoint.test_single import as_tensor, comfy_tensors
 
@@ -45,6 +48,21 @@ def grouped(folder, options):
         tensors[f"model.{name}".replace("weight", "comfy_quant")] = as_tensor(marker)
         weights[name] = layout.dequantize(codes, settings)
     return one_file(folder, tensors, weights)
+
+
+def convert_to_quant(folder, **options):
+    """A file from its own converter, with the weights that its own layouts decode."""
+    converter = pytest.importorskip("convert_to_quant")
+    plain = {f"model.{name}": weight for name, weight in trunk().state_dict().items()}
+    source = one_file(folder, plain, {}).path.rename(folder / "plain.safetensors")
+    how = {"comfy_quant": True, "simple": True, "exclude_layers": "embed_tokens"}
+    converter.quantize(str(source), str(path := folder / "m.safetensors"), **how, **options)
+    with ExitStack() as stack:
+        read = safetensors_reader([path], stack)
+        weights = {name: read(name) for name in trunk().state_dict() if "_proj" in name}
+    for name, weight in weights.items():
+        assert row_errors(weight, plain[f"model.{name}"]).max() < 0.05
+    return Made(path, weights)
 
 
 def smoothed_nvfp4(folder):

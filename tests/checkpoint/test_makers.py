@@ -60,6 +60,18 @@ def test_quanto_as_a_folder_and_as_a_lone_file(tmp_path, kind):
     assert_decodes(made, "quanto", tmp_path / "model.safetensors")
 
 
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("float8_e4m3fn_rowwise", {"scaling_mode": "row"}),
+        ("float8_e4m3fn_blockwise", {"scaling_mode": "block", "block_size": 64}),
+        ("int8_blockwise", {"int8": True, "scaling_mode": "block", "block_size": 128}),
+    ],
+)
+def test_convert_to_quant(tmp_path, kind, options):
+    assert_decodes(makers.convert_to_quant(tmp_path, **options), kind)
+
+
 SDNQ_TYPES = [f"{sign}int{bits}" for sign in ("", "u") for bits in range(2, 9)]
 SDNQ_TYPES += ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "float5_e2m3fnu", "float6_e3m2fn"]
 
@@ -77,6 +89,11 @@ SDNQ_TYPES += ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "float5_e2m3fnu"
             "dynamic_loss_threshold": 0.04,
         },
         {"weights_dtype": "int4", "modules_dtype_dict": {"float4_e2m1fn": ["up_proj"]}},
+        {"weights_dtype": "fp8", "modules_dtype_dict": {"fp4": ["up_proj"], "ufp5": ["q_proj"]}},
+        {"weights_dtype": "uint3", "modules_dtype_dict": {"minimum_6bit": ["up_proj"]}},
+        {"weights_dtype": "uint2", "modules_dtype_dict": {"minimum_4bit": ["up_proj"]}},
+        {"weights_dtype": "int8", "modules_dtype_dict": {"minimum_6bit": ["up_proj"]}},
+        {"weights_dtype": "int4", "use_hadamard": True, "hadamard_group_size": 128},
     ],
     ids=str,
 )
@@ -89,7 +106,7 @@ def test_every_small_float_of_sdnq():
     common = pytest.importorskip("sdnq.common")
     from sdnq.packed_float import unpack_float
 
-    from flux2_te.checkpoint.quant.sdnq import _packing, _Type
+    from flux2_te.checkpoint.quant.sdnq import _SHORT_NAMES, _packing, _Type
 
     packed = torch.randint(256, (1, 8 * 840), generator=torch.Generator().manual_seed(0)).byte()
     names = [n for n, about in common.dtype_dict.items() if about["is_packed"] and "float" in n]
@@ -99,6 +116,7 @@ def test_every_small_float_of_sdnq():
         runs = packed.view(-1, {3: 3, 5: 5, 6: 3, 7: 7}.get(kind.bits, 1)).squeeze(1)
         assert unpack_float(runs, name, (len(ours),)).tolist() == ours, name
     assert len(read) > 30
+    assert all(common.dtype_dict[a] is common.dtype_dict[b] for a, b in _SHORT_NAMES.items())
 
 
 @pytest.mark.parametrize(

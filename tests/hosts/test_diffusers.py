@@ -142,7 +142,7 @@ def test_a_prompt_is_upsampled_as_the_pipeline_would(dev, monkeypatch):
     def shortened(decoder, prompts, sampling, watch, numbers):
         asked.append((prompts, sampling))
         (ids,) = write(decoder, prompts, replace(sampling, max_new_tokens=6))
-        watch(numbers[0], [*ids, sampling.stops[0]])
+        watch(numbers[0], ids + [271] * 506)  # up to the limit, with an id that has no text
 
     monkeypatch.setattr(Decoder, "write", shortened)
     ours, folder = dev[0].attach(pipeline("Flux2Pipeline")), dev[0]._holder.spec.checkpoint.folder

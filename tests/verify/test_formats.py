@@ -75,6 +75,7 @@ FORMATS = {
     "int8": lambda folder: comfy_file(folder, "int8 convrot", "header"),
     "nf4": lambda folder: save_in_four_bits(folder, "nf4", True, **SIZES),
     "w4a8": lambda folder: makers.grouped(folder, {"bits": 4}).path,
+    "rowwise": lambda folder: makers.convert_to_quant(folder, scaling_mode="row").path,
     "smoothed nvfp4": lambda folder: makers.smoothed_nvfp4(folder).path,
     "quanto": lambda folder: makers.quanto(folder, "qint8").path,
     "sdnq": lambda folder: makers.sdnq(folder, {"weights_dtype": "uint4", "use_svd": True}).path,

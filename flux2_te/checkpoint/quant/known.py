@@ -6,6 +6,7 @@ from flux2_te.checkpoint.quant.bnb import FourBit
 from flux2_te.checkpoint.quant.comfy_fp8 import TensorScaledFp8
 from flux2_te.checkpoint.quant.comfy_grouped import GroupedInt8
 from flux2_te.checkpoint.quant.comfy_int8 import Int8
+from flux2_te.checkpoint.quant.convert_to_quant import RowOrBlockScaled
 from flux2_te.checkpoint.quant.mlx import Mlx
 from flux2_te.checkpoint.quant.mxfp8 import Mxfp8
 from flux2_te.checkpoint.quant.nvfp4 import Nvfp4
@@ -24,6 +25,7 @@ FORMATS: tuple[type[Format], ...] = (
     Mxfp8,
     Int8,
     GroupedInt8,
+    RowOrBlockScaled,
     BlockScaledFp8,
 )
 READ = f"bf16, fp16, fp32, {', '.join(format.title for format in FORMATS)} and GGUF are read"

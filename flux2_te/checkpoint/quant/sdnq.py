@@ -23,6 +23,14 @@ if TYPE_CHECKING:
 
 _UNREAD = ("use_codebook", "scale_dtype", "zero_point_dtype", "modules_quant_config", "is_training")
 _TYPE = re.compile(r"(u?)int([2-8])|float([2-8])_e([1-5])m([0-7])fn(u?)(_sdnq)?")
+_AT_LEAST = re.compile(r"(?:minimum[-_]?)?(uint|int)?(\d+)[-_]?(?:bits?)?")
+_SHORT_NAMES = {
+    **{"fp8": "float8_e4m3fn", "fp7": "float7_e3m3fn", "fp6": "float6_e3m2fn"},
+    **{"fp5": "float5_e2m2fn", "fp4": "float4_e2m1fn", "fp3": "float3_e1m1fn"},
+    **{"fp2": "float2_e1m0fn", "ufp8": "float8_e4m4fnu", "ufp7": "float7_e3m4fnu"},
+    **{"ufp6": "float6_e3m3fnu", "ufp5": "float5_e2m3fnu", "ufp4": "float4_e2m2fnu"},
+    **{"ufp3": "float3_e1m2fnu", "ufp2": "float2_e1m1fnu"},
+}
 _TORCHS = {"int8": "I8", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
 # Each byte has one code in its low bits, and the last codes fill the bits that are left.
 _SPARE: dict[int, Packing] = {
@@ -64,16 +72,31 @@ class _Type(NamedTuple):
         return (-1) ** sign * size / 2.0 ** (2 ** (self.exponent_bits - 1) - 1)
 
 
+def _is_listed(tensors: Tensors, name: str, entry: str) -> bool:
+    if "*" in entry or entry.startswith("."):
+        raise tensors.refusal(name, f"SDNQ whose types follow a pattern, {entry!r}")
+    return f".{entry}".endswith(f".{name}") or entry in (tensors.prefix + name).split(".")
+
+
 def _type_name(tensors: Tensors, name: str) -> str:
-    """Returns a matrix's type: the first that lists it or a part of its name, or else the usual."""
-    config, own = tensors.quantization, tensors.prefix + name
-    for kind, entries in (config.get("modules_dtype_dict") or {}).items():
-        for entry in entries:
-            if "*" in entry or entry.startswith("."):
-                raise tensors.refusal(name, f"SDNQ whose types follow a pattern, {entry!r}")
-            if f".{entry}".endswith(f".{name}") or entry in own.split("."):
-                return kind.lower()
-    return str(config.get("weights_dtype", "int8"))
+    """Returns a matrix's type: the first that lists it or a part of its name, or else the usual.
+
+    A key such as `minimum_6bit` counts only where the usual type has fewer bits.
+    """
+    config = tensors.quantization
+    usual = str(config.get("weights_dtype", "int8"))
+    usual = _SHORT_NAMES.get(usual, usual)
+    for key, entries in (config.get("modules_dtype_dict") or {}).items():
+        if not any(_is_listed(tensors, name, entry) for entry in entries):
+            continue
+        kind = key.lower()
+        is_a_minimum = kind.startswith("minimum") or kind.endswith(("bit", "bits"))
+        least, usual_type = _AT_LEAST.fullmatch(kind), _Type.named(usual)
+        if not (is_a_minimum and least and usual_type):
+            return _SHORT_NAMES.get(kind, kind)
+        if usual_type.bits < (bits := int(least[2])):
+            return f"uint{bits}" if least[1] == "uint" or bits <= 4 else f"int{bits}"
+    return usual
 
 
 def _refuse_unread(tensors: Tensors, name: str, config: Mapping[str, Any]) -> None:
@@ -87,9 +110,23 @@ def _rotation(tensors: Tensors, name: str, width: int) -> int:
     if not tensors.quantization.get("use_hadamard"):
         return 1
     size = tensors.quantization.get("hadamard_group_size", 256)
-    if not is_rotation(size, width):
+    if type(size) is not int or size < 4 or size.bit_count() != 1 or width % size:
         raise tensors.refusal(name, f"SDNQ rotated in groups of {size!r} for {width} columns")
     return size
+
+
+def _unrotated(values: Tensor, size: int) -> Tensor:
+    """Groups of a power of 4 have ComfyUI's rotation, and the others Sylvester's."""
+    import torch
+
+    from flux2_te.model.int8 import rotated_exactly
+
+    if is_rotation(size, values.shape[1]):
+        return rotated_exactly(values, size)
+    for step in range(size.bit_length() - 1):
+        first, second = values.unflatten(1, (-1, 2, 2**step)).unbind(2)
+        values = torch.stack([first + second, first - second], 2).flatten(1)
+    return values / size**0.5
 
 
 def _viewed(tensors: Tensors, name: str, shape: Shape, *dtypes: str) -> FileTensor:
@@ -154,8 +191,6 @@ class Sdnq(Format):
         return values[unpacked(packed, _packing(self.type.bits)).int()]
 
     def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
-        from flux2_te.model.int8 import rotated_exactly
-
         codes, scales, *rest = parts
         values = self._values(codes, rows, device).unflatten(1, (scales.shape[1], -1))
         values = values * scales[rows, :, None].to(device)
@@ -166,4 +201,4 @@ class Sdnq(Format):
             up, down = rest if len(rest[0]) == self.shape[0] else (factor.T for factor in rest)
             # In float64, which no setting of a host rounds.
             values += up[rows].to(device).double() @ down.to(device).double()
-        return rotated_exactly(values, self.rotation)
+        return _unrotated(values, self.rotation)
