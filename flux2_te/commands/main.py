@@ -16,10 +16,13 @@ from flux2_te.errors import (
     too_long,
 )
 
+# Not by `levelname`, which any library can change, as convert_to_quant does.
+_LABELS = {logging.WARNING: "warning: ", logging.ERROR: "error: "}
+
 
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        label = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
+        label = _LABELS.get(record.levelno, "")
         print(label + printable(record.getMessage()), file=sys.stderr)
 
 
