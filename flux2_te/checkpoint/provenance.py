@@ -33,7 +33,7 @@ class Provenance:
 
 
 def is_ours(metadata: Mapping[str, str]) -> bool:
-    return str(metadata.get("producer")).startswith("flux2-te")
+    return str(metadata.get("producer")).startswith("flux2-te ")
 
 
 def read_provenance(metadata: Mapping[str, str], name: str) -> Provenance:

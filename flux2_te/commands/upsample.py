@@ -14,14 +14,14 @@ from flux2_te.commands.inputs import Inputs
 from flux2_te.config.chats import INSTRUCTION, TOP_K, TOP_P, chat_for, instruction_for
 from flux2_te.config.options import Options, user_path
 from flux2_te.config.sampling import Sampling
-from flux2_te.errors import Flux2TEError, printable, warn
+from flux2_te.errors import Flux2TEError, naming_read_errors, printable, warn
 from flux2_te.jobs.rewriting import announce_seed, new_seed, rewrite_all, start_decoder
 from flux2_te.outputs.rewrites import CaptionFiles, Destination, JsonLines, print_for_encode
 from flux2_te.prompts.prompt import Prompt
 from flux2_te.prompts.read import read_prompts
 from flux2_te.prompts.reading import Reading, caption_ending
 from flux2_te.runtime.upsampling import Upsampling
-from flux2_te.spec import recipe_name, resolve
+from flux2_te.spec import Spec, open_checkpoint, resolve, settle_recipe
 from flux2_te.tokenizer.rewrites import Rewrite, one_line, spelling_in
 from flux2_te.tokenizer.tokens import quote
 
@@ -72,6 +72,14 @@ def _destination(
     if len(inputs.files) != 1:
         raise Flux2TEError("to write caption files, give one folder as --file")
     return CaptionFiles(prompts, Path(inputs.files[0]), inputs.reading, path, ending, overwrite)
+
+
+def _resolve(options: Options) -> Spec:
+    """Names the recipe, which settles the pad token and the template. They play no part here."""
+    with naming_read_errors():
+        checkpoint = open_checkpoint(options.model_name)
+        recipe = settle_recipe(options, checkpoint)
+    return resolve(replace(options, recipe=recipe.name), checkpoint)
 
 
 def _read_system(file: str | None, encoding: str | None) -> str:
@@ -138,8 +146,7 @@ def upsample(
     prompts, ending = inputs.read(None), caption_ending(output_ext, "--output-ext")
     destination = _destination(inputs, prompts, output, ending, overwrite)
     system_text = _read_system(system, encoding)
-    # A recipe that is asked for settles the pad token and the template, which play no part here.
-    spec = resolve(replace(options, recipe=recipe_name(options)), local=True)
+    spec = _resolve(options)
     instruction = instruction_for(spec.recipe, system_text, think, keep or ())
     for word in instruction.keep:
         if not any(spelling_in(each.text, word) for each in prompts):

@@ -45,9 +45,10 @@ class RewriteJournal:
         self._paged.save(self._rows.values())
 
     def add(self, prompt: Prompt, rewrite: Rewrite) -> None:
+        row = [prompt.id, prompt.text, *rewrite]
         with naming_errors(self._paged.path):
-            self._paged.add([prompt.id, prompt.text, *rewrite])
-        self._rows[prompt.id] = [prompt.id, prompt.text, *rewrite]
+            self._paged.add(row)
+        self._rows[prompt.id] = row
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -106,8 +106,8 @@ class CaptionFiles(Destination):
                 "Choose a folder outside, or use --output-ext"
             )
         self._prompts = prompts
-        self._originals, self._overwrite = [Path(prompt.where) for prompt in prompts], overwrite
-        self._paths = [self.folder / path.relative_to(source) for path in self._originals]
+        self._overwrite = overwrite
+        self._paths = [self.folder / Path(prompt.where).relative_to(source) for prompt in prompts]
         if ending:
             stems = (str(path)[: -len(reading.ending)] for path in self._paths)
             self._paths = [Path(stem + ending) for stem in stems]
@@ -121,14 +121,13 @@ class CaptionFiles(Destination):
         for number, path in enumerate(self._paths):
             if not path.exists():
                 continue
-            if path.samefile(self._originals[number]):
+            if path.samefile(self._prompts[number].where):
                 raise Flux2TEError(
                     f"{path} is an original. Choose another ending or folder, or pass --overwrite "
                     "to replace the originals"
                 )
-            if number not in finished or path.read_bytes() != self._contents(
-                number, finished[number]
-            ):
+            expected = self._contents(number, finished[number]) if number in finished else None
+            if expected is None or path.read_bytes() != expected:
                 raise Flux2TEError(
                     f"{path} exists. Choose another ending or folder, or pass --overwrite"
                 )

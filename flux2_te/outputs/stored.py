@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from flux2_te.checkpoint.containers.safetensors_header import read_shard_and_metadata
+from flux2_te.checkpoint.provenance import is_ours
 from flux2_te.checkpoint.tensors import FileTensor
 from flux2_te.config.recipes import CHOICES
 from flux2_te.errors import Flux2TEError
@@ -52,7 +53,7 @@ def open_embeddings(path: Path) -> StoredEmbeddings | None:
             shape, dtype = array.shape, str(array.dtype)
         elif path.suffix.lower() == ".safetensors":
             tensors, metadata = read_shard_and_metadata(path)
-            ours = str(metadata.get("producer")).startswith("flux2-te ")
+            ours = is_ours(metadata)
             names = (*EMBEDDING_NAMES, *_IN_CACHES) if ours else EMBEDDING_NAMES
             if (name := next((name for name in names if name in tensors), None)) is None:
                 return None

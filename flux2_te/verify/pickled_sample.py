@@ -60,9 +60,10 @@ def _likely_specs(spec: Spec, length: int) -> Iterator[Spec]:
         theirs = padded_on(spec.recipe.pad_side, RECIPES[SIMPLETUNER.dev_recipe])
         recipes.append(replace(theirs, taps=spec.taps))
     for recipe in recipes:
+        variant = spec.variant(length, recipe)
         for precision in PRECISIONS:
             for dtype in SIMPLETUNER.dtypes:
-                yield spec.variant(length, recipe).using(precision=precision, dtype=dtype)
+                yield variant.using(precision=precision, dtype=dtype)
 
 
 def _captions_by_name(notes: Sequence[Note], root: Path, options: Options) -> dict[str, str]:

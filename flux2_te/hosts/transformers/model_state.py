@@ -45,6 +45,12 @@ def changed_setting(module: nn.Module, twin: nn.Module) -> str | None:
     return None
 
 
+def check_attention(text: Any) -> None:
+    attention = text.config._attn_implementation
+    if attention not in ("sdpa", "eager"):
+        raise Unsupported(f"{attention} treats padding in its own way")
+
+
 class TrunkState:
     """The embedding, the layers and the rotary, at a time when nothing in them was changed.
 

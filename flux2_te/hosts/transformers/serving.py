@@ -13,6 +13,7 @@ from flux2_te.checkpoint.tensors import Stored
 from flux2_te.config.shapes import Config
 from flux2_te.hosts.transformers import patches
 from flux2_te.hosts.transformers.entry_points import watch_entry_points
+from flux2_te.hosts.transformers.model_state import check_attention
 from flux2_te.hosts.transformers.settings import Settings
 from flux2_te.hosts.transformers.source import Source
 from flux2_te.hosts.transformers.stand_in import StandIn, paths_down_to
@@ -35,9 +36,7 @@ def _check_parts(text: Any, config: Config) -> None:
             raise Unsupported(f"its {name} is a {type(module).__name__}")
         if getattr(module, "variance_epsilon", config.eps) != config.eps:
             raise Unsupported(f"its {name} has another epsilon than its config")
-    attention = text.config._attn_implementation
-    if attention not in ("sdpa", "eager"):
-        raise Unsupported(f"{attention} treats padding in its own way")
+    check_attention(text)
 
 
 def _check_rotary(text: Any, config: Config) -> None:

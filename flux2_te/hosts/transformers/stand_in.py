@@ -17,7 +17,12 @@ from flux2_te.errors import Flux2TEError, log
 from flux2_te.hosts.transformers import patches
 from flux2_te.hosts.transformers.call import Call
 from flux2_te.hosts.transformers.generating import read_generation
-from flux2_te.hosts.transformers.model_state import TrunkState, changed_setting, shown_weight
+from flux2_te.hosts.transformers.model_state import (
+    TrunkState,
+    changed_setting,
+    check_attention,
+    shown_weight,
+)
 from flux2_te.hosts.transformers.put_off import PutOffQuantizer, Step, count_fallback
 from flux2_te.hosts.transformers.settings import Settings
 from flux2_te.hosts.transformers.source import Source
@@ -111,9 +116,7 @@ class StandIn:
             raise Unsupported("the program traces it")
         if has_global_forward_hooks():
             raise Unsupported("the program has hooked every module")
-        attention = text.config._attn_implementation
-        if attention not in ("sdpa", "eager"):
-            raise Unsupported(f"{attention} treats padding in its own way")
+        check_attention(text)
         has_dropout = getattr(text.config, "attention_dropout", 0)
         if has_dropout and any(layer.self_attn.training for layer in text.layers):
             raise Unsupported("it is in training mode, with dropout")
