@@ -1,175 +1,179 @@
-"""The node beside Load CLIP on a GPU (Linux): comfyui.py COMFYUI PROMPTS FOLDER SHAPE...
+"""The node beside Load CLIP on a GPU (Linux): comfyui.py COMFYUI PROMPTS FOLDER CASE...
 
-Run it with ComfyUI's Python. FOLDER holds SHAPE/model.safetensors and SHAPE-image.safetensors.
-Each loader gets a new process with dynamic VRAM, and this one takes the rest of the card's memory.
+Run it with ComfyUI's Python. FOLDER holds CASE.safetensors and the image models. Each loader gets
+a new process, and this one takes the rest of the card's memory.
 """
 
-import logging
 import multiprocessing
 import os
 import statistics
 import sys
-import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
-from itertools import pairwise
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
-CARDS, FOR_THE_SYSTEM, GIB = (8, 12, 16, 24), 0.8, 2**30
-PROMPTS_A_CARD = 4  # the first lets the weights settle, and is not counted
-LOADERS = ("flux2-te", "Load CLIP")
-held = {}  # what a child process keeps between its calls
+from benchmarks import in_comfyui
+from benchmarks.in_comfyui import FOR_THE_SYSTEM, GIB, start_comfyui, timed
+
+LATER_PROMPTS = 4
+TOKENS = 32
+THEIRS, OURS, WITHOUT_TRITON = "Load CLIP", "flux2-te", "without Triton"
+COMPILING = "once, while Triton compiles"  # it fills an empty cache, which ours then finds
 
 
-class NoWarnings(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        assert record.levelno < logging.WARNING, f"the node fell back: {record.getMessage()}"
+class Case(NamedTuple):
+    title: str
+    clip_type: str = "boogu"  # which reads every layer
+    image_model: str = "klein-9b"
+    card: int = 16
+    writes: bool = False
+    comfyui_reads_it: bool = True
 
 
-def start_comfyui(root: str, folder: str) -> None:
-    """Does what ComfyUI's main.py does before it serves."""
-    os.dup2(2, 1)  # stdout is for the result
-    sys.path.insert(0, root)
-    import comfy_aimdo.control
+CASES = {
+    "8b-int8": Case("Qwen3-VL-8B, `int8_convrot`", writes=True),
+    "8b-nvfp4_awq": Case("Qwen3-VL-8B, `nvfp4_awq`", writes=True),
+    "8b-fp8": Case("Qwen3-VL-8B, FP8"),
+    "8b-w4a8": Case("Qwen3-VL-8B, W4A8", comfyui_reads_it=False),
+    "8b-bf16": Case("Qwen3-VL-8B, bf16"),
+    "4b-bf16": Case("Qwen3-4B, bf16", "flux2", "klein-4b", 12),
+}
 
-    comfy_aimdo.control.init()
-    import comfy.memory_management
-    import comfy.model_patcher
-    import folder_paths
-    import nodes
+
+class Run(NamedTuple):
+    first: float
+    later: list[float]
+    latents: list[float]  # to the end of sampling
+    writing: list[float | None]
+    main_memory: float | None
+    rows: object
+
+
+@contextmanager
+def small_card(size: int) -> Iterator[None]:
     import torch
 
-    assert comfy_aimdo.control.init_devices([(0, 0)]), "dynamic VRAM did not start"
-    comfy_aimdo.control.set_log_warning()
-    comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.ModelPatcherDynamic
-    comfy.memory_management.aimdo_enabled = True
-    from flux2_te.comfyui import NODE_CLASS_MAPPINGS
-
-    nodes.NODE_CLASS_MAPPINGS.update(NODE_CLASS_MAPPINGS)
-    for kind in ("text_encoders", "diffusion_models"):
-        folder_paths.add_model_folder_path(kind, folder)
-    logging.getLogger("flux2_te").addHandler(NoWarnings())
-    torch.cuda.synchronize()
-
-
-def node(name: str, **inputs: object):
-    """Runs a node as ComfyUI's executor does, and returns its first output."""
-    import comfy.model_management
-    import comfy.model_prefetch
-    import comfy_aimdo.model_vbar
-    import nodes
-    import torch
-
-    kind = nodes.NODE_CLASS_MAPPINGS[name]
-    with torch.inference_mode():
-        output = getattr(kind(), kind.FUNCTION)(**inputs)[0]
-    comfy.model_management.reset_cast_buffers()
-    comfy.model_prefetch.cleanup_prefetch_queues()
-    comfy_aimdo.model_vbar.vbars_reset_watermark_limits()
-    return output
-
-
-def generate(loader: str, shape: str, text: str) -> tuple[float, float, object]:
-    """Returns the seconds to the conditioning and to the latent, and some of the conditioning."""
-    import torch
-
-    began, file = time.perf_counter(), f"{shape}/model.safetensors"
-    if "clip" not in held and loader == "Load CLIP":
-        held["clip"] = node("CLIPLoader", clip_name=file, type="flux2")
-    elif "clip" not in held:
-        held["clip"] = node("Flux2TELoader", clip_name=file, recipe="flux2")
-    positive = node("CLIPTextEncode", clip=held["clip"], text=text)
-    encoded = time.perf_counter()
-    if "model" not in held:
-        name = f"{shape}-image.safetensors"
-        held["model"] = node("UNETLoader", unet_name=name, weight_dtype="default")
-    how = {"seed": 0, "steps": 4, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple"}
-    how |= {"positive": positive, "negative": node("ConditioningZeroOut", conditioning=positive)}
-    latent = {"samples": torch.zeros(1, 128, 64, 64)}  # 1024 x 1024
-    node("KSampler", model=held["model"], latent_image=latent, **how)
-    return encoded - began, time.perf_counter() - began, positive[0][0][0, ::8].numpy()
-
-
-def check_devs_widths() -> None:
-    """Raises unless layers as wide as dev's run on a card that the image model has filled."""
-    import numpy as np
-    import torch
-
-    from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
-    from flux2_te.comfyui.sources import FileSource
-    from flux2_te.config.options import LEAST_MEMORY, Options
-    from flux2_te.hosts.trunk.pieces import Prompt
-
-    config, rows = replace(SHAPES["dev"], depth=3, vocabulary=512), np.arange(512)
-    options = Options(max_memory=LEAST_MEMORY, batch_size=1)
-    checkpoint = RandomCheckpoint("dev", config)
-    source = FileSource(checkpoint, checkpoint.tensors(3), config, options)
-    free = torch.cuda.mem_get_info()[0]
-    with source.cleaning_up():
-        source.weights(torch.device("cuda")).states([Prompt(rows, rows >= 0, rows)], [3])
-    source._trunk._engines._kept.pinning.result()  # which would slow the next prompts
-    print(f"dev's widths ran on a card with {free / GIB:.2f} GiB free", flush=True)
-
-
-def measure(child: ProcessPoolExecutor, loader: str, shape: str, prompts: list[str]) -> dict:
-    """Returns each generation's figures, by the card's size. The very first has the key 0."""
-    import torch
-
-    def run(text: str) -> tuple[float, float, object]:
-        return child.submit(generate, loader, shape, text).result()
-
-    def take(size: float) -> torch.Tensor:
-        return torch.empty(int(size), dtype=torch.uint8, device="cuda")
-
-    texts, results = iter(prompts), {}
-    rest = take(torch.cuda.mem_get_info()[0] - (CARDS[-1] - FOR_THE_SYSTEM) * GIB)
-    steps = [take((larger - card) * GIB) for card, larger in pairwise(CARDS)]
-    results[0] = [run(next(texts))]
-    for card in CARDS:
-        results[card] = [run(next(texts)) for _ in range(PROMPTS_A_CARD)][1:]
-        if loader == "flux2-te" and card == 12 and shape == "klein-9b":
-            child.submit(check_devs_widths).result()
-        del steps[:1]
-        torch.cuda.empty_cache()
-    del rest
+    rest = torch.cuda.mem_get_info()[0] - (size - FOR_THE_SYSTEM) * GIB
+    taken = torch.empty(int(rest), dtype=torch.uint8, device="cuda")
+    yield
+    del taken
     torch.cuda.empty_cache()
-    child.shutdown()
-    return results
 
 
-def rows_of(shape: str, ours: dict, theirs: dict) -> list[dict[str, object]]:
-    import numpy as np
+def run(name: str, loader: str, prompts: list[str], cache: str) -> Run:
+    """Does what a user would, in the child process."""
+    case, texts = CASES[name], iter(prompts)
+    file = f"{name}.safetensors"
+    os.environ["TRITON_CACHE_DIR"] = f"{cache}/{name}"
+    loading, _ = timed(in_comfyui.load_clip, loader != THEIRS, file, case.clip_type)
+    first, rows = timed(in_comfyui.encode, next(texts))
+    if loader == COMPILING:
+        first_text = timed(in_comfyui.generate, next(texts), TOKENS)[0] if case.writes else None
+        return Run(loading + first, [], [], [first_text, None], None, rows)
+    in_comfyui.sample(case.image_model)
+    later, latents, writing = [], [], []
+    for _ in range(LATER_PROMPTS):
+        later.append(timed(in_comfyui.encode, next(texts))[0])
+        latents.append(later[-1] + timed(in_comfyui.sample, case.image_model)[0])
+    if case.writes:
+        writing.append(timed(in_comfyui.generate, next(texts), TOKENS)[0])
+        in_comfyui.sample(case.image_model, 1)
+        writing.append(timed(in_comfyui.generate, next(texts), TOKENS)[0])
+    result = Run(loading + first, later, latents, writing, in_comfyui.peak_main_memory(), rows)
+    print(name, loader, f"{loading=}", result._replace(rows=None), flush=True)
+    return result
 
-    a, b = ours[0][0][2], theirs[0][0][2]
-    assert np.linalg.norm(a - b) < 0.1 * np.linalg.norm(b), "the loaders did not do the same job"
-    rows = []
-    for card in ours:
-        row = {"Model": shape, "Card, GB": card or f"{CARDS[0]}, the first prompt"}
-        for place, what in enumerate(("conditioning", "latent")):
-            a, b = (statistics.median(run[place] for run in each[card]) for each in (ours, theirs))
-            row |= {f"To the {what}, s": a, f"Load CLIP's {what}": b, f"Ratio, {what}": a / b}
+
+def layer_bytes(path: Path) -> int:
+    from flux2_te.spec import open_checkpoint
+
+    checkpoint = open_checkpoint(str(path))
+    tensors = checkpoint.tensors(checkpoint.config.depth)
+    return sum(stored.size for name, stored in tensors.items() if name.startswith("layers."))
+
+
+def figures(one: Run) -> dict[str, float | None]:
+    first_text, later_text = one.writing or (None, None)
+    return {
+        "The first prompt, s": one.first,
+        "A new prompt, s": statistics.median(one.later or [None]),
+        "The slowest of those, s": max(one.later, default=None),
+        "To its latent, s": statistics.median(one.latents or [None]),
+        "Main memory, GiB": one.main_memory,
+        "The first 32 tokens, s": first_text,
+        "32 tokens again, s": later_text,
+    }
+
+
+def rows_of(name: str, runs: dict[str, Run], copy: float) -> list[dict[str, object]]:
+    """Returns the baseline's figures, and then ours with their ratios to those."""
+    if THEIRS in runs:
+        against, base = THEIRS, figures(runs[THEIRS])
+    else:
+        against = "Copying its bytes"
+        base = dict.fromkeys(figures(runs[OURS]))
+        base |= {"A new prompt, s": copy, "The slowest of those, s": copy}
+    rows = [{"File": CASES[name].title, "Loader": against} | base]
+    for loader in filter(runs.get, (OURS, WITHOUT_TRITON, COMPILING)):
+        row = {"File": None, "Loader": loader}
+        for key, value in figures(runs[loader]).items():
+            row[key] = f"{value:#.3g} ({value / base[key]:.2f})" if value and base[key] else value
         rows.append(row)
     return rows
 
 
-if __name__ == "__main__":
+def check_values(name: str, runs: dict[str, Run]) -> None:
+    import numpy as np
+
+    assert np.array_equal(runs[OURS].rows, runs[WITHOUT_TRITON].rows), f"{name}: Triton matters"
+    if THEIRS in runs and "awq" not in name:  # ComfyUI 0.29 leaves out pre_quant_scale
+        ours, theirs = runs[OURS].rows, runs[THEIRS].rows
+        error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+        assert error < 0.1, f"{name}: the loaders differ by {error}"
+
+
+def loaders_of(name: str) -> list[str]:
+    loaders = [] if "bf16" in name else [COMPILING]
+    loaders += [THEIRS] if CASES[name].comfyui_reads_it else []
+    return [*loaders, OURS, WITHOUT_TRITON]
+
+
+def started(root: str, folder: str, loaders: dict[object, str]) -> dict:
+    """Returns a process for each, with ComfyUI running in it."""
+    context = multiprocessing.get_context("spawn")
+    children = {key: ProcessPoolExecutor(1, context) for key in loaders}
+    starts = [
+        child.submit(start_comfyui, root, folder, loaders[key] != WITHOUT_TRITON)
+        for key, child in children.items()
+    ]
+    for start in starts:
+        start.result()
+    return children
+
+
+def main(root: str, file: str, folder: str, *names: str) -> None:
     from benchmarks.record import record
     from flux2_te.prompts.read import read_prompts
 
-    root, file, folder, *shapes = sys.argv[1:]
-    prompts = list(dict.fromkeys(prompt.text for prompt in read_prompts(file)))
-    context = multiprocessing.get_context("spawn")
-    children = {(s, loader): ProcessPoolExecutor(1, context) for s in shapes for loader in LOADERS}
-    folder = str(Path(folder).absolute())
-    warming = ProcessPoolExecutor(1, context)  # whoever went first would find the caches cold
-    everyone = [warming, *children.values()]
-    for started in [child.submit(start_comfyui, root, folder) for child in everyone]:
-        started.result()
-    warming.submit(generate, LOADERS[0], shapes[0], prompts.pop()).result()
-    warming.shutdown()
+    prompts = list(dict.fromkeys(prompt.text for prompt in read_prompts(file)))[:16]
+    loaders = {(name, loader): loader for name in names for loader in loaders_of(name)}
+    children = started(root, str(Path(folder).absolute()), loaders)
+    runs = {name: {} for name in names}
+    with TemporaryDirectory() as cache:
+        for (name, loader), child in children.items():
+            with small_card(CASES[name].card), child:
+                runs[name][loader] = child.submit(run, name, loader, prompts, cache).result()
     rows = []
-    for shape in shapes:
-        results = (measure(children[shape, loader], loader, shape, prompts) for loader in LOADERS)
-        rows += rows_of(shape, *results)
-        print(rows, file=sys.stderr)
+    for name in names:
+        copy = in_comfyui.copy_seconds(layer_bytes(Path(folder, f"{name}.safetensors")))
+        rows += rows_of(name, runs[name], copy)
     record(rows)
+    for name in names:
+        check_values(name, runs[name])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -2,7 +2,7 @@
 # Measures the figures of docs/performance.md on Linux, from the repository's root:
 #   benchmarks/measure.sh DATA RESULTS NAME...
 # Each NAME is a case below, and is written to RESULTS/NAME.json. DATA is the folder of reference data
-# that CONTRIBUTING.md describes. The models are written to build/, and take up to 65 GB.
+# that CONTRIBUTING.md describes. The models are written to build/, and take up to 130 GB.
 set -euo pipefail
 tokenizer=$1/qwen3-tokenizer prompts=$1/prompts/dpg-bench.jsonl parti=$1/prompts/PartiPrompts.tsv
 results=$2 model=build/klein-4b int8=build/int8.safetensors
@@ -23,6 +23,19 @@ need_quantized() {
     [ -e "$file" ] || script quantized_model klein-4b "$(basename "${file%.*}")" "$tokenizer" "$file"
   done
 }
+need_for_comfyui() { # 8b-int8, 32b-nvfp4, 4b-bf16, klein-9b-image and the like
+  for stem in "$@"; do
+    local file=build/$stem.safetensors
+    [ ! -e "$file" ] || continue
+    case $stem in
+      *-image) script random_image_model "${stem%-image}" "$file" & ;;
+      4b-*) script quantized_model klein-4b "${stem#*-}" "$tokenizer" "$file" & ;;
+      *) script quantized_model "qwen3-vl-${stem%-*}" "${stem#*-}" "$tokenizer" "$file" & ;;
+    esac
+  done
+  wait
+}
+in_comfyui() { PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync "$@"; } # as ComfyUI itself chooses
 
 for name in "$@"; do
   case $name in
@@ -46,20 +59,17 @@ for name in "$@"; do
       need_model && need_quantized $int8
       ONEDNN_MAX_CPU_ISA=AVX512_CORE_VNNI save_from cpu_int8 $model $int8 "$prompts"
       ;;
-    comfyui) # COMFYUI names its folder. ComfyUI itself chooses this allocator.
-      for shape in klein-4b klein-9b; do
-        need_model $shape
-        image=build/$shape-image.safetensors
-        [ -e $image ] || script random_image_model $shape $image
-      done
-      PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync save "$COMFYUI" "$prompts" build klein-{4b,9b}
+    comfyui) # COMFYUI names its folder, and CASES may choose among the files.
+      read -ra cases <<<"${CASES:-8b-int8 8b-nvfp4_awq 8b-fp8 8b-w4a8 8b-bf16 4b-bf16}"
+      need_for_comfyui "${cases[@]}" klein-{4b,9b}-image
+      in_comfyui save "$COMFYUI" "$prompts" build "${cases[@]}"
       ;;
+    largest) need_for_comfyui 32b-nvfp4 klein-4b-image && in_comfyui save "$COMFYUI" build ;;
     krea) # KREA_WORKFLOW names ComfyUI's image_krea2_turbo_t2i.json.
       file=build/qwen3vl_4b_fp8_scaled.safetensors
       [ -e $file ] || script quantized_model qwen3-vl-4b fp8 "$tokenizer" $file
-      image=build/klein-4b-image.safetensors
-      [ -e $image ] || script random_image_model klein-4b $image
-      PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync compiling save "$COMFYUI" "$KREA_WORKFLOW" build
+      need_for_comfyui klein-4b-image
+      in_comfyui compiling save "$COMFYUI" "$KREA_WORKFLOW" build
       ;;
     decoding) save "$tokenizer" "$prompts" ;;
     captures) save "$tokenizer" "$prompts" "$parti" ;;

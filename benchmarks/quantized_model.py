@@ -1,19 +1,20 @@
 """Writes one quantised file of random weights: quantized_model.py SHAPE KIND TOKENIZER FILE.
 
-KIND is fp8, int8, nvfp4, nvfp4_awq, w4a8 or a GGUF type such as Q4_K. It has only the layers that
-the recipe needs, unless it is Qwen3-VL, which is whole.
+KIND is bf16, fp8, int8, nvfp4, nvfp4_awq, w4a8 or a GGUF type such as Q4_K. A quantised file has
+only the layers that the recipe needs, unless it is Qwen3-VL, which is whole.
 """
 
 import json
 import sys
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import gguf
 import numpy as np
 import torch
-from safetensors.torch import save_file
 
+from benchmarks.random_file import random_values, save
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomTensor
 from flux2_te.checkpoint.tensor_names import FINAL_NORM, needed_shapes
 from flux2_te.config.recipe_choice import choose_recipe
@@ -21,9 +22,12 @@ from flux2_te.tokenizer.files import read_tokenizer
 from tests.quantized import gguf_blocks
 
 shape, kind, tokenizer, file = sys.argv[1:]
-is_vl = SHAPES[shape].family == "qwen3_vl"
-depth = SHAPES[shape].depth if is_vl else max(choose_recipe(SHAPES[shape].family, None).taps)
-config = replace(SHAPES[shape], depth=depth)
+H3 = {"hidden": 5120, "mlp_width": 25600, "heads": 64, "depth": 50}  # MiniMax H3's encoder
+config = replace(SHAPES["qwen3-vl-8b"], **H3) if shape == "qwen3-vl-32b" else SHAPES[shape]
+is_vl = config.family == "qwen3_vl"
+if not (is_vl or kind == "bf16"):
+    config = replace(config, depth=max(choose_recipe(config.family, None).taps))
+depth = config.depth
 shapes = needed_shapes(config, depth, False) | {FINAL_NORM: (config.hidden,)}  # for llama.cpp
 
 
@@ -36,46 +40,50 @@ MARKERS = {
 }
 
 
-def comfy_tensors(name: str, rows: int, width: int) -> dict[str, torch.Tensor]:
+@cache
+def comfy_tensors(rows: int, width: int) -> dict[str, torch.Tensor]:
+    """Returns a matrix's tensors, by the ends of their names."""
     marker = json.dumps(MARKERS[kind]).encode()
-    tensors = {name.replace("weight", "comfy_quant"): torch.tensor(list(marker), dtype=torch.uint8)}
+    tensors = {"comfy_quant": torch.tensor(list(marker), dtype=torch.uint8)}
+    repeated = torch.arange(rows) % 251
     if kind == "fp8":
         codes = torch.randn(251, width).to(torch.float8_e4m3fn).view(torch.uint8)
-        codes = codes[torch.arange(rows) % 251].view(torch.float8_e4m3fn)
-        return tensors | {name: codes, f"{name}_scale": torch.tensor(width**-0.5)}
+        codes = codes[repeated].view(torch.float8_e4m3fn)
+        return tensors | {"weight": codes, "weight_scale": torch.tensor(width**-0.5)}
     if kind == "int8":
-        codes = (torch.randn(251, width) * 32).clamp(-127, 127).char()[torch.arange(rows) % 251]
-        return tensors | {name: codes, f"{name}_scale": torch.full((rows, 1), width**-0.5 / 32)}
-    codes = torch.randint(0, 256, (251, width // 2), dtype=torch.uint8)[torch.arange(rows) % 251]
+        codes = (torch.randn(251, width) * 32).clamp(-127, 127).char()[repeated]
+        return tensors | {"weight": codes, "weight_scale": torch.full((rows, 1), width**-0.5 / 32)}
+    tensors["weight"] = torch.randint(0, 256, (251, width // 2), dtype=torch.uint8)[repeated]
     scales = torch.randint(48, 64, (rows, width // 16), dtype=torch.uint8)
     if kind == "w4a8":
-        more = {f"{name}_s_rel": scales, f"{name}_codebook": torch.linspace(-64, 64, 16)}
-        more[f"{name}_s_channel"] = torch.full((rows,), width**-0.5 / 40)
-    else:
-        more = {f"{name}_scale": scales, f"{name}_scale_2": torch.tensor(width**-0.5 / 3)}
+        tensors |= {"weight_s_rel": scales, "weight_codebook": torch.linspace(-64, 64, 16)}
+        return tensors | {"weight_s_channel": torch.full((rows,), width**-0.5 / 40)}
+    tensors["weight_scale"] = scales.view(torch.float8_e4m3fn)
+    tensors["weight_scale_2"] = torch.tensor(width**-0.5 / 3)
     if kind == "nvfp4_awq":
-        more[name.replace("weight", "pre_quant_scale")] = (torch.rand(width) + 0.5).bfloat16()
-    return tensors | {name: codes} | more
+        tensors["pre_quant_scale"] = (torch.rand(width) + 0.5).bfloat16()
+    return tensors
 
 
 def vision() -> dict[str, tuple[int, ...]]:
-    """The shapes of Qwen3-VL 4B's vision tower, which ComfyUI loads with the rest."""
-    parts = {"patch_embed.proj": (1024, 3, 2, 16, 16)}
+    """The shapes of Qwen3-VL's vision tower, which ComfyUI loads with the rest."""
+    width, inner, count = (1024, 4096, 24) if config.hidden == 2560 else (1152, 4304, 27)
+    parts = {"patch_embed.proj": (width, 3, 2, 16, 16)}
     block = {
-        "norm1": (1024,),
-        "norm2": (1024,),
-        "attn.qkv": (3072, 1024),
-        "attn.proj": (1024, 1024),
+        "norm1": (width,),
+        "norm2": (width,),
+        "attn.qkv": (3 * width, width),
+        "attn.proj": (width, width),
     }
-    block |= {"mlp.linear_fc1": (4096, 1024), "mlp.linear_fc2": (1024, 4096)}
-    parts |= {f"blocks.{n}.{name}": sides for n in range(24) for name, sides in block.items()}
+    block |= {"mlp.linear_fc1": (inner, width), "mlp.linear_fc2": (width, inner)}
+    parts |= {f"blocks.{n}.{name}": sides for n in range(count) for name, sides in block.items()}
     for merger in ("merger", *(f"deepstack_merger_list.{n}" for n in range(3))):
-        parts[f"{merger}.norm"] = (1024 if merger == "merger" else 4096,)
-        parts[f"{merger}.linear_fc1"] = (4096, 4096)
-        parts[f"{merger}.linear_fc2"] = (config.hidden, 4096)
+        parts[f"{merger}.norm"] = (width if merger == "merger" else 4 * width,)
+        parts[f"{merger}.linear_fc1"] = (4 * width, 4 * width)
+        parts[f"{merger}.linear_fc2"] = (config.hidden, 4 * width)
     weights = {f"model.visual.{name}.weight": sides for name, sides in parts.items()}
     biases = {f"model.visual.{name}.bias": sides[:1] for name, sides in parts.items()}
-    return weights | biases | {"model.visual.pos_embed.weight": (2304, 1024)}
+    return weights | biases | {"model.visual.pos_embed.weight": (2304, width)}
 
 
 def write_gguf() -> None:
@@ -116,15 +124,22 @@ def write_gguf() -> None:
     writer.close()
 
 
-if kind in MARKERS:
+def write_safetensors() -> None:
     tensors = {}
     for name, sides in shapes.items():
-        if name.endswith("proj.weight"):
-            tensors |= comfy_tensors(f"model.{name}", *sides)
+        if name.endswith("proj.weight") and kind != "bf16":
+            start = f"model.{name.removesuffix('weight')}"
+            tensors |= {start + end: tensor for end, tensor in comfy_tensors(*sides).items()}
         else:
-            tensors[f"model.{name}"] = RandomTensor(name, sides).read()
+            tensors[f"model.{name}"] = random_values(sides)
     if is_vl:
-        tensors |= {name: RandomTensor(name, sides).read() for name, sides in vision().items()}
-    save_file(tensors, file)
+        tensors |= {name: random_values(sides) for name, sides in vision().items()}
+    if shape == "qwen3-vl-8b":
+        tensors["lm_head.weight"] = random_values((config.vocabulary, config.hidden))
+    save(tensors, file)
+
+
+if kind in ("bf16", *MARKERS):
+    write_safetensors()
 else:
     write_gguf()

@@ -2,9 +2,7 @@
 
 import sys
 
-from safetensors.torch import save_file
-
-from flux2_te.checkpoint.containers.synthetic import RandomTensor
+from benchmarks.random_file import random_values, save
 
 # The width, the width of the text, and the counts of double and of single blocks.
 SHAPES = {"klein-4b": (3072, 7680, 5, 20), "klein-9b": (4096, 12288, 8, 24)}
@@ -30,4 +28,4 @@ for block in (f"single_blocks.{n}" for n in range(singles)):
     norms.append(f"{block}.norm")
 shapes = {f"{name}.weight": shape for name, shape in matrices.items()}
 shapes |= {f"{norm}.{kind}_norm.scale": (128,) for norm in norms for kind in ("query", "key")}
-save_file({name: RandomTensor(name, shape).read() for name, shape in shapes.items()}, sys.argv[2])
+save({name: random_values(shape) for name, shape in shapes.items()}, sys.argv[2])

@@ -28,7 +28,7 @@ from flux2_te.checkpoint.obeyed import (
     check_model_settings,
     check_tokenizer_settings,
 )
-from flux2_te.checkpoint.quant.base import packed_sizes, sixteen_bit_type
+from flux2_te.checkpoint.quant.base import all_have_kernels, packed_sizes, sixteen_bit_type
 from flux2_te.checkpoint.quant.comfy_int8 import all_run_as_stored
 from flux2_te.checkpoint.sources import Folder, Source, open_source
 from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM
@@ -42,7 +42,7 @@ from flux2_te.config.recipe_choice import Clue, check_trunk, choose_recipe, padd
 from flux2_te.config.recipes import PRESETS, RECIPES, Recipe
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, naming_read_errors, warn
-from flux2_te.planning.plan import Machine, Plan, make_plan
+from flux2_te.planning.plan import Files, Machine, Plan, make_plan
 from flux2_te.tokenizer.files import is_tekken, read_tokenizer
 from flux2_te.tokenizer.tokens import PromptTokenizer
 
@@ -267,11 +267,13 @@ def plan_for(
     prompt_count: int | None = None,
     tables: int = 0,
 ) -> Plan:
-    packed, sixteen_bits = partial(packed_sizes, tensors), bool(sixteen_bit_type(tensors))
-    as_int8 = bool(tensors) and all_run_as_stored(tensors)
-    return make_plan(
-        options, machine, config, recipe, prompt_count, packed, sixteen_bits, as_int8, tables
+    files = Files(
+        packed_sizes=partial(packed_sizes, tensors),
+        have_kernels=all_have_kernels(tensors),
+        are_sixteen_bits=bool(sixteen_bit_type(tensors)),
+        are_int8=bool(tensors) and all_run_as_stored(tensors),
     )
+    return make_plan(options, machine, config, recipe, prompt_count, files, tables)
 
 
 def resolve(

@@ -9,6 +9,18 @@ GGUF_LARGEST = {"Q8_0": 127, "Q4_0": 8, "Q4_K": 945, "Q5_K": 1953, "Q6_K": 4096}
 KINDS = ["float8_e4m3fn", "float8_e5m2", "block fp8", "nvfp4", "nvfp4 smoothed", "mxfp8"]
 KINDS += ["int8", *GGUF_SCALES, *(f"int8 convrot {group}" for group in (4, 16, 64, 256))]
 KINDS += ["w3a8", "w4a8", "w4a8 with fp32 scales", "w5a8", "w6a8"]
+# Of `FORMATS` in `tests/verify/test_formats.py`
+FILES_WITH_KERNELS = [
+    "fp8",
+    "nvfp4",
+    "smoothed nvfp4",
+    "mxfp8",
+    "int8",
+    "w4a8",
+    "block fp8",
+    "gguf",
+]
+FILES = [*FILES_WITH_KERNELS, "nf4", "rowwise", "quanto", "sdnq", "mflux"]
 
 
 def gguf_blocks(kind, rows, width, seed=0):

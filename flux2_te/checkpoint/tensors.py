@@ -181,11 +181,14 @@ class FileTensor:
     def read_into(self, target: Tensor) -> None:
         import torch
 
+        name, width = _TYPES[self.dtype]
+        if target.is_cpu and target.dtype == getattr(torch, name):
+            self._read_bytes_into(target)
+            return
         if not target.is_cuda:
             target.copy_(self.read())
             return
         # Reading into pinned chunks takes no page faults, and several threads can do it at once.
-        name, width = _TYPES[self.dtype]
         with self._open() as file:
             for part in target.view(-1).split(CHUNK_BYTES // width):
                 chunk = torch.empty(
@@ -194,6 +197,15 @@ class FileTensor:
                 if file.readinto(chunk.numpy().data) != len(chunk):
                     raise _changed(self.path)
                 part.copy_(chunk.view(getattr(torch, name)), non_blocking=True)
+
+    def _read_bytes_into(self, target: Tensor) -> None:
+        """Reads with no mapping, whose pages would each fault, and count as this process's."""
+        import torch
+
+        place = target.detach().view(-1).view(torch.uint8).numpy()
+        with self._open() as file:
+            if len(place) != self.size or file.readinto(place.data) != self.size:
+                raise _changed(self.path)
 
     def sample(self) -> bytes:
         size = min(SAMPLE_BYTES, self.size)

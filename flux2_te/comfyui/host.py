@@ -1,5 +1,6 @@
 """What the node asks of ComfyUI: its files, its kinds of encoder and its card's memory."""
 
+import math
 import os
 from pathlib import Path
 
@@ -47,7 +48,7 @@ def clip_types() -> list[str]:
 
 
 class Memory:
-    """The GPU memory that ComfyUI's models hold, and can give back."""
+    """The memory that ComfyUI's models hold: on the card, and pinned in main memory."""
 
     def evictable_bytes(self, device: str) -> int:
         """With dynamic VRAM, weights fill the card, and go as soon as anyone allocates."""
@@ -63,3 +64,16 @@ class Memory:
         import comfy.model_management
 
         comfy.model_management.free_memory(size, torch.device(device))
+
+    def pinnable_bytes(self) -> float:
+        """ComfyUI keeps under what Windows lets a process pin, and its user may allow nothing."""
+        import comfy.model_management as management
+
+        limit = getattr(management, "MAX_PINNED_MEMORY", math.inf)
+        return max(limit - getattr(management, "TOTAL_PINNED_MEMORY", 0), 0)
+
+    def count_pinned(self, change: int) -> None:
+        import comfy.model_management as management
+
+        if hasattr(management, "TOTAL_PINNED_MEMORY"):
+            management.TOTAL_PINNED_MEMORY += change

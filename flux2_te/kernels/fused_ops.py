@@ -1,12 +1,14 @@
 """The trunk's ops on every card's own matmul: for INT8, and for writing text."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from flux2_te.config.shapes import Config
 from flux2_te.kernels import landing, norm
+from flux2_te.kernels.activation import gated_activation
 from flux2_te.kernels.attention import ONE_ROW, AttentionTile, attention
 from flux2_te.kernels.card import Card
 from flux2_te.kernels.matmul import ADDING_TILES, TILES, Tile, Tiles, matmul
@@ -14,7 +16,7 @@ from flux2_te.kernels.rotary import rotate_keys
 from flux2_te.model.forward import Quantized, Residual
 from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows
-from flux2_te.model.weights import Layer, Matrix
+from flux2_te.model.weights import Layer, Matrix, PackedMatrix
 
 
 def _stream(x: Residual) -> Tensor:
@@ -45,7 +47,10 @@ class FusedOps:
     def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
         h = self._normed(x, layer.attention_gain, matrix := layer.qkv)
         qkv = layer.attention_gain.new_empty(len(x.total), len(matrix.weight))
-        matmul(h, matrix, qkv, self._tile(TILES, qkv, matrix), keys=(rows, self.config.q_width))
+        if isinstance(matrix, PackedMatrix) and isinstance(h, Tensor):
+            matrix.multiply(h, qkv, False)
+        else:
+            matmul(h, matrix, qkv, self._tile(TILES, qkv, matrix), keys=(rows, self.config.q_width))
         cache = layer.prefix.cache if layer.prefix else None
         rotate_keys(qkv, layer.k_gain, rotary, rows, self.config, cache=cache)
         return qkv
@@ -60,11 +65,18 @@ class FusedOps:
 
     def gate(self, x: Residual, layer: Layer) -> Tensor:
         h = self._normed(x, layer.mlp_gain, matrix := layer.gate_up)
+        if isinstance(matrix, PackedMatrix) and isinstance(h, Tensor):
+            gate_up = h.new_empty(len(h), len(matrix.weight))
+            matrix.multiply(h, gate_up, False)
+            return cast(Tensor, gated_activation(gate_up, self.config.activation))
         out = layer.mlp_gain.new_empty(len(x.total), self.config.mlp_width)
         matmul(h, matrix, out, self._tile(TILES, out, matrix), self.config.activation)
         return out
 
     def add_product(self, x: Residual, h: Tensor, matrix: Matrix) -> None:
+        if isinstance(matrix, PackedMatrix):
+            matrix.multiply(h, _stream(x), True)
+            return
         operand = norm.quantize_int8(h, None, self.config.eps) if matrix.is_int8 else h
         matmul(operand, matrix, _stream(x), self._tile(ADDING_TILES, h, matrix), add=True)
 

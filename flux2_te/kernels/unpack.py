@@ -6,6 +6,7 @@ order, with one rounding to the target's type. FP8 is widened by its bits, so an
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -14,14 +15,46 @@ from torch import Tensor
 from flux2_te.kernels.launch import Launch
 
 
-@triton.jit
-def _bytes(places, inside):
-    return tl.load(places, inside, 0).to(tl.int32)
+class Coded(NamedTuple):
+    """A matrix as its file has it. Codes and FP8 scales are given as bytes."""
+
+    kind: str  # a branch of `decoded`, or "int8" for what `unrotate.py` decodes
+    shape: tuple[int, ...]
+    parts: Sequence[Tensor | None]  # the four tensors that its decoder takes
+    head: int = 2  # the head size, where rows are stored for interleaved rotary. 2 moves nothing.
+    rotation: int = 1  # of int8: how many columns are rotated together
+    bits: int = 8
+    scaled_together: int = 1  # the columns that share a scale, where codes have fewer bits
 
 
 @triton.jit
-def _signed_bytes(places, inside):
-    return ((_bytes(places, inside) ^ 128) - 128).to(tl.float32)
+def element(run, j, inside, WORD: tl.constexpr):
+    """Returns `run[j]`. The run must be aligned to WORD bytes, which is 1, 2 or 8.
+
+    Where `j` is a constant, the elements of one word share a load. Where it differs by thread,
+    words keep Triton from giving neighbouring elements to one thread, and exchanging them later.
+    """
+    TYPE: tl.constexpr = run.dtype.element_ty
+    BITS: tl.constexpr = TYPE.primitive_bitwidth
+    if WORD * 8 <= BITS:
+        value = tl.load(run + j, inside, 0)
+    else:
+        IN_A_WORD: tl.constexpr = WORD * 8 // BITS
+        words = run.to(tl.pointer_type(tl.uint64 if WORD == 8 else tl.uint16))
+        bits = tl.load(words + j // IN_A_WORD, inside, 0) >> (j % IN_A_WORD * BITS)
+        bits = bits.to(tl.uint8 if BITS == 8 else (tl.uint16 if BITS == 16 else tl.uint32))
+        value = bits.to(TYPE, bitcast=True)
+    return value
+
+
+@triton.jit
+def byte_at(run, j, inside, WORD: tl.constexpr = 1):
+    return element(run, j, inside, WORD).to(tl.int32)
+
+
+@triton.jit
+def signed_byte_at(run, j, inside, WORD: tl.constexpr = 1):
+    return element(run, j, inside, WORD).to(tl.int8, bitcast=True).to(tl.float32)
 
 
 @triton.jit
@@ -30,8 +63,8 @@ def _fp16(bits):
 
 
 @triton.jit
-def _fp16_at(places, inside):
-    return _fp16(_bytes(places, inside) | _bytes(places + 1, inside) << 8)
+def _fp16_at(place, inside):
+    return tl.load(place.to(tl.pointer_type(tl.float16)), inside, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -41,45 +74,119 @@ def from_e4m3(code):
 
 
 @triton.jit
-def _tiled_byte(tiles, row, block, blocks, inside):
+def _tiled_byte(tiles, row, block, blocks, inside, WORD: tl.constexpr):
     """A block's scale, from cuBLAS's tiles of 128 rows by 4 blocks."""
     tiles += row // 128 * tl.cdiv(blocks, 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4
-    return _bytes(tiles + (block // 4 * 512 + block % 4), inside)
+    return byte_at(tiles + block // 4 * 512, block % 4, inside, min(WORD, 2))
 
 
 @triton.jit
-def _nvfp4(codes, tiles, scale, row, width, group, j, inside):
-    pair = _bytes(codes + row * tl.cdiv(width, 16) * 8 + (group * 8 + j // 2), inside)
+def _nvfp4(codes, tiles, scale, row, width, group, j, inside, WORD: tl.constexpr):
+    pair = byte_at(codes + row * tl.cdiv(width, 16) * 8 + group * 8, j // 2, inside, WORD)
     code = pair >> 4 - j % 2 * 4
     value = _fp16((code & 7) << 9 | (code & 8) << 12) * 16384.0
-    block_scale = from_e4m3(_tiled_byte(tiles, row, group, tl.cdiv(width, 16), inside))
+    block_scale = from_e4m3(_tiled_byte(tiles, row, group, tl.cdiv(width, 16), inside, WORD))
     return value * (block_scale * tl.load(scale).to(tl.float32))
 
 
 @triton.jit
-def _q4_or_q5_k(block, group, j, inside, FIFTH_BIT: tl.constexpr):
+def _q4_or_q5_k(block, group, j, inside, FIFTH_BIT: tl.constexpr, WORD: tl.constexpr):
     """Eight runs of 32, each with a scale and a minimum of six bits."""
-    run, column = group // 2, group % 2 * 16 + j
-    low = _bytes(block + 4 + run % 4, inside)
-    middle = _bytes(block + 8 + run % 4, inside)
-    high = _bytes(block + 12 + run % 4, inside)
+    run = group // 2
+    low = byte_at(block + 4, run % 4, inside)
+    middle = byte_at(block + 8, run % 4, inside)
+    high = byte_at(block + 12, run % 4, inside)
     scale = tl.where(run < 4, low & 63, high & 15 | low >> 6 << 4).to(tl.float32)
     least = tl.where(run < 4, middle & 63, high >> 4 | middle >> 6 << 4).to(tl.float32)
-    code = _bytes(block + (16 + 32 * FIFTH_BIT) + run // 2 * 32 + column, inside) >> run % 2 * 4
-    code &= 15
+    own = block + 16 + group % 2 * 16
+    code = byte_at(own + 32 * FIFTH_BIT + run // 2 * 32, j, inside, WORD) >> run % 2 * 4 & 15
     if FIFTH_BIT:
-        code |= (_bytes(block + 16 + column, inside) >> run & 1) << 4
-    step, floor = _fp16_at(block, inside) * scale, _fp16_at(block + 2, inside) * least
+        code |= (byte_at(own, j, inside, WORD) >> run & 1) << 4
+    step = _fp16_at(block, inside) * scale
+    floor = _fp16_at(block + 2, inside) * least
     return step * code.to(tl.float32) - floor
 
 
 @triton.jit
-def _q6_k(block, group, j, inside):
-    half, quarter, column = group // 8, group % 8 // 2, group % 2 * 16 + j
-    low = _bytes(block + half * 64 + quarter % 2 * 32 + column, inside) >> quarter // 2 * 4
-    high = _bytes(block + 128 + half * 32 + column, inside) >> quarter * 2
-    step = _fp16_at(block + 208, inside) * _signed_bytes(block + 192 + group, inside)
+def _q6_k(block, group, j, inside, WORD: tl.constexpr):
+    half = group // 8
+    quarter = group % 8 // 2
+    own = block + group % 2 * 16
+    low = byte_at(own + half * 64 + quarter % 2 * 32, j, inside, WORD) >> quarter // 2 * 4
+    high = byte_at(own + 128 + half * 32, j, inside, WORD) >> quarter * 2
+    step = _fp16_at(block + 208, inside) * signed_byte_at(block + 192, group, inside, WORD)
     return step * ((low & 15 | (high & 3) << 4) - 32).to(tl.float32)
+
+
+@triton.jit
+def decoded(
+    codes,
+    scales,
+    scale,
+    factors,
+    row,
+    width,
+    group,
+    j,
+    has_group,
+    inside,
+    KIND: tl.constexpr,
+    WORD: tl.constexpr,
+):
+    """Returns the stored row's values in the columns `group * 16 + j`, as fp32.
+
+    `has_group` and `inside` say whether the matrix has that group, and that column.
+    """
+    groups = tl.cdiv(width, 16)
+    EVEN: tl.constexpr = min(WORD, 2)  # the alignment of blocks whose size 8 does not divide
+    if KIND == "plain":
+        values = element(codes + row * width + group * 16, j, inside, WORD).to(tl.float32)
+    elif KIND == "float8_e4m3fn":
+        code = byte_at(codes + row * width + group * 16, j, inside, WORD)
+        values = from_e4m3(code) * tl.load(scales).to(tl.float32)
+    elif KIND == "float8_e5m2":
+        code = byte_at(codes + row * width + group * 16, j, inside, WORD)
+        values = _fp16(code << 8) * tl.load(scales).to(tl.float32)
+    elif KIND == "block fp8":
+        code = byte_at(codes + row * width + group * 16, j, inside, WORD)
+        tile = row // 128 * tl.cdiv(width, 128) + group // 8
+        values = from_e4m3(code) * tl.load(scales + tile, has_group, 0.0).to(tl.float32)
+    elif KIND == "nvfp4":
+        values = _nvfp4(codes, scales, scale, row, width, group, j, has_group, WORD)
+    elif KIND == "nvfp4 smoothed":
+        values = _nvfp4(codes, scales, scale, row, width, group, j, has_group, WORD)
+        values *= element(factors + group * 16, j, inside, WORD).to(tl.float32)
+    elif KIND == "mxfp8":
+        blocks = tl.cdiv(width, 32)
+        code = byte_at(codes + row * blocks * 32 + group * 16, j, has_group, WORD)
+        exponent = _tiled_byte(scales, row, group // 2, blocks, has_group, WORD)
+        values = from_e4m3(code) * (exponent << 23).to(tl.float32, bitcast=True)
+    elif KIND == "gguf Q8_0":
+        block = codes + row * (groups // 2 * 34) + group // 2 * 34
+        code = signed_byte_at(block + 2 + group % 2 * 16, j, has_group, EVEN)
+        values = code * _fp16_at(block, has_group)
+    elif KIND == "gguf Q4_0":
+        block = codes + row * (groups // 2 * 18) + group // 2 * 18
+        code = byte_at(block + 2, j, has_group, EVEN) >> group % 2 * 4 & 15
+        values = _fp16_at(block, has_group) * (code - 8).to(tl.float32)
+    elif KIND == "gguf Q4_K":
+        block = codes + row * (groups // 16 * 144) + group // 16 * 144
+        values = _q4_or_q5_k(block, group % 16, j, has_group, 0, WORD)
+    elif KIND == "gguf Q5_K":
+        block = codes + row * (groups // 16 * 176) + group // 16 * 176
+        values = _q4_or_q5_k(block, group % 16, j, has_group, 1, WORD)
+    else:
+        tl.static_assert(KIND == "gguf Q6_K")
+        block = codes + row * (groups // 16 * 210) + group // 16 * 210
+        values = _q6_k(block, group % 16, j, has_group, EVEN)
+    return values
+
+
+@triton.jit
+def stored_row(row, HEAD: tl.constexpr):
+    """Returns where a row is stored. For interleaved rotary, the halves of a head alternate."""
+    place = row % HEAD
+    return (row - place + place % (HEAD // 2) * 2 + place // (HEAD // 2)).to(tl.int64)
 
 
 @triton.jit
@@ -94,51 +201,17 @@ def unpack_kernel(
     KIND: tl.constexpr,
     GROUPS: tl.constexpr,
 ):
-    target, groups = tl.program_id(0), tl.cdiv(width, 16)
-    group, j = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[:, None], tl.arange(0, 16)[None, :]
-    inside, column = group < groups, group * 16 + j
-    # Rows that are stored for interleaved rotary go back to halves. A head of 2 moves nothing.
-    place = target % HEAD
-    row = (target - place + place % (HEAD // 2) * 2 + place // (HEAD // 2)).to(tl.int64)
-    if KIND == "float8_e4m3fn":
-        code = _bytes(codes + row * width + column, inside & (column < width))
-        values = from_e4m3(code) * tl.load(scales).to(tl.float32)
-    elif KIND == "float8_e5m2":
-        code = _bytes(codes + row * width + column, inside & (column < width))
-        values = _fp16(code << 8) * tl.load(scales).to(tl.float32)
-    elif KIND == "block fp8":
-        code = _bytes(codes + row * width + column, inside & (column < width))
-        tile = row // 128 * tl.cdiv(width, 128) + group // 8
-        values = from_e4m3(code) * tl.load(scales + tile, inside, 0.0).to(tl.float32)
-    elif KIND == "nvfp4":
-        values = _nvfp4(codes, scales, scale, row, width, group, j, inside)
-    elif KIND == "nvfp4 smoothed":
-        values = _nvfp4(codes, scales, scale, row, width, group, j, inside)
-        values *= tl.load(factors + column, column < width, 0.0).to(tl.float32)
-    elif KIND == "mxfp8":
-        blocks = tl.cdiv(width, 32)
-        code = _bytes(codes + row * blocks * 32 + column, inside)
-        exponent = _tiled_byte(scales, row, group // 2, blocks, inside)
-        values = from_e4m3(code) * (exponent << 23).to(tl.float32, bitcast=True)
-    elif KIND == "gguf Q8_0":
-        block = codes + row * (groups // 2 * 34) + group // 2 * 34
-        values = _signed_bytes(block + 2 + group % 2 * 16 + j, inside) * _fp16_at(block, inside)
-    elif KIND == "gguf Q4_0":
-        block = codes + row * (groups // 2 * 18) + group // 2 * 18
-        code = _bytes(block + 2 + j, inside) >> group % 2 * 4 & 15
-        values = _fp16_at(block, inside) * (code - 8).to(tl.float32)
-    elif KIND == "gguf Q4_K":
-        block = codes + row * (groups // 16 * 144) + group // 16 * 144
-        values = _q4_or_q5_k(block, group % 16, j, inside, 0)
-    elif KIND == "gguf Q5_K":
-        block = codes + row * (groups // 16 * 176) + group // 16 * 176
-        values = _q4_or_q5_k(block, group % 16, j, inside, 1)
-    else:
-        tl.static_assert(KIND == "gguf Q6_K")
-        block = codes + row * (groups // 16 * 210) + group // 16 * 210
-        values = _q6_k(block, group % 16, j, inside)
-    places = out + target.to(tl.int64) * width + column
-    tl.store(places, values.to(out.dtype.element_ty), inside & (column < width))
+    target = tl.program_id(0)
+    group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[:, None]
+    j = tl.arange(0, 16)[None, :]
+    column = group * 16 + j
+    has_group = group < tl.cdiv(width, 16)
+    inside = column < width
+    row = stored_row(target, HEAD)
+    values = decoded(
+        codes, scales, scale, factors, row, width, group, j, has_group, inside, KIND, 1
+    )
+    tl.store(out + target.to(tl.int64) * width + column, values.to(out.dtype.element_ty), inside)
 
 
 @lru_cache(64)
@@ -147,6 +220,6 @@ def _launch(kind: str, rows: int, width: int, head: int) -> Launch:
     return Launch(unpack_kernel, grid, width, head, kind, 32, num_warps=1, enable_fp_fusion=False)
 
 
-def unpack(kind: str, parts: Sequence[Tensor], out: Tensor, interleaved_head: int = 0) -> None:
-    """Fill the contiguous matrix `out`. Codes and FP8 scales are given as bytes."""
-    _launch(kind, *out.shape, interleaved_head or 2)(*(*parts, None, None, None)[:4], out)
+def unpack(coded: Coded, out: Tensor) -> None:
+    """Fills the contiguous `out` with the matrix's first rows."""
+    _launch(coded.kind, *out.shape, coded.head)(*coded.parts, out)

@@ -58,6 +58,28 @@ def _sums(codes: Tensor, weight: Tensor) -> Tensor:
     return int_mm(codes, weight.T)
 
 
+def rotated_codes(codes: Tensor, group: int) -> tuple[Tensor, float]:
+    """Rotates int8 [rows, width] exactly. The result is the tensor times the number."""
+    if group == 1:
+        return codes, 1.0
+    if not (codes.is_cuda and 16 <= group <= 256 and _has_int8_matmul(codes.device)):
+        return rotated_exactly(codes.float(), group), 1.0
+    # One matmul moves a tenth of the bytes that the steps of `rotated_exactly` move.
+    sums = _sums(codes.reshape(-1, group), _signs(group, codes.device))
+    return sums.view(codes.shape), group**-0.5
+
+
+@cache
+def _has_int8_matmul(device: torch.device) -> bool:
+    return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+@cache
+def _signs(size: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return _hadamard(size, torch.device("cpu")).sign().to(torch.int8).to(device)
+
+
 def products(x: Tensor, matrix: Matrix) -> list[Tensor]:
     """Returns x @ weight.T + bias in fp32, for each of the matrix's pieces."""
     (codes, scales), results, start = quantize_rows(x), [], 0

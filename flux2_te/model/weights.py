@@ -1,5 +1,6 @@
 """The trunk's weights as the forward sees them: frozen records, with projections merged."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -61,6 +62,13 @@ class Stacked(Matrix):
 
     def pieces(self) -> tuple[Tensor, ...]:
         return self.weight, *self.others
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedMatrix(Matrix):
+    """Projections that stay as their file has them. Only the shape of `weight` means anything."""
+
+    multiply: Callable[[Tensor, Tensor, bool], None]  # input, output, and whether to add to that
 
 
 class Prefix(NamedTuple):

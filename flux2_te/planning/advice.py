@@ -23,8 +23,8 @@ def ways_to_be_faster(plan: Plan, machine: Machine) -> list[str]:
     if plan.precision == "fp8" and plan.backend != "triton":
         ways.append("FP8 is emulated here, so leave out --precision fp8")
     if plan.streamed_layers and plan.device != "cpu":
-        smaller = ", or a quantised file," if plan.backend == "triton" and not plan.packed else ""
+        smaller = ", or a quantised file," if gpu and not plan.packed else ""
         ways.append(f"more free GPU memory{smaller} would keep more layers on the GPU")
-    if gpu and plan.streamed_layers and not plan.pinned:
+    if gpu and plan.pinned_layers < plan.streamed_layers:
         ways.append("more main memory would save reading layers from their files for each batch")
     return list(filter(None, ways))

@@ -7,12 +7,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from flux2_te.config.options import DTYPE_BYTES, Options
+from flux2_te.config.options import DTYPE_BYTES, LEAST_MEMORY, Options
 from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, NoRoom, size_text
 from flux2_te.planning.memory import (
     KEPT_VECTORS,
+    MOST_PACKED_ROWS,
     ROWS_READ_AT_ONCE,
     Needs,
     Placement,
@@ -26,6 +27,7 @@ from flux2_te.planning.memory import (
 HOST_BATCH = 4  # enough to hide widening a layer, in a few hundred MB
 _FOR_OTHERS = 12 * 2**30  # of main memory: the system, and klein-4b's image model in bf16
 _OLDEST_CARDS = {"fp8": (89, "RTX 40, H100"), "int8": (80, "RTX 30, A100")}
+_ONLY_COPIES = "a prompt waits for the layers' copies, whatever the ops"
 _AMX = "this CPU has AMX, on which --precision bf16 is over twice as fast as fp32"
 
 
@@ -50,12 +52,28 @@ class Machine:
     unseen_gpu: str | None = None  # why torch sees no NVIDIA card, where there is one
     host_total: int = 0  # all of main memory
     vnni: bool = False  # torch multiplies INT8 quickly on the CPU
+    has_plain_layers: bool = False  # an earlier engine has left its layers on the device
+    pinned_bytes: int = 0  # that an earlier engine has left pinned
+    hosts_pinnable: float = math.inf  # how many more a host program lets us pin
 
     @property
     def pinnable_bytes(self) -> int:
         """The main memory that we may pin. It cannot be swapped, and an image model may follow."""
-        spare = self.host_total - _FOR_OTHERS if self.host_total else self.host_bytes
-        return min(self.host_bytes // 2, spare)
+        free = self.host_bytes + self.pinned_bytes
+        spare = self.host_total - _FOR_OTHERS if self.host_total else free
+        allowed = min(free // 2, spare, self.pinned_bytes + self.hosts_pinnable)
+        return int(max(allowed, self.pinned_bytes))
+
+
+@dataclass(frozen=True)
+class Files:
+    """What a plan needs to know of how the layers are stored."""
+
+    # Each layer's bytes if it stays packed, given the bytes of a value that is not quantised.
+    packed_sizes: Callable[[int], Sequence[int]] = lambda _: ()
+    have_kernels: bool = True  # Triton can decode every quantised matrix
+    are_sixteen_bits: bool = True  # every layer is in one plain type of that size
+    are_int8: bool = False  # every matrix is as the INT8 matmuls take it
 
 
 @dataclass(frozen=True)
@@ -65,8 +83,11 @@ class Plan:
     precision: str
     dtype: str
     streamed_layers: int  # are read in each pass; the others stay on the device
-    pinned: bool  # the host keeps streamed layers ready, so that their files are read once
+    pinned_layers: int  # of those, which the host keeps ready, so that their files are read once
     packed: bool  # layers stay as their file has them, and are decoded in each pass
+    unpacked_layers: int  # the first ones of a packed plan, which are decoded only once
+    unpacks_in_triton: bool  # formats that have a kernel use it, whatever the ops
+    multiplies_packed: bool  # a few rows are multiplied by the packed weights as they are
     whole_table: bool  # the embedding table is on the device
     kept_vectors: int  # of that table, where it is not
     graphs: bool
@@ -102,25 +123,26 @@ def make_plan(
     config: Config,
     recipe: Recipe,
     prompts: int | None = None,
-    packed: Callable[[int], Sequence[int]] = lambda _: (),
-    sixteen_bits: bool = True,
-    stored_as_int8: bool = False,
+    files: Files = Files(),
     tables: int = 0,
 ) -> Plan:
-    """Settles every choice. `packed(n)` gives each layer's bytes, if a decoded value takes n.
+    """Settles every choice.
 
-    `sixteen_bits` says that the files hold every layer in one plain type of that size, and
-    `stored_as_int8` that they hold every matrix as the INT8 matmuls take it. To write text, the
-    device also holds `tables` matrices of the embedding table's size, and a KV cache.
+    To write text, the device also holds `tables` matrices of the embedding table's size, and a KV
+    cache.
     """
     device, taps = _device(options.device, machine), recipe.taps
     gpu = machine.gpu if device.startswith("cuda") else None
     precision = _precision(options.precision, device, machine, config)
-    quantizes = precision == "fp8" or (precision == "int8" and not stored_as_int8)
+    quantizes = precision == "fp8" or (precision == "int8" and not files.are_int8)
     obstacle = triton_obstacle(options, machine, gpu, precision)
     if obstacle and options.backend == "triton":
         raise Flux2TEError(f"--backend triton cannot run: {obstacle}")
-    backend = "torch" if obstacle or options.backend == "torch" else "triton"
+    has_triton = not obstacle and options.backend != "torch"
+    # Such a prompt waits for the layers' copies whatever the ops, and Triton's are slow to start.
+    waits_for_copies = (options.max_memory, options.batch_size) == (LEAST_MEMORY, 1)
+    needs_no_triton = waits_for_copies and (options.backend, precision) == ("auto", "bf16")
+    backend = "triton" if has_triton and not needs_no_triton else "torch"
     dtype = options.dtype or ("fp32" if precision == "fp32" else "bf16")
     rows = recipe.usual_rows(options.length_for(recipe))
     settled = replace(options, precision=precision, dtype=dtype, max_length=rows)
@@ -136,23 +158,36 @@ def make_plan(
         hopper = bool(gpu and gpu.capability == 90 and not machine.old_triton)
         each = prompt_bytes(settled, config, len(taps), ops, hopper)
     needs = Needs(max(taps), (), each, prompts, quantizes, beside)
+    can_multiply = False
     if gpu:
-        may_pack = backend == "triton" and precision != "int8"
-        stored = packed(value_bytes) if may_pack else ()
-        if sixteen_bits and precision == "fp32" and gpu.capability < 80:
-            stored = [layer_bytes(config, "bf16")] * max(taps)
-        needs = replace(needs, packed=stored)
+        sizes = files.packed_sizes(value_bytes)
+        has_kernels = has_triton and files.have_kernels
+        decodes = bool(sizes) and not (precision == "int8" and files.are_int8)
+        if precision == "int8":  # its weights are balanced, and so cannot be made layer by layer
+            sizes = ()
+        can_multiply = bool(tables and sizes) and has_kernels and backend == "triton"
+        if files.are_sixteen_bits and precision == "fp32" and gpu.capability < 80:
+            sizes = [layer_bytes(config, "bf16")] * max(taps)
+        has_few_rows = min(options.batch_size or math.inf, prompts or math.inf) <= MOST_PACKED_ROWS
+        needs = replace(
+            needs,
+            packed=sizes,
+            decodes_in_torch=decodes and not has_kernels,
+            prefers_packed=can_multiply and has_few_rows and not machine.has_plain_layers,
+        )
         place = fit(settled, config, needs, gpu.free_bytes, machine.pinnable_bytes)
     else:
         place = _place_on_host(settled, device, config, needs, machine)
     no_graphs = None
     if backend != "triton" or gpu is None:
         no_graphs = "they need the Triton kernels on a GPU"
-    elif place.streamed_layers:
+    elif not place.has_room_for_graphs:
         no_graphs = "layers are streamed"
+    elif place.packed and needs.decodes_in_torch:
+        no_graphs = "torch decodes the layers"
     reasons = {
         "device": gpu.name if gpu else _no_gpu(machine),
-        "backend": obstacle or "the card runs Triton",
+        "backend": obstacle or (_ONLY_COPIES if needs_no_triton else "the card runs Triton"),
         "precision": "bf16 on a GPU that has it, and fp32 elsewhere",
         "batch_size": "the most that pays and fits",
     }
@@ -170,8 +205,11 @@ def make_plan(
         precision=precision,
         dtype=dtype,
         streamed_layers=place.streamed_layers,
-        pinned=place.pinned,
+        pinned_layers=place.pinned_layers,
         packed=place.packed,
+        unpacked_layers=place.unpacked_layers,
+        unpacks_in_triton=has_triton and gpu is not None,
+        multiplies_packed=can_multiply and place.packed,
         whole_table=place.whole_table and backend == "triton" and not tables,
         kept_vectors=0 if place.streamed_layers or tables else KEPT_VECTORS,
         graphs=no_graphs is None,
@@ -208,14 +246,14 @@ def _place_on_host(
         room = min(room, math.inf if options.max_memory is None else options.max_memory)
     rereads = needs.beside and options.precision != "int8"  # it would widen them for each token
     if (quantizes or rereads or device == "mps") and weights < room:
-        return Placement(0, False, batch_size, "every layer stays in memory")
+        return Placement(0, batch_size, "every layer stays in memory")
     if quantizes and options.precision == "int8":
         raise NoRoom(
             f"INT8 needs {size_text(weights + batch_size * each)} of main memory, and "
             f"{size_text(free)} is free. Write it to a file with `flux2-te quantize`, and run that"
         )
     why = "each layer is read from its file as it is needed, so memory holds only one"
-    return Placement(count, False, batch_size, why)
+    return Placement(count, batch_size, why)
 
 
 def _no_gpu(machine: Machine) -> str:

@@ -15,7 +15,7 @@ from flux2_te.model.rotary import layer_tables
 from flux2_te.model.torch_ops import TorchOps
 from flux2_te.model.weights import DTYPES, Prefix
 from flux2_te.planning.machine import probe, triton_release
-from flux2_te.planning.plan import Gpu, Plan
+from flux2_te.planning.plan import Gpu, Machine, Plan
 from flux2_te.runtime.engine import Backend, Engine
 from flux2_te.runtime.fallback import TritonFailed, trying_triton
 from flux2_te.runtime.loop import explaining_gpu_errors
@@ -81,16 +81,28 @@ def _checked_engine(engine: Engine, gpu: Gpu | None) -> Engine:
     return engine
 
 
-def build_engine(spec: Spec, prompt_count: int | None, kept: HostCache) -> Engine:
-    machine, engine = probe(spec.options.device), None
-    head_start.end()
+def with_kept(machine: Machine, kept: HostCache) -> Machine:
+    """Returns the machine with what earlier engines have left, and what a host program allows."""
+    machine = replace(
+        machine,
+        has_plain_layers=bool(kept.resident),
+        pinned_bytes=kept.pinned.size,
+        hosts_pinnable=kept.pinnable,
+    )
     # The plan is for all layers, so the room of those that are loaded is its own.
     loaded = sum(layer.storage.nbytes for layer in kept.resident)
     if machine.gpu:
         free = machine.gpu.free_bytes + loaded + kept.evictable
-        machine = replace(machine, gpu=replace(machine.gpu, free_bytes=free))
-    elif machine.host_bytes:
-        machine = replace(machine, host_bytes=machine.host_bytes + loaded)
+        return replace(machine, gpu=replace(machine.gpu, free_bytes=free))
+    if machine.host_bytes:
+        return replace(machine, host_bytes=machine.host_bytes + loaded)
+    return machine
+
+
+def build_engine(spec: Spec, prompt_count: int | None, kept: HostCache) -> Engine:
+    machine = with_kept(probe(spec.options.device), kept)
+    engine = None
+    head_start.end()
     try:
         engine = _checked_engine(_follow(spec, spec.plan(machine, prompt_count), kept), machine.gpu)
     except TritonFailed as cause:

@@ -17,11 +17,12 @@ from flux2_te.model.forward import forward
 from flux2_te.model.rows import Rows, Span, describe
 from flux2_te.model.sampler import NOT_FINITE, Sampler
 from flux2_te.model.weights import DTYPES, Prefix
-from flux2_te.planning.memory import ROWS_READ_AT_ONCE
+from flux2_te.planning.memory import MOST_PACKED_ROWS, ROWS_READ_AT_ONCE
 from flux2_te.runtime.engine import Engine
 from flux2_te.runtime.inputs import Batch, in_common
 from flux2_te.runtime.isolation import isolated
 from flux2_te.runtime.loop import explaining_gpu_errors
+from flux2_te.runtime.weights.loading import loading_on, run_all, table_reads
 
 Ids = Sequence[int]
 Watch = Callable[[int, list[int]], object]  # is given a prompt's number, and its tokens so far
@@ -36,21 +37,25 @@ class Decoder:
         self.engine, spec = engine, engine.spec
         assert spec.head is not None
         with explaining_gpu_errors(_ADVICE):
-            self._table = self._on_device(table := spec.tensors[EMBEDDING])
+            table = spec.tensors[EMBEDDING]
+            self._table = self._on_device(table)
             self._head = self._table if spec.head is table else self._on_device(spec.head)
             self._first_rows = engine.prefix_keys_and_values()
 
+    @torch.inference_mode(False)  # the reader threads could not write to an inference tensor
     def _on_device(self, stored: Stored) -> Tensor:
-        dtype = DTYPES[self.engine.plan.arithmetic]
-        stored.read_into(
-            matrix := torch.empty(stored.shape, dtype=dtype, device=self.engine.device)
-        )
+        device = self.engine.device
+        matrix = torch.empty(stored.shape, dtype=DTYPES[self.engine.plan.arithmetic], device=device)
+        with loading_on(device) as pool:
+            run_all(pool, table_reads(stored, matrix))
         return matrix
 
     def _states(self, ids: Tensor, rows: Rows, cache: Tensor) -> Tensor:
         """Returns the last state of each row, and adds the rows' keys and values to the cache."""
         engine, x = self.engine, self._table.index_select(0, ids)
-        cached = zip(engine.weights.layers, cache, strict=True)
+        stays_packed = engine.plan.multiplies_packed and len(ids) <= MOST_PACKED_ROWS
+        weights = engine.weights.undecoded_layers() if stays_packed else engine.weights.layers
+        cached = zip(weights, cache, strict=True)
         layers = (replace(layer, prefix=Prefix(kept, None)) for layer, kept in cached)
         out, gain = x.new_empty(len(x), 1, x.shape[1]), engine.weights.final_gain
         forward(engine.ops, x, layers, engine.rotaries, gain, rows, engine.spec.taps, out)
@@ -88,10 +93,7 @@ class Decoder:
             spans = [Span(n, 1, 1, length + done) for n, length in enumerate(lengths)]
             table = torch.frombuffer(describe(spans, count), dtype=torch.int32)
             batch = Batch(spans, [], count, 1, table)
-            if graphs is None:
-                logits = step(batch, engine.send(table))
-            else:
-                logits = graphs.run(step, batch, may_capture=True)
+            logits = engine.run_as_graph(step, batch)
         yield sampler(logits)
 
     def _on_host(self, steps: Iterator[Tensor]) -> Iterator[list[int]]:

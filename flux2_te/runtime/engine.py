@@ -18,7 +18,7 @@ from flux2_te.model.rotary import Rotary, layer_tables
 from flux2_te.model.rows import FIRST_KNOWN, landing
 from flux2_te.model.weights import DTYPES, Layer
 from flux2_te.planning.plan import Plan
-from flux2_te.runtime.graphs import Graphs
+from flux2_te.runtime.graphs import Compute, Graphs
 from flux2_te.runtime.inputs import INLINE_BYTES, Batch, Embedder
 from flux2_te.runtime.isolation import isolated
 from flux2_te.runtime.weights.placement import Weights
@@ -40,8 +40,7 @@ class Engine:
         self.spec, self.plan = spec.using(precision=plan.precision, dtype=plan.dtype), plan
         self.weights, self.ops, self.rotaries = weights, ops, rotaries
         self.device = torch.device(plan.device)
-        rows = plan.batch_size * spec.usual_tokens
-        self.graphs = Graphs(self.device, rows) if plan.graphs else None
+        self.graphs = self._new_graphs() if plan.graphs else None
         self._embedder = Embedder(weights.embedding, spec, plan)
         self._prefix = tuple(spec.tokenize.prefix)
         has_norm = weights.final_gain is not None
@@ -52,6 +51,11 @@ class Engine:
         self._cuda = self.device.type == "cuda"
         self._stream = torch.cuda.current_stream(self.device) if self._cuda else None  # last used
         self._downloads = torch.cuda.Stream(self.device) if self._cuda else None
+
+    def _new_graphs(self) -> Graphs:
+        if self.plan.streamed_layers:  # there is room for one prompt's, and batches need none
+            return Graphs(self.device, 0, single_rows=2 * self.spec.usual_tokens)
+        return Graphs(self.device, self.plan.batch_size * self.spec.usual_tokens)
 
     def _unknown(self) -> Known:
         config, taps, count = self.spec.config, self.spec.taps, len(self._prefix)
@@ -119,13 +123,19 @@ class Engine:
             if self._cuda and (stream := torch.cuda.current_stream(self.device)) != self._stream:
                 self._move_to(stream)
             batch = self._embedder.pack(prompts, layouts)
-            if self.graphs is not None and not batch.layouts[0].positions:
-                rows = self.graphs.run(self._compute, batch, may_capture=self._knows)
-            else:
+            if batch.layouts[0].positions:
                 rows = self._compute(batch, self.send(batch.packed))
+            else:
+                rows = self.run_as_graph(self._compute, batch)
             sources = torch.from_numpy(landing(batch.spans, batch.layouts, len(self._prefix)))
             with torch.cuda.device_of(rows):  # Triton launches on the current card
                 return self.ops.land(rows, self.send(sources))
+
+    def run_as_graph(self, compute: Compute, batch: Batch) -> Tensor:
+        """Returns `compute(batch, its bytes on the device)`, from a CUDA graph where it can."""
+        if self.graphs is None or not self.weights.prepare_for_graph():
+            return compute(batch, self.send(batch.packed))
+        return self.graphs.run(compute, batch, may_capture=self._knows)
 
     def _move_to(self, stream: torch.cuda.Stream) -> None:
         """Waits for the last stream, since calls share buffers and must not overlap."""

@@ -3,6 +3,7 @@
 Large batches gain too, since a slow CPU can take longer to launch one than the card to run it.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -22,9 +23,13 @@ MOST_GRAPHS = 48
 
 
 class Graphs:
-    def __init__(self, device: torch.device, batch_rows: int) -> None:
+    def __init__(
+        self, device: torch.device, batch_rows: int, single_rows: float = math.inf
+    ) -> None:
+        """`single_rows` bounds the graphs of single prompts too, where room is short."""
         self._device, self._stream = device, torch.cuda.Stream(device)
         self._room = 0 if allocates_late() else 2 * batch_rows  # there they share no scratch
+        self._single_room = single_rows
         self._seen: set[tuple[int, ...]] = set()
         self._captured: dict[tuple[int, ...], tuple[Tensor, Captured]] = {}
         self._failed = False
@@ -39,8 +44,10 @@ class Graphs:
         self._captured.clear()
 
     def _has_room(self, shape: tuple[int, ...]) -> bool:
-        held = sum(rows for prompts, rows, _ in (*self._captured, shape) if prompts > 1)
-        return len(self) < MOST_GRAPHS and (shape[0] == 1 or held <= self._room)
+        is_single = shape[0] == 1
+        shapes = (*self._captured, shape)
+        held = sum(rows for prompts, rows, _ in shapes if (prompts == 1) == is_single)
+        return len(self) < MOST_GRAPHS and held <= (self._single_room if is_single else self._room)
 
     def run(self, compute: Compute, batch: Batch, may_capture: bool) -> Tensor:
         """Returns `compute(batch, its bytes on the device)`, which the next call may overwrite."""

@@ -15,9 +15,10 @@ from triton.runtime.jit import JITFunction
 
 from flux2_te.checkpoint.containers.synthetic import SHAPES
 from flux2_te.kernels.card import Card
+from flux2_te.kernels.packed_matmul import packed_matmul
 from flux2_te.kernels.public.feed_forward import mlp
 from flux2_te.kernels.public.strided_rotary import strided_rotary
-from flux2_te.kernels.unpack import unpack
+from flux2_te.kernels.unpack import Coded, unpack
 from flux2_te.kernels.unrotate import unrotate
 from flux2_te.kernels.warmup import ops_and_launches
 from flux2_te.model.rotary import layer_tables
@@ -53,6 +54,9 @@ def compile_only(function, grid):
             assert "mma" in kernel.asm["ptx"], "the sums do not use the tensor cores"
             has_steps = options["K"] > options["BLOCK_K"]
             assert not has_steps or "cp.async" in kernel.asm["ptx"], "the loads are not pipelined"
+        if kernel.name == "packed_matmul_kernel":
+            barriers = kernel.asm["ptx"].count("bar.sync")
+            assert 0 < barriers < 8, "threads exchange what they have loaded, and not only sums"
         shared[kernel.name] = max(shared.get(kernel.name, 0), kernel.metadata.shared)
 
     return launch
@@ -85,7 +89,15 @@ weights = x.new_zeros(3072, 768), x.new_zeros(3072), x.new_zeros(1, 3072), None
 for activation in ("gelu", "gelu_tanh", "relu"):
     mlp(x.new_zeros(5, 768), *weights, activation, card)
 codes, scale = x.new_zeros(99, dtype=torch.uint8), torch.zeros(1)
-unpack("nvfp4", [codes, codes, scale], x.new_zeros(4, 256))  # it has FP8 scales, on any card
-unrotate([codes, scale], x.new_zeros(4, 256), 256)
-unrotate([codes, codes, scale, scale], x.new_zeros(4, 256), 256, 3, 16)
+matrices = [
+    Coded(
+        "nvfp4 smoothed", (4, 256), [codes, codes, scale, x.flatten()]
+    ),  # FP8 scales, on any card
+    Coded("gguf Q6_K", (4, 256), [codes, None, None, None]),
+    Coded("int8", (4, 256), [codes, scale, None, None], rotation=256),
+    Coded("int8", (4, 256), [codes, scale, codes, scale], 2, 256, 3, 16),
+]
+for matrix in matrices:
+    (unrotate if matrix.kind == "int8" else unpack)(matrix, x.new_zeros(4, 256))
+    packed_matmul([(matrix, None)], x.new_zeros(1, 256), x.new_zeros(1, 4), False)
 print(json.dumps(shared))

@@ -12,7 +12,7 @@ from flux2_te.config.recipes import DEV, KLEIN
 from flux2_te.config.shapes import PUBLISHED
 from flux2_te.planning import host
 from flux2_te.planning.advice import ways_to_be_faster
-from flux2_te.planning.plan import Gpu, Machine, make_plan
+from flux2_te.planning.plan import Files, Gpu, Machine, make_plan
 
 GIB = 2**30
 LAYERS = {"klein-4b": (27, 202e6), "klein-9b": (27, 386e6), "dev": (30, 1112e6)}  # in 16 bits
@@ -24,15 +24,15 @@ def computer(ram, name=None, capability=0, vram=0, **more):
     return Machine(gpu, 0, bool(gpu), host_bytes=(ram - 4) * GIB, host_total=ram * GIB, **more)
 
 
-# Where the layers of klein-4b, klein-9b and dev are: all on the GPU, or some pinned or in files.
+# Where the layers of klein-4b, klein-9b and dev are: all on the GPU, or pinned, in files or both.
 MACHINES = [
-    (computer(16, "RTX 2060", 75, 6), "torch fp32", "files files files"),
-    (computer(16, "RTX 2060 Super", 75, 8), "torch fp32", "gpu files files"),
-    (computer(32, "RTX 3060", 86, 12), "triton bf16", "gpu gpu files"),
-    (computer(16, "RTX 4060", 89, 8), "triton bf16", "gpu files files"),
-    (computer(32, "RTX 4060", 89, 8), "triton bf16", "gpu pinned files"),
+    (computer(16, "RTX 2060", 75, 6), "torch fp32", "both both both"),
+    (computer(16, "RTX 2060 Super", 75, 8), "torch fp32", "gpu both both"),
+    (computer(32, "RTX 3060", 86, 12), "triton bf16", "gpu gpu both"),
+    (computer(16, "RTX 4060", 89, 8), "triton bf16", "gpu both both"),
+    (computer(32, "RTX 4060", 89, 8), "triton bf16", "gpu pinned both"),
     (computer(64, "RTX 4090", 89, 24), "triton bf16", "gpu gpu pinned"),
-    (computer(32, "RX 7900", 110, 24, triton_problem="not NVIDIA"), "torch bf16", "gpu gpu files"),
+    (computer(32, "RX 7900", 110, 24, triton_problem="not NVIDIA"), "torch bf16", "gpu gpu both"),
     (computer(8, mps=True), "torch bf16", "files files files"),
     (computer(16, mps=True), "torch bf16", "gpu gpu files"),
     (computer(64, mps=True), "torch bf16", "gpu gpu gpu"),
@@ -41,13 +41,16 @@ MACHINES = [
 
 def plan(machine, preset="klein-4b", sixteen_bits=True, **options):
     recipe = DEV if preset == "dev" else KLEIN
-    return make_plan(
-        Options(**options), machine, PUBLISHED[preset], recipe, sixteen_bits=sixteen_bits
-    )
+    files = Files(are_sixteen_bits=sixteen_bits)
+    return make_plan(Options(**options), machine, PUBLISHED[preset], recipe, files=files)
 
 
 def place(made):
-    return "pinned" if made.pinned else "files" if made.streamed_layers else "gpu"
+    if not made.streamed_layers:
+        return "gpu"
+    if 0 < made.pinned_layers < made.streamed_layers:
+        return "both"
+    return "pinned" if made.pinned_layers else "files"
 
 
 @pytest.mark.parametrize(("machine", "how", "places"), MACHINES)
@@ -65,16 +68,14 @@ def test_no_memory_is_overcommitted_in_a_container_either(machine, limit):
         machine = replace(machine, host_bytes=free, host_total=min(machine.host_total, total))
     for preset, (count, size) in LAYERS.items():
         made = plan(machine, preset)
-        kept, pinned = (count - made.streamed_layers) * size, made.streamed_layers * size
+        kept, pinned = (count - made.streamed_layers) * size, made.pinned_layers * size
         assert kept < (machine.gpu.free_bytes if machine.gpu else machine.host_bytes)
-        assert not made.pinned or (
-            2 * pinned < machine.host_bytes and machine.host_total > 12 * GIB
-        )
+        assert not pinned or (2 * pinned < machine.host_bytes and machine.host_total > 12 * GIB)
 
 
-def test_beside_an_image_model_16_gb_stream_from_the_files():
+def test_beside_an_image_model_16_gb_pin_only_some_layers():
     small, large = (computer(ram, "RTX 4060", 89, 8) for ram in (16, 32))
-    assert [place(plan(m, max_memory=768 * 2**20)) for m in (small, large)] == ["files", "pinned"]
+    assert [place(plan(m, max_memory=768 * 2**20)) for m in (small, large)] == ["both", "pinned"]
     ways = ways_to_be_faster(plan(small, max_memory=768 * 2**20), small)
     assert "quantised file" in ways[0] and "main memory" in ways[1]
     assert not ways_to_be_faster(plan(small), small)

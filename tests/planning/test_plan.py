@@ -4,10 +4,10 @@ import pytest
 
 from flux2_te import Flux2TEError
 from flux2_te.checkpoint.containers.synthetic import SHAPES
-from flux2_te.config.options import Options
+from flux2_te.config.options import LEAST_MEMORY, Options
 from flux2_te.config.recipes import DEV, KLEIN
 from flux2_te.planning.machine import probe
-from flux2_te.planning.plan import Gpu, Machine, make_plan
+from flux2_te.planning.plan import Files, Gpu, Machine, make_plan
 
 H100 = Machine(Gpu("H100", 90, 80 * 2**30), gpu_count=1)
 RTX_3060 = Machine(Gpu("RTX 3060", 86, 6 * 2**30), gpu_count=1)
@@ -80,9 +80,9 @@ def test_what_does_not_fit_is_streamed_in_batches_that_hide_the_copy(name, taps,
         )
 
     assert made(128).streamed_layers == taps and made(128).batch_size >= 30
-    assert made(128).pinned and not made(128).graphs
-    assert not made(4).pinned  # the host need not hold the model
-    assert not made(128, prompt_count=1).pinned
+    assert made(128).pinned_layers == taps and not made(128).graphs
+    assert made(4).pinned_layers == 2**31 // (2 * SHAPES[name].layer_parameters)  # half of it
+    assert not made(128, prompt_count=1).pinned_layers
     assert made(128, prompt_count=1).streamed_layers < taps
 
 
@@ -100,12 +100,65 @@ def test_what_does_not_fit_is_streamed_in_batches_that_hide_the_copy(name, taps,
 def test_a_quantised_dev_is_decoded_once_or_stays_packed_or_streams(gib, bits, packed, resident):
     card, config = Machine(Gpu("card", 89, int(gib * 2**30)), gpu_count=1), SHAPES["dev"]
     sizes = [int(config.layer_parameters * bits / 8)] * 30
+    files = Files(lambda _: sizes, are_sixteen_bits=False)
 
     def made(**options):
-        return make_plan(Options(batch_size=1, **options), card, config, DEV, None, lambda _: sizes)
+        return make_plan(Options(batch_size=1, **options), card, config, DEV, None, files)
 
     assert (made().packed, not made().streamed_layers, made().graphs) == (packed, *[resident] * 2)
-    assert gib < 5 or not made(backend="torch").packed
+    assert gib < 5 or made(backend="torch").packed == packed
+
+
+def quantised_8b(gib, bits=8, prompts=None, tables=0, machine=(), have_kernels=True, **options):
+    config = SHAPES["qwen3-vl-8b"]
+    card = Gpu("RTX 4070", 89, int(gib * 2**30))
+    machine = Machine(card, gpu_count=1, **{"host_bytes": 2**35} | dict(machine))
+    sizes = [int(config.layer_parameters * bits / 8)] * 36
+    files = Files(lambda _: sizes, have_kernels, are_sixteen_bits=False)
+    recipe = replace(KLEIN, taps=(36,))
+    return make_plan(Options(**options), machine, config, recipe, prompts, files, tables)
+
+
+@pytest.mark.parametrize("gib", [11.2, 79])
+def test_an_8b_model_writes_straight_from_its_8_bits_on_12_gb_and_on_more(gib):
+    made = quantised_8b(gib, prompts=1, tables=2)
+    assert made.multiplies_packed and made.graphs
+    assert (made.streamed_layers, made.slow_tokens) == (0, None)
+    assert made.resident_bytes < 10 * 2**30
+
+
+def test_layers_are_decoded_once_for_many_rewrites_or_where_an_engine_has_left_them():
+    assert not quantised_8b(79, prompts=99, tables=2).packed
+    assert not quantised_8b(79, prompts=1, tables=2, machine={"has_plain_layers": True}).packed
+
+
+@pytest.mark.parametrize("how", [{"backend": "torch"}, {"have_kernels": False}])
+def test_where_torch_decodes_spare_room_holds_decoded_layers(how):
+    small, large = (quantised_8b(gib, prompts=1, tables=2, **how) for gib in (11.2, 15.2))
+    assert 0 < small.unpacked_layers < large.unpacked_layers < 36
+    assert not (small.streamed_layers or small.graphs or small.multiplies_packed)
+    assert f"decode {36 - large.unpacked_layers} of them anew" in large.slow_tokens
+    assert (36 + large.unpacked_layers + 2) * 193e6 + 2.49e9 < 15.2 * 2**30
+
+
+def test_packed_layers_stream_in_a_graph_if_all_are_pinned():
+    assert quantised_8b(2, 4.5).graphs and quantised_8b(2, 4.5).streamed_layers
+    assert not quantised_8b(2, 4.5, machine={"host_bytes": 2**31}).graphs
+    assert not quantised_8b(2, 4.5, prompts=1).graphs
+
+
+def test_a_prompt_that_keeps_nothing_on_the_card_needs_triton_only_to_decode():
+    made = quantised_8b(15, max_memory=LEAST_MEMORY, batch_size=1)
+    assert (made.backend, made.unpacks_in_triton, made.fallback) == ("torch", True, None)
+
+
+def test_what_a_host_and_earlier_engines_have_pinned_counts():
+    def pinned(**machine):
+        return quantised_8b(15, machine=machine, max_memory=LEAST_MEMORY).pinned_layers
+
+    assert (pinned(), pinned(hosts_pinnable=2e9), pinned(hosts_pinnable=0)) == (36, 10, 0)
+    assert pinned(hosts_pinnable=1e9, pinned_bytes=10**9) == 10
+    assert pinned(host_bytes=3 * 10**9, pinned_bytes=10**9) == 10
 
 
 def test_the_whole_table_goes_only_where_room_is_spare_and_prompts_keep_coming():

@@ -44,6 +44,7 @@ def streams(monkeypatch):
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
     record = lambda tensor, stream: recorded.append((tensor.data_ptr(), stream))  # noqa: E731
     monkeypatch.setattr(torch.Tensor, "record_stream", record)
+    monkeypatch.setattr("flux2_te.runtime.weights.pinning._register", lambda *_: None)
     return current, recorded
 
 

@@ -119,7 +119,7 @@ def test_on_a_card_streamed_layers_give_the_same_bits(source, file, backend, mon
         options = Options(str(model), backend=backend, max_memory=LEAST_MEMORY, **FLAGS)
         for count in (None, 2):  # from pinned memory, and from the file
             engine = start(resolve(options), count)
-            assert engine.plan.streamed_layers and engine.plan.pinned == (count is None)
+            assert engine.plan.streamed_layers and bool(engine.plan.pinned_layers) == (not count)
             assert torch.equal(Encoder(engine).encode(PROMPTS).prompt_embeds.cpu(), resident)
 
 

@@ -9,16 +9,21 @@ from flux2_te import Encoder
 from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
 from flux2_te.checkpoint.quant.base import packed_sizes
 from flux2_te.config.options import Options
-from flux2_te.planning.plan import Machine
-from flux2_te.runtime.weights import packed, placement
+from flux2_te.config.sampling import Sampling
+from flux2_te.runtime.decoder import Decoder
+from flux2_te.runtime.weights import packed, placement, unpacking
 from flux2_te.runtime.weights.loading import blank_layer, fill_layer
+from flux2_te.runtime.weights.pinning import PinnedLayers
 from flux2_te.runtime.weights.streaming import StreamedLayers
+from flux2_te.runtime.weights.unpacking import Unpacker
 from flux2_te.spec import Spec, resolve
+from flux2_te.verify.accuracy import row_errors
 from tests import quantized
 from tests import references as ref
 from tests.checkpoint import test_gguf_file as files
-from tests.kernels.devices import DEVICE
+from tests.kernels.devices import DEVICE, has_loops
 from tests.runtime import pretend
+from tests.runtime.test_decoder import decoder_for, logits_and_tokens
 from tests.verify.test_formats import FORMATS
 
 KINDS = [files.Type[name] for name in ("Q8_0", "Q4_K", "Q5_1", "Q6_K", "F16", "Q4_0", "Q5_K")]
@@ -35,22 +40,16 @@ def mixed(tmp_path_factory):
 def test_packed_layers_decode_to_the_loaded_ones(mixed, monkeypatch):
     if DEVICE.type == "cpu":
         pretend.streams(monkeypatch)
-
-        def on_host(stored, parts, target):  # the interpreter would take minutes
-            codes, rows = parts[0].view(stored.parts[0].shape), torch.arange(len(target))
-            target.copy_(stored._decode([codes], rows, DEVICE))
-
-        monkeypatch.setattr(packed, "_unpack", on_host)
     spec = resolve(Options(str(mixed), layers=(3,)))
-    plan = replace(spec.plan(Machine()), backend="triton")
-    form = packed.Packed(spec.tensors, blank_layer(spec.config, "fp32", DEVICE), plan)
+    unpacker = Unpacker(DEVICE.type == "cuda", 9999)  # the interpreter would take minutes
+    form = packed.Packed(spec.tensors, blank_layer(spec.config, "fp32", DEVICE), unpacker)
     sizes = [form.size(index) for index in range(3)]
     assert sizes == packed_sizes(spec.tensors, 4) and len(set(sizes)) > 1
     kept, *buffers = torch.empty(3, max(sizes), dtype=torch.uint8, device=DEVICE)
     for read in form.reads(kept, 1):
         read()
-    layers = StreamedLayers([None, kept, None], buffers, form, DEVICE, {})
-    layers.pin()
+    layers = StreamedLayers([None, kept, None], buffers, form, DEVICE, pinned := PinnedLayers())
+    pinned.pin(form, [2], torch.empty(0, device=DEVICE).device)
     for index, layer in enumerate(layers):
         whole = fill_layer(blank_layer(spec.config, "fp32", DEVICE), spec.tensors, index)
         for name in ("qkv", "attention_out", "gate_up", "down"):
@@ -58,61 +57,119 @@ def test_packed_layers_decode_to_the_loaded_ones(mixed, monkeypatch):
         assert torch.equal(layer.k_gain, whole.k_gain)
 
 
+def planned(monkeypatch, **how):
+    plan = Spec.plan
+    monkeypatch.setattr(Spec, "plan", lambda *a: replace(plan(*a), **how))
+
+
+def decoded_on_the_host(monkeypatch):
+    monkeypatch.setattr(placement, "_decoded_on_card", lambda spec, plan: spec.tensors)
+    planned(monkeypatch, packed=False, multiplies_packed=False)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("streamed", [0, 2, 5])
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize(("streamed", "pinned", "unpacked"), [(0, 0, 2), (2, 0, 0), (5, 3, 0)])
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
-def test_staying_packed_changes_no_bit(mixed, monkeypatch, precision, streamed):
+def test_staying_packed_changes_no_bit(
+    mixed, monkeypatch, precision, streamed, pinned, unpacked, backend
+):
     if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("FP8 needs sm_89")
     flags = {"layers": (2, 5), "precision": precision, "batch_size": 2, "max_length": 128}
-    prompts, plan = [f"fox {n}" for n in range(7)], Spec.plan  # the last batch has few rows
+    prompts = [f"fox {n}" for n in range(7)]  # the last batch has few rows
+
+    def embeds():
+        return Encoder.load(mixed, backend=backend, **flags).encode(prompts).prompt_embeds
+
     with monkeypatch.context() as patch:
-        patch.setattr(
-            "flux2_te.runtime.weights.placement.decoded_by_kernels", lambda tensors, *_: tensors
-        )
-        expected = Encoder.load(mixed, **flags).encode(prompts).prompt_embeds
-    assert torch.equal(Encoder.load(mixed, **flags).encode(prompts).prompt_embeds, expected)
-    how = {"packed": True, "streamed_layers": streamed, "pinned": streamed == 5}
-    monkeypatch.setattr(Spec, "plan", lambda *a: replace(plan(*a), graphs=not streamed, **how))
-    assert torch.equal(Encoder.load(mixed, **flags).encode(prompts).prompt_embeds, expected)
+        decoded_on_the_host(patch)
+        expected = embeds()
+    assert torch.equal(embeds(), expected)
+    how = {"streamed_layers": streamed, "pinned_layers": pinned, "unpacked_layers": unpacked}
+    planned(monkeypatch, packed=True, graphs=False, **how)
+    assert torch.equal(embeds(), expected)
 
 
 @pytest.mark.gpu
-def test_a_decoding_kernel_that_is_wrong_gives_way_to_torch(mixed, monkeypatch, caplog):
-    monkeypatch.setattr(packed, "_checked", set())
-    monkeypatch.setattr(packed, "_unpack", lambda stored, parts, target: target.fill_(1))
-    assert Encoder.load(mixed, layers=(1,))._engine.plan.backend == "torch"
+@pytest.mark.parametrize("kernel", ["unpack.unpack", "packed_matmul.packed_matmul"])
+def test_a_kernel_that_is_wrong_gives_way_to_torch(tmp_path, monkeypatch, caplog, kernel):
+    monkeypatch.setattr(unpacking, "_checked", set())
+    monkeypatch.setattr(f"flux2_te.kernels.{kernel}", lambda _, *rest: rest[:2][-1].fill_(1))
+    plan = decoder_for(FORMATS["fp8"](tmp_path), batch_size=1).engine.plan
+    assert (plan.backend, plan.unpacks_in_triton) == ("torch", False)
     assert "gives wrong values" in caplog.text
 
 
 def test_a_device_that_is_not_cuda_gets_fp8_already_decoded(tmp_path, monkeypatch):
     """Apple's GPUs have no float8."""
     stored, devices = quantized.stored("float8_e4m3fn", 8, 16, tmp_path / "w"), []
-    decode = type(stored)._decode
-    monkeypatch.setattr(type(stored), "_decode", lambda *a: devices.append(a[3].type) or decode(*a))
+    monkeypatch.setattr(type(stored), "_decode", lambda *a: devices.append(a[3].device.type))
     stored.read_into(torch.empty(8, 16, device="meta"))
     assert devices == ["cpu"]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("streamed", [0, 2])
-@pytest.mark.parametrize("kind", ["int8", "mxfp8", "smoothed nvfp4", "w4a8"])
-def test_comfyuis_files_stay_packed_and_encode_and_write_the_same(
-    tmp_path, monkeypatch, kind, streamed
-):
-    path, plan = FORMATS[kind](tmp_path), Spec.plan
+@pytest.mark.parametrize("kind", quantized.FILES)
+def test_each_format_streams_packed_and_encodes_the_same(tmp_path, monkeypatch, kind):
+    path = FORMATS[kind](tmp_path)
 
-    def results():
+    def run():
         encoder = Encoder.load(path, layers=(1, 2), max_length=64, batch_size=1)
-        embeds = encoder.encode(["a fox", "an owl", "a hare"]).prompt_embeds.cpu()
-        return embeds, encoder.upsample("a", system="", temperature=0, max_new_tokens=8)
+        return encoder.encode([f"{n} foxes" for n in range(5)]).prompt_embeds, encoder._engine
 
     with monkeypatch.context() as patch:
-        patch.setattr(placement, "decoded_by_kernels", lambda tensors, *_: tensors)
-        embeds, text = results()
-    tensors = resolve(Options(str(path), layers=(2,))).tensors
-    assert all(stored.packing for name, stored in tensors.items() if name.endswith("proj.weight"))
-    how = {"packed": True, "streamed_layers": streamed, "graphs": not streamed}
-    monkeypatch.setattr(Spec, "plan", lambda *a: replace(plan(*a), **how))
-    packed_embeds, packed_text = results()
-    assert torch.equal(packed_embeds, embeds) and packed_text == text
+        decoded_on_the_host(patch)
+        expected, _ = run()
+    has_kernels = kind in quantized.FILES_WITH_KERNELS
+    planned(monkeypatch, packed=True, streamed_layers=2, pinned_layers=2, graphs=has_kernels)
+    embeds, engine = run()
+    assert torch.equal(embeds, expected) and len(engine.graphs or ()) == has_kernels
+    assert engine.weights.kept.pinned.size == sum(packed_sizes(engine.spec.tensors, 2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("streamed", [0, 2])
+@pytest.mark.parametrize("kind", quantized.FILES_WITH_KERNELS)
+def test_text_from_packed_weights_is_as_exact_as_from_decoded_ones(
+    tmp_path, monkeypatch, kind, streamed
+):
+    path, prompt = FORMATS[kind](tmp_path), [257, *range(20, 30)]
+    with monkeypatch.context() as patch:
+        planned(patch, streamed_layers=streamed, pinned_layers=streamed)
+        decoder = decoder_for(path, batch_size=1)
+    decodes, layer = [], packed.Packed.layer
+    monkeypatch.setattr(packed.Packed, "layer", lambda *a: decodes.append(a[2]) or layer(*a))
+    ours, ids = logits_and_tokens(decoder, prompt, 12, monkeypatch)
+    assert decodes == list(range(decoder.engine.spec.config.depth))  # for the prompt alone
+    assert len(decoder.engine.graphs) == 1
+
+    def logits(precision):
+        other = decoder_for(path, precision=precision, backend="torch")
+        ends = range(len(prompt), ids.shape[1] + 1)
+        each = (logits_and_tokens(other, ids[0, :end].tolist(), 1, monkeypatch) for end in ends)
+        return torch.cat([row for row, _ in each])
+
+    decoded_on_the_host(monkeypatch)
+    truth, peer = logits("fp32"), logits("bf16")
+    assert row_errors(ours, truth).mean() <= 1.25 * row_errors(peer, truth).mean() < 0.1
+
+
+@has_loops
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="a card runs the test above")
+def test_the_interpreter_writes_the_same_tokens_from_packed_weights(tmp_path, monkeypatch):
+    from flux2_te.kernels import packed_matmul
+
+    pretend.streams(monkeypatch)
+    monkeypatch.setattr(packed_matmul, "OUTPUTS", 256)  # the interpreter runs programs one by one
+    path = FORMATS["int8"](tmp_path)
+    expected = decoder_for(path).write([[257, 9, 40]], Sampling(3))
+    engine = decoder_for(path, backend="triton").engine
+    form = packed.Packed(engine.spec.tensors, engine.weights.example, Unpacker(False))
+    count, pinned = engine.spec.config.depth, PinnedLayers()
+    buffers = list(torch.empty(2, form.size(0), dtype=torch.uint8))
+    layers = StreamedLayers([None] * count, buffers, form, DEVICE, pinned)
+    engine.weights = replace(engine.weights, layers=layers)
+    engine.plan = replace(engine.plan, multiplies_packed=True)
+    monkeypatch.setattr(form, "layer", None)
+    assert Decoder(engine).write([[257, 9, 40]], Sampling(3)) == expected

@@ -14,7 +14,7 @@ from flux2_te.planning.machine import probe
 from flux2_te.planning.memory import spread_evenly
 from flux2_te.runtime.start import start
 from flux2_te.runtime.weights.loading import Plain, blank_layer, fill_layer
-from flux2_te.runtime.weights.placement import HostCache
+from flux2_te.runtime.weights.pinning import PinnedLayers
 from flux2_te.runtime.weights.streaming import StreamedLayers
 from flux2_te.spec import resolve
 from tests import references as ref
@@ -28,8 +28,7 @@ def test_streamed_layers_are_distinct_and_evenly_spread():
             assert len(set(spread_evenly(some, count)) & set(range(count))) == some
 
 
-@pytest.mark.parametrize("pinned", [False, True])
-@pytest.mark.parametrize("streamed", [1, 3, 7])
+@pytest.mark.parametrize(("streamed", "pinned"), [(1, 0), (1, 1), (3, 0), (3, 3), (7, 3), (7, 7)])
 def test_a_buffer_is_refilled_only_once_its_layer_has_been_computed(monkeypatch, streamed, pinned):
     compute, recorded = pretend.streams(monkeypatch)
     spec, cpu = resolve(Options("tiny", layers=(7,))), torch.device("cpu")
@@ -37,10 +36,11 @@ def test_a_buffer_is_refilled_only_once_its_layer_has_been_computed(monkeypatch,
     whole = [fill_layer(blank(), spec.tensors, index) for index in range(7)]
     blocks = [None if n in spread_evenly(streamed, 7) else w.storage for n, w in enumerate(whole)]
     buffers, form = [blank().storage for _ in range(2)], Plain(spec.config, "fp8", spec.tensors)
-    layers = StreamedLayers(blocks, buffers, form, cpu, {})
+    layers = StreamedLayers(blocks, buffers, form, cpu, on_host := PinnedLayers())
     assert recorded == [(buffer.data_ptr(), layers._stream) for buffer in buffers]
-    if pinned:
-        layers.pin()
+    on_host.pin(form, on_host.choose(spread_evenly(streamed, 7), pinned), cpu, buffers[0])
+    assert len(on_host.blocks) == pinned and layers.prepare_for_graph() == (pinned == streamed)
+    if pinned == streamed:
         monkeypatch.setattr(form, "reads", None)
     next(iter(layers))  # a pass that is abandoned, as on an error
     compute.awaited.clear()
@@ -78,7 +78,7 @@ def test_streaming_changes_no_bit(tmp_path, monkeypatch, precision, host_bytes):
     mib = {"bf16": 300, "fp8": 460, "fp32": 330}[precision]
     encoder = Encoder.load(tmp_path, max_memory=f"{mib}MiB", **options)
     plan = encoder._engine.plan
-    assert plan.streamed_layers > 4 and plan.pinned == bool(host_bytes)
+    assert plan.streamed_layers > 4 and bool(plan.pinned_layers) == bool(host_bytes)
     next(iter(encoder._engine.weights.layers))  # a pass that is abandoned, as on an error
     assert torch.equal(encoder.encode(prompts).prompt_embeds, expected)
 
@@ -123,23 +123,3 @@ def test_real_shapes_under_a_capped_allocator(name, gib, monkeypatch):
     tidy()
     resident = Encoder(start(spec.using(batch_size=size))).encode(prompts).prompt_embeds.cpu()
     assert all(torch.equal(embeds, resident) for embeds in streamed)
-
-
-def test_where_pinning_fails_the_layers_come_from_their_files(monkeypatch, caplog):
-    pretend.streams(monkeypatch)
-    spec, cpu, copies = resolve(Options("tiny", layers=(3,))), torch.device("cpu"), []
-
-    def scarce(piece):
-        if copies:
-            raise RuntimeError("CUDA error: out of memory")
-        copies.append(piece)
-        return piece.clone()
-
-    monkeypatch.setattr("flux2_te.runtime.weights.streaming._pinned_copy", scarce)
-    blank, kept, pinned = partial(blank_layer, spec.config, "bf16", cpu), HostCache(), {}
-    form = Plain(spec.config, "bf16", spec.tensors)
-    layers = StreamedLayers([None] * 3, [blank().storage for _ in range(2)], form, cpu, pinned)
-    kept.try_to_pin(layers.pin)
-    assert (pinned, kept.may_pin) == ({}, False) and "pinning failed (CUDA error" in caplog.text
-    expected = [fill_layer(blank(), spec.tensors, n).down.weight.tolist() for n in range(3)]
-    assert [layer.down.weight.tolist() for layer in layers] == expected

@@ -25,14 +25,14 @@ PROMPTS, TAPS = ["", "a red fox", "two hounds"], (1, 2, 4)
 def on_the_host(streamed, spec, sources, plan, kept):
     """In place of `placement._layers`, which leaves a CPU's layers in their files."""
     config, tensors, count = spec.config, spec.tensors, max(spec.taps)
-    cpu, plan = torch.device("cpu"), replace(plan, packed=True)
+    cpu = torch.device("cpu")
     example = placement.blank_layer(config, "fp32", cpu)
-    form = placement.Packed(tensors, example, plan)
+    form = placement.Packed(tensors, example, placement.Unpacker(False))
     assert form.size(0) < 0.6 * len(example.storage)
     new = partial(example.storage.new_empty, form.size(0))
     blocks = [None] * streamed + [new() for _ in range(count - streamed)]
     reads = [read for n in range(streamed, count) for read in form.reads(blocks[n], n)]
-    return StreamedLayers(blocks, [new(), new()], form, cpu, {}), example, reads
+    return StreamedLayers(blocks, [new(), new()], form, cpu, kept.pinned), example, reads
 
 
 @pytest.mark.parametrize(("dtype", "streamed"), [(torch.bfloat16, 0), (torch.float16, 3)])

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partialmethod
 
 import pytest
 import torch
@@ -98,7 +99,12 @@ def after(patch, owner, name, change):
 def wrong_loader(patch):
     after(patch, FileTensor, "read", lambda w: w * 1.1 if w.element_size() > 1 else w)
     for kind in (GgufTensor, *known.FORMATS):
-        after(patch, kind, "_decode", lambda values: values * 1.1)
+        patch.setattr(kind, "_decode", partialmethod(too_large, kind._decode))
+
+
+def too_large(stored, decode, parts, rows, out):
+    decode(stored, parts, rows, out)
+    out *= 1.1
 
 
 def wrong_ids(tokens):

@@ -1,8 +1,8 @@
-"""GGUF files of Qwen3 and Mistral. On the host, the `gguf` package decodes their blocks."""
+"""GGUF files of Qwen3 and Mistral."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from flux2_te.checkpoint.config_json import parse_config
 from flux2_te.checkpoint.containers.gguf_header import GgufEntry, read_header
 from flux2_te.checkpoint.containers.lone_file import LoneFile, with_siblings
 from flux2_te.checkpoint.inferred import infer_config
-from flux2_te.checkpoint.quant.base import Decoded
+from flux2_te.checkpoint.quant.base import Decoded, Rows, row_numbers
 from flux2_te.checkpoint.tensor_names import (
     EMBEDDING,
     FINAL_NORM,
@@ -29,7 +29,6 @@ from flux2_te.tokenizer.definition import QWEN_SPLIT, byte_level_bpe
 from flux2_te.tokenizer.files import TEKKEN_SPLIT, from_tekken
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
 _NAMES = {
@@ -59,6 +58,12 @@ _SETTINGS = {
 }
 _QWENS = {"qwen3": "qwen3", "qwen3vl": "qwen3_vl"}
 _HAVE_KERNELS = ("Q8_0", "Q6_K", "Q5_K", "Q4_K", "Q4_0")
+TYPES = (  # that `quant/gguf_blocks.py` decodes. It needs torch, and opening a file does not.
+    *_HAVE_KERNELS,
+    *("F32", "F16", "BF16", "Q5_1", "Q5_0", "Q4_1", "Q3_K", "Q2_K", "TQ2_0", "TQ1_0"),
+    *("MXFP4", "NVFP4", "IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS"),
+    *("IQ1_M", "IQ1_S"),
+)
 _ADDED_TYPES = (3, 4)  # control and user-defined tokens
 COPIED = ("cow", "pig")  # gguf-org's: a safetensors file's names and rows, and no settings
 
@@ -72,19 +77,22 @@ def _gguf_name(name: str) -> str:
 
 class GgufTensor(Decoded):
     @property
-    def packing(self) -> str | None:
-        kind = self.kind.removesuffix(" interleaved")
-        return kind if kind.split()[1] in _HAVE_KERNELS and len(self.shape) == 2 else None
+    def block_type(self) -> str:
+        return self.kind.split()[1]
 
-    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
-        import gguf
-        import torch
+    @property
+    def has_kernel(self) -> bool:
+        return self.block_type in _HAVE_KERNELS and len(self.shape) == 2
 
+    def _decode(self, parts: Sequence[Tensor], rows: Rows, out: Tensor) -> None:
+        from flux2_te.checkpoint.quant.gguf_blocks import decode_blocks
+
+        (blocks,) = parts
         if head := self.interleaved_head:
-            place = rows % head
-            rows = rows - place + place % (head // 2) * 2 + place // (head // 2)
-        kind = gguf.GGMLQuantizationType[self.kind.split()[1]]
-        return torch.from_numpy(gguf.dequantize(parts[0][rows].numpy(), kind)).to(device)
+            numbers = row_numbers(rows, blocks)
+            place = numbers % head
+            rows = numbers - place + place % (head // 2) * 2 + place // (head // 2)
+        decode_blocks(self.block_type, blocks[rows].to(out.device), out)
 
 
 class GgufFile(LoneFile):
@@ -193,18 +201,14 @@ class GgufFile(LoneFile):
         return {"max_position_embeddings": context} if name == "config.json" else {}
 
     def _weight(self, name: str, shape: Shape) -> Stored:
-        import gguf
-
         kind, found, raw = self._find(name)
         what = f"{raw.path}: the tensor {self._stored_name(name)}"
         if found != shape:
             raise Flux2TEError(
                 f"{what} has shape {list(found)}, and the config needs {list(shape)}"
             )
-        try:
-            gguf.dequantize(np.zeros((1, raw.shape[1]), np.uint8), kind)
-        except NotImplementedError:
-            raise Flux2TEError(f"{what} is {kind.name}, which is not implemented") from None
+        if kind.name not in TYPES:
+            raise Flux2TEError(f"{what} is {kind.name}, which is not implemented")
         if len(shape) == 2:
             raw.refuse_zeros(self._stored_name(name))
         reordered = self._prefix is None and self.config.family not in QWENS

@@ -1,4 +1,7 @@
-"""What every quantised weight does: it is decoded to fp32 a few rows at a time, on any device."""
+"""What every quantised weight does: it is decoded a few rows at a time, on any device.
+
+Decoders compute in fp32 and round once. They never wait for a card that holds their parts.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +9,11 @@ import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, TypeGuard
 
 from flux2_te.checkpoint.tensor_names import Shape, layer_of
 from flux2_te.checkpoint.tensors import FLOATS, FileTensor, Stamp, Stored, Table
@@ -19,6 +23,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _ELEMENTS_AT_ONCE = 2**21
+_GGUF_FLOATS = [["gguf", name] for name in ("F32", "F16", "BF16")]
+Rows: TypeAlias = "slice | Tensor"  # of a matrix. A tensor of their numbers lies beside its parts.
 
 
 @dataclass(frozen=True)
@@ -27,16 +33,16 @@ class Decoded(ABC):
     shape: tuple[int, ...]
     parts: tuple[FileTensor, ...]  # the codes, then their scales
     interleaved_head: int = 0  # the head size, where rows are stored for interleaved rotary
-    has_kernel: ClassVar[bool] = False  # in `kernels/unpack.py`
+    is_in_unpack_kernel: ClassVar[bool] = False  # `kernels/unpack.py` has a branch for its kind
 
     @property
-    def packing(self) -> str | None:
-        """The name of the kernel that decodes it on a card, if there is one."""
-        return self.kind if self.has_kernel else None
+    def has_kernel(self) -> bool:
+        """Whether Triton can decode it, more quickly than `_decode` does."""
+        return self.is_in_unpack_kernel
 
     @abstractmethod
-    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
-        """Decodes the given rows to fp32, from the mapped parts."""
+    def _decode(self, parts: Sequence[Tensor], rows: Rows, out: Tensor) -> None:
+        """Writes those rows to `out`. The parts lie on the host, or on `out`'s device."""
 
     @property
     def size(self) -> int:
@@ -50,14 +56,23 @@ class Decoded(ABC):
         return values
 
     def read_into(self, target: Tensor) -> None:
-        import torch
+        if target.is_cpu or target.is_cuda:
+            self.decode_into([part.read() for part in self.parts], target)
+        else:  # Apple's GPUs have no float8
+            target.copy_(self.read())
 
-        parts, matrix = [part.read() for part in self.parts], target.view(-1, self.shape[-1])
-        step = max(_ELEMENTS_AT_ONCE // self.shape[-1], 1)
-        device = target.device if target.is_cuda else torch.device("cpu")  # Apple's has no float8
-        for first in range(0, len(matrix), step):
-            rows = torch.arange(first, min(first + step, len(matrix)), device="cpu")
-            matrix[first : first + step] = self._decode(parts, rows, device)
+    def decode_into(
+        self,
+        parts: Sequence[Tensor],
+        target: Tensor,
+        first_row: int = 0,
+        elements_at_once: int = _ELEMENTS_AT_ONCE,
+    ) -> None:
+        """Fills the contiguous `target` with the rows from `first_row` on."""
+        width = self.shape[-1]
+        for out in target.view(-1, width).split(max(elements_at_once // width, 1)):
+            self._decode(parts, slice(first_row, first_row + len(out)), out)
+            first_row += len(out)
 
     def table(self) -> Table:
         import torch
@@ -67,7 +82,7 @@ class Decoded(ABC):
         def take(ids: list[int], out: Tensor) -> None:
             for part in self.parts:
                 part.check_mapping()
-            out.copy_(self._decode(parts, torch.tensor(ids, device="cpu"), out.device))
+            self._decode(parts, torch.tensor(ids, device="cpu"), out)
 
         return Table(self.shape, torch.float32, take)
 
@@ -119,21 +134,34 @@ class Format(Decoded):
         return None
 
 
+def is_packed(stored: object) -> TypeGuard[Decoded]:
+    """Whether it is a matrix that can reach a card as it is stored, and be decoded there."""
+    if not isinstance(stored, Decoded) or len(stored.shape) != 2:
+        return False
+    return stored.kind.split()[:2] not in _GGUF_FLOATS
+
+
 def packed_pieces(stored: Stored, value_bytes: int) -> list[tuple[int, int]]:
     """Returns the size of each piece of a packed tensor, and the aligned room that it takes."""
     sizes = [math.prod(stored.shape) * value_bytes]
-    if isinstance(stored, Decoded) and stored.packing:
+    if is_packed(stored):
         sizes = [part.size for part in stored.parts]
     return [(size, size + -size % 512) for size in sizes]
 
 
 def packed_sizes(tensors: Mapping[str, Stored], value_bytes: int) -> list[int]:
-    """Returns each layer's size when packed, or an empty list if no tensor has a kernel."""
+    """Returns each layer's size when packed, or an empty list if no matrix is quantised."""
     sizes = Counter[int | None]()
-    if any(isinstance(stored, Decoded) and stored.packing for stored in tensors.values()):
+    if any(map(is_packed, tensors.values())):
         for name, stored in tensors.items():
             sizes[layer_of(name)] += sum(room for _, room in packed_pieces(stored, value_bytes))
     return [sizes[index] for index in range(len(sizes) - 1)]
+
+
+def all_have_kernels(tensors: Mapping[str, Stored]) -> bool:
+    """Whether Triton can decode every quantised matrix of the layers."""
+    in_layers = (stored for name, stored in tensors.items() if layer_of(name) is not None)
+    return all(stored.has_kernel for stored in in_layers if is_packed(stored))
 
 
 def sixteen_bit_type(tensors: Mapping[str, Stored]) -> str | None:
@@ -142,15 +170,53 @@ def sixteen_bit_type(tensors: Mapping[str, Stored]) -> str | None:
     return "bf16" if kinds <= {"bfloat16"} else "fp16" if kinds == {"float16"} else None
 
 
-def fp8_rows(codes: Tensor, rows: Tensor, device: torch.device) -> Tensor:
+def row_numbers(rows: Rows, part: Tensor) -> Tensor:
+    """Returns the rows' numbers, on the device of `part`."""
+    import torch
+
+    if isinstance(rows, slice):
+        return torch.arange(rows.start, rows.stop, device=part.device)
+    return rows
+
+
+@cache
+def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Returns a small table. It is kept, since each copy to a card would wait for that card."""
+    import torch
+
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=dtype, device=device)
+
+
+def fp8_rows(codes: Tensor, rows: Rows, device: torch.device) -> Tensor:
     """Returns some rows in fp32. They are taken as bytes, since FP8 cannot be indexed."""
     import torch
 
     return codes.view(torch.uint8)[rows].to(device).view(codes.dtype).float()
 
 
-def nibbles(packed: Tensor) -> Tensor:
-    """Unpacks two codes from each byte, the high one first."""
+def looked_up(table: Tensor, codes: Tensor) -> Tensor:
+    """Returns `table[codes]`, without the int64 copy of the codes that indexing makes."""
+    return table.index_select(0, codes.int().flatten()).unflatten(0, codes.shape)
+
+
+def nibble_values(table: Tensor, packed: Tensor) -> Tensor:
+    """Looks up both codes of each byte, the high one first, in a table of 16 values."""
     import torch
 
-    return torch.stack([packed >> 4, packed & 15], -1).flatten(1).int()
+    pair_type = torch.int64 if table.dtype == torch.float32 else torch.int32
+    pairs = torch.cartesian_prod(table, table).view(pair_type).flatten()
+    return looked_up(pairs, packed).view(table.dtype)
+
+
+def scale_into(out: Tensor, values: Tensor, scales: Tensor) -> None:
+    """Writes `values * scales` to `out`. Values are [rows, ...], and may have spare columns."""
+    import torch
+
+    scales = scales.to(out.device, torch.float32)
+    if scales.ndim == 0:  # torch would then compute in the values' own type
+        scales = scales[None]
+    if values.numel() == out.numel():
+        torch.mul(values, scales, out=out.view(values.shape))
+    else:
+        out.copy_((values * scales).flatten(1)[:, : out.shape[1]])

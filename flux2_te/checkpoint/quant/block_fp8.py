@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from flux2_te.checkpoint.quant.base import Format, Tensors, fp8_rows
+from flux2_te.checkpoint.quant.base import Format, Rows, Tensors, fp8_rows, row_numbers, scale_into
 from flux2_te.checkpoint.tensor_names import Shape
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
 _BLOCK = 128
 
 
 class BlockScaledFp8(Format):
-    title, has_kernel = "Qwen's FP8 in blocks of 128 x 128", True
+    title = "Qwen's FP8 in blocks of 128 x 128"
+    is_in_unpack_kernel = True
 
     @classmethod
     def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:
@@ -29,7 +30,12 @@ class BlockScaledFp8(Format):
     def is_configured(config: dict[str, Any]) -> bool:
         return config.get("quant_method") == "fp8" and config.get("weight_block_size") == [128, 128]
 
-    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
+    def _decode(self, parts: Sequence[Tensor], rows: Rows, out: Tensor) -> None:
+        import torch.nn.functional as F
+
         codes, scales = parts
-        spread = scales[rows // _BLOCK].to(device).float().repeat_interleave(_BLOCK, 1)
-        return fp8_rows(codes, rows, device) * spread[:, : self.shape[1]]
+        values = fp8_rows(codes, rows, out.device)
+        if spare_columns := -self.shape[1] % _BLOCK:
+            values = F.pad(values, (0, spare_columns))
+        own_scales = scales[row_numbers(rows, scales) // _BLOCK, :, None]
+        scale_into(out, values.unflatten(1, (-1, _BLOCK)), own_scales)

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from flux2_te.checkpoint.quant.base import Format, Tensors, nibbles
+from flux2_te.checkpoint.quant.base import (
+    Format,
+    Rows,
+    Tensors,
+    nibble_values,
+    row_numbers,
+    scale_into,
+)
 from flux2_te.checkpoint.tensor_names import Shape
 from flux2_te.checkpoint.tensors import FileTensor
 from flux2_te.errors import Flux2TEError
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
 _STATES = {kind: f".quant_state.bitsandbytes__{kind}" for kind in ("nf4", "fp4")}
@@ -47,17 +53,19 @@ class FourBit(Format):
         kind = _kind(tensors, name)
         return _read_state(name, tensors.get(name + _STATES[kind]))["shape"][0] if kind else None
 
-    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
+    def _decode(self, parts: Sequence[Tensor], rows: Rows, out: Tensor) -> None:
         import torch
 
         packed, _, table, scales, *nested = parts
-        width, step = self.shape[1], math.gcd(self.shape[1], self.run)
-        runs = (rows[:, None] * width + torch.arange(0, width, step, device="cpu")) // self.run
+        width = self.shape[1]
+        step = math.gcd(width, self.run)
+        columns = torch.arange(0, width, step, device=scales.device)
+        runs = (row_numbers(rows, scales)[:, None] * width + columns) // self.run
         scales = scales[runs]
         if nested:
             scales = nested[0][scales.int()] * nested[1][runs // self.nested_run] + self.offset
-        values = table.to(device)[nibbles(packed[rows].to(device))]
-        return (values.unflatten(1, (-1, step)) * scales.to(device)[..., None]).flatten(1)
+        values = nibble_values(table.to(out.device), packed[rows].to(out.device))
+        scale_into(out, values.unflatten(1, (-1, step)), scales[..., None])
 
 
 def _kind(tensors: Tensors, name: str) -> str | None:

@@ -6,7 +6,7 @@ import json
 import re
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from flux2_te.checkpoint.quant.base import Tensors
+from flux2_te.checkpoint.quant.base import Rows, Tensors
 from flux2_te.checkpoint.tensor_names import Shape
 from flux2_te.checkpoint.tensors import FileTensor
 from flux2_te.errors import Flux2TEError
@@ -79,9 +79,13 @@ def blocks_and_scales(
     return values, tensors.checked(f"{name}_scale", tiles, [scales, "U8"])
 
 
-def tiled_rows(tiled: Tensor, rows: Tensor) -> Tensor:
+def tiled_rows(tiled: Tensor, rows: Rows) -> Tensor:
     """Those rows' scales, from cuBLAS's tiles of 128 rows by 4 blocks."""
     import torch
 
     tiles = tiled.view(torch.uint8).view(len(tiled) // 128, -1, 32, 4, 4)
+    if isinstance(rows, slice):  # one copy, where indexing takes a card several launches
+        first_tile, skipped = divmod(rows.start, 128)
+        in_order = tiles[first_tile : -(-rows.stop // 128)].transpose(1, 3)
+        return in_order.reshape(-1, tiled.shape[1])[skipped : skipped + rows.stop - rows.start]
     return tiles[rows // 128, :, rows % 32, rows % 128 // 32].flatten(1)

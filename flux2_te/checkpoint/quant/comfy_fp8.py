@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from flux2_te.checkpoint.quant.base import Format, Tensors, fp8_rows
+from flux2_te.checkpoint.quant.base import Format, Rows, Tensors, fp8_rows, scale_into
 from flux2_te.checkpoint.quant.comfy import marker_of
 from flux2_te.checkpoint.tensor_names import Shape
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
 _TYPES = {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
 
 
 class TensorScaledFp8(Format):
-    title, has_kernel = "ComfyUI's FP8", True
+    title = "ComfyUI's FP8"
+    is_in_unpack_kernel = True
 
     @classmethod
     def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:
@@ -27,6 +28,6 @@ class TensorScaledFp8(Format):
         scale = tensors.scalar(older if tensors.has(older) else f"{name}_scale")
         return cls(kind, shape, (codes, scale))
 
-    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
+    def _decode(self, parts: Sequence[Tensor], rows: Rows, out: Tensor) -> None:
         codes, scale = parts
-        return fp8_rows(codes, rows, device) * scale.item()
+        scale_into(out, fp8_rows(codes, rows, out.device), scale)

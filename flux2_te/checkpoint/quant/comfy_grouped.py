@@ -7,16 +7,17 @@ A row holds its codes' low four bits, or two in W3A8, and then the rest of their
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from flux2_te.checkpoint.quant.base import Format, Tensors, fp8_rows
+from flux2_te.checkpoint.quant.base import Format, Rows, Tensors, fp8_rows, looked_up
 from flux2_te.checkpoint.quant.bits import low_bits_first, unpacked
 from flux2_te.checkpoint.quant.comfy import GROUPED, LARGEST_KERNEL_ROTATION, is_rotation, marker_of
+from flux2_te.checkpoint.quant.comfy_int8 import unrotate_into
 from flux2_te.checkpoint.tensor_names import Shape
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
 
@@ -28,10 +29,9 @@ class GroupedInt8(Format):
     title = "ComfyUI's W3A8 to W6A8"
 
     @property
-    def packing(self) -> str | None:
+    def has_kernel(self) -> bool:
         """A correction is no whole number, so the kernel could not rotate it exactly."""
-        is_exact = "correction" not in self.extras and self.rotation <= LARGEST_KERNEL_ROTATION
-        return self.kind if is_exact else None
+        return "correction" not in self.extras and self.rotation <= LARGEST_KERNEL_ROTATION
 
     @property
     def scaled_together(self) -> int:
@@ -61,25 +61,34 @@ class GroupedInt8(Format):
         parts += [tensors.checked(f"{name}_{extra}", shapes[extra]) for extra in extras]
         return cls(f"{kind} convrot {rotation}", shape, tuple(parts), 0, bits, rotation, extras)
 
-    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
+    def _decode(self, parts: Sequence[Tensor], rows: Rows, out: Tensor) -> None:
+        import torch
+
         from flux2_te.model.int8 import INT8_MAX, rotated_exactly
 
         packed, group_scales, row_scales, *rest = parts
         extras = dict(zip(self.extras, rest, strict=True))
+        levels = self._levels(packed[rows].to(out.device), extras.get("codebook"))
+        scales = fp8_rows(group_scales, rows, out.device)[..., None]
+        values = levels.unflatten(1, (scales.shape[1], -1)).mul_(scales).round_()
+        values.clamp_(-INT8_MAX, INT8_MAX)
+        row_scales = row_scales[rows, None].to(out.device)
+        if "correction" in extras:
+            corrections = extras["correction"].T[rows, :, None].to(out.device)
+            values = values * row_scales[..., None] + corrections
+            out.copy_(rotated_exactly(values.flatten(1), self.rotation))
+            return
+        # An int8 cannot be NaN, so a damaged scale has to reach the result through its row's.
+        row_scales = row_scales + 0 * scales.sum(1)
+        unrotate_into(out, values.flatten(1).to(torch.int8), self.rotation, row_scales)
+
+    def _levels(self, packed: Tensor, codebook: Tensor | None) -> Tensor:
+        """Returns what the codes of some rows stand for, in fp32."""
         low_bits = 2 if self.bits == 3 else 4
-        packed, low_bytes = packed[rows].to(device), self.shape[1] * low_bits // 8
+        low_bytes = self.shape[1] * low_bits // 8
         codes = unpacked(packed[:, :low_bytes], low_bits_first(low_bits))
         if high_bits := self.bits - low_bits:
             codes |= unpacked(packed[:, low_bytes:], low_bits_first(high_bits)) << low_bits
-        if "codebook" in extras:
-            levels = extras["codebook"].to(device).float()[codes.int()]
-        else:
-            levels = codes.float() - 2 ** (self.bits - 1)
-        scales = fp8_rows(group_scales, rows, device)[..., None]
-        values = (levels.unflatten(1, (scales.shape[1], -1)) * scales).round_()
-        values.clamp_(-INT8_MAX, INT8_MAX)
-        row_scales = row_scales[rows, None].to(device)
-        if "correction" not in extras:
-            return rotated_exactly(values.flatten(1), self.rotation) * row_scales
-        values = values * row_scales[..., None] + extras["correction"].T[rows, :, None].to(device)
-        return rotated_exactly(values.flatten(1), self.rotation)
+        if codebook is None:
+            return codes.float() - 2 ** (self.bits - 1)
+        return looked_up(codebook.to(packed.device).float(), codes)

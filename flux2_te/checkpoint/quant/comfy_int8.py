@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeGuard
 
-from flux2_te.checkpoint.quant.base import Format, Tensors
+from flux2_te.checkpoint.quant.base import Format, Rows, Tensors, scale_into
 from flux2_te.checkpoint.quant.comfy import LARGEST_KERNEL_ROTATION, is_rotation, marker_of
 from flux2_te.checkpoint.tensor_names import Shape, layer_of
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.config.shapes import rotation_group
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
 
@@ -23,8 +22,8 @@ class Int8(Format):
     title = "ComfyUI's int8"
 
     @property
-    def packing(self) -> str | None:
-        return self.kind if self.group <= LARGEST_KERNEL_ROTATION else None
+    def has_kernel(self) -> bool:
+        return self.group <= LARGEST_KERNEL_ROTATION
 
     @classmethod
     def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:
@@ -42,13 +41,18 @@ class Int8(Format):
         kind = f"int8 convrot {group}" if group > 1 else "int8"
         return cls(kind, shape, (codes, scales), group=group)
 
-    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
-        from flux2_te.model.int8 import rotated_exactly
-
+    def _decode(self, parts: Sequence[Tensor], rows: Rows, out: Tensor) -> None:
         codes, scales = parts
-        values = rotated_exactly(codes[rows].to(device).float(), self.group)
-        scale = scales[rows] if scales.numel() > 1 else scales.view(1, 1)
-        return values * scale.to(device).float()
+        own_scales = scales[rows] if scales.numel() > 1 else scales
+        unrotate_into(out, codes[rows].to(out.device), self.group, own_scales)
+
+
+def unrotate_into(out: Tensor, codes: Tensor, group: int, scales: Tensor) -> None:
+    """Writes the int8 `codes` to `out`, rotated in groups of columns and then scaled."""
+    from flux2_te.model.int8 import rotated_codes
+
+    sums, factor = rotated_codes(codes, group)
+    scale_into(out, sums, scales.float() * factor)
 
 
 def runs_as_stored(stored: object) -> TypeGuard[Int8]:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from flux2_te.checkpoint.quant.base import Format, Tensors, fp8_rows
+from flux2_te.checkpoint.quant.base import Format, Rows, Tensors, fp8_rows, row_numbers, scale_into
 from flux2_te.checkpoint.quant.comfy import marker_of
 from flux2_te.checkpoint.tensor_names import Shape
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
 _BY_ROW = "float8_e4m3fn_rowwise"
@@ -36,9 +36,9 @@ class RowOrBlockScaled(Format):
             raise tensors.refusal(name, f"{kind} in blocks of {block!r} for {rows} x {width}")
         return cls(kind, shape, (codes, tensors.checked(scale, (rows // block, width // block))))
 
-    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
+    def _decode(self, parts: Sequence[Tensor], rows: Rows, out: Tensor) -> None:
         codes, scales = parts
         rows_in_a_block = len(codes) // len(scales)
-        own_scales = scales[rows // rows_in_a_block, :, None].to(device)
-        blocks = fp8_rows(codes, rows, device).unflatten(1, (scales.shape[1], -1))
-        return (blocks * own_scales).flatten(1)
+        own_scales = scales[row_numbers(rows, scales) // rows_in_a_block, :, None]
+        blocks = fp8_rows(codes, rows, out.device).unflatten(1, (scales.shape[1], -1))
+        scale_into(out, blocks, own_scales)

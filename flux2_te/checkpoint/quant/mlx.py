@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from flux2_te.checkpoint.quant.base import Format, Tensors
+from flux2_te.checkpoint.quant.base import Format, Rows, Tensors
 from flux2_te.checkpoint.quant.bits import low_bits_first, unpacked
 from flux2_te.checkpoint.tensor_names import Shape
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
 
@@ -44,7 +44,7 @@ class Mlx(Format):
         is_own = "quant_method" not in config and {"bits", "group_size"} <= config.keys()
         return is_own and config.get("mode", "affine") == "affine"
 
-    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
-        packed, scales, biases = (part[rows].to(device) for part in parts)
+    def _decode(self, parts: Sequence[Tensor], rows: Rows, out: Tensor) -> None:
+        packed, scales, biases = (part[rows].to(out.device) for part in parts)
         codes = unpacked(packed, low_bits_first(self.bits)).unflatten(1, (scales.shape[1], -1))
-        return (codes.float() * scales[..., None] + biases[..., None]).flatten(1)
+        out.copy_((codes.float() * scales[..., None] + biases[..., None]).flatten(1))

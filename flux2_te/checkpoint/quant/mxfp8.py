@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from flux2_te.checkpoint.quant.base import Format, Tensors, fp8_rows
+from flux2_te.checkpoint.quant.base import Format, Rows, Tensors, fp8_rows, scale_into
 from flux2_te.checkpoint.quant.comfy import blocks_and_scales, marker_of, tiled_rows
 from flux2_te.checkpoint.tensor_names import Shape
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
 
 class Mxfp8(Format):
-    title, has_kernel = "mxfp8", True
+    title = "mxfp8"
+    is_in_unpack_kernel = True
 
     @classmethod
     def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:
@@ -23,10 +24,10 @@ class Mxfp8(Format):
         parts = blocks_and_scales(tensors, name, shape, 32, 1, "F8_E4M3", "F8_E8M0")
         return cls("mxfp8", shape, parts)
 
-    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
+    def _decode(self, parts: Sequence[Tensor], rows: Rows, out: Tensor) -> None:
         import torch
 
         codes, tiled = parts
-        values = fp8_rows(codes, rows, device).unflatten(1, (-1, 32))
-        exponents = tiled_rows(tiled, rows)[:, : values.shape[1], None].to(device)
-        return (values * (exponents.int() << 23).view(torch.float32)).flatten(1)[:, : self.shape[1]]
+        values = fp8_rows(codes, rows, out.device).unflatten(1, (-1, 32))
+        exponents = tiled_rows(tiled, rows)[:, : values.shape[1], None].to(out.device)
+        scale_into(out, values, (exponents.int() << 23).view(torch.float32))

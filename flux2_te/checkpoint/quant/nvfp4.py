@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from flux2_te.checkpoint.quant.base import Format, Tensors, nibbles
+from flux2_te.checkpoint.quant.base import (
+    Format,
+    Rows,
+    Tensors,
+    constant,
+    nibble_values,
+    scale_into,
+)
 from flux2_te.checkpoint.quant.comfy import blocks_and_scales, marker_of, tiled_rows
 from flux2_te.checkpoint.tensor_names import Shape
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
+
+_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1 = (*_SIZES, *(-size for size in _SIZES))  # the value of each code
 
 
 class Nvfp4(Format):
-    title, has_kernel = "NVFP4", True
+    title = "NVFP4"
+    is_in_unpack_kernel = True
 
     @classmethod
     def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:
@@ -23,12 +34,12 @@ class Nvfp4(Format):
         parts = blocks_and_scales(tensors, name, shape, 16, 2, "U8", "F8_E4M3")
         return cls("nvfp4", shape, (*parts, tensors.scalar(f"{name}_scale_2")))
 
-    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
+    def _decode(self, parts: Sequence[Tensor], rows: Rows, out: Tensor) -> None:
         import torch
 
         packed, tiled, scale = parts
-        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32, device=device)
-        values = torch.cat([sizes, -sizes])[nibbles(packed[rows].to(device))]
-        scales = tiled_rows(tiled, rows).to(device)
-        blocks = scales.view(torch.float8_e4m3fn).float()[:, : values.shape[1] // 16] * scale.item()
-        return (values.unflatten(1, (-1, 16)) * blocks[..., None]).flatten(1)[:, : self.shape[1]]
+        table = constant(E2M1, torch.bfloat16, out.device)
+        values = nibble_values(table, packed[rows].to(out.device)).unflatten(1, (-1, 16))
+        scale_bytes = tiled_rows(tiled, rows)[:, : values.shape[1], None].to(out.device)
+        block_scales = scale_bytes.view(torch.float8_e4m3fn).float() * scale.to(out.device)
+        scale_into(out, values, block_scales)

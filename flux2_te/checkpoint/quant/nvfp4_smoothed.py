@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from flux2_te.checkpoint.quant.base import Format, Tensors
+from flux2_te.checkpoint.quant.base import Format, Rows, Tensors, scale_into
 from flux2_te.checkpoint.quant.nvfp4 import Nvfp4
 from flux2_te.checkpoint.tensor_names import Shape
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
 
@@ -25,5 +25,9 @@ class SmoothedNvfp4(Nvfp4):
             raise tensors.refusal(name, "given a pre_quant_scale outside NVFP4")
         return cls("nvfp4 smoothed", shape, (*plain.parts, tensors.checked(factors, shape[1:])))
 
-    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
-        return super()._decode(parts[:-1], rows, device) * parts[-1].to(device)
+    def _decode(self, parts: Sequence[Tensor], rows: Rows, out: Tensor) -> None:
+        import torch
+
+        values = out.new_empty(out.shape, dtype=torch.float32)
+        super()._decode(parts[:-1], rows, values)
+        scale_into(out, values, parts[-1])

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from flux2_te.checkpoint.quant.base import Format, Tensors, fp8_rows
+from flux2_te.checkpoint.quant.base import Format, Rows, Tensors, fp8_rows, scale_into
 from flux2_te.checkpoint.tensor_names import Shape
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
 
@@ -36,7 +36,7 @@ class Quanto(Format):
     def hidden_rows(tensors: Tensors, name: str) -> int | None:
         return tensors.length(f"{name}._data") if tensors.has(f"{name}._data") else None
 
-    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
+    def _decode(self, parts: Sequence[Tensor], rows: Rows, out: Tensor) -> None:
         codes, scales = parts
-        scale = scales[rows] if scales.numel() > 1 else scales.view(1, 1)
-        return fp8_rows(codes, rows, device) * scale.to(device)
+        own_scales = scales[rows] if scales.numel() > 1 else scales
+        scale_into(out, fp8_rows(codes, rows, out.device), own_scales)

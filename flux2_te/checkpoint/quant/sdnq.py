@@ -7,11 +7,11 @@ lost its config is refused.
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from flux2_te.checkpoint.quant.base import Format, Tensors
+from flux2_te.checkpoint.quant.base import Format, Rows, Tensors, constant, looked_up
 from flux2_te.checkpoint.quant.bits import Packing, low_bits_first, unpacked
 from flux2_te.checkpoint.quant.comfy import is_rotation
 from flux2_te.checkpoint.tensor_names import Shape
@@ -179,19 +179,20 @@ class Sdnq(Format):
         first, second, *_ = (*tensors.get(scale).shape, 0, 0)
         return second if first == 1 else first
 
-    def _values(self, codes: Tensor, rows: Tensor, device: torch.device) -> Tensor:
+    def _values(self, codes: Tensor, rows: Rows, device: torch.device) -> Tensor:
         import torch
 
         as_bytes = codes.view(torch.uint8)
         packed = (as_bytes.T if self.is_transposed else as_bytes)[rows].to(device)
         if codes.dtype != torch.uint8:
             return packed.view(codes.dtype).float()
-        table = list(map(self.type.value, range(2**self.type.bits)))
-        values = torch.tensor(table, dtype=torch.float32, device=device)
-        return values[unpacked(packed, _packing(self.type.bits)).int()]
+        values = tuple(map(self.type.value, range(2**self.type.bits)))
+        table = constant(values, torch.float32, device)
+        return looked_up(table, unpacked(packed, _packing(self.type.bits)))
 
-    def _decode(self, parts: list[Tensor], rows: Tensor, device: torch.device) -> Tensor:
+    def _decode(self, parts: Sequence[Tensor], rows: Rows, out: Tensor) -> None:
         codes, scales, *rest = parts
+        device = out.device
         values = self._values(codes, rows, device).unflatten(1, (scales.shape[1], -1))
         values = values * scales[rows, :, None].to(device)
         if not self.type.is_signed:
@@ -201,4 +202,4 @@ class Sdnq(Format):
             up, down = rest if len(rest[0]) == self.shape[0] else (factor.T for factor in rest)
             # In float64, which no setting of a host rounds.
             values += up[rows].to(device).double() @ down.to(device).double()
-        return _unrotated(values, self.rotation)
+        out.copy_(_unrotated(values, self.rotation))

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
 from flux2_te.checkpoint.base import Checkpoint
-from flux2_te.checkpoint.quant.base import sixteen_bit_type
 from flux2_te.checkpoint.tensor_names import EMBEDDING, needed_shapes
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.whole_model import WholeModel
@@ -24,6 +22,7 @@ from flux2_te.runtime.engine import Engine
 from flux2_te.runtime.release import release_memory
 from flux2_te.runtime.start import start
 from flux2_te.runtime.weights.loading import matrix_places
+from flux2_te.runtime.weights.pinning import PinnedLayers
 from flux2_te.runtime.weights.placement import HostCache
 from flux2_te.spec import Spec
 from flux2_te.tokenizer.tokens import PromptTokenizer
@@ -47,6 +46,12 @@ class HostsMemory(Protocol):
         """Returns how much it gives back unasked, as soon as we allocate."""
 
     def make_room(self, size: int, device: str) -> None: ...
+
+    def pinnable_bytes(self) -> float:
+        """Returns how much more main memory may be pinned in its process."""
+
+    def count_pinned(self, change: int) -> None:
+        """Adds what we pin or free to its own count."""
 
 
 class _HostTokenizer(PromptTokenizer):
@@ -72,11 +77,14 @@ class Engines:
     ) -> None:
         self._checkpoint, self._tensors, self._memory = checkpoint, tensors, memory
         self._options, self._taps = Options(), tuple[int, ...]()
-        # A person waits for the first prompt in a host that shares its card, as ComfyUI does.
-        self._new_cache = partial(HostCache, pins_later=memory is not None, has_spoken=is_quiet)
+        self._is_quiet = is_quiet
         self._kept, self._backend = self._new_cache(), "auto"
         self._loaded: dict[Frame, Engine] = {}  # the first, and the latest variant of it
         self._places = matrix_places(checkpoint.config)
+
+    def _new_cache(self) -> HostCache:
+        pinned = PinnedLayers(self._memory.count_pinned) if self._memory else PinnedLayers()
+        return HostCache(pinned, has_spoken=self._is_quiet)
 
     def _spec(self, options: Options, frame: Frame) -> Spec:
         config = self._checkpoint.config
@@ -132,28 +140,29 @@ class Engines:
     def _borrow(self, memory: HostsMemory, spec: Spec) -> None:
         """Has the host unload its models, as far as the layers need that in order to stay."""
         device = spec.options.device
-        needed = spec.plan(probe(device, idle=True), 1).resident_bytes
+        idle = replace(probe(device, idle=True), has_plain_layers=bool(self._kept.resident))
+        needed = spec.plan(idle, 1).resident_bytes
         needed -= sum(layer.storage.nbytes for layer in self._kept.resident)
         gpu = probe(device).gpu
         if gpu and gpu.free_bytes + memory.evictable_bytes(device) < needed:
             memory.make_room(needed, device)
+        self._ask(memory, device)
+
+    def _ask(self, memory: HostsMemory, device: str) -> None:
         self._kept.evictable = memory.evictable_bytes(device)
+        self._kept.pinnable = memory.pinnable_bytes()
 
     def _start(self, spec: Spec) -> Engine:
-        options, memory = spec.options, self._memory
-        if memory is None or not options.device.startswith("cuda"):
+        device, memory = spec.options.device, self._memory
+        if memory is None or not device.startswith("cuda"):
             return start(spec, kept=self._kept)
-        is_plain = options.precision in ("auto", "bf16") and sixteen_bit_type(spec.tensors)
-        if options.max_memory == LEAST_MEMORY and is_plain:
-            # One prompt waits for the layers' copies whatever the ops, and Triton is slow to start.
-            spec = spec.using(backend="torch")
         try:
-            self._kept.evictable = memory.evictable_bytes(options.device)
+            self._ask(memory, device)
             return start(spec, kept=self._kept)
         except NoRoom as error:
             needed = error.needed
-        memory.make_room(needed, options.device)
-        self._kept.evictable = memory.evictable_bytes(options.device)
+        memory.make_room(needed, device)
+        self._ask(memory, device)
         return start(spec, kept=self._kept)
 
     def _engine(self, frame: Frame) -> Engine:
@@ -201,10 +210,6 @@ class Engines:
             return None
         matrix = getattr(layers[index], field)
         return matrix.weight[rows] if matrix.scales is None else None
-
-    def pin_later(self) -> None:
-        """Starts to pin the layers that the last run read from their files, if it is to."""
-        self._kept.pin_in_background()
 
     def leave_device(self) -> None:
         """Gives back the device's memory. What main memory holds for streaming stays."""

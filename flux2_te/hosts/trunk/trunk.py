@@ -70,7 +70,6 @@ class Trunk:
             if new:
                 self._engines.prepare(options, self.taps)
                 found |= zip(new, self._compute_and_remember(new, options), strict=True)
-                self._engines.pin_later()
             joined = torch.stack([found[key].to(options.device) for key in keys])
             return dict(zip(self.taps, joined.chunk(len(self.taps), -1), strict=True))
 

@@ -2,14 +2,19 @@
 
 import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from typing import Protocol
 
 import torch
 
+from flux2_te.checkpoint.quant.base import Decoded
 from flux2_te.checkpoint.quant.comfy_int8 import runs_as_stored
 from flux2_te.checkpoint.tensor_names import layer_shapes
-from flux2_te.checkpoint.tensors import Readable
+from flux2_te.checkpoint.tensors import FileTensor, Readable, Stored
 from flux2_te.config.shapes import Config
 from flux2_te.model import int8
 from flux2_te.model.fp8 import FP8, quantize_rows
@@ -19,6 +24,7 @@ from flux2_te.runtime.isolation import isolated
 from flux2_te.runtime.weights.balancing import Balanced
 
 READERS = 8
+Reads = list[Callable[[], object]]  # they may run in any order, and in any threads
 _QUANTIZING = threading.Semaphore(QUANTIZERS)  # each holds a matrix in bf16
 _CODES = {"fp8": FP8, "int8": torch.int8}
 GAINS = {
@@ -33,6 +39,63 @@ MATRICES = {
     "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
     "down": ("mlp.down_proj",),
 }
+
+
+class Form(Protocol):
+    """How a layer lies in one block of bytes."""
+
+    def size(self, index: int) -> int: ...
+
+    def reads(self, block: torch.Tensor, index: int) -> Reads:
+        """Returns the calls that fill the block from the files."""
+
+    def layer(self, block: torch.Tensor, index: int) -> Layer:
+        """Returns the layer, ready on the current stream until the next is asked for."""
+
+
+def readers(device: torch.device) -> ThreadPoolExecutor:
+    if device.type != "cuda":
+        return ThreadPoolExecutor(1)
+    return ThreadPoolExecutor(READERS, initializer=partial(torch.cuda.set_device, device))
+
+
+@contextmanager
+def loading_on(device: torch.device) -> Iterator[ThreadPoolExecutor]:
+    """Gives reader threads. They write on another stream, so the card is awaited at both ends."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+    pool = readers(device)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def run_all(pool: ThreadPoolExecutor, reads: Reads) -> None:
+    """Runs the reads, and raises an error of theirs only once all have ended."""
+    for read in wait([pool.submit(read) for read in reads]).done:
+        read.result()
+
+
+def table_reads(stored: Stored, target: torch.Tensor) -> Reads:
+    """Returns calls that fill `target` with a large matrix, each with some of its rows."""
+    if not (target.is_cuda and isinstance(stored, FileTensor | Decoded)):
+        return [partial(stored.read_into, target)]
+    reads: Reads = []
+    first_row = 0
+    parts = [part.read() for part in stored.parts] if isinstance(stored, Decoded) else []
+    for rows in target.chunk(READERS):
+        if isinstance(stored, Decoded):
+            reads.append(partial(stored.decode_into, parts, rows, first_row))
+        else:
+            row_bytes = stored.size // len(target)
+            start = stored.start + first_row * row_bytes
+            own = replace(stored, shape=tuple(rows.shape), start=start, size=len(rows) * row_bytes)
+            reads.append(partial(own.read_into, rows))
+        first_row += len(rows)
+    return reads
 
 
 def blank_layer(
@@ -81,11 +144,9 @@ def _lay_out(
     return layer, used
 
 
-def layer_reads(
-    layer: Layer, tensors: Mapping[str, Readable], index: int
-) -> list[Callable[[], object]]:
-    """Calls that between them fill `layer`, in any order and from any threads."""
-    reads: list[Callable[[], object]] = []
+def layer_reads(layer: Layer, tensors: Mapping[str, Readable], index: int) -> Reads:
+    """Returns calls that between them fill `layer`."""
+    reads: Reads = []
     for field, name in GAINS.items():
         if (gain := getattr(layer, field)) is not None:
             reads.append(partial(tensors[f"layers.{index}.{name}.weight"].read_into, gain))
@@ -151,8 +212,8 @@ class Plain:
     def size(self, index: int) -> int:
         return self._size
 
-    def reads(self, block: torch.Tensor, index: int) -> list[Callable[[], object]]:
-        return layer_reads(self.layer(block, index), self._tensors, index)
+    def reads(self, block: torch.Tensor, index: int) -> Reads:
+        return layer_reads(self._lay_out(block)[0], self._tensors, index)
 
     def layer(self, block: torch.Tensor, index: int) -> Layer:
         if (address := block.data_ptr()) not in self._views:

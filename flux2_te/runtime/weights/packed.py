@@ -1,96 +1,39 @@
-"""Weights that reach the card as they are stored, and are decoded or widened there."""
+"""Layers that reach the card as they are stored, and are decoded or widened there."""
 
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from flux2_te.checkpoint.quant.base import Decoded, packed_pieces, sixteen_bit_type
-from flux2_te.checkpoint.quant.comfy_grouped import GroupedInt8
-from flux2_te.checkpoint.quant.comfy_int8 import Int8
+from flux2_te.checkpoint.quant.base import is_packed, packed_pieces, sixteen_bit_type
 from flux2_te.checkpoint.tensor_names import layer_of
-from flux2_te.checkpoint.tensors import FLOATS, FileTensor, Lazy, Readable, Stored
-from flux2_te.model.weights import DTYPES, Layer
-from flux2_te.planning.memory import QUANTIZERS
-from flux2_te.planning.plan import Plan
-from flux2_te.runtime.weights.loading import GAINS, layer_reads
+from flux2_te.checkpoint.tensors import Lazy, Readable, Stored
+from flux2_te.model.weights import DTYPES, Layer, PackedMatrix
+from flux2_te.runtime.weights.loading import GAINS, MATRICES, Reads, layer_reads
+from flux2_te.runtime.weights.unpacking import Unpacker, coded, typed
 
-_UPLOADING = threading.Semaphore(QUANTIZERS)  # each holds a packed matrix
-_checked: set[object] = set()
-
-
-def _type(part: FileTensor) -> torch.dtype:
-    return getattr(torch, part.kind) if part.dtype in FLOATS else torch.uint8
-
-
-def _unpack(stored: Decoded, parts: list[Tensor], target: Tensor) -> None:
-    from flux2_te.kernels.unpack import unpack
-    from flux2_te.kernels.unrotate import unrotate
-
-    if isinstance(stored, Int8):
-        unrotate(parts, target, stored.group)
-    elif isinstance(stored, GroupedInt8):
-        unrotate(parts, target, stored.rotation, stored.bits, stored.scaled_together)
-    else:
-        unpack(str(stored.packing), parts, target, stored.interleaved_head)
-
-
-def _upload(part: FileTensor, target: Tensor) -> None:
-    part.read_into(target.view(getattr(torch, part.kind)).view(part.shape))
-
-
-def _by_kernel(stored: Decoded, target: Tensor) -> None:
-    with _UPLOADING:
-        parts = [target.new_empty(part.shape, dtype=_type(part)) for part in stored.parts]
-        for part, place in zip(stored.parts, parts, strict=True):
-            _upload(part, place)
-        _unpack(stored, parts, target)
-        del parts, place
-
-
-def _check(stored: Decoded, device: torch.device, dtype: torch.dtype) -> None:
-    """Compiles its kernel, and holds the first rows against the host's decoder."""
-    case = (stored.kind, stored.shape[1] % 16, stored.parts[-1].dtype, device, dtype)
-    if case in _checked:
-        return
-    rows = min(stored.interleaved_head or 4, stored.shape[0])
-    codes, *scales = (part.read().view(_type(part)) for part in stored.parts)
-    ours = torch.empty(rows, stored.shape[1], dtype=dtype, device=device)
-    _unpack(stored, [part.to(device) for part in (codes[:rows], *scales)], ours)
-    theirs = torch.empty(ours.shape, dtype=torch.float32, device="cpu")
-    stored.table().take(list(range(rows)), theirs)
-    if not torch.equal(ours.cpu().nan_to_num(), theirs.to(dtype).nan_to_num()):
-        raise ValueError(f"the kernel for {stored.kind} gives wrong values")
-    _checked.add(case)
-
-
-def decoded_by_kernels(
-    tensors: Mapping[str, Stored], device: torch.device, dtype: torch.dtype
-) -> dict[str, Readable]:
-    sources: dict[str, Readable] = dict(tensors)
-    for name, stored in tensors.items():
-        if isinstance(stored, Decoded) and stored.packing:
-            _check(stored, device, dtype)
-            sources[name] = Lazy(stored.shape, partial(_by_kernel, stored))
-    return sources
+_Key = tuple[int, int]  # a block's address, and a layer's index
 
 
 class Packed:
     """A form of layer: its files' bytes in one block, decoded into `scratch` for each use.
 
-    A matrix that has no kernel lies there decoded, in the arithmetic's type. Cards without bf16
-    compute in fp32 on the torch ops, and there a 16-bit matrix keeps its own type.
+    A tensor that is not quantised lies there in the arithmetic's type. Cards without bf16 compute
+    in fp32, and there a model that is stored in 16 bits keeps its own type.
     """
 
-    def __init__(self, tensors: Mapping[str, Stored], scratch: Layer, plan: Plan) -> None:
-        self._narrow = sixteen_bit_type(tensors) if plan.backend == "torch" else None
-        self._tensors, self._scratch, self._dtype = tensors, scratch, scratch.mlp_gain.dtype
+    def __init__(self, tensors: Mapping[str, Stored], scratch: Layer, unpacker: Unpacker) -> None:
+        self._tensors = tensors
+        self._scratch = scratch
+        self._unpacker = unpacker
+        self._dtype = scratch.mlp_gain.dtype
+        self._matrix_type = DTYPES.get(sixteen_bit_type(tensors) or "", self._dtype)
         self._places: dict[int, dict[str, list[slice]]] = {}
         self._sizes: dict[int, int] = {}
-        self._decodes: dict[tuple[int, int], tuple[Layer, list[Callable[[], object]]]] = {}
+        self._decodes: dict[_Key, tuple[Layer, Reads]] = {}
+        self._undecoded: dict[_Key, Layer] = {}
         for name, stored in tensors.items():
             if (index := layer_of(name)) is not None:
                 places = self._places.setdefault(index, {}).setdefault(name, [])
@@ -99,42 +42,77 @@ class Packed:
                     places.append(slice(start, start + size))
                     self._sizes[index] = start + room
 
-    def _type_of(self, stored: Stored) -> torch.dtype:
-        return DTYPES[self._narrow] if self._narrow and len(stored.shape) == 2 else self._dtype
+    def _type_of(self, stored: Stored) -> Any:
+        return self._matrix_type if len(stored.shape) == 2 else self._dtype
 
     def size(self, index: int) -> int:
         return self._sizes[index]
 
-    def _steps(self, block: Tensor, index: int) -> tuple[list[Callable[[], object]], dict]:
-        """The calls that fill the block, and its tensors as sources."""
-        reads: list[Callable[[], object]] = []
-        sources: dict[str, Readable] = {}
+    def _views(self, block: Tensor, index: int) -> dict[str, list[Tensor]]:
+        """Returns each tensor's parts in the block. One that is not quantised is its own part."""
+        views = {}
         for name, places in self._places[index].items():
             stored = self._tensors[name]
-            if isinstance(stored, Decoded) and stored.packing:
-                pairs = list(zip(stored.parts, places, strict=True))
-                reads += [partial(_upload, part, block[place]) for part, place in pairs]
-                parts = [block[place].view(_type(part)) for part, place in pairs]
-                sources[name] = Lazy(stored.shape, partial(_unpack, stored, parts))
+            if is_packed(stored):
+                pairs = zip(stored.parts, places, strict=True)
+                views[name] = [typed(part, block[place]) for part, place in pairs]
             else:
-                values = block[places[0]].view(self._type_of(stored)).view(stored.shape)
-                reads.append(partial(stored.read_into, values))
-                sources[name] = Lazy(stored.shape, partial(Tensor.copy_, other=values))
-        return reads, sources
+                views[name] = [block[places[0]].view(self._type_of(stored)).view(stored.shape)]
+        return views
 
-    def reads(self, block: Tensor, index: int) -> list[Callable[[], object]]:
-        return self._steps(block, index)[0]
+    def reads(self, block: Tensor, index: int) -> Reads:
+        reads: Reads = []
+        for name, views in self._views(block, index).items():
+            stored = self._tensors[name]
+            parts = stored.parts if is_packed(stored) else [stored]
+            reads += [partial(p.read_into, view) for p, view in zip(parts, views, strict=True)]
+        return reads
+
+    def _source(self, name: str, views: list[Tensor]) -> Readable:
+        stored = self._tensors[name]
+        if is_packed(stored):
+            return self._unpacker.source(stored, views)
+        return Lazy(stored.shape, partial(Tensor.copy_, other=views[0]))
+
+    def _gains(self, views: Mapping[str, list[Tensor]], index: int) -> dict[str, Any]:
+        """Gains serve where they lie, which saves launches."""
+        names = {field: f"layers.{index}.{name}.weight" for field, name in GAINS.items()}
+        return {field: views[name][0] for field, name in names.items() if name in views}
 
     def layer(self, block: Tensor, index: int) -> Layer:
-        if (key := (block.data_ptr(), index)) not in self._decodes:
-            bare: dict = dict.fromkeys(GAINS)  # gains serve where they lie, which saves launches
-            sources = self._steps(block, index)[1]
-            decodes = layer_reads(replace(self._scratch, **bare), sources, index)
-            for field, name in GAINS.items():
-                for place in self._places[index].get(f"layers.{index}.{name}.weight", ()):
-                    bare[field] = block[place].view(self._dtype)
-            self._decodes[key] = replace(self._scratch, **bare), decodes
+        key = block.data_ptr(), index
+        if key not in self._decodes:
+            views = self._views(block, index)
+            sources = {name: self._source(name, parts) for name, parts in views.items()}
+            no_gains: dict[str, Any] = dict.fromkeys(GAINS)
+            decodes = layer_reads(replace(self._scratch, **no_gains), sources, index)
+            self._decodes[key] = replace(self._scratch, **self._gains(views, index)), decodes
         layer, decodes = self._decodes[key]
         for decode in decodes:
             decode()
         return layer
+
+    def undecoded_layer(self, block: Tensor, index: int) -> Layer:
+        """Returns the layer with matrices that multiply straight from the block, in Triton."""
+        key = block.data_ptr(), index
+        if key not in self._undecoded:
+            views = self._views(block, index)
+            fields = self._gains(views, index)
+            for field, names in MATRICES.items():
+                multiply = self._multiply(views, [f"layers.{index}.{name}" for name in names])
+                blank = getattr(self._scratch, field).weight
+                fields[field] = PackedMatrix(blank, multiply=multiply)
+            self._undecoded[key] = replace(self._scratch, **fields)
+        return self._undecoded[key]
+
+    def _multiply(
+        self, views: Mapping[str, list[Tensor]], projections: list[str]
+    ) -> Callable[[Tensor, Tensor, bool], None]:
+        from flux2_te.kernels.packed_matmul import packed_matmul
+
+        pieces = []
+        for projection in projections:
+            weight = f"{projection}.weight"
+            (bias,) = views.get(f"{projection}.bias", [None])
+            pieces.append((coded(self._tensors[weight], views[weight]), bias))
+        return partial(packed_matmul, pieces)

@@ -1,7 +1,7 @@
 """Puts the weights where the plan says: on the device, streamed to it, or left in their files."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,30 +9,34 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from flux2_te.checkpoint.host_tensor import HostTensor
+from flux2_te.checkpoint.quant.base import Decoded
 from flux2_te.checkpoint.quant.comfy_int8 import runs_as_stored
-from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM
-from flux2_te.checkpoint.tensors import Readable, Table
-from flux2_te.errors import log
+from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, layer_of
+from flux2_te.checkpoint.tensors import FileTensor, Readable, Table
 from flux2_te.model.known_rows import Known
 from flux2_te.model.weights import DTYPES, Layer
-from flux2_te.planning.memory import spread_evenly
+from flux2_te.planning.memory import decoded_at_once, spread_evenly
 from flux2_te.planning.plan import Plan
 from flux2_te.runtime.fallback import trying_triton
-from flux2_te.runtime.weights import loading
 from flux2_te.runtime.weights.balancing import Balance, balanced, balances
-from flux2_te.runtime.weights.loading import Plain, blank_layer, fill_layer
-from flux2_te.runtime.weights.mapped import CopiedLayers, MappedLayers
-from flux2_te.runtime.weights.packed import Packed, decoded_by_kernels
-from flux2_te.runtime.weights.streaming import (
-    Pinned,
-    PinningFailed,
-    StreamedLayers,
-    copy_pinned,
-    pin_from_files,
+from flux2_te.runtime.weights.loading import (
+    Form,
+    Plain,
+    Reads,
+    blank_layer,
+    fill_layer,
+    layer_reads,
+    loading_on,
+    run_all,
 )
+from flux2_te.runtime.weights.mapped import CopiedLayers, MappedLayers
+from flux2_te.runtime.weights.packed import Packed
+from flux2_te.runtime.weights.pinning import PinnedLayers
+from flux2_te.runtime.weights.streaming import StreamedLayers
+from flux2_te.runtime.weights.unpacking import Unpacker, check_kernels
 from flux2_te.spec import Spec
 
-Reads = list[Callable[[], object]]
 _MOST_KNOWN = 64  # a host's prompts may each begin with another token
 
 
@@ -40,37 +44,18 @@ _MOST_KNOWN = 64  # a host's prompts may each begin with another token
 class HostCache:
     """What the host can keep for a later engine of the same weights and precision."""
 
-    pinned: dict[bool, Pinned] = field(default_factory=dict)  # by whether layers are packed
+    pinned: PinnedLayers = field(default_factory=PinnedLayers)
     known: dict[object, Known] = field(default_factory=dict)  # by all that decides them
     balances: list[Balance] = field(default_factory=list)  # for INT8, of the first layers
     # The device's own layers, from an engine that gives way to one with other taps.
     resident: list[Layer] = field(default_factory=list)
     evictable: int = 0  # bytes of the card that a host program holds, and gives up when we allocate
+    pinnable: float = math.inf  # bytes more that a host program lets us pin
     has_spoken: bool = False  # an engine has logged its plan
-    # Pinning takes longer than several prompts from the files, so it can be left until after one.
-    pins_later: bool = False
-    to_pin: Callable[[], None] | None = None
-    pinning: Future[None] | None = None
-    may_pin: bool = True  # until it has failed
 
     def take_over(self, layers: Iterable[Layer]) -> None:
         """Keeps an engine's layers for the next one, if they are all on the device."""
         self.resident = layers if isinstance(layers, list) else []
-
-    def try_to_pin(self, pin: Callable[[], None]) -> None:
-        try:
-            pin()
-        except PinningFailed as cause:
-            self.may_pin = False
-            log.warning("layers are read from their files, since pinning failed (%s)", cause)
-
-    def pin_in_background(self) -> None:
-        """Starts what an engine left for later."""
-        if self.to_pin and (self.pinning is None or self.pinning.done()):
-            worker = ThreadPoolExecutor(1)
-            self.pinning = worker.submit(self.try_to_pin, self.to_pin)
-            worker.shutdown(wait=False)
-        self.to_pin = None
 
     def remember(self, key: object, known: Known) -> None:
         self.known = dict([*self.known.items(), (key, known)][-_MOST_KNOWN:])
@@ -85,27 +70,24 @@ class Weights:
     kept: HostCache
     unquantized: Callable[[], Iterator[Layer]]  # reads them again, one at a time, in bf16
 
+    def undecoded_layers(self) -> Iterable[Layer]:
+        """Returns the layers of a plan that multiplies straight from packed weights."""
+        assert isinstance(self.layers, StreamedLayers) and isinstance(self.layers.form, Packed)
+        return self.layers.layers(self.layers.form.undecoded_layer)
+
+    def prepare_for_graph(self) -> bool:
+        """Returns whether a CUDA graph may hold a pass over the layers."""
+        return not isinstance(self.layers, StreamedLayers) or self.layers.prepare_for_graph()
+
 
 def _read_again(
     spec: Spec, sources: Mapping[str, Readable], device: torch.device
 ) -> Iterator[Layer]:
-    def wait() -> None:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-
     layer = blank_layer(spec.config, "bf16", device)
-    with _readers(device) as pool:
-        for index in range(max(spec.taps)):
-            wait()
-            list(pool.map(lambda read: read(), loading.layer_reads(layer, sources, index)))
-            wait()
-            yield layer
-
-
-def _readers(device: torch.device) -> ThreadPoolExecutor:
-    if device.type != "cuda":
-        return ThreadPoolExecutor(1)
-    return ThreadPoolExecutor(loading.READERS, initializer=partial(torch.cuda.set_device, device))
+    for index in range(max(spec.taps)):
+        with loading_on(device) as pool:
+            run_all(pool, layer_reads(layer, sources, index))
+        yield layer
 
 
 def _balanced(
@@ -123,56 +105,103 @@ def _balanced(
     return {**sources, **{name: new for layer in changed for name, new in layer.items()}}
 
 
+def _fill(block: Tensor, form: Form, index: int, pinned: Mapping[int, Tensor]) -> Reads:
+    if index in pinned:
+        return [partial(block.copy_, pinned[index], non_blocking=True)]
+    return form.reads(block, index)
+
+
+def _resident_layers(
+    spec: Spec, sources: Mapping[str, Readable], blank: Callable[[], Layer], kept: HostCache
+) -> tuple[list[Layer], Reads]:
+    layers = kept.resident[: max(spec.taps)]
+    kept.resident = []
+    pinned = {} if kept.pinned.are_packed else kept.pinned.blocks
+    reads: Reads = []
+    for index in range(len(layers), max(spec.taps)):
+        layer = blank()
+        layers.append(layer)
+        if index in pinned:
+            reads.append(partial(layer.storage.copy_, pinned[index], non_blocking=True))
+        else:
+            reads.append(partial(fill_layer, layer, sources, index))
+    return layers, reads
+
+
+def _needs_card(spec: Spec, sources: Mapping[str, Readable], plan: Plan) -> bool:
+    """Whether a layer's block is computed, and so cannot be filled by the host alone."""
+    for name, stored in spec.tensors.items():
+        is_read = isinstance(stored, FileTensor | HostTensor | Decoded)
+        is_decoded = not plan.packed and sources[name] is not stored
+        if layer_of(name) is not None and (is_decoded or not is_read):
+            return True
+    return plan.quantizes and not plan.packed
+
+
+def _streamed_layers(
+    spec: Spec, sources: Mapping[str, Readable], plan: Plan, example: Layer, kept: HostCache
+) -> tuple[StreamedLayers, Reads]:
+    """Returns layers that are packed, or streamed, or both."""
+    device = example.storage.device
+    count = max(spec.taps)
+    form: Form = Plain(spec.config, plan.precision, sources)
+    if plan.packed:
+        unpacker = Unpacker(plan.unpacks_in_triton, decoded_at_once(spec.config))
+        form = Packed(spec.tensors, example, unpacker)
+    kept.pinned.keep_only(plan.packed)
+
+    streamed = spread_evenly(plan.streamed_layers, count)
+    resident: list[Layer | Tensor | None] = []
+    reads: Reads = []
+    for index in range(count):
+        if index in streamed:
+            resident.append(None)
+        elif index < plan.unpacked_layers:
+            layer = blank_layer(spec.config, plan.precision, device)
+            resident.append(layer)
+            reads.append(partial(fill_layer, layer, sources, index))
+        else:
+            block = example.storage.new_empty(form.size(index))
+            resident.append(block)
+            reads += _fill(block, form, index, kept.pinned.blocks)
+
+    buffers = [] if plan.packed else [example.storage]
+    while streamed and len(buffers) < 2:
+        buffers.append(example.storage.new_empty(max(map(form.size, streamed))))
+    if to_pin := kept.pinned.choose(streamed, plan.pinned_layers):
+        buffer = buffers[-1] if _needs_card(spec, sources, plan) else None
+        reads.append(partial(kept.pinned.pin, form, to_pin, device, buffer))
+    return StreamedLayers(resident, buffers, form, device, kept.pinned), reads
+
+
 def _layers(
     spec: Spec, sources: Mapping[str, Readable], plan: Plan, kept: HostCache
 ) -> tuple[Iterable[Layer], Layer, Reads]:
-    """The layers, an example, and the calls that load them."""
-    config, tensors, count = spec.config, spec.tensors, max(spec.taps)
+    """Returns the layers, an example, and the calls that load them."""
     device = torch.device(plan.device)
-    blank = partial(blank_layer, config, plan.precision, device, plan.arithmetic)
+    blank = partial(blank_layer, spec.config, plan.precision, device, plan.arithmetic)
     if not (plan.streamed_layers or plan.packed):
-        layers, kept.resident = kept.resident[:count], []
-        reads: Reads = []
-        for n in range(len(layers), count):
-            layers.append(layer := blank())
-            if pieces := kept.pinned.get(False, {}).get(n):
-                reads.append(partial(copy_pinned, pieces, layer.storage))
-            else:
-                reads.append(partial(fill_layer, layer, sources, n))
+        layers, reads = _resident_layers(spec, sources, blank, kept)
         return layers, layers[0] if layers else blank(), reads
     kept.resident = []
     example = blank()
-    if device.type != "cuda":
-        direct = plan.backend == "torch" and device.type == "cpu"
-        mapped = MappedLayers.of(example, tensors) if direct else None
-        return mapped or CopiedLayers(example, sources, count), example, []
+    if device.type == "cuda":
+        streamed, reads = _streamed_layers(spec, sources, plan, example, kept)
+        return streamed, example, reads
+    is_direct = plan.backend == "torch" and device.type == "cpu"
+    mapped = MappedLayers.of(example, spec.tensors) if is_direct else None
+    return mapped or CopiedLayers(example, sources, max(spec.taps)), example, []
 
-    form = Packed(tensors, example, plan) if plan.packed else Plain(config, plan.precision, sources)
-    block, streamed = example.storage.new_empty, spread_evenly(plan.streamed_layers, count)
-    blocks = [None if n in streamed else block(form.size(n)) for n in range(count)]
-    buffers = [] if plan.packed else [example.storage]
-    while streamed and len(buffers) < 2:
-        buffers.append(block(max(map(form.size, streamed))))
-    reads = [r for n, one in enumerate(blocks) if one is not None for r in form.reads(one, n)]
-    if plan.packed not in kept.pinned:
-        kept.pinned = {plan.packed: {}}
-    pinned = kept.pinned[plan.packed]
-    moving = StreamedLayers(blocks, buffers, form, device, pinned)
-    needs_card = plan.quantizes or any(sources[name] is not tensors[name] for name in tensors)
-    if not (plan.pinned and kept.may_pin):
-        return moving, example, reads
-    if kept.pins_later and spec.head is None and (plan.packed or not needs_card):
-        # A form of its own, since the engine's holds memory on the card.
-        blank_on_host = partial(blank_layer, config, plan.precision, torch.device("meta"))
-        on_host = (
-            Packed(tensors, blank_on_host(), plan)
-            if plan.packed
-            else Plain(config, plan.precision, tensors)
-        )
-        if missing := [index for index in streamed if index not in pinned]:
-            kept.to_pin = partial(pin_from_files, on_host, missing, pinned, device)
-        return moving, example, reads
-    return moving, example, [*reads, partial(kept.try_to_pin, moving.pin)]
+
+def _decoded_on_card(spec: Spec, plan: Plan) -> Mapping[str, Readable]:
+    """Returns the tensors. Those that need decoding travel as they are stored."""
+    device = torch.device(plan.device)
+    is_int8 = plan.precision == "int8"
+    tensors = {n: t for n, t in spec.tensors.items() if not (is_int8 and runs_as_stored(t))}
+    if plan.unpacks_in_triton:
+        with trying_triton(), torch.cuda.device(device):
+            check_kernels(tensors, device, DTYPES[plan.arithmetic], plan.multiplies_packed)
+    return {**spec.tensors, **Unpacker(plan.unpacks_in_triton).from_files(tensors)}
 
 
 @contextmanager
@@ -183,12 +212,7 @@ def loading_weights(spec: Spec, plan: Plan, kept: HostCache) -> Iterator[Weights
     cuda = device.type == "cuda"
     if FINAL_NORM in tensors:
         final_gain = tensors[FINAL_NORM].read().to(device, dtype, copy=True)
-    sources: Mapping[str, Readable] = tensors
-    if cuda and plan.backend == "triton":
-        is_int8 = plan.precision == "int8"
-        to_decode = {n: t for n, t in tensors.items() if not (is_int8 and runs_as_stored(t))}
-        with trying_triton(), torch.cuda.device(device):
-            sources = {**tensors, **decoded_by_kernels(to_decode, device, dtype)}
+    sources = _decoded_on_card(spec, plan) if cuda else tensors
     if plan.precision == "int8":
         sources = _balanced(spec, sources, device, kept)
     layers, example, reads = _layers(spec, sources, plan, kept)
@@ -198,15 +222,9 @@ def loading_weights(spec: Spec, plan: Plan, kept: HostCache) -> Iterator[Weights
         reads.insert(0, partial(sources[EMBEDDING].read_into, embedding))
     else:
         embedding = tensors[EMBEDDING].table()
-    if cuda:
-        torch.cuda.current_stream(device).synchronize()  # readers write on other streams
-    pool, again = _readers(device), partial(_read_again, spec, sources, device)
-    try:
+    again = partial(_read_again, spec, sources, device)
+    with loading_on(device) as pool:
         running = list(map(pool.submit, reads))
         yield Weights(embedding, layers, final_gain, example, kept, again)
         for read in running:
             read.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-    if cuda:
-        torch.cuda.synchronize(device)

@@ -20,22 +20,30 @@ from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.runtime.release import leaving_nothing
 from tests.hosts.trunk.test_memory import *
 model = RandomCheckpoint("4b", dataclasses.replace(SHAPES["klein-4b"], vocabulary=272))
-trunk = Trunk(model, model.tensors(3), 0, Host())
+trunk = Trunk(model, model.tensors(3), 0, host := Host())
 options, results = dataclasses.replace(NOTHING_HELD, precision=sys.argv[1]), []
 for _ in range(3):
     with leaving_nothing():
         results.append(trunk.states([prompt(512)], [1, 3], options)[3].cpu())
-    if pinning := trunk._engines._kept.pinning:
-        pinning.result()
+    assert host.pinned >= 3 * model.config.layer_parameters
 assert torch.equal(results[1], results[2]) and torch.equal(results[0], results[1])
-assert len(*trunk._engines._kept.pinned.values()) == 3
-print(torch.cuda.memory_reserved(), torch.cuda.max_memory_reserved())
+reserved = torch.cuda.memory_reserved(), torch.cuda.max_memory_reserved()
+trunk.unload()
+assert host.pinned == 0
+print(*reserved)
 """
 
 
 class Host:
     def __init__(self, evictable=0, on_request=0):
         self.evictable, self._on_request, self.asked = evictable, on_request, []
+        self.pinned = 0
+
+    def pinnable_bytes(self):
+        return 2**32 - self.pinned
+
+    def count_pinned(self, change):
+        self.pinned += change
 
     def evictable_bytes(self, device):
         return self.evictable
