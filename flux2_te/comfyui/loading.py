@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from flux2_te.checkpoint.base import Checkpoint
+from flux2_te.checkpoint.quant.base import is_packed
 from flux2_te.checkpoint.tensor_names import needed_shapes
 from flux2_te.client.service import Service
 from flux2_te.comfyui import host
@@ -23,6 +24,7 @@ from flux2_te.config.recipes import DEV
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, Flux2TEWarning, log, naming_read_errors
 from flux2_te.hosts.trunk.pieces import Unsupported
+from flux2_te.kernels import head_start
 from flux2_te.spec import open_checkpoint
 from flux2_te.tokenizer.files import to_tekken
 
@@ -91,6 +93,8 @@ def from_file(path: str, request: Request, is_chosen: bool) -> Any:
         return comfy.sd.load_clip([path], **request.arguments())
     if checkpoint.config.family == "qwen3_vl" and not is_chosen:
         raise Flux2TEError(f"{path} is Qwen3-VL, which several models use: choose a recipe")
+    if request.device != "cpu" and any(map(is_packed, tensors.values())):
+        head_start.begin()  # Triton will decode them, and starts while ComfyUI builds its CLIP
     try:
         clip = None if is_gguf else _mapped(path, request)
         if clip is None or not clip.has_weights:  # such as an all-in-one file

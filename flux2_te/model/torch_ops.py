@@ -105,6 +105,15 @@ def project(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
     return (product if matrix.bias is None else product + matrix.bias).to(dtype)
 
 
+def _masked_attention(q: Tensor, k: Tensor, v: Tensor, last_keys: Tensor) -> Tensor:
+    """Each row of `q` sees the keys up to its entry in `last_keys`."""
+    places = torch.arange(k.shape[2], device=k.device)
+    step = MOST_SCORES // k.shape[2]
+    parts = zip(q.split(step, 2), last_keys[:, None].split(step), strict=True)
+    pieces = [F.scaled_dot_product_attention(rows, k, v, places <= last) for rows, last in parts]
+    return torch.cat(pieces, 2) if pieces[1:] else pieces[0]
+
+
 @dataclass(frozen=True)
 class TorchOps:
     config: Config
@@ -116,11 +125,14 @@ class TorchOps:
     def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
         config, dtype, q_width = self.config, layer.mlp_gain.dtype, self.config.q_width
         h = rms_norm(x.total, layer.attention_gain, config.eps)
-        qkv = layer.mlp_gain.new_empty(len(h), q_width + 2 * config.kv_width)
-        qkv[:, :q_width] = project(h, layer.qkv.part(0, q_width), dtype)
-        for start, _, keys, *_ in rows.spans:
-            kv = project(h[start : start + keys], layer.qkv.part(q_width, qkv.shape[1]), dtype)
-            qkv[start : start + keys, q_width:] = kv
+        if rows.longest == 1:  # new tokens, for which launches take longer than the arithmetic
+            qkv = project(h, layer.qkv, dtype)
+        else:  # pad rows need no K and V
+            qkv = layer.mlp_gain.new_empty(len(h), q_width + 2 * config.kv_width)
+            qkv[:, :q_width] = project(h, layer.qkv.part(0, q_width), dtype)
+            for start, _, keys, *_ in rows.spans:
+                kv = project(h[start : start + keys], layer.qkv.part(q_width, qkv.shape[1]), dtype)
+                qkv[start : start + keys, q_width:] = kv
         self.rotate_keys(qkv, layer.k_gain, rotary, rows)
         return qkv
 
@@ -154,12 +166,11 @@ class TorchOps:
             # The query heads of one KV head go in as more rows, so K and V are not copied.
             q = q.transpose(0, 1).reshape(1, config.kv_heads, group * count, config.head_size)
             k, v = k[None].transpose(1, 2), v[None].transpose(1, 2)
-            places = torch.arange(shared + keys, device=qkv.device)
-            step = MOST_SCORES // k.shape[2]
-            parts = zip(q.split(step, 2), last_keys.repeat(group)[:, None].split(step), strict=True)
             with sdpa_kernel(_NOT_CUDNN) if qkv.is_cuda else nullcontext():
-                pieces = [F.scaled_dot_product_attention(q, k, v, places <= n) for q, n in parts]
-            mixed = (torch.cat(pieces, 2) if pieces[1:] else pieces[0])[0]
+                if count == keys == 1:  # a new token sees every key
+                    mixed = F.scaled_dot_product_attention(q, k, v)[0]
+                else:
+                    mixed = _masked_attention(q, k, v, last_keys.repeat(group))[0]
             out[start : start + count] = mixed.unflatten(1, (group, count)).permute(2, 0, 1, 3)
         return out.flatten(1)
 

@@ -198,6 +198,7 @@ def make_plan(
         "weights": place.why,
         "graphs": no_graphs or "for each shape of batch that comes often",
     }
+    misses_triton = not needs_no_triton or needs.decodes_in_torch
     has_quick_matmuls = precision == "int8" or (precision == "bf16" and machine.amx)
     return Plan(
         device=device,
@@ -218,7 +219,7 @@ def make_plan(
         resident_bytes=resident_bytes(config, precision, needs),
         slow_tokens=slow_tokens(place, device, precision, config, needs) if tables else None,
         batch_size=place.batch_size,
-        fallback=obstacle if options.backend == "auto" else None,
+        fallback=obstacle if options.backend == "auto" and misses_triton else None,
         advice=_AMX if machine.amx and (device, options.precision) == ("cpu", "auto") else None,
         reasons=reasons,
     )

@@ -9,20 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flux2_te.checkpoint.tensor_names import EMBEDDING
-from flux2_te.checkpoint.tensors import Stored
 from flux2_te.config.sampling import Sampling
 from flux2_te.errors import Flux2TEError
 from flux2_te.model.forward import forward
 from flux2_te.model.rows import Rows, Span, describe
 from flux2_te.model.sampler import NOT_FINITE, Sampler
-from flux2_te.model.weights import DTYPES, Prefix
+from flux2_te.model.weights import Prefix
 from flux2_te.planning.memory import MOST_PACKED_ROWS, ROWS_READ_AT_ONCE
 from flux2_te.runtime.engine import Engine
 from flux2_te.runtime.inputs import Batch, in_common
 from flux2_te.runtime.isolation import isolated
 from flux2_te.runtime.loop import explaining_gpu_errors
-from flux2_te.runtime.weights.loading import loading_on, run_all, table_reads
 
 Ids = Sequence[int]
 Watch = Callable[[int, list[int]], object]  # is given a prompt's number, and its tokens so far
@@ -34,21 +31,13 @@ class Decoder:
     """Takes an engine whose spec has a head. It serves one thread at a time."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine, spec = engine, engine.spec
-        assert spec.head is not None
+        self.engine = engine
+        table, head = engine.weights.embedding, engine.weights.head
+        assert isinstance(table, Tensor) and head is not None
+        self._table = table
+        self._head = head
         with explaining_gpu_errors(_ADVICE):
-            table = spec.tensors[EMBEDDING]
-            self._table = self._on_device(table)
-            self._head = self._table if spec.head is table else self._on_device(spec.head)
             self._first_rows = engine.prefix_keys_and_values()
-
-    @torch.inference_mode(False)  # the reader threads could not write to an inference tensor
-    def _on_device(self, stored: Stored) -> Tensor:
-        device = self.engine.device
-        matrix = torch.empty(stored.shape, dtype=DTYPES[self.engine.plan.arithmetic], device=device)
-        with loading_on(device) as pool:
-            run_all(pool, table_reads(stored, matrix))
-        return matrix
 
     def _states(self, ids: Tensor, rows: Rows, cache: Tensor) -> Tensor:
         """Returns the last state of each row, and adds the rows' keys and values to the cache."""
@@ -72,7 +61,7 @@ class Decoder:
         return F.linear(last, self._head)
 
     def _step(self, tokens: Tensor, cache: Tensor, batch: Batch, table: Tensor) -> Tensor:
-        return F.linear(self._states(tokens, Rows(batch.spans, table, 1), cache), self._head)
+        return self._states(tokens, Rows(batch.spans, table, 1), cache)
 
     def _tokens(
         self, prompts: Sequence[Ids], numbers: Sequence[int], sampling: Sampling
@@ -93,7 +82,8 @@ class Decoder:
             spans = [Span(n, 1, 1, length + done) for n, length in enumerate(lengths)]
             table = torch.frombuffer(describe(spans, count), dtype=torch.int32)
             batch = Batch(spans, [], count, 1, table)
-            logits = engine.run_as_graph(step, batch)
+            # In the graph, cuBLAS would take a second workspace, which is slow to give back.
+            logits = F.linear(engine.run_as_graph(step, batch), self._head)
         yield sampler(logits)
 
     def _on_host(self, steps: Iterator[Tensor]) -> Iterator[list[int]]:

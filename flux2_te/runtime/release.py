@@ -8,6 +8,8 @@ import torch
 
 from flux2_te.torch_private import drop_cublas_workspaces, free_pinned_memory
 
+_LEAST_WORKSPACE = 2**17  # bytes, with the smallest setting of CUBLAS_WORKSPACE_CONFIG
+
 
 def _drop_workspaces(maybe_in_use: bool) -> None:
     """Frees cuBLAS's workspaces, unless a live graph may point into them."""
@@ -35,6 +37,7 @@ def leaving_nothing() -> Iterator[None]:
     try:
         yield
     finally:
-        if _allocated() > before:
-            _drop_workspaces(before > 0)
+        # Looking for graphs takes as long as a prompt, and a host may keep a small mask there.
+        if _allocated() - before >= _LEAST_WORKSPACE:
+            _drop_workspaces(before >= _LEAST_WORKSPACE)
         torch.cuda.empty_cache()

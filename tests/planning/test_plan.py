@@ -150,6 +150,12 @@ def test_packed_layers_stream_in_a_graph_if_all_are_pinned():
 def test_a_prompt_that_keeps_nothing_on_the_card_needs_triton_only_to_decode():
     made = quantised_8b(15, max_memory=LEAST_MEMORY, batch_size=1)
     assert (made.backend, made.unpacks_in_triton, made.fallback) == ("torch", True, None)
+    machine, flags = (
+        replace(H100, triton_problem="none"),
+        {"max_memory": LEAST_MEMORY, "batch_size": 1},
+    )
+    assert plan(machine, **flags).fallback is None
+    assert quantised_8b(15, machine={"triton_problem": "none"}, **flags).fallback == "none"
 
 
 def test_what_a_host_and_earlier_engines_have_pinned_counts():

@@ -55,6 +55,9 @@ def test_packed_layers_decode_to_the_loaded_ones(mixed, monkeypatch):
         for name in ("qkv", "attention_out", "gate_up", "down"):
             assert torch.equal(getattr(layer, name).weight, getattr(whole, name).weight)
         assert torch.equal(layer.k_gain, whole.k_gain)
+    form.unpack_into(layer := blank_layer(spec.config, "fp32", DEVICE), pinned.blocks[2], 2)
+    assert torch.equal(layer.down.weight, whole.down.weight)
+    assert torch.equal(layer.k_gain, whole.k_gain)
 
 
 def planned(monkeypatch, **how):

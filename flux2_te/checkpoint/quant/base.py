@@ -200,13 +200,12 @@ def looked_up(table: Tensor, codes: Tensor) -> Tensor:
     return table.index_select(0, codes.int().flatten()).unflatten(0, codes.shape)
 
 
-def nibble_values(table: Tensor, packed: Tensor) -> Tensor:
-    """Looks up both codes of each byte, the high one first, in a table of 16 values."""
+def nibble_values(pairs: Tensor, packed: Tensor) -> Tensor:
+    """Returns both values of each byte, from a table of 256 pairs, each looked up as one number."""
     import torch
 
-    pair_type = torch.int64 if table.dtype == torch.float32 else torch.int32
-    pairs = torch.cartesian_prod(table, table).view(pair_type).flatten()
-    return looked_up(pairs, packed).view(table.dtype)
+    as_one = pairs.view(torch.int64 if pairs.dtype == torch.float32 else torch.int32)
+    return looked_up(as_one.flatten(), packed).view(pairs.dtype)
 
 
 def scale_into(out: Tensor, values: Tensor, scales: Tensor) -> None:

@@ -64,7 +64,8 @@ class FourBit(Format):
         scales = scales[runs]
         if nested:
             scales = nested[0][scales.int()] * nested[1][runs // self.nested_run] + self.offset
-        values = nibble_values(table.to(out.device), packed[rows].to(out.device))
+        pairs = torch.cartesian_prod(table, table).to(out.device)  # the high four bits come first
+        values = nibble_values(pairs, packed[rows].to(out.device))
         scale_into(out, values.unflatten(1, (-1, step)), scales[..., None])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain, product
 from typing import TYPE_CHECKING
 
 from flux2_te.checkpoint.quant.base import (
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E2M1 = (*_SIZES, *(-size for size in _SIZES))  # the value of each code
+_PAIRS = tuple(chain.from_iterable(product(E2M1, E2M1)))  # of each byte, the high code first
 
 
 class Nvfp4(Format):
@@ -38,8 +40,8 @@ class Nvfp4(Format):
         import torch
 
         packed, tiled, scale = parts
-        table = constant(E2M1, torch.bfloat16, out.device)
-        values = nibble_values(table, packed[rows].to(out.device)).unflatten(1, (-1, 16))
+        pairs = constant(_PAIRS, torch.bfloat16, out.device)
+        values = nibble_values(pairs, packed[rows].to(out.device)).unflatten(1, (-1, 16))
         scale_bytes = tiled_rows(tiled, rows)[:, : values.shape[1], None].to(out.device)
         block_scales = scale_bytes.view(torch.float8_e4m3fn).float() * scale.to(out.device)
         scale_into(out, values, block_scales)

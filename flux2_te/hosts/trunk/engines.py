@@ -1,6 +1,7 @@
 """The engines behind a host's calls. They are built when needed, and as deep as needed."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -17,6 +18,7 @@ from flux2_te.errors import NoRoom, log
 from flux2_te.model.anchors import CAPTION_IDS
 from flux2_te.model.weights import Layer
 from flux2_te.planning.machine import probe
+from flux2_te.runtime.build import with_kept
 from flux2_te.runtime.decoder import Decoder, Ids, Watch
 from flux2_te.runtime.engine import Engine
 from flux2_te.runtime.release import release_memory
@@ -143,9 +145,15 @@ class Engines:
         idle = replace(probe(device, idle=True), has_plain_layers=bool(self._kept.resident))
         needed = spec.plan(idle, 1).resident_bytes
         needed -= sum(layer.storage.nbytes for layer in self._kept.resident)
-        gpu = probe(device).gpu
-        if gpu and gpu.free_bytes + memory.evictable_bytes(device) < needed:
-            memory.make_room(needed, device)
+        self._ask(memory, device)
+        machine = probe(device)
+        if machine.gpu is None or machine.gpu.free_bytes + self._kept.evictable >= needed:
+            return
+        if self._kept.evictable:  # it gives way unasked, and unloading would drop its pinned copies
+            with suppress(NoRoom):
+                if not spec.plan(with_kept(machine, self._kept), 1).streamed_layers:
+                    return
+        memory.make_room(needed, device)
         self._ask(memory, device)
 
     def _ask(self, memory: HostsMemory, device: str) -> None:

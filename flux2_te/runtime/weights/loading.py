@@ -24,6 +24,7 @@ from flux2_te.runtime.isolation import isolated
 from flux2_te.runtime.weights.balancing import Balanced
 
 READERS = 8
+_TABLE_PIECES = 32
 Reads = list[Callable[[], object]]  # they may run in any order, and in any threads
 _QUANTIZING = threading.Semaphore(QUANTIZERS)  # each holds a matrix in bf16
 _CODES = {"fp8": FP8, "int8": torch.int8}
@@ -86,7 +87,7 @@ def table_reads(stored: Stored, target: torch.Tensor) -> Reads:
     reads: Reads = []
     first_row = 0
     parts = [part.read() for part in stored.parts] if isinstance(stored, Decoded) else []
-    for rows in target.chunk(READERS):
+    for rows in target.chunk(_TABLE_PIECES):
         if isinstance(stored, Decoded):
             reads.append(partial(stored.decode_into, parts, rows, first_row))
         else:
@@ -95,7 +96,13 @@ def table_reads(stored: Stored, target: torch.Tensor) -> Reads:
             own = replace(stored, shape=tuple(rows.shape), start=start, size=len(rows) * row_bytes)
             reads.append(partial(own.read_into, rows))
         first_row += len(rows)
-    return reads
+    return [partial(_read_and_wait, read) for read in reads]
+
+
+def _read_and_wait(read: Callable[[], object]) -> None:
+    """Behind a queue of other copies, reads that ran ahead would pile up in pinned memory."""
+    read()
+    torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True)).synchronize()
 
 
 def blank_layer(

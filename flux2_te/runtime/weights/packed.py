@@ -1,5 +1,6 @@
 """Layers that reach the card as they are stored, and are decoded or widened there."""
 
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,7 @@ from flux2_te.checkpoint.quant.base import is_packed, packed_pieces, sixteen_bit
 from flux2_te.checkpoint.tensor_names import layer_of
 from flux2_te.checkpoint.tensors import Lazy, Readable, Stored
 from flux2_te.model.weights import DTYPES, Layer, PackedMatrix
-from flux2_te.runtime.weights.loading import GAINS, MATRICES, Reads, layer_reads
+from flux2_te.runtime.weights.loading import GAINS, MATRICES, Reads, fill_layer, layer_reads
 from flux2_te.runtime.weights.unpacking import Unpacker, coded, typed
 
 _Key = tuple[int, int]  # a block's address, and a layer's index
@@ -33,6 +34,7 @@ class Packed:
         self._places: dict[int, dict[str, list[slice]]] = {}
         self._sizes: dict[int, int] = {}
         self._decodes: dict[_Key, tuple[Layer, Reads]] = {}
+        self._unpacking = threading.Lock()
         self._undecoded: dict[_Key, Layer] = {}
         for name, stored in tensors.items():
             if (index := layer_of(name)) is not None:
@@ -68,11 +70,15 @@ class Packed:
             reads += [partial(p.read_into, view) for p, view in zip(parts, views, strict=True)]
         return reads
 
-    def _source(self, name: str, views: list[Tensor]) -> Readable:
-        stored = self._tensors[name]
-        if is_packed(stored):
-            return self._unpacker.source(stored, views)
-        return Lazy(stored.shape, partial(Tensor.copy_, other=views[0]))
+    def _sources(self, views: Mapping[str, list[Tensor]]) -> dict[str, Readable]:
+        sources: dict[str, Readable] = {}
+        for name, parts in views.items():
+            stored = self._tensors[name]
+            if is_packed(stored):
+                sources[name] = self._unpacker.source(stored, parts)
+            else:
+                sources[name] = Lazy(stored.shape, partial(Tensor.copy_, other=parts[0]))
+        return sources
 
     def _gains(self, views: Mapping[str, list[Tensor]], index: int) -> dict[str, Any]:
         """Gains serve where they lie, which saves launches."""
@@ -83,14 +89,20 @@ class Packed:
         key = block.data_ptr(), index
         if key not in self._decodes:
             views = self._views(block, index)
-            sources = {name: self._source(name, parts) for name, parts in views.items()}
             no_gains: dict[str, Any] = dict.fromkeys(GAINS)
-            decodes = layer_reads(replace(self._scratch, **no_gains), sources, index)
+            decodes = layer_reads(replace(self._scratch, **no_gains), self._sources(views), index)
             self._decodes[key] = replace(self._scratch, **self._gains(views, index)), decodes
         layer, decodes = self._decodes[key]
         for decode in decodes:
             decode()
         return layer
+
+    def unpack_into(self, layer: Layer, pinned_block: Tensor, index: int) -> None:
+        """Fills a plain layer from the host's block, which passes through `scratch`."""
+        with self._unpacking:
+            block = self._scratch.storage[: len(pinned_block)]
+            block.copy_(pinned_block, non_blocking=True)
+            fill_layer(layer, self._sources(self._views(block, index)), index)
 
     def undecoded_layer(self, block: Tensor, index: int) -> Layer:
         """Returns the layer with matrices that multiply straight from the block, in Triton."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain, zip_longest
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from flux2_te.checkpoint.host_tensor import HostTensor
 from flux2_te.checkpoint.quant.base import Decoded
 from flux2_te.checkpoint.quant.comfy_int8 import runs_as_stored
 from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, layer_of
-from flux2_te.checkpoint.tensors import FileTensor, Readable, Table
+from flux2_te.checkpoint.tensors import FileTensor, Readable, Stored, Table
 from flux2_te.model.known_rows import Known
 from flux2_te.model.weights import DTYPES, Layer
 from flux2_te.planning.memory import decoded_at_once, spread_evenly
@@ -29,6 +30,7 @@ from flux2_te.runtime.weights.loading import (
     layer_reads,
     loading_on,
     run_all,
+    table_reads,
 )
 from flux2_te.runtime.weights.mapped import CopiedLayers, MappedLayers
 from flux2_te.runtime.weights.packed import Packed
@@ -64,6 +66,7 @@ class HostCache:
 @dataclass(frozen=True)
 class Weights:
     embedding: Table | Tensor  # on the host, or whole on the device
+    head: Tensor | None  # the output matrix, where text is written
     layers: Iterable[Layer]
     final_gain: Tensor | None
     example: Layer  # for its shapes and types; its values can be anything
@@ -159,7 +162,10 @@ def _streamed_layers(
         elif index < plan.unpacked_layers:
             layer = blank_layer(spec.config, plan.precision, device)
             resident.append(layer)
-            reads.append(partial(fill_layer, layer, sources, index))
+            if isinstance(form, Packed) and index in kept.pinned.blocks:
+                reads.append(partial(form.unpack_into, layer, kept.pinned.blocks[index], index))
+            else:
+                reads.append(partial(fill_layer, layer, sources, index))
         else:
             block = example.storage.new_empty(form.size(index))
             resident.append(block)
@@ -193,38 +199,62 @@ def _layers(
     return mapped or CopiedLayers(example, sources, max(spec.taps)), example, []
 
 
+def _to_decode(spec: Spec, plan: Plan) -> dict[str, Stored]:
+    is_int8 = plan.precision == "int8"
+    return {n: t for n, t in spec.tensors.items() if not (is_int8 and runs_as_stored(t))}
+
+
 def _decoded_on_card(spec: Spec, plan: Plan) -> Mapping[str, Readable]:
     """Returns the tensors. Those that need decoding travel as they are stored."""
+    return {**spec.tensors, **Unpacker(plan.unpacks_in_triton).from_files(_to_decode(spec, plan))}
+
+
+def _check_kernels(spec: Spec, plan: Plan) -> None:
     device = torch.device(plan.device)
-    is_int8 = plan.precision == "int8"
-    tensors = {n: t for n, t in spec.tensors.items() if not (is_int8 and runs_as_stored(t))}
-    if plan.unpacks_in_triton:
-        with trying_triton(), torch.cuda.device(device):
-            check_kernels(tensors, device, DTYPES[plan.arithmetic], plan.multiplies_packed)
-    return {**spec.tensors, **Unpacker(plan.unpacks_in_triton).from_files(tensors)}
+    with trying_triton(), torch.cuda.device(device):
+        dtype = DTYPES[plan.arithmetic]
+        check_kernels(_to_decode(spec, plan), device, dtype, plan.multiplies_packed)
+
+
+def _tables(spec: Spec, plan: Plan) -> tuple[Table | Tensor, Tensor | None, Reads]:
+    """Returns the embedding table, the output head, and the calls that load them."""
+    reads: Reads = []
+
+    def on_device(stored: Stored) -> Tensor:
+        matrix = torch.empty(stored.shape, dtype=DTYPES[plan.arithmetic], device=plan.device)
+        reads.extend(table_reads(stored, matrix))
+        return matrix
+
+    stored = spec.tensors[EMBEDDING]
+    if spec.head is None:
+        return on_device(stored) if plan.whole_table else stored.table(), None, reads
+    embedding = on_device(stored)
+    return embedding, embedding if spec.head is stored else on_device(spec.head), reads
 
 
 @contextmanager
 def loading_weights(spec: Spec, plan: Plan, kept: HostCache) -> Iterator[Weights]:
     """Reads the layers in other threads while the block runs. They are whole once it ends."""
-    tensors = spec.tensors
-    device, dtype, final_gain = torch.device(plan.device), DTYPES[plan.arithmetic], None
-    cuda = device.type == "cuda"
-    if FINAL_NORM in tensors:
-        final_gain = tensors[FINAL_NORM].read().to(device, dtype, copy=True)
-    sources = _decoded_on_card(spec, plan) if cuda else tensors
+    device = torch.device(plan.device)
+    final_gain = None
+    if FINAL_NORM in spec.tensors:
+        final_gain = spec.tensors[FINAL_NORM].read().to(device, DTYPES[plan.arithmetic], copy=True)
+    checks: Reads = []
+    if plan.unpacks_in_triton and plan.backend == "torch" and plan.packed and plan.streamed_layers:
+        checks.append(partial(_check_kernels, spec, plan))  # nothing else runs Triton meanwhile
+    elif plan.unpacks_in_triton:
+        _check_kernels(spec, plan)
+    sources = _decoded_on_card(spec, plan) if device.type == "cuda" else spec.tensors
     if plan.precision == "int8":
         sources = _balanced(spec, sources, device, kept)
-    layers, example, reads = _layers(spec, sources, plan, kept)
-    embedding: Table | Tensor
-    if plan.whole_table:
-        embedding = torch.empty(tensors[EMBEDDING].shape, dtype=dtype, device=device)
-        reads.insert(0, partial(sources[EMBEDDING].read_into, embedding))
-    else:
-        embedding = tensors[EMBEDDING].table()
+    layers, example, layers_reads = _layers(spec, sources, plan, kept)
+    embedding, head, tables_reads = _tables(spec, plan)
+    # In turns, so that pinned layers cross the bus while the tables are read from their file.
+    in_turns = chain.from_iterable(zip_longest(tables_reads, layers_reads))
+    reads = [*checks, *filter(None, in_turns)]
     again = partial(_read_again, spec, sources, device)
     with loading_on(device) as pool:
         running = list(map(pool.submit, reads))
-        yield Weights(embedding, layers, final_gain, example, kept, again)
+        yield Weights(embedding, head, layers, final_gain, example, kept, again)
         for read in running:
             read.result()

@@ -9,6 +9,7 @@ import torch
 from flux2_te.config.options import LEAST_MEMORY, Options
 from flux2_te.hosts.trunk.pieces import Prompt
 from flux2_te.hosts.trunk.trunk import Trunk
+from flux2_te.runtime import release
 from flux2_te.spec import Spec, open_checkpoint
 from tests import references as ref
 from tests.runtime import pretend
@@ -104,6 +105,17 @@ def test_a_broken_triton_is_tried_once_and_plain_streamed_layers_need_none(encod
     assert tries == []
     encode(Host(2**30), precision="fp32")
     assert tries == [1]
+
+
+@pytest.mark.parametrize(("added", "looks"), [(4096, 0), (2**23, 1)])
+def test_only_a_new_workspace_starts_the_slow_search_for_graphs(monkeypatch, added, looks):
+    """ComfyUI keeps each prompt's mask on the card."""
+    sizes, searches = iter([2**25, 2**25 + added]), []
+    monkeypatch.setattr(release, "_allocated", lambda: next(sizes))
+    monkeypatch.setattr(release, "_drop_workspaces", searches.append)
+    with release.leaving_nothing():
+        pass
+    assert searches == [True] * looks
 
 
 @pytest.mark.gpu
