@@ -35,11 +35,12 @@ class Case(NamedTuple):
 
 CASES = {
     "8b-int8": Case("Qwen3-VL-8B, `int8_convrot`", writes=True),
+    "8b-int8@12": Case("The same, on 12 GB", card=12, writes=True),
     "8b-nvfp4_awq": Case("Qwen3-VL-8B, `nvfp4_awq`", writes=True),
     "8b-fp8": Case("Qwen3-VL-8B, FP8"),
     "8b-w4a8": Case("Qwen3-VL-8B, W4A8", comfyui_reads_it=False),
     "8b-bf16": Case("Qwen3-VL-8B, bf16"),
-    "4b-bf16": Case("Qwen3-4B, bf16", "flux2", "klein-4b", 12),
+    "4b-bf16": Case("Qwen3-4B, bf16, on 12 GB", "flux2", "klein-4b", 12),
 }
 
 
@@ -50,6 +51,10 @@ class Run(NamedTuple):
     writing: list[float | None]
     main_memory: float | None
     rows: object
+
+
+def file_of(name: str) -> str:
+    return f"{name.partition('@')[0]}.safetensors"
 
 
 @contextmanager
@@ -66,8 +71,8 @@ def small_card(size: int) -> Iterator[None]:
 def run(name: str, loader: str, prompts: list[str], cache: str) -> Run:
     """Does what a user would, in the child process."""
     case, texts = CASES[name], iter(prompts)
-    file = f"{name}.safetensors"
-    os.environ["TRITON_CACHE_DIR"] = f"{cache}/{name}"
+    file = file_of(name)
+    os.environ["TRITON_CACHE_DIR"] = f"{cache}/{file}"
     loading, _ = timed(in_comfyui.load_clip, loader != THEIRS, file, case.clip_type)
     first, rows = timed(in_comfyui.encode, next(texts))
     if loader == COMPILING:
@@ -136,7 +141,7 @@ def check_values(name: str, runs: dict[str, Run]) -> None:
 
 
 def loaders_of(name: str) -> list[str]:
-    loaders = [] if "bf16" in name else [COMPILING]
+    loaders = [] if "bf16" in name or "@" in name else [COMPILING]
     loaders += [THEIRS] if CASES[name].comfyui_reads_it else []
     return [*loaders, OURS, WITHOUT_TRITON]
 
@@ -168,7 +173,7 @@ def main(root: str, file: str, folder: str, *names: str) -> None:
                 runs[name][loader] = child.submit(run, name, loader, prompts, cache).result()
     rows = []
     for name in names:
-        copy = in_comfyui.copy_seconds(layer_bytes(Path(folder, f"{name}.safetensors")))
+        copy = in_comfyui.copy_seconds(layer_bytes(Path(folder, file_of(name))))
         rows += rows_of(name, runs[name], copy)
     record(rows)
     for name in names:

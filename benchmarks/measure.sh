@@ -26,7 +26,7 @@ need_quantized() {
 need_for_comfyui() { # 8b-int8, 32b-nvfp4, 4b-bf16, klein-9b-image and the like
   for stem in "$@"; do
     local file=build/$stem.safetensors
-    [ ! -e "$file" ] || continue
+    [[ ! -e $file && $stem != *@* ]] || continue
     case $stem in
       *-image) script random_image_model "${stem%-image}" "$file" & ;;
       4b-*) script quantized_model klein-4b "${stem#*-}" "$tokenizer" "$file" & ;;
@@ -60,7 +60,7 @@ for name in "$@"; do
       ONEDNN_MAX_CPU_ISA=AVX512_CORE_VNNI save_from cpu_int8 $model $int8 "$prompts"
       ;;
     comfyui) # COMFYUI names its folder, and CASES may choose among the files.
-      read -ra cases <<<"${CASES:-8b-int8 8b-nvfp4_awq 8b-fp8 8b-w4a8 8b-bf16 4b-bf16}"
+      read -ra cases <<<"${CASES:-8b-int8 8b-int8@12 8b-nvfp4_awq 8b-fp8 8b-w4a8 8b-bf16 4b-bf16}"
       need_for_comfyui "${cases[@]}" klein-{4b,9b}-image
       in_comfyui save "$COMFYUI" "$prompts" build "${cases[@]}"
       ;;

@@ -1,7 +1,7 @@
 """Has ComfyUI build its own CLIP without reading the weights, and gives that our trunk."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from flux2_te.checkpoint.base import Checkpoint
-from flux2_te.checkpoint.quant.base import is_packed
 from flux2_te.checkpoint.tensor_names import needed_shapes
+from flux2_te.checkpoint.tensors import Stored
 from flux2_te.client.service import Service
 from flux2_te.comfyui import host
 from flux2_te.comfyui.clip import building_lazily
@@ -24,7 +24,6 @@ from flux2_te.config.recipes import DEV
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, Flux2TEWarning, log, naming_read_errors
 from flux2_te.hosts.trunk.pieces import Unsupported
-from flux2_te.kernels import head_start
 from flux2_te.spec import open_checkpoint
 from flux2_te.tokenizer.files import to_tekken
 
@@ -80,42 +79,58 @@ def _open(path: str) -> Checkpoint:
         return open_checkpoint(path)
 
 
+def _with_our_trunk(
+    clip: Any, checkpoint: Checkpoint, tensors: Mapping[str, Stored], request: Request
+) -> Any:
+    """Gives ComfyUI's CLIP our trunk. `clip` is None where ComfyUI cannot read the file."""
+    if clip is None or not clip.has_weights:  # such as an all-in-one file
+        clip = _described(checkpoint.config, lambda: checkpoint.tokenizer(DEV)[0], request)
+    trunk = find_trunk(clip.cond_stage_model, checkpoint.config)
+    clip.stand_in = StandIn(FileSource(checkpoint, tensors, trunk.config, request.options), trunk)
+    return clip
+
+
+def _without_comfyuis_weights(
+    checkpoint: Checkpoint, tensors: Mapping[str, Stored], request: Request
+) -> Any:
+    try:
+        return _with_our_trunk(None, checkpoint, tensors, request)
+    except (Flux2TEError, MemoryError):
+        raise
+    except Exception as error:  # anything else may be a change in ComfyUI
+        raise Flux2TEError(
+            f"flux2-te cannot serve {checkpoint.name} as {request.clip_type}, since "
+            f"{reason_of(error)}. Use a .safetensors file that ComfyUI's own encoder can read"
+        ) from error
+
+
 def from_file(path: str, request: Request, is_chosen: bool) -> Any:
     """Returns the CLIP of a file. `is_chosen` says that the user named its type."""
     is_gguf = path.lower().endswith(".gguf")
     try:
         checkpoint = _open(path)
         tensors = checkpoint.tensors(checkpoint.config.depth)
-    except Flux2TEError as reason:
+    except Flux2TEError as error:
         if is_gguf:
             raise
-        log.warning("flux2-te: ComfyUI's own encoder is used, since %s", reason)
+        log.warning("flux2-te: ComfyUI's own encoder is used, since %s", error)
         return comfy.sd.load_clip([path], **request.arguments())
     if checkpoint.config.family == "qwen3_vl" and not is_chosen:
         raise Flux2TEError(f"{path} is Qwen3-VL, which several models use: choose a recipe")
-    if request.device != "cpu" and any(map(is_packed, tensors.values())):
-        head_start.begin()  # Triton will decode them, and starts while ComfyUI builds its CLIP
+    if is_gguf:
+        return _without_comfyuis_weights(checkpoint, tensors, request)
     try:
-        clip = None if is_gguf else _mapped(path, request)
-        if clip is None or not clip.has_weights:  # such as an all-in-one file
-            clip = _described(checkpoint.config, lambda: checkpoint.tokenizer(DEV)[0], request)
-        trunk = find_trunk(clip.cond_stage_model, checkpoint.config)
-        clip.stand_in = StandIn(
-            FileSource(checkpoint, tensors, trunk.config, request.options), trunk
-        )
-        return clip
+        return _with_our_trunk(_mapped(path, request), checkpoint, tensors, request)
     except (Flux2TEError, MemoryError):
         raise
-    except Exception as reason:  # anything else may be a change in ComfyUI
-        if is_gguf:
-            raise Flux2TEError(
-                f"flux2-te cannot serve {path} as {request.clip_type}, since {reason_of(reason)}. "
-                "Use a .safetensors file, which ComfyUI's own encoder can read"
-            ) from reason
-        log.warning(
-            "flux2-te: ComfyUI's own encoder is used for %s, since %s", path, reason_of(reason)
-        )
-        return comfy.sd.load_clip([path], **request.arguments())
+    except Exception as error:  # anything else may be a change in ComfyUI
+        reason = reason_of(error)
+    try:
+        clip = comfy.sd.load_clip([path], **request.arguments())
+    except KeyError:  # the name of a format that is newer than this ComfyUI
+        return _without_comfyuis_weights(checkpoint, tensors, request)
+    log.warning("flux2-te: ComfyUI's own encoder is used for %s, since %s", path, reason)
+    return clip
 
 
 def from_service(service: Service, request: Request) -> Any:

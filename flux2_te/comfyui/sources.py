@@ -86,10 +86,15 @@ class FileSource(Source):
 
     def write(self, device: torch.device, ids: Ids, sampling: Sampling, watch: Watch) -> list[int]:
         options = self._options_on(device)
-        return self._own_trunk().write(self._whole(), [ids], sampling, options, watch)[0]
+        with self._cleaning_up(is_thorough=True):  # loading's threads may have multiplied too
+            return self._own_trunk().write(self._whole(), [ids], sampling, options, watch)[0]
 
     def cleaning_up(self) -> AbstractContextManager[None]:
-        return leaving_nothing() if self._options.max_memory == LEAST_MEMORY else nullcontext()
+        return self._cleaning_up(is_thorough=False)
+
+    def _cleaning_up(self, is_thorough: bool) -> AbstractContextManager[None]:
+        keeps_nothing = self._options.max_memory == LEAST_MEMORY
+        return leaving_nothing(is_thorough) if keeps_nothing else nullcontext()
 
     def _final_gain(self) -> Tensor:
         if FINAL_NORM not in self._tensors:

@@ -31,13 +31,18 @@ def _allocated() -> int:
 
 
 @contextmanager
-def leaving_nothing() -> Iterator[None]:
-    """Frees what a block that keeps no tensor leaves on the card. Pinned memory stays."""
+def leaving_nothing(is_thorough: bool = True) -> Iterator[None]:
+    """Frees what a block that keeps no tensor leaves on the card. Pinned memory stays.
+
+    Beside a host's tensors, a cuBLAS workspace goes only if `is_thorough`: the search for graphs
+    that use it takes as long as a prompt. That of the host's own thread is shared with the host.
+    """
     before = _allocated()
     try:
         yield
     finally:
-        # Looking for graphs takes as long as a prompt, and a host may keep a small mask there.
-        if _allocated() - before >= _LEAST_WORKSPACE:
-            _drop_workspaces(before >= _LEAST_WORKSPACE)
-        torch.cuda.empty_cache()
+        torch.cuda.empty_cache()  # ComfyUI's allocator counts what is freed only after this
+        was_empty = before < _LEAST_WORKSPACE
+        if (was_empty or is_thorough) and _allocated() - before >= _LEAST_WORKSPACE:
+            _drop_workspaces(not was_empty)
+            torch.cuda.empty_cache()

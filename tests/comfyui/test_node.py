@@ -230,6 +230,15 @@ def test_files_that_comfyui_cannot_read_work_or_say_what_to_do(
         clip.generate({"qwen": [[({"type": "image"}, 1.0)]]})
 
 
+def test_a_format_that_is_newer_than_comfyui_runs_on_our_trunk(
+    load_clip, their_clip, comfy, monkeypatch, caplog
+):
+    expected = encode(their_clip())
+    monkeypatch.setattr(comfy, "load_clip", Mock(side_effect=KeyError("asym_w4a8_int8")))
+    assert_same(encode(load_clip()), expected)
+    assert FELL_BACK not in caplog.text
+
+
 def test_a_recent_prompt_is_remembered_and_cannot_be_spoilt(load_clip, computed):
     clip = load_clip(recipe="z-image")
     computed.clear()

@@ -240,10 +240,11 @@ def loading_weights(spec: Spec, plan: Plan, kept: HostCache) -> Iterator[Weights
     if FINAL_NORM in spec.tensors:
         final_gain = spec.tensors[FINAL_NORM].read().to(device, DTYPES[plan.arithmetic], copy=True)
     checks: Reads = []
-    if plan.unpacks_in_triton and plan.backend == "torch" and plan.packed and plan.streamed_layers:
-        checks.append(partial(_check_kernels, spec, plan))  # nothing else runs Triton meanwhile
-    elif plan.unpacks_in_triton:
-        _check_kernels(spec, plan)
+    if plan.unpacks_in_triton and device.type == "cuda":
+        if plan.backend == "torch" and plan.packed and plan.streamed_layers:
+            checks.append(partial(_check_kernels, spec, plan))  # nothing else runs Triton meanwhile
+        else:
+            _check_kernels(spec, plan)
     sources = _decoded_on_card(spec, plan) if device.type == "cuda" else spec.tensors
     if plan.precision == "int8":
         sources = _balanced(spec, sources, device, kept)

@@ -107,15 +107,22 @@ def test_a_broken_triton_is_tried_once_and_plain_streamed_layers_need_none(encod
     assert tries == [1]
 
 
-@pytest.mark.parametrize(("added", "looks"), [(4096, 0), (2**23, 1)])
-def test_only_a_new_workspace_starts_the_slow_search_for_graphs(monkeypatch, added, looks):
-    """ComfyUI keeps each prompt's mask on the card."""
-    sizes, searches = iter([2**25, 2**25 + added]), []
+@pytest.mark.parametrize(
+    ("before", "added", "is_thorough", "searches"),
+    [
+        (2**25, 4096, True, []),  # ComfyUI keeps each prompt's mask on the card
+        (2**25, 2**23, True, [True]),
+        (2**25, 2**23, False, []),
+        (4096, 2**23, False, [False]),
+    ],
+)
+def test_the_slow_search_for_graphs_is_rare(monkeypatch, before, added, is_thorough, searches):
+    sizes, made = iter([before, before + added]), []
     monkeypatch.setattr(release, "_allocated", lambda: next(sizes))
-    monkeypatch.setattr(release, "_drop_workspaces", searches.append)
-    with release.leaving_nothing():
+    monkeypatch.setattr(release, "_drop_workspaces", made.append)
+    with release.leaving_nothing(is_thorough):
         pass
-    assert searches == [True] * looks
+    assert made == searches
 
 
 @pytest.mark.gpu
