@@ -62,7 +62,7 @@ def rotated_codes(codes: Tensor, group: int) -> tuple[Tensor, float]:
     """Rotates int8 [rows, width] exactly. The result is the tensor times the number."""
     if group == 1:
         return codes, 1.0
-    if not (codes.is_cuda and 16 <= group <= 256 and _has_int8_matmul(codes.device)):
+    if not rotates_by_matmul(group, codes.device):
         return rotated_exactly(codes.float(), group), 1.0
     # One matmul moves a tenth of the bytes that the steps of `rotated_exactly` move.
     sums = _sums(codes.reshape(-1, group), _signs(group, codes.device))
@@ -70,8 +70,10 @@ def rotated_codes(codes: Tensor, group: int) -> tuple[Tensor, float]:
 
 
 @cache
-def _has_int8_matmul(device: torch.device) -> bool:
-    return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+def rotates_by_matmul(group: int, device: torch.device) -> bool:
+    if device.type != "cuda" or torch.version.hip or not 16 <= group <= 256:
+        return False
+    return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 @cache

@@ -15,7 +15,7 @@ ROWS_READ_AT_ONCE = 1024  # of one prompt, before text is written
 QUANTIZERS = 3  # threads that may quantise a matrix at once
 DECODED_WHILE_LOADING = 2**21  # values that each of those threads decodes at once in torch
 MOST_PACKED_ROWS = 4  # that multiply straight from packed weights. More decode them first.
-_DECODING_BYTES = 16  # that a decoder in torch holds for each value
+DECODING_BYTES = 16  # the most that a decoder in torch holds for each value
 _LIBRARY_BYTES = 160 * 2**20  # cuBLAS's workspaces, and the allocator's rounding
 _BUS_RATE = 25e9  # bytes a second, over 16 lanes
 _WEIGHT_BYTES = {"fp8": 1, "int8": 1, "bf16": 2, "fp32": 4}
@@ -96,7 +96,7 @@ def _fixed_bytes(config: Config, precision: str, needs: Needs) -> int:
 def _unpacking_bytes(config: Config, needs: Needs) -> int:
     """Returns what decoding needs while the layers load."""
     upload = config.mlp_width * config.hidden if needs.packed else 0
-    decoding = DECODED_WHILE_LOADING * _DECODING_BYTES if needs.decodes_in_torch else 0
+    decoding = DECODED_WHILE_LOADING * DECODING_BYTES if needs.decodes_in_torch else 0
     return QUANTIZERS * (upload + decoding)
 
 
@@ -118,7 +118,7 @@ def _forms(config: Config, precision: str, needs: Needs) -> list[_Form]:
     plain = _Form(False, [layer] * needs.layers, 0, quantizing + unpacking)
     if not 0 < sum(needs.packed) < 0.9 * sum(plain.sizes):
         return [plain]
-    decoding = decoded_at_once(config) * _DECODING_BYTES if needs.decodes_in_torch else 0
+    decoding = decoded_at_once(config) * DECODING_BYTES if needs.decodes_in_torch else 0
     return [plain, _Form(True, needs.packed, layer + quantizing + decoding, 0)]
 
 

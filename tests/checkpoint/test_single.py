@@ -108,7 +108,7 @@ def assert_equals_diffusers(path, model, folder):
     ],
 )
 def test_comfyui_files(model, tmp_path, formats, marking, monkeypatch):
-    monkeypatch.setattr("flux2_te.checkpoint.quant.base._ELEMENTS_AT_ONCE", 5000)
+    monkeypatch.setattr("flux2_te.checkpoint.quant.base.DECODED_WHILE_LOADING", 5000)
     tensors, metadata = comfy_tensors(model, formats, marking)
     save_file(tensors, tmp_path / "qwen.safetensors", metadata)
     with pytest.warns(Flux2TEWarning, match="no config.*theta 1e.06"):

@@ -7,6 +7,7 @@ import torch
 
 from flux2_te.checkpoint.host_tensor import HostTensor
 from flux2_te.config.options import Options
+from flux2_te.planning.memory import DECODING_BYTES
 from flux2_te.runtime.weights.loading import table_reads
 from flux2_te.runtime.weights.unpacking import Unpacker, coded
 from flux2_te.spec import resolve
@@ -72,6 +73,19 @@ def test_each_format_decodes_on_the_card_and_never_waits_for_it(tmp_path, kind):
     for read in table_reads(stored, in_pieces):
         read()
     assert torch.equal(values.cpu(), stored.read()) and torch.equal(in_pieces, values)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", quantized.KINDS)
+def test_a_decoder_in_torch_keeps_to_the_memory_that_is_planned_for_it(tmp_path, kind):
+    stored = quantized.stored(kind, 2048, 1024, tmp_path / "w")
+    source = Unpacker(False, 2**19).source(stored, [part.read().cuda() for part in stored.parts])
+    values = torch.empty(stored.shape, dtype=torch.bfloat16, device="cuda")
+    source.read_into(values)  # cuBLAS takes its workspace
+    torch.cuda.reset_peak_memory_stats()
+    source.read_into(values)
+    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    assert extra <= 2**19 * DECODING_BYTES + 2**21  # cuBLASLt may take a little each time
 
 
 @has_loops

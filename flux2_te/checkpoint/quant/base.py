@@ -17,12 +17,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, TypeGuard
 
 from flux2_te.checkpoint.tensor_names import Shape, layer_of
 from flux2_te.checkpoint.tensors import FLOATS, FileTensor, Stamp, Stored, Table
+from flux2_te.planning.memory import DECODED_WHILE_LOADING, DECODING_BYTES
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-_ELEMENTS_AT_ONCE = 2**21
 _GGUF_FLOATS = [["gguf", name] for name in ("F32", "F16", "BF16")]
 Rows: TypeAlias = "slice | Tensor"  # of a matrix. A tensor of their numbers lies beside its parts.
 
@@ -39,6 +39,10 @@ class Decoded(ABC):
     def has_kernel(self) -> bool:
         """Whether Triton can decode it, more quickly than `_decode` does."""
         return self.is_in_unpack_kernel
+
+    def working_bytes(self, device: torch.device) -> int:
+        """Returns about the most that `_decode` holds on a card for each value."""
+        return DECODING_BYTES
 
     @abstractmethod
     def _decode(self, parts: Sequence[Tensor], rows: Rows, out: Tensor) -> None:
@@ -66,11 +70,12 @@ class Decoded(ABC):
         parts: Sequence[Tensor],
         target: Tensor,
         first_row: int = 0,
-        elements_at_once: int = _ELEMENTS_AT_ONCE,
+        elements_at_once: int | None = None,
     ) -> None:
         """Fills the contiguous `target` with the rows from `first_row` on."""
         width = self.shape[-1]
-        for out in target.view(-1, width).split(max(elements_at_once // width, 1)):
+        rows_at_once = max((elements_at_once or DECODED_WHILE_LOADING) // width, 1)
+        for out in target.view(-1, width).split(rows_at_once):
             self._decode(parts, slice(first_row, first_row + len(out)), out)
             first_row += len(out)
 

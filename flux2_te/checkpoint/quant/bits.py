@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from flux2_te.checkpoint.quant.base import constant
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -28,6 +30,9 @@ def unpacked(rows: Tensor, packing: Packing) -> Tensor:
     import torch
 
     runs = rows.unflatten(1, (-1, 1 + max(byte for code in packing for byte, _, _ in code)))
+    if runs.shape[2] == 1:  # no code spans two bytes, so one pass splits them all
+        shifts = constant(tuple(first for ((_, first, _),) in packing), torch.uint8, rows.device)
+        return (runs >> shifts).bitwise_and_(2 ** (8 // len(packing)) - 1).flatten(1)
     codes = []
     for fields in packing:
         code, filled = torch.zeros_like(runs[..., 0]), 0

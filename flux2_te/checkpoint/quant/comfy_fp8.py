@@ -10,6 +10,7 @@ from flux2_te.checkpoint.quant.comfy import marker_of
 from flux2_te.checkpoint.tensor_names import Shape
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 _TYPES = {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
@@ -27,6 +28,9 @@ class TensorScaledFp8(Format):
         codes = tensors.checked(name, shape, [_TYPES[kind]])
         scale = tensors.scalar(older if tensors.has(older) else f"{name}_scale")
         return cls(kind, shape, (codes, scale))
+
+    def working_bytes(self, device: torch.device) -> int:
+        return 4
 
     def _decode(self, parts: Sequence[Tensor], rows: Rows, out: Tensor) -> None:
         codes, scale = parts

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from flux2_te.checkpoint.quant.base import Format, Rows, Tensors, fp8_rows, looked_up
+from flux2_te.checkpoint.quant.base import Format, Rows, Tensors, constant, fp8_rows, looked_up
 from flux2_te.checkpoint.quant.bits import low_bits_first, unpacked
 from flux2_te.checkpoint.quant.comfy import GROUPED, LARGEST_KERNEL_ROTATION, is_rotation, marker_of
 from flux2_te.checkpoint.quant.comfy_int8 import unrotate_into
@@ -64,31 +64,54 @@ class GroupedInt8(Format):
     def _decode(self, parts: Sequence[Tensor], rows: Rows, out: Tensor) -> None:
         import torch
 
-        from flux2_te.model.int8 import INT8_MAX, rotated_exactly
+        from flux2_te.model.int8 import rotated_exactly
 
         packed, group_scales, row_scales, *rest = parts
         extras = dict(zip(self.extras, rest, strict=True))
-        levels = self._levels(packed[rows].to(out.device), extras.get("codebook"))
-        scales = fp8_rows(group_scales, rows, out.device)[..., None]
-        values = levels.unflatten(1, (scales.shape[1], -1)).mul_(scales).round_()
-        values.clamp_(-INT8_MAX, INT8_MAX)
+        packed = packed[rows].to(out.device)
+        scales = fp8_rows(group_scales, rows, out.device)
         row_scales = row_scales[rows, None].to(out.device)
+        codebook = extras.get("codebook")
         if "correction" in extras:
             corrections = extras["correction"].T[rows, :, None].to(out.device)
-            values = values * row_scales[..., None] + corrections
+            values = self._whole(packed, scales, codebook) * row_scales[..., None] + corrections
             out.copy_(rotated_exactly(values.flatten(1), self.rotation))
             return
+        if self.bits == 4 and group_scales.element_size() == 1 and self.scaled_together % 2 == 0:
+            scale_bytes = group_scales.view(torch.uint8)[rows].to(out.device)
+            codes = self._whole_from_table(packed, scale_bytes, codebook)
+        else:
+            codes = self._whole(packed, scales, codebook).flatten(1).to(torch.int8)
         # An int8 cannot be NaN, so a damaged scale has to reach the result through its row's.
-        row_scales = row_scales + 0 * scales.sum(1)
-        unrotate_into(out, values.flatten(1).to(torch.int8), self.rotation, row_scales)
+        row_scales = row_scales + 0 * scales.sum(1, keepdim=True)
+        unrotate_into(out, codes, self.rotation, row_scales)
 
-    def _levels(self, packed: Tensor, codebook: Tensor | None) -> Tensor:
-        """Returns what the codes of some rows stand for, in fp32."""
+    def _whole(self, packed: Tensor, scales: Tensor, codebook: Tensor | None) -> Tensor:
+        """Returns the INT8 codes that some rows stand for, as fp32 [rows, groups, columns]."""
+        from flux2_te.model.int8 import INT8_MAX
+
         low_bits = 2 if self.bits == 3 else 4
-        low_bytes = self.shape[1] * low_bits // 8
+        low_bytes = packed.shape[1] * low_bits // self.bits
         codes = unpacked(packed[:, :low_bytes], low_bits_first(low_bits))
         if high_bits := self.bits - low_bits:
             codes |= unpacked(packed[:, low_bytes:], low_bits_first(high_bits)) << low_bits
         if codebook is None:
-            return codes.float() - 2 ** (self.bits - 1)
-        return looked_up(codebook.to(packed.device).float(), codes)
+            levels = codes.float() - 2 ** (self.bits - 1)
+        else:
+            levels = looked_up(codebook.to(packed.device).float(), codes)
+        values = levels.unflatten(1, (scales.shape[1], -1)).mul_(scales[..., None])
+        return values.round_().clamp_(-INT8_MAX, INT8_MAX)
+
+    def _whole_from_table(
+        self, packed: Tensor, scale_bytes: Tensor, codebook: Tensor | None
+    ) -> Tensor:
+        """Returns them as int8, from a table of every byte under every scale, in fewer passes."""
+        import torch
+
+        every_byte = constant(tuple(range(256)), torch.uint8, packed.device)
+        every_scale = every_byte.view(torch.float8_e4m3fn).float()[:, None]
+        table = self._whole(every_byte.expand(256, 256), every_scale, codebook)
+        pairs = table.to(torch.int8).view(torch.int16).flatten()
+        groups = packed.unflatten(1, (scale_bytes.shape[1], -1))
+        places = torch.add(groups, scale_bytes.int()[..., None], alpha=256)
+        return looked_up(pairs, places).view(torch.int8).flatten(1)

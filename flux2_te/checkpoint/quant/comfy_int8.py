@@ -13,6 +13,7 @@ from flux2_te.checkpoint.tensors import Stored
 from flux2_te.config.shapes import rotation_group
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 
@@ -40,6 +41,11 @@ class Int8(Format):
         scales = tensors.checked(scale, (shape[0], 1)) if for_rows else tensors.scalar(scale)
         kind = f"int8 convrot {group}" if group > 1 else "int8"
         return cls(kind, shape, (codes, scales), group=group)
+
+    def working_bytes(self, device: torch.device) -> int:
+        from flux2_te.model.int8 import rotates_by_matmul
+
+        return 4 if rotates_by_matmul(self.group, device) else super().working_bytes(device)
 
     def _decode(self, parts: Sequence[Tensor], rows: Rows, out: Tensor) -> None:
         codes, scales = parts

@@ -18,6 +18,7 @@ from flux2_te.checkpoint.quant.comfy import blocks_and_scales, marker_of, tiled_
 from flux2_te.checkpoint.tensor_names import Shape
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 _SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -35,6 +36,9 @@ class Nvfp4(Format):
             return None
         parts = blocks_and_scales(tensors, name, shape, 16, 2, "U8", "F8_E4M3")
         return cls("nvfp4", shape, (*parts, tensors.scalar(f"{name}_scale_2")))
+
+    def working_bytes(self, device: torch.device) -> int:
+        return 5
 
     def _decode(self, parts: Sequence[Tensor], rows: Rows, out: Tensor) -> None:
         import torch

@@ -10,6 +10,7 @@ from flux2_te.checkpoint.quant.nvfp4 import Nvfp4
 from flux2_te.checkpoint.tensor_names import Shape
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 
@@ -24,6 +25,9 @@ class SmoothedNvfp4(Nvfp4):
         if (plain := Nvfp4.detect(tensors, name, shape)) is None:
             raise tensors.refusal(name, "given a pre_quant_scale outside NVFP4")
         return cls("nvfp4 smoothed", shape, (*plain.parts, tensors.checked(factors, shape[1:])))
+
+    def working_bytes(self, device: torch.device) -> int:
+        return super().working_bytes(device) + 4
 
     def _decode(self, parts: Sequence[Tensor], rows: Rows, out: Tensor) -> None:
         import torch

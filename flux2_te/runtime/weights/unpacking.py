@@ -15,7 +15,7 @@ from flux2_te.checkpoint.quant.base import Decoded, is_packed
 from flux2_te.checkpoint.quant.comfy_grouped import GroupedInt8
 from flux2_te.checkpoint.quant.comfy_int8 import Int8
 from flux2_te.checkpoint.tensors import FLOATS, FileTensor, Lazy, Readable, Stored
-from flux2_te.planning.memory import DECODED_WHILE_LOADING, QUANTIZERS
+from flux2_te.planning.memory import DECODED_WHILE_LOADING, DECODING_BYTES, QUANTIZERS
 
 if TYPE_CHECKING:
     from flux2_te.kernels.unpack import Coded
@@ -62,14 +62,14 @@ def _by_kernel(matrix: Coded) -> partial[None]:
 @dataclass(frozen=True)
 class Unpacker:
     uses_kernels: bool
-    elements_at_once: int = DECODED_WHILE_LOADING  # for the decoders in torch
+    elements_at_once: int = DECODED_WHILE_LOADING  # by a decoder in torch, or more by a frugal one
 
     def source(self, stored: Decoded, parts: Sequence[Tensor]) -> Readable:
         """Returns the matrix, which is decoded from these parts on the card when it is read."""
         if self.uses_kernels and stored.has_kernel:
             return Lazy(stored.shape, _by_kernel(coded(stored, parts)))
-        decode = partial(stored.decode_into, parts, elements_at_once=self.elements_at_once)
-        return Lazy(stored.shape, decode)
+        at_once = self.elements_at_once * DECODING_BYTES // stored.working_bytes(parts[0].device)
+        return Lazy(stored.shape, partial(stored.decode_into, parts, elements_at_once=at_once))
 
     def _upload_and_decode(self, stored: Decoded, target: Tensor) -> None:
         with _UPLOADING:
