@@ -69,10 +69,10 @@ def main(root: str, folder: str) -> None:
     path = Path(folder, "32b-nvfp4.safetensors").absolute()
     rows = []
     children = started(root, str(path.parent), {OURS: OURS, WITHOUT_TRITON: WITHOUT_TRITON})
+    copy = in_comfyui.copy_seconds(layer_bytes(path))
     for loader, child in children.items():
         with small_card(CARD), child:
             row = {"Loader": loader} | child.submit(run, str(path)).result()
-        copy = in_comfyui.copy_seconds(layer_bytes(path))
         rows.append(row | {"Its copy, s": copy, "Times the copy": row["A new prompt, s"] / copy})
     record(rows)
 

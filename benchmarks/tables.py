@@ -56,7 +56,7 @@ def library() -> Rows:
 def headline() -> Rows:
     times, (theirs, ours, _) = timings("klein"), result("dataset")["rows"]
     own, _, streamed, _ = result("ai_toolkit")["rows"]
-    node = next(row for row in result("comfyui")["rows"] if row["Card, GB"] == 8)
+    load_clip, node, _ = (row["A new prompt, s"] for row in result("comfyui")["rows"][-3:])
     caching = f"Caching {ours['Prompts']:,} captions, start to end"
     cases = [
         (
@@ -68,9 +68,9 @@ def headline() -> Rows:
         ),
         (
             "comfyui",
-            "A new prompt to its latent in ComfyUI, with 8 GB",
-            node["Load CLIP's latent"],
-            node["To the latent, s"],
+            "One new prompt in ComfyUI, with 12 GB",
+            load_clip,
+            float(node.split()[0]),
             "s",
         ),
         (
