@@ -127,7 +127,7 @@ def from_file(path: str, request: Request, is_chosen: bool) -> Any:
         reason = reason_of(error)
     try:
         clip = comfy.sd.load_clip([path], **request.arguments())
-    except KeyError:  # the name of a format that is newer than this ComfyUI
+    except (KeyError, RuntimeError):  # this ComfyUI does not know its format, or its shapes
         return _without_comfyuis_weights(checkpoint, tensors, request)
     log.warning("flux2-te: ComfyUI's own encoder is used for %s, since %s", path, reason)
     return clip

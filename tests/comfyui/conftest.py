@@ -1,4 +1,6 @@
+import os
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -9,25 +11,66 @@ from flux2_te.comfyui import NODE_CLASS_MAPPINGS
 from tests import references as ref
 
 
+@pytest.fixture(scope="session")
+def comfyui_folder():
+    if not os.environ.get("FLUX2_TE_TEST_COMFYUI"):
+        pytest.skip("FLUX2_TE_TEST_COMFYUI does not name a clone of ComfyUI")
+    return Path(os.environ["FLUX2_TE_TEST_COMFYUI"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def comfy(comfyui_folder):
+    """The real ComfyUI's package, on the CPU, where its encoder computes in fp32."""
+    sys.path.insert(0, str(comfyui_folder))
+    import_module("comfy.cli_args").args.cpu = True
+    import_module("nodes")
+    import_module("tests.comfyui.small_qwen")
+    return sys.modules["comfy"]
+
+
+@pytest.fixture(scope="session")
+def klein(tmp_path_factory, comfyui_folder):
+    """A small random model with the real vocabulary, and the tokenizer that ComfyUI ships."""
+    from transformers import Qwen2Tokenizer
+
+    folder = tmp_path_factory.mktemp("klein")
+    model = ref.random_model(vocab_size=151936, tie_word_embeddings=True)
+    model.save_pretrained(folder / "model")
+    save_file(model.model.state_dict(prefix="model."), folder / "klein.safetensors")
+    shipped = comfyui_folder / "comfy/text_encoders/qwen25_tokenizer"
+    tokenizer = Qwen2Tokenizer.from_pretrained(shipped).backend_tokenizer
+    tokenizer.save(str(folder / "model/tokenizer.json"))
+    return folder / "model"
+
+
 @pytest.fixture
-def comfy(tmp_path, monkeypatch):
-    """The stand-in's `comfy.sd`. No hub can be reached."""
-    monkeypatch.syspath_prepend(Path(__file__).with_name("small_comfyui"))
-    import comfy.sd
+def weights(comfy, klein, tmp_path, monkeypatch):
+    """ComfyUI's text_encoders folder, with klein.safetensors. No hub can be reached."""
     import folder_paths
 
-    monkeypatch.setattr(folder_paths, "models", tmp_path / "models")
-    monkeypatch.setattr(comfy.sd, "loaded", [])
+    folder = tmp_path / "text_encoders"
+    folder.mkdir()
+    (folder / "klein.safetensors").write_bytes(klein.with_name("klein.safetensors").read_bytes())
+    places = [str(folder)], folder_paths.supported_pt_extensions
+    monkeypatch.setitem(folder_paths.folder_names_and_paths, "text_encoders", places)
+    monkeypatch.setattr(folder_paths, "filename_list_cache", {})
     monkeypatch.setattr("flux2_te.checkpoint.sources.Hub.find", None)
-    return sys.modules["comfy.sd"]
+    return folder
 
 
 @pytest.fixture
-def weights(comfy, tmp_path, qwen):
-    """Its text_encoders folder, with klein.safetensors."""
-    (folder := tmp_path / "models/text_encoders").mkdir(parents=True)
-    save_file(ref.load_model(qwen).model.state_dict(prefix="model."), folder / "klein.safetensors")
-    return folder
+def their_runs(comfy, monkeypatch):
+    """The trunks whose own layers ComfyUI has run, but for our check on a miniature."""
+    trunk_class, runs = comfy.text_encoders.llama.Llama2_, []
+    tables = trunk_class.compute_freqs_cis
+
+    def noting(trunk, *arguments):
+        if trunk.config.vocab_size > 8:
+            runs.append(trunk)
+        return tables(trunk, *arguments)
+
+    monkeypatch.setattr(trunk_class, "compute_freqs_cis", noting)
+    return runs
 
 
 @pytest.fixture
@@ -44,6 +87,11 @@ def load_clip(weights):
 
 
 @pytest.fixture
-def their_clip(comfy, weights):
-    file = str(weights / "klein.safetensors")
-    return lambda kind="FLUX2": comfy.load_clip([file], clip_type=comfy.CLIPType[kind])
+def their_clip(weights):
+    import nodes
+
+    @torch.inference_mode()
+    def load(kind="flux2"):
+        return nodes.CLIPLoader().load_clip("klein.safetensors", kind)[0]
+
+    return load

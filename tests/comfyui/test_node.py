@@ -1,12 +1,10 @@
-"""The node in a stand-in for ComfyUI, against that one's own encoder and against diffusers."""
+"""The node in the real ComfyUI, against that one's own encoder and against diffusers."""
 
 import gc
 import json
 import shutil
-import sys
-from dataclasses import replace
+from functools import partial, wraps
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -21,11 +19,26 @@ from tests.serve.running import service
 
 Node, ROOT = NODE_CLASS_MAPPINGS["Flux2TELoader"], Path(__file__).parents[2]
 FELL_BACK = "ComfyUI's own encoder is used"
+KEY, PAD = "qwen3_4b", 151643
+WEIGHT = f"{KEY}.transformer.model.layers.2.mlp.up_proj.weight"
 
 
 @torch.inference_mode()
 def encode(clip, text="a fox"):
-    return clip.encode_from_tokens(clip.tokenize(text))
+    return clip.encode_from_tokens(clip.tokenize(text) if isinstance(text, str) else text)
+
+
+@torch.inference_mode()
+def generate(clip, tokens, do_sample=False, max_length=6, **how):
+    return clip.generate(tokens, do_sample, max_length, **how)
+
+
+def encoder_of(clip):
+    return getattr(clip.cond_stage_model, KEY)
+
+
+def trunk_of(clip):
+    return encoder_of(clip).transformer.model
 
 
 def assert_same(ours, theirs):
@@ -34,86 +47,119 @@ def assert_same(ours, theirs):
 
 
 @pytest.mark.parametrize("gpu_memory", ["none", "all", "1GiB"])
-def test_kleins_rows_are_diffusers_and_comfyuis_weights_stay_unused(
-    load_clip, comfy, qwen, gpu_memory
+def test_kleins_rows_are_diffusers_and_comfyuis_layers_stay_unused(
+    load_clip, their_runs, klein, gpu_memory
 ):
-    clip, model = load_clip(recipe="flux2", gpu_memory=gpu_memory), ref.load_model(qwen)
-    for text, rows in (("a fox", 512), ("", 512), ("ab" * 270, 565)):
-        truth = ref.diffusers_embeds(model, ref.load_tokenizer(qwen), text, length=rows)
-        assert_same(encode(clip, text), truth)
-    assert comfy.loaded == []
+    clip, model = load_clip(recipe="flux2", gpu_memory=gpu_memory), ref.load_model(klein)
+    tokenizer = ref.load_tokenizer(klein)
+    for text, rows in (("a fox", 512), ("", 512), ("7" * 540, 552)):
+        assert_same(encode(clip, text), ref.diffusers_embeds(model, tokenizer, text, length=rows))
+    assert their_runs == []
 
 
 @pytest.mark.parametrize("layer", [-2, -5, 3, -1, None])
-def test_a_clone_with_another_last_layer_stays_on_our_trunk(load_clip, their_clip, comfy, layer):
-    ours, theirs = load_clip(recipe="z-image").clone(), their_clip("LUMINA2")
-    ours.layer = theirs.layer = layer
+def test_a_clone_with_another_last_layer_stays_on_our_trunk(
+    load_clip, their_clip, their_runs, layer
+):
+    ours, theirs = load_clip(recipe="z-image").clone(), their_clip("lumina2")
+    for clip in (ours, theirs):
+        clip.clip_layer(layer)
     assert_same(encode(ours), encode(theirs))
-    assert comfy.loaded == [theirs]
+    assert their_runs == [trunk_of(theirs)]
 
 
-def test_the_weights_stay_in_their_file(load_clip, monkeypatch):
-    files = []
-    monkeypatch.setattr(
-        "comfy.sd.load_file", lambda path: files.append(load_file(path)) or files[0]
-    )
-    weight = load_clip().cond_stage_model.qwen.transformer.layers[3].mlp.up_proj.weight
-    assert weight.data_ptr() == files[0]["model.layers.3.mlp.up_proj.weight"].data_ptr()
+def test_the_weights_stay_in_their_file(load_clip, comfy, monkeypatch):
+    load, addresses = comfy.utils.load_torch_file, {}
+
+    def noting(*arguments, **named):
+        tensors, metadata = load(*arguments, **named)
+        addresses.update({name: tensor.data_ptr() for name, tensor in tensors.items()})
+        return tensors, metadata
+
+    monkeypatch.setattr(comfy.utils, "load_torch_file", noting)
+    weight = trunk_of(load_clip()).layers[3].mlp.up_proj.weight
+    assert weight.data_ptr() == addresses["model.layers.3.mlp.up_proj.weight"]
 
 
-def test_edited_tokens_and_object_patches_count(load_clip, their_clip, comfy):
+def test_edited_tokens_their_weights_and_object_patches_count(load_clip, their_clip, their_runs):
     ours, theirs = load_clip().clone(), their_clip()
-    tokens, own = ours.tokenize("a fox"), ours.cond_stage_model.qwen.encode_token_weights
-    tokens["qwen"][0][4] = (99, 1.0)
-    ours.patcher.object_patches = {"qwen.encode_token_weights": lambda *a: 2 * own(*a), "new": 1}
-    assert_same(ours.encode_from_tokens(tokens), 2 * theirs.encode_from_tokens(tokens))
-    assert comfy.loaded == [theirs] and ours.cond_stage_model.qwen.encode_token_weights == own
+    tokens, own = ours.tokenize("a fox"), encoder_of(ours).encode_token_weights
+    tokens[KEY][0][4] = (99, 1.5)
+
+    def doubled(*arguments):
+        rows, *rest = own(*arguments)
+        return 2 * rows, *rest
+
+    ours.patcher.add_object_patch(f"{KEY}.encode_token_weights", doubled)
+    ours.patcher.add_object_patch("new", 1)
+    assert_same(encode(ours, tokens), 2 * encode(theirs, tokens))
+    assert their_runs == [trunk_of(theirs)] and encoder_of(ours).encode_token_weights == own
 
 
 def test_the_object_patch_of_a_clone_that_comfyui_has_loaded_does_not_count(load_clip, their_clip):
     ours = load_clip()
-    encoder = ours.cond_stage_model.qwen
-    ours.patcher.object_patches_backup["qwen.encode_token_weights"] = encoder.encode_token_weights
-    encoder.encode_token_weights = lambda *_: None
+    other = ours.clone()
+    other.patcher.add_object_patch(f"{KEY}.encode_token_weights", lambda *_: None)
+    with torch.inference_mode():
+        other.load_model()
     assert_same(encode(ours), encode(their_clip()))
 
 
 def with_token(token):
     def change(clip, tokens):
-        tokens["qwen"][0][0] = (token, 1.0)
+        tokens[KEY][0][0] = (token, 1.0)
 
     return change
 
 
-def with_patch(field, key, value):
-    return lambda clip, _: getattr(clip.patcher, field).update({key: value})
+def with_lora(clip, _, strength=0.5):
+    assert clip.add_patches({WEIGHT: ("diff", (torch.full((112, 48), 0.1),))}, strength)
+
+
+def with_injection(clip, _):
+    from comfy.patcher_extension import PatcherInjection
+
+    clip.patcher.set_injections("bypass_lora", [PatcherInjection(lambda _: None, lambda _: None)])
+
+
+def with_hook_patch(clip, _):
+    from comfy.hooks import WeightHook
+
+    clip.patcher.add_hook_patches(WeightHook(), {WEIGHT: ("diff", (torch.ones(112, 48),))})
+
+
+def with_another_mlp(clip, _):
+    clip.patcher.add_object_patch(f"{KEY}.transformer.model.layers.1.mlp", torch.nn.Tanh())
 
 
 def with_scaled_embeddings(clip, _):
-    encoder = clip.cond_stage_model.qwen
-    encoder.embed = lambda ids: 1.5 * encoder.transformer.embed_tokens(ids)
+    own = encoder_of(clip).process_tokens
+
+    def scaled(*arguments):
+        embeds, *rest = own(*arguments)
+        return 1.5 * embeds, *rest
+
+    encoder_of(clip).process_tokens = scaled
 
 
 def with_a_hook(clip, _):
-    layer = clip.cond_stage_model.qwen.transformer.layers[2]
-    layer.register_forward_hook(lambda _, given, result: 2 * result)
+    trunk_of(clip).layers[2].mlp.register_forward_hook(lambda _, given, result: 2 * result)
 
 
 def with_positions(clip, _):
-    encoder = clip.cond_stage_model.qwen
-    encoder.encode_token_weights = lambda *_: encoder.transformer(
-        None, torch.ones(1, 1), encoder.embed(torch.tensor([[7]])), position_ids=torch.ones(1, 1)
-    )[0]
+    model = encoder_of(clip).transformer
+    positions = 2 * torch.arange(512)[None]
+    model.forward = lambda *given, **named: model.model(*given, position_ids=positions, **named)
 
 
 REQUESTS = {
     "an image": with_token({"type": "image"}),
     "an embedding": with_token(torch.ones(48)),
-    "padded on the left": with_token(256),
-    "a LoRA": with_patch("patches", "w", [(0.5, None, 1.0)]),
-    "or a merge": with_patch("injections", "bypass_lora", ["hook"]),
-    "a hook patches": with_patch("hook_patches", "hook", {"w": []}),
-    "a part of its trunk": with_patch("object_patches", "qwen.transformer.x", None),
+    "padded on the left": with_token(PAD),
+    "a LoRA": with_lora,
+    "or a merge": with_injection,
+    "a hook patches": with_hook_patch,
+    "a part of its trunk": with_another_mlp,
     "embeddings are changed": with_scaled_embeddings,
     "hooked its layers": with_a_hook,
     "given position_ids": with_positions,
@@ -121,100 +167,107 @@ REQUESTS = {
 
 
 @pytest.mark.parametrize("request_", REQUESTS)
-def test_comfyuis_own_encoder_does_the_rest(load_clip, their_clip, comfy, caplog, request_):
-    clips = load_clip(), their_clip()
+def test_comfyuis_own_encoder_does_the_rest(load_clip, their_clip, their_runs, caplog, request_):
+    clips = load_clip().clone(), their_clip().clone()
     tokens = clips[0].tokenize("a fox")
     for clip in clips:
         REQUESTS[request_](clip, tokens)
     for _ in range(2):
-        assert_same(*(clip.encode_from_tokens(tokens) for clip in clips))
+        assert_same(*(encode(clip, tokens) for clip in clips))
     (line,) = (text for text in caplog.messages if FELL_BACK in text)
-    assert request_ in line and comfy.loaded == [*clips] * 2
+    assert request_ in line and their_runs == list(map(trunk_of, clips)) * 2
 
 
-def test_text_is_generated_on_our_trunk_with_progress(load_clip, their_clip, comfy, caplog):
-    ours, theirs = load_clip(recipe="z-image"), their_clip("LUMINA2")
+def test_text_is_generated_on_our_trunk_with_progress(
+    load_clip, their_clip, comfy, their_runs, monkeypatch, caplog
+):
+    ours, theirs, shown = load_clip(recipe="z-image"), their_clip("lumina2"), []
+    monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", lambda *given, **_: shown.append(given))
     tokens = ours.tokenize("a fox")
-    with torch.inference_mode():
-        written = ours.generate(tokens)
-        assert not comfy.loaded and sys.modules["comfy.utils"].bars[-1].done == 6
-        assert written == theirs.generate(tokens) and "reached its limit" in caplog.text
-        assert ours.generate(tokens, stop_tokens=written[:1]) == written[:1]
-        drawn = [ours.generate(tokens, True, temperature=9, seed=seed) for seed in (1, 2, 1)]
-        assert drawn[0] == drawn[2] != drawn[1]
+    written = generate(ours, tokens)
+    assert not their_runs and shown[-1][:2] == (6, 6)
+    assert written == generate(theirs, tokens) and "reached its limit" in caplog.text
+    drawn = [generate(ours, tokens, True, temperature=2, seed=seed) for seed in (1, 2, 1)]
+    assert drawn[0] == drawn[2] != drawn[1]
     assert_same(encode(ours), encode(theirs))
+    monkeypatch.setattr(trunk_of(ours).config, "stop_tokens", written[:1])
+    assert generate(ours, tokens) == written[:1]
 
 
-def test_cancelling_stops_the_text_and_frees_the_model_at_once(load_clip, comfy, monkeypatch):
+def test_cancelling_stops_the_text_and_frees_the_model_at_once(
+    load_clip, comfy, their_runs, monkeypatch
+):
     from flux2_te.runtime.decoder import Decoder
 
-    cancelled = sys.modules["comfy.model_management"].InterruptProcessingException
+    def as_the_server_does(*_, **__):
+        comfy.model_management.throw_exception_if_processing_interrupted()
+
     clip = load_clip(recipe="z-image")
-    monkeypatch.setattr("comfy.utils.ProgressBar.update", Mock(side_effect=[None, cancelled]))
-    with pytest.raises(cancelled) as caught:
-        clip.generate(clip.tokenize("a fox"), max_length=32768)  # the most that ComfyUI offers
-    assert caught.tb and not comfy.loaded
+    monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", as_the_server_does)
+    comfy.model_management.interrupt_current_processing()
+    with pytest.raises(comfy.model_management.InterruptProcessingException) as caught:
+        generate(clip, clip.tokenize("a fox"), max_length=32768)  # the most that ComfyUI offers
+    assert caught.tb and not their_runs
     assert not any(type(each) is Decoder for each in gc.get_objects())
 
 
 def test_our_trunk_serves_again_after_text_for_an_image_and_a_lora_at_zero(
-    load_clip, comfy, caplog
+    load_clip, their_runs, caplog
 ):
-    clip = load_clip()
-    assert clip.generate({"qwen": [[({"type": "image"}, 1.0)]]}) and "has an image" in caplog.text
-    clip.patcher.patches["w"] = [(0.0, None, 1.0)]
+    clip = load_clip(recipe="z-image")
+    tokens = {KEY: [[(7, 1.0), ({"type": "image"}, 1.0)]]}
+    assert generate(clip, tokens, max_length=1) and "has an image" in caplog.text
+    with_lora(clip, None, strength=0.0)
     encode(clip)
-    assert comfy.loaded == [clip]
+    assert their_runs == [trunk_of(clip)]
 
 
 @pytest.mark.parametrize("change", ["activation", "meaning of a layer", "signature", "trunk"])
 def test_another_comfyui_or_trunk_gets_comfyuis_own_clip(
     load_clip, their_clip, comfy, weights, monkeypatch, caplog, change
 ):
-    own = comfy.Trunk.forward
+    llama = comfy.text_encoders.llama
+    own = llama.Llama2_.forward
 
-    def from_zero(
-        self,
-        ids,
-        attention_mask=None,
-        embeds=None,
-        intermediate_output=None,
-        final_layer_norm_intermediate=True,
-    ):
+    @wraps(own)
+    def from_zero(*given, intermediate_output=None, **named):
         asked = intermediate_output
         asked = asked - 1 if isinstance(asked, int) else asked
-        return own(self, ids, attention_mask, embeds, asked, final_layer_norm_intermediate)
+        return own(*given, intermediate_output=asked, **named)
 
     if change == "activation":
-        monkeypatch.setattr(comfy, "settings", replace(comfy.settings, hidden_act="gelu"))
+        monkeypatch.setattr(llama.Qwen3_4BConfig, "mlp_activation", "gelu_pytorch_tanh")
     elif change == "trunk":
         tensors = load_file(file := weights / "klein.safetensors")
         tensors["model.layers.0.post_feedforward_layernorm.weight"] = torch.ones(48)
         save_file({name: tensor.clone() for name, tensor in tensors.items()}, file)
     else:
         other = from_zero if change != "signature" else lambda *a, **k: own(*a, **k)
-        monkeypatch.setattr(comfy.Trunk, "forward", other)
+        monkeypatch.setattr(llama.Llama2_, "forward", other)
     clip = load_clip(recipe="z-image")
-    assert type(clip) is comfy.CLIP and caplog.text.count(FELL_BACK) == 1
-    assert torch.equal(encode(clip), encode(their_clip("LUMINA2")))
+    assert type(clip) is comfy.sd.CLIP and caplog.text.count(FELL_BACK) == 1
+    assert torch.equal(encode(clip), encode(their_clip("lumina2")))
 
 
-def test_comfyuis_theta_goes_before_the_files(load_clip, their_clip, comfy, monkeypatch):
-    monkeypatch.setattr(comfy, "settings", replace(comfy.settings, rope_theta=500.0))
+def test_comfyuis_theta_goes_before_the_files(
+    load_clip, their_clip, comfy, their_runs, monkeypatch
+):
+    llama = comfy.text_encoders.llama
+    monkeypatch.setattr(llama, "Qwen3_4BConfig", partial(llama.Qwen3_4BConfig, rope_theta=500.0))
     ours, theirs = load_clip(), their_clip()
     assert_same(encode(ours), encode(theirs))
-    assert comfy.loaded == [theirs]
+    assert their_runs == [trunk_of(theirs)]
 
 
 @pytest.mark.parametrize("name", ["sub/q.GGUF", "all-in-one.safetensors"])
 def test_files_that_comfyui_cannot_read_work_or_say_what_to_do(
-    weights, load_clip, their_clip, qwen, name
+    weights, load_clip, their_clip, klein, name
 ):
     from tests.checkpoint import test_gguf_file as gguf
 
     (weights / "sub").mkdir()
     (weights / "other.pt").touch()
-    model = ref.load_model(qwen)
+    model = ref.load_model(klein)
     if name.endswith("GGUF"):
         gguf.write(weights / name, model, "qwen3", byte_tokenizer(), (gguf.Type.F32,))
     else:
@@ -227,16 +280,59 @@ def test_files_that_comfyui_cannot_read_work_or_say_what_to_do(
     with pytest.raises(
         Flux2TEError, match=r"has an image, and it cannot read .*\.safetensors file"
     ):
-        clip.generate({"qwen": [[({"type": "image"}, 1.0)]]})
+        generate(clip, {KEY: [[({"type": "image"}, 1.0)]]})
 
 
-def test_a_format_that_is_newer_than_comfyui_runs_on_our_trunk(
-    load_clip, their_clip, comfy, monkeypatch, caplog
+def quantise(file, model, kind, has_plain_table=True):
+    """Returns the model with the weights that comfy-kitchen decodes from the file."""
+    from tests.checkpoint.test_single import comfy_tensors
+
+    table = "model.embed_tokens"
+    tensors, metadata = comfy_tensors(model, [kind], "tensor")
+    if has_plain_table:
+        tensors = {name: tensor for name, tensor in tensors.items() if table not in name}
+        tensors[f"{table}.weight"] = model.model.embed_tokens.weight.bfloat16()
+        model.model.embed_tokens.weight.copy_(tensors[f"{table}.weight"])
+    save_file(tensors, file, metadata)
+    return model
+
+
+@pytest.mark.parametrize("kind", ["float8_e4m3fn", "int8 convrot", "nvfp4"])
+def test_quantised_files_give_load_clips_rows(
+    weights, load_clip, their_clip, their_runs, klein, kind
 ):
-    expected = encode(their_clip())
-    monkeypatch.setattr(comfy, "load_clip", Mock(side_effect=KeyError("asym_w4a8_int8")))
+    quantise(weights / "klein.safetensors", ref.load_model(klein), kind)
+    ours, theirs = load_clip(), their_clip()
+    assert_same(encode(ours), encode(theirs))
+    assert their_runs == [trunk_of(theirs)]
+
+
+@pytest.mark.parametrize("lack", ["the format", "a table in NVFP4"])
+def test_a_file_that_this_comfyui_cannot_load_runs_on_our_trunk(
+    weights, load_clip, their_clip, comfy, klein, monkeypatch, caplog, lack
+):
+    file = weights / "klein.safetensors"
+    model = quantise(file, ref.load_model(klein), "nvfp4", lack == "the format")
+    if lack == "the format":
+        monkeypatch.delitem(comfy.quant_ops.QUANT_ALGOS, "nvfp4")
+    with pytest.raises((KeyError, RuntimeError)):
+        their_clip()
+    expected = ref.diffusers_embeds(model, ref.load_tokenizer(klein), "a fox")
     assert_same(encode(load_clip()), expected)
     assert FELL_BACK not in caplog.text
+
+
+def test_what_we_pin_counts_towards_comfyuis_limit(comfy, monkeypatch):
+    from flux2_te.comfyui.host import Memory
+
+    management, memory = comfy.model_management, Memory()
+    assert management.MAX_PINNED_MEMORY < 0 == memory.pinnable_bytes()  # as with its flag
+    monkeypatch.setattr(management, "MAX_PINNED_MEMORY", 100)
+    monkeypatch.setattr(management, "TOTAL_PINNED_MEMORY", 30)
+    memory.count_pinned(50)
+    assert memory.pinnable_bytes() == 20
+    monkeypatch.setattr(management, "REGISTERABLE_PIN_HYSTERESIS", 0)
+    assert management.ensure_pin_registerable(20) and not management.ensure_pin_registerable(21)
 
 
 def test_a_recent_prompt_is_remembered_and_cannot_be_spoilt(load_clip, computed):
@@ -259,12 +355,12 @@ def test_a_replaced_file_is_a_change(weights, name):
 
 def test_a_new_node_has_no_recipe_until_one_is_chosen(load_clip):
     recipes, about = Node.INPUT_TYPES()["optional"]["recipe"]
-    assert recipes[1:] == ["flux2", "z-image", "krea2", "lumina2", "wan"]
+    assert recipes[1:3] == ["flux2", "z-image"] and {"krea2", "lumina2"} < set(recipes)
     with pytest.raises(Flux2TEError, match=r"^choose .* z-image for Z-Image"):
         load_clip(recipe=about["default"])
 
 
-@pytest.mark.parametrize(("recipe", "width"), [("auto", 144), ("z-image", 48), ("krea-2", 48)])
+@pytest.mark.parametrize(("recipe", "width"), [("auto", 144), ("z-image", 48), ("lumina2", 48)])
 def test_the_recipes_of_saved_workflows(load_clip, recipe, width):
     assert list(Node.INPUT_TYPES()["optional"])[:4] == [
         "precision",
@@ -282,7 +378,7 @@ def test_the_recipes_of_saved_workflows(load_clip, recipe, width):
         ({"gpu_memory": "4"}, "a size with its unit"),
         ({"gpu_memory": "lots"}, "gpu_memory is none, all or a size"),
         ({"service_url": "localhost:8000"}, "must begin with http"),
-        ({"recipe": "flux3"}, "has no type 'flux3'"),
+        ({"recipe": "flux99"}, "has no type 'flux99'"),
     ],
 )
 def test_bad_inputs(load_clip, inputs, message):
@@ -290,19 +386,19 @@ def test_bad_inputs(load_clip, inputs, message):
         load_clip(**inputs)
 
 
-def test_a_service_in_place_of_a_file(load_clip, their_clip, qwen):
-    with service("--model", qwen, "--max-length", 540, key="") as process:
+def test_a_service_in_place_of_a_file(load_clip, their_clip, klein):
+    with service("--model", klein, "--max-length", 540, key="") as process:
         clip = load_clip("no such file", service_url=f" {process.url} ", recipe="(choose)")
-        for text in ("a fox", "x" * 500):
+        for text in ("a fox", "7" * 520):
             assert_same(encode(clip, text), encode(their_clip(), text))
-        with pytest.raises(Flux2TEError, match="needs --max-length 625"):
-            encode(clip, "x" * 600)
+        with pytest.raises(Flux2TEError, match="needs --max-length 612"):
+            encode(clip, "7" * 600)
         tokens = clip.tokenize("a fox")
-        tokens["qwen"][0][1] = (99, 1.0)
+        tokens[KEY][0][1] = (99, 1.0)
         with pytest.raises(Flux2TEError, match="not those of the template"):
             clip.encode_from_tokens(tokens)
         clip = load_clip(service_url=process.url, recipe="z-image")
-        clip.layer = 3
+        clip.clip_layer(3)
         with pytest.raises(Flux2TEError, match=r"layers 4, and .* serves 9,18,27"):
             encode(clip)
 

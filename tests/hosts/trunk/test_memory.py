@@ -110,7 +110,7 @@ def test_a_broken_triton_is_tried_once_and_plain_streamed_layers_need_none(encod
 @pytest.mark.parametrize(
     ("before", "added", "is_thorough", "searches"),
     [
-        (2**25, 4096, True, []),  # ComfyUI keeps each prompt's mask on the card
+        (2**25, 4096, True, []),
         (2**25, 2**23, True, [True]),
         (2**25, 2**23, False, []),
         (4096, 2**23, False, [False]),

@@ -1,1 +1,0 @@
-aimdo_enabled = False

@@ -1,6 +1,0 @@
-class InterruptProcessingException(Exception):
-    pass
-
-
-def free_memory(size, device):
-    pass

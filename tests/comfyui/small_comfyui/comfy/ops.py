@@ -1,1 +1,0 @@
-manual_cast = None
