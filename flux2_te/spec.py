@@ -209,7 +209,9 @@ def _served(options: Options) -> Spec:
     return Spec(options, checkpoint, service.recipe, ServedTokenizer(service), {}, service)
 
 
-def _local(options: Options, checkpoint: Checkpoint, ahead: Callable[[], object] | None) -> Spec:
+def _local(
+    options: Options, checkpoint: Checkpoint, ahead: Callable[[], object] | None, is_asked: bool
+) -> Spec:
     recipe = settle_recipe(options, checkpoint)
     if options.tokenizer is None:
         found = checkpoint.tokenizer(recipe)
@@ -221,7 +223,7 @@ def _local(options: Options, checkpoint: Checkpoint, ahead: Callable[[], object]
     settings = {}
     if recipe.family == checkpoint.config.family:
         settings = checkpoint.tokenizer_settings(origin, unusual=not recipe.has_two_sides)
-    if options.recipe is None:
+    if not is_asked:
         check_as_trained(settings, recipe, origin)
     if options.pad_side is None:
         recipe = _padded_as_configured(recipe, settings.get("padding_side"), origin)
@@ -281,13 +283,21 @@ def resolve(
     checkpoint: Checkpoint | None = None,
     local: bool = False,
     ahead: Callable[[], object] | None = None,
+    implied_recipe: str | None = None,
 ) -> Spec:
-    """Checks the options against the model. With `local`, a service's URL is refused."""
+    """Checks the options against the model. With `local`, a service's URL is refused.
+
+    `implied_recipe` is a trainer's. Unlike the user's own, it does not overrule the tokenizer.
+    """
+    is_asked = options.recipe is not None
+    options = replace(options, recipe=options.recipe or implied_recipe)
     with naming_read_errors():
         if is_url(options.model_name) and not (local or checkpoint):
             spec = _served(options)
         else:
-            spec = _local(options, checkpoint or open_checkpoint(options.model_name), ahead)
+            spec = _local(
+                options, checkpoint or open_checkpoint(options.model_name), ahead, is_asked
+            )
     checkpoint, recipe = spec.checkpoint, spec.recipe
     if checkpoint.notice:
         warn(checkpoint.notice, stacklevel=3)

@@ -90,7 +90,8 @@ class FileSource(Source):
             return self._own_trunk().write(self._whole(), [ids], sampling, options, watch)[0]
 
     def cleaning_up(self) -> AbstractContextManager[None]:
-        return self._cleaning_up(is_thorough=False)
+        # The threads that make INT8 weights multiply, and each takes a workspace of its own.
+        return self._cleaning_up(is_thorough=self._options.precision == "int8")
 
     def _cleaning_up(self, is_thorough: bool) -> AbstractContextManager[None]:
         keeps_nothing = self._options.max_memory == LEAST_MEMORY

@@ -116,8 +116,8 @@ def encode_export(job: Job, export: Export) -> None:
         raise Flux2TEError(
             "--ray-address takes one cache folder at a time, and this job has several"
         )
-    recipe = job.options.recipe or (None if export.arch in PUBLISHED else export.arch)
-    spec = resolve(replace(job.options, dtype=dtype, recipe=recipe))
+    implied = None if export.arch in PUBLISHED else export.arch
+    spec = resolve(replace(job.options, dtype=dtype), implied_recipe=implied)
     model = _model_in_tool(spec, export)
     if export.length and job.options.max_length not in (None, export.length):
         raise Flux2TEError(

@@ -34,16 +34,24 @@ def element(run, j, inside, WORD: tl.constexpr):
     Where `j` is a constant, the elements of one word share a load. Where it differs by thread,
     words keep Triton from giving neighbouring elements to one thread, and exchanging them later.
     """
-    TYPE: tl.constexpr = run.dtype.element_ty
-    BITS: tl.constexpr = TYPE.primitive_bitwidth
+    # Before Triton 3.6, a type cannot be a constant or come from a conditional expression.
+    BITS: tl.constexpr = run.dtype.element_ty.primitive_bitwidth
     if WORD * 8 <= BITS:
         value = tl.load(run + j, inside, 0)
     else:
         IN_A_WORD: tl.constexpr = WORD * 8 // BITS
-        words = run.to(tl.pointer_type(tl.uint64 if WORD == 8 else tl.uint16))
+        if WORD == 8:
+            words = run.to(tl.pointer_type(tl.uint64))
+        else:
+            words = run.to(tl.pointer_type(tl.uint16))
         bits = tl.load(words + j // IN_A_WORD, inside, 0) >> (j % IN_A_WORD * BITS)
-        bits = bits.to(tl.uint8 if BITS == 8 else (tl.uint16 if BITS == 16 else tl.uint32))
-        value = bits.to(TYPE, bitcast=True)
+        if BITS == 8:
+            bits = bits.to(tl.uint8)
+        elif BITS == 16:
+            bits = bits.to(tl.uint16)
+        else:
+            bits = bits.to(tl.uint32)
+        value = bits.to(run.dtype.element_ty, bitcast=True)
     return value
 
 
@@ -77,7 +85,7 @@ def from_e4m3(code):
 def _tiled_byte(tiles, row, block, blocks, inside, WORD: tl.constexpr):
     """A block's scale, from cuBLAS's tiles of 128 rows by 4 blocks."""
     tiles += row // 128 * tl.cdiv(blocks, 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4
-    return byte_at(tiles + block // 4 * 512, block % 4, inside, min(WORD, 2))
+    return byte_at(tiles + block // 4 * 512, block % 4, inside, 2 if WORD > 1 else 1)
 
 
 @triton.jit
@@ -138,7 +146,7 @@ def decoded(
     `has_group` and `inside` say whether the matrix has that group, and that column.
     """
     groups = tl.cdiv(width, 16)
-    EVEN: tl.constexpr = min(WORD, 2)  # the alignment of blocks whose size 8 does not divide
+    EVEN: tl.constexpr = 2 if WORD > 1 else 1  # for blocks whose size 8 does not divide
     if KIND == "plain":
         values = element(codes + row * width + group * 16, j, inside, WORD).to(tl.float32)
     elif KIND == "float8_e4m3fn":

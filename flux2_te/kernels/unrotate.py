@@ -21,7 +21,7 @@ _RUNS = 8  # for each program
 def _bit_field(plane, group, j, inside, BITS: tl.constexpr, WORD: tl.constexpr):
     """A column's bits, in a plane that fills each byte from its lowest bit."""
     IN_A_BYTE: tl.constexpr = 8 // BITS
-    byte = byte_at(plane + group * (2 * BITS), j // IN_A_BYTE, inside, min(WORD, 2))
+    byte = byte_at(plane + group * (2 * BITS), j // IN_A_BYTE, inside, 2 if WORD > 1 else 1)
     return (byte >> (j % IN_A_BYTE * BITS)) & ((1 << BITS) - 1)
 
 

@@ -29,6 +29,7 @@ class Placement:
     packed: bool = False
     whole_table: bool = False
     pinned_layers: int = 0
+    pinnable_layers: int = 0
     unpacked_layers: int = 0
     has_room_for_graphs: bool = True
 
@@ -72,7 +73,9 @@ class Needs:
     quantizes: bool = False
     beside: int = 0  # bytes that are not the layers', and stay on the device too
     decodes_in_torch: bool = False  # some quantised matrix has no kernel here
-    prefers_packed: bool = False  # the layers are quicker packed, and not only smaller
+    has_triton_ops: bool = False
+    multiplies_packed: bool = False  # packed layers would never be decoded for a new token
+    prefers_packed: bool = False  # so they are quicker packed, and no plain ones are loaded
 
 
 def _loading_bytes(config: Config, precision: str, quantizes: bool) -> int:
@@ -133,7 +136,7 @@ def slow_tokens(
     place: Placement, device: str, precision: str, config: Config, needs: Needs
 ) -> str | None:
     """Says what each new token costs where the layers cannot stay, and what would keep them."""
-    is_decoded_anew = place.packed and not needs.prefers_packed
+    is_decoded_anew = place.packed and not needs.multiplies_packed
     if not (place.streamed_layers or is_decoded_anew) or (device, precision) == ("cpu", "int8"):
         return None
     sizes = needs.packed if place.packed else [layer_bytes(config, precision)]
@@ -207,7 +210,9 @@ def _streamed(
     passes_again = needs.prompts is None or needs.prompts > batch_size or needs.beside > 0
 
     # A packed layer is copied sooner than Python launches its kernels, so a prompt needs a graph.
-    wants_graphs = form.is_packed and passes_again and not (is_least or needs.decodes_in_torch)
+    can_capture = needs.has_triton_ops and not (is_least or needs.decodes_in_torch)
+    wants_graphs = can_capture and form.is_packed and passes_again
+    wants_graphs &= sum(form.sizes) - room <= pinnable
     if wants_graphs and room < each and batch_size > 1 and not options.batch_size:
         batch_size -= 1
         room += each
@@ -218,9 +223,10 @@ def _streamed(
         moved = sum(form.sizes[index] for index in spread_evenly(streamed, count))
         if sum(form.sizes) - moved <= room:
             break
+    pinnable_layers = pinnable // max(form.sizes, default=1)
     pinned = 0
     if passes_again:
-        pinned = streamed if moved <= pinnable else max(pinnable, 0) // max(form.sizes)
+        pinned = streamed if moved <= pinnable else pinnable_layers
     source = "main memory" if pinned else "their files"
     if 0 < pinned < streamed:
         source = f"their files and, for {pinned} of them, from main memory"
@@ -231,6 +237,7 @@ def _streamed(
         f"{why}: {_about(form, budget)}",
         form.is_packed,
         pinned_layers=pinned,
+        pinnable_layers=pinnable_layers,
         has_room_for_graphs=has_graphs and pinned == streamed,
     )
 

@@ -84,6 +84,7 @@ class Plan:
     dtype: str
     streamed_layers: int  # are read in each pass; the others stay on the device
     pinned_layers: int  # of those, which the host keeps ready, so that their files are read once
+    pinnable_layers: int  # in all, with those that earlier engines have left pinned
     packed: bool  # layers stay as their file has them, and are decoded in each pass
     unpacked_layers: int  # the first ones of a packed plan, which are decoded only once
     unpacks_in_triton: bool  # formats that have a kernel use it, whatever the ops
@@ -173,9 +174,17 @@ def make_plan(
             needs,
             packed=sizes,
             decodes_in_torch=decodes and not has_kernels,
+            has_triton_ops=backend == "triton",
+            multiplies_packed=can_multiply and has_few_rows,
             prefers_packed=can_multiply and has_few_rows and not machine.has_plain_layers,
         )
-        place = fit(settled, config, needs, gpu.free_bytes, machine.pinnable_bytes)
+        try:
+            place = fit(settled, config, needs, gpu.free_bytes, machine.pinnable_bytes)
+        except NoRoom:
+            if not (has_triton and needs_no_triton):
+                raise
+            with_triton = replace(options, backend="triton")  # whose activations take half the room
+            return make_plan(with_triton, machine, config, recipe, prompts, files, tables)
     else:
         place = _place_on_host(settled, device, config, needs, machine)
     no_graphs = None
@@ -207,6 +216,7 @@ def make_plan(
         dtype=dtype,
         streamed_layers=place.streamed_layers,
         pinned_layers=place.pinned_layers,
+        pinnable_layers=place.pinnable_layers,
         packed=place.packed,
         unpacked_layers=place.unpacked_layers,
         unpacks_in_triton=has_triton and gpu is not None,

@@ -23,6 +23,7 @@ from flux2_te.kernels.unrotate import unrotate
 from flux2_te.kernels.warmup import ops_and_launches
 from flux2_te.model.rotary import layer_tables
 from flux2_te.model.weights import Prefix
+from flux2_te.planning.machine import old_triton
 from flux2_te.runtime.weights.loading import blank_layer
 
 card = Card(int(sys.argv[1]), int(sys.argv[2]), 100)
@@ -54,7 +55,7 @@ def compile_only(function, grid):
             assert "mma" in kernel.asm["ptx"], "the sums do not use the tensor cores"
             has_steps = options["K"] > options["BLOCK_K"]
             assert not has_steps or "cp.async" in kernel.asm["ptx"], "the loads are not pipelined"
-        if kernel.name == "packed_matmul_kernel":
+        if kernel.name == "packed_matmul_kernel" and not old_triton():
             barriers = kernel.asm["ptx"].count("bar.sync")
             assert 0 < barriers < 8, "threads exchange what they have loaded, and not only sums"
         shared[kernel.name] = max(shared.get(kernel.name, 0), kernel.metadata.shared)
@@ -65,6 +66,19 @@ def compile_only(function, grid):
 triton.runtime.driver.set_active(NoCard())
 JITFunction.__getitem__ = compile_only
 CPU = torch.device("cpu")
+codes, scale, x = torch.zeros(99, dtype=torch.uint8), torch.zeros(1), torch.zeros(256).bfloat16()
+matrices = [
+    Coded("nvfp4 smoothed", (4, 256), [codes, codes, scale, x]),  # FP8 scales, on any card
+    Coded("gguf Q6_K", (4, 256), [codes, None, None, None]),
+    Coded("int8", (4, 256), [codes, scale, None, None], rotation=256),
+    Coded("int8", (4, 256), [codes, scale, codes, scale], 2, 256, 3, 16),
+]
+for matrix in matrices:
+    (unrotate if matrix.kind == "int8" else unpack)(matrix, x.new_zeros(4, 256))
+    packed_matmul([(matrix, None)], x.new_zeros(1, 256), x.new_zeros(1, 4), False)
+if "only-packed" in sys.argv:
+    print(json.dumps(shared))
+    sys.exit()
 largest_heads = replace(SHAPES["tiny"], head_size=256, attention_bias=True, mlp_bias=True)
 largest_heads = replace(largest_heads, activation="gelu")
 # Each shape where it can be the limit: wide heads in the least shared memory, dev's rows in FP8.
@@ -89,15 +103,4 @@ weights = x.new_zeros(3072, 768), x.new_zeros(3072), x.new_zeros(1, 3072), None
 for activation in ("gelu", "gelu_tanh", "relu"):
     mlp(x.new_zeros(5, 768), *weights, activation, card)
 codes, scale = x.new_zeros(99, dtype=torch.uint8), torch.zeros(1)
-matrices = [
-    Coded(
-        "nvfp4 smoothed", (4, 256), [codes, codes, scale, x.flatten()]
-    ),  # FP8 scales, on any card
-    Coded("gguf Q6_K", (4, 256), [codes, None, None, None]),
-    Coded("int8", (4, 256), [codes, scale, None, None], rotation=256),
-    Coded("int8", (4, 256), [codes, scale, codes, scale], 2, 256, 3, 16),
-]
-for matrix in matrices:
-    (unrotate if matrix.kind == "int8" else unpack)(matrix, x.new_zeros(4, 256))
-    packed_matmul([(matrix, None)], x.new_zeros(1, 256), x.new_zeros(1, 4), False)
 print(json.dumps(shared))

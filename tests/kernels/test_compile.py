@@ -22,3 +22,10 @@ def test_kernels_compile_within_the_cards_shared_memory(capability):
     assert shared.keys() == kernels
     assert shared["attention_kernel"] > 32 * 1024  # far less if pointers count as unaligned
     assert max(shared.values()) <= limit, shared
+
+
+def test_the_kernels_for_packed_weights_compile():
+    """CI runs this on the oldest Triton too, whose interpreter takes more than its compiler."""
+    run = run_python("-m", "tests.kernels.compile_for", 86, 99 * 1024, "only-packed")
+    assert run.returncode == 0, run.stderr[-3000:]
+    assert len(json.loads(run.stdout.splitlines()[-1])) == 4

@@ -130,6 +130,8 @@ def test_an_8b_model_writes_straight_from_its_8_bits_on_12_gb_and_on_more(gib):
 def test_layers_are_decoded_once_for_many_rewrites_or_where_an_engine_has_left_them():
     assert not quantised_8b(79, prompts=99, tables=2).packed
     assert not quantised_8b(79, prompts=1, tables=2, machine={"has_plain_layers": True}).packed
+    short = quantised_8b(11.2, prompts=1, tables=2, machine={"has_plain_layers": True})
+    assert short.multiplies_packed and not short.slow_tokens
 
 
 @pytest.mark.parametrize("how", [{"backend": "torch"}, {"have_kernels": False}])
@@ -156,6 +158,17 @@ def test_a_prompt_that_keeps_nothing_on_the_card_needs_triton_only_to_decode():
     )
     assert plan(machine, **flags).fallback is None
     assert quantised_8b(15, machine={"triton_problem": "none"}, **flags).fallback == "none"
+
+
+def test_such_a_prompt_takes_tritons_ops_where_only_they_fit():
+    assert quantised_8b(0.96, max_memory=LEAST_MEMORY, batch_size=1).backend == "triton"
+
+
+def test_no_room_is_kept_for_a_graph_that_cannot_be():
+    def batch_size(host_bytes):
+        return quantised_8b(1.04, 4.5, machine={"host_bytes": host_bytes}).batch_size
+
+    assert batch_size(2**30) == batch_size(2**35) + 1
 
 
 def test_what_a_host_and_earlier_engines_have_pinned_counts():

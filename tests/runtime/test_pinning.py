@@ -51,11 +51,12 @@ def test_where_pinning_fails_midway_all_is_freed_and_the_files_serve(
 
 def test_engines_that_stream_other_layers_keep_to_one_budget():
     pinned = PinnedLayers()
-    pinned.blocks = dict.fromkeys(pinned.choose(range(9), 3))
+    pinned.blocks = dict.fromkeys(pinned.make_room(range(9), 3, 3))
     assert list(pinned.blocks) == [2, 5, 8]
-    assert pinned.choose(range(12), 3) == pinned.choose(range(12), 0) == []
-    assert len(pinned.choose(range(12), 5)) == 2
-    assert pinned.choose([1, 2, 3], 3) == [1, 3]
+    assert pinned.make_room(range(12), 3, 3) == pinned.make_room([0, 1], 0, 0) == []
+    assert len(pinned.make_room(range(12), 5, 5)) == 2
+    assert pinned.make_room([1, 2, 3], 3, 5) == [1, 3] and list(pinned.blocks) == [2, 5, 8]
+    assert pinned.make_room([1, 2, 3], 3, 4) == [1, 3] and list(pinned.blocks) == [2, 5]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

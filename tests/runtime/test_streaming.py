@@ -38,7 +38,7 @@ def test_a_buffer_is_refilled_only_once_its_layer_has_been_computed(monkeypatch,
     buffers, form = [blank().storage for _ in range(2)], Plain(spec.config, "fp8", spec.tensors)
     layers = StreamedLayers(blocks, buffers, form, cpu, on_host := PinnedLayers())
     assert recorded == [(buffer.data_ptr(), layers._stream) for buffer in buffers]
-    on_host.pin(form, on_host.choose(spread_evenly(streamed, 7), pinned), cpu, buffers[0])
+    on_host.pin(form, on_host.make_room(spread_evenly(streamed, 7), pinned, 7), cpu, buffers[0])
     assert len(on_host.blocks) == pinned and layers.prepare_for_graph() == (pinned == streamed)
     if pinned == streamed:
         monkeypatch.setattr(form, "reads", None)

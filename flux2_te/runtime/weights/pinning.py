@@ -75,11 +75,17 @@ class PinnedLayers:
             self.blocks = {}
             self.are_packed = are_packed
 
-    def choose(self, streamed: Sequence[int], most: int) -> list[int]:
-        """Returns which layers to add for at most that many in all, spread among the others."""
+    def make_room(self, streamed: Sequence[int], count: int, most: int) -> list[int]:
+        """Returns which layers to pin so that `count` streamed ones are, spread among the rest.
+
+        It frees layers that are not streamed, as far as there would be more than `most` in all.
+        """
         missing = [index for index in streamed if index not in self.blocks]
-        count = len(missing) if most == len(streamed) else most - len(self.blocks)
-        return [missing[n] for n in spread_evenly(min(count, len(missing)), len(missing))]
+        added = max(count - (len(streamed) - len(missing)), 0)
+        others = [index for index in self.blocks if index not in streamed]
+        while added and others and len(self.blocks) + added > most:
+            del self.blocks[others.pop()]
+        return [missing[n] for n in spread_evenly(added, len(missing))]
 
     def pin(
         self, form: Form, missing: Sequence[int], device: torch.device, buffer: Tensor | None = None

@@ -154,6 +154,7 @@ def _streamed_layers(
     kept.pinned.keep_only(plan.packed)
 
     streamed = spread_evenly(plan.streamed_layers, count)
+    to_pin = kept.pinned.make_room(streamed, plan.pinned_layers, plan.pinnable_layers)
     resident: list[Layer | Tensor | None] = []
     reads: Reads = []
     for index in range(count):
@@ -174,7 +175,7 @@ def _streamed_layers(
     buffers = [] if plan.packed else [example.storage]
     while streamed and len(buffers) < 2:
         buffers.append(example.storage.new_empty(max(map(form.size, streamed))))
-    if to_pin := kept.pinned.choose(streamed, plan.pinned_layers):
+    if to_pin:
         buffer = buffers[-1] if _needs_card(spec, sources, plan) else None
         reads.append(partial(kept.pinned.pin, form, to_pin, device, buffer))
     return StreamedLayers(resident, buffers, form, device, kept.pinned), reads
