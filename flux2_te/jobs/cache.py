@@ -27,12 +27,16 @@ _NOT_NOTED = "an input that is not noted"
 
 
 def by_name(placed: Sequence[tuple[str, Prompt]]) -> dict[str, Prompt]:
-    found, first = Collector(), dict[str, Prompt]()
+    """Returns each file's prompt, or raises if two files would clash or a name cannot be used."""
+    found = Collector()
+    first_with_name: dict[str, Prompt] = {}
     for name, prompt in placed:
-        other = first.setdefault(name if sys.platform == "linux" else name.casefold(), prompt)
+        key = name if sys.platform == "linux" else name.casefold()
+        other = first_with_name.setdefault(key, prompt)
+        problem = name_problem(name.rpartition("/")[2])
         if other is not prompt:
             found.problem(f"{other.where} and {prompt.where} would both be stored as {name}")
-        elif problem := name_problem(name.rpartition("/")[2]):
+        elif problem:
             found.problem(f"{prompt.where}: {name[:40]!r} {problem}")
     found.raise_problems("the input")
     return dict(placed)
@@ -50,8 +54,11 @@ def _is_damage(path: Path, note: Note) -> bool:
         return False
     if _is_signed(path):
         return True
-    whole = is_whole_archive(path) if path.suffix == ".pt" else opens(path)
-    return path.stat().st_size == note.size and not whole
+    if path.stat().st_size != note.size:
+        return False
+    if path.suffix == ".pt":
+        return not is_whole_archive(path)
+    return not opens(path)
 
 
 class Cache:
@@ -63,16 +70,19 @@ class Cache:
         prompts: dict[str, Prompt],
         inputs: Collection[str],
     ) -> None:
-        self.root, self.prompts, self._tool, self._model = root, prompts, tool, model
+        self.root = root
+        self.prompts = prompts  # by the name of their file, from the root
+        self._tool = tool
+        self._model = model
         self._inputs = frozenset(filter(None, inputs))  # stdin and a PROMPT have no name
         self._exists = cache(os.path.lexists)
         self.journal = Journal(root, tool.name)
         self._follow_changes_of_case()
         if tool.beside_images:
             self._take_from_other_journals()
-        self.keys: dict[str, str] = {}
-        self.todo: list[str] = []
-        self.stale: set[str] = set()
+        self.keys: dict[str, str] = {}  # for each listed file, a hash of its caption and settings
+        self.todo: list[str] = []  # listed files to write
+        self.stale: set[str] = set()  # of those, the ones that are there, but outdated or damaged
         self.theirs: set[str] = set()  # listed files that the trainer wrote, which stay
         self.dropped: list[str] = []  # this job's own files, whose captions have left its input
         self.others: list[str] = []  # ours too, but of other inputs or models
@@ -89,12 +99,16 @@ class Cache:
 
     def _take_from_other_journals(self) -> None:
         """Takes notes from jobs on folders inside or around this one, which share its files."""
-        root, ours = self.root.resolve(), self.journal.ours
-        wanted = {root / name: name for name in self.prompts if name not in ours}
-        folders = {above for folder in {path.parent for path in wanted} for above in folder.parents}
+        root = self.root.resolve()
+        ours = self.journal.ours
+        unnoted = {root / name: name for name in self.prompts if name not in ours}
+        folders: set[Path] = set()
+        for parent in {path.parent for path in unnoted}:
+            folders.update(parent.parents)
         for folder in folders - {root}:
             for note in Journal(folder, self._tool.name).ours.values():
-                if name := wanted.get(folder / note.name):
+                name = unnoted.get(folder / note.name)
+                if name:
                     ours[name] = note._replace(name=name)
 
     def is_this_models(self, name: str) -> bool:
@@ -105,7 +119,9 @@ class Cache:
         note = self.journal.ours.get(name)
         if self._tool.names_by_id:
             own = self._inputs & {self.prompts[name].source}
-            return own | self._rivals(note) if note and note.key == self.keys[name] else own
+            if note and note.key == self.keys[name]:
+                return own | self._rivals(note)
+            return own
         # Equal captions share a file. If its inputs were never noted, any number may need it.
         if note and not note.inputs and not self._tool.beside_images:
             return note.inputs
@@ -113,16 +129,20 @@ class Cache:
 
     def _rivals(self, note: Note | None) -> frozenset[str]:
         """The other inputs that need a file, and still exist."""
-        return frozenset(filter(self._exists, note.inputs - self._inputs if note else ()))
+        if note is None:
+            return frozenset()
+        return frozenset(filter(self._exists, note.inputs - self._inputs))
 
     def settle(
         self, settings: dict[str, Any], overwrite: bool, check: bool, findings: Findings
     ) -> None:
         """Works out what to write and to delete. With `check`, every listed file is read."""
-        ours, texts = self.journal.ours, (prompt.text for prompt in self.prompts.values())
+        ours = self.journal.ours
+        texts = (prompt.text for prompt in self.prompts.values())
         self.keys = dict(zip(self.prompts, file_names(settings, texts, ""), strict=True))
         damaged = self._find_damage(check, findings)
-        outdated = [n for n in self.prompts if n in ours and ours[n].key != self.keys[n]]
+        noted = [name for name in self.prompts if name in ours]
+        outdated = [name for name in noted if ours[name].key != self.keys[name]]
         self.stale = damaged.union(outdated)
         self.todo = [name for name in self.prompts if name not in ours or name in self.stale]
         if not overwrite:
@@ -135,16 +155,19 @@ class Cache:
     def _sort_unlisted(self, overwrite: bool) -> None:
         """Puts each of our files that this job does not list into `dropped` or `others`."""
         ours = self.journal.ours
+        listed = [ours[name] for name in self.prompts if name in ours]
         # Inputs that have gone, or were never noted, some of whose files this job takes over.
-        replaced = {ours[n].inputs for n in self.prompts if n in ours and not self._rivals(ours[n])}
+        replaced = {note.inputs for note in listed if not self._rivals(note)}
         for name in sorted(ours.keys() - self.prompts.keys()):
-            inputs, is_models = ours[name].inputs, self.is_this_models(name)
-            if is_models and inputs and inputs <= self._inputs:
+            inputs = ours[name].inputs
+            if not self.is_this_models(name):
+                self.others.append(name)
+            elif inputs and inputs <= self._inputs:
                 self.dropped.append(name)
-            elif is_models and inputs & self._inputs:
+            elif inputs & self._inputs:
                 ours[name] = ours[name]._replace(inputs=inputs - self._inputs)
                 self.others.append(name)
-            elif is_models and inputs in replaced and self._tool.keeps_using_files:
+            elif inputs in replaced and self._tool.keeps_using_files:
                 if not overwrite:
                     raise Flux2TEError(
                         f"{self.root / name} is from {min(inputs, default=_NOT_NOTED)}, whose "
@@ -157,15 +180,18 @@ class Cache:
 
     def _find_damage(self, check: bool, findings: Findings) -> set[str]:
         """The listed files that are ours and damaged. The journal then counts them as ours."""
-        ours, changed = self.journal.ours, self.journal.changed
-        notes = [ours[name] for name in self.prompts if check and name in ours]
-        for note in (changed[name] for name in self.prompts if name in changed):
-            path = self.root / note.name
-            if _is_damage(path, note) or (check and not opens(path)):
-                notes.append(note)
-        sums = {self.root / note.name: [note.checksum] if note.checksum else [] for note in notes}
-        bad = findings.check(sums)
-        damaged = {note.name: note for note in notes if self.root / note.name in bad}
+        ours = self.journal.ours
+        changed = self.journal.changed
+        suspects = [ours[name] for name in self.prompts if check and name in ours]
+        for name in filter(changed.__contains__, self.prompts):
+            path = self.root / name
+            if _is_damage(path, changed[name]) or (check and not opens(path)):
+                suspects.append(changed[name])
+        checksums = {
+            self.root / note.name: list(filter(None, [note.checksum])) for note in suspects
+        }
+        bad_paths = findings.check(checksums)
+        damaged = {note.name: note for note in suspects if self.root / note.name in bad_paths}
         for name, note in damaged.items():
             ours[name] = note
             changed.pop(name, None)
@@ -173,7 +199,8 @@ class Cache:
 
     def _is_the_trainers(self, name: str) -> bool:
         """Whether a file that we did not note is whole, and is the trainer's for this caption."""
-        path, note = self.root / name, self.journal.changed.get(name)
+        path = self.root / name
+        note = self.journal.changed.get(name)
         if note and not note.checksum and note.size == path.stat().st_size:
             return False  # it may be ours, copied without its modification time
         if not (self._tool.is_own and opens(path)) or _is_signed(path):
@@ -181,18 +208,20 @@ class Cache:
         return self._tool.is_own(path, self.prompts[name].text)
 
     def _leave_the_trainers_files(self) -> None:
-        ours = self.journal.ours
-        there = [n for n in self.todo if n not in ours and os.path.lexists(self.root / n)]
-        self.theirs = set(filter(self._is_the_trainers, there))
+        unnoted = [name for name in self.todo if name not in self.journal.ours]
+        present = [name for name in unnoted if os.path.lexists(self.root / name)]
+        self.theirs = set(filter(self._is_the_trainers, present))
         self.todo = [name for name in self.todo if name not in self.theirs]
-        if theirs := [name for name in there if name not in self.theirs]:
-            advice = "--overwrite replaces them"
-            if theirs[0] in self.journal.changed:
-                advice += ", and --check those that are damaged"
-            raise Flux2TEError(
-                f"files that may be stale or damaged are in the way ({len(theirs):,}), such as "
-                f"{self.root / theirs[0]}, and flux2-te has no note of writing them; {advice}"
-            )
+        unknown = [name for name in present if name not in self.theirs]
+        if not unknown:
+            return
+        advice = "--overwrite replaces them"
+        if unknown[0] in self.journal.changed:
+            advice += ", and --check those that are damaged"
+        raise Flux2TEError(
+            f"files that may be stale or damaged are in the way ({len(unknown):,}), such as "
+            f"{self.root / unknown[0]}, and flux2-te has no note of writing them; {advice}"
+        )
 
     def _has_same_caption(self, name: str) -> bool:
         if not self._tool.names_by_id:
@@ -206,7 +235,8 @@ class Cache:
             is_own = bool(ours[name].inputs & self._inputs) or self._has_same_caption(name)
             return is_own and not self._rivals(ours[name])
 
-        if taken := [name for name in outdated if not may_replace(name)]:
+        taken = [name for name in outdated if not may_replace(name)]
+        if taken:
             theirs = min(ours[taken[0]].inputs - self._inputs, default=_NOT_NOTED)
             prompt = self.prompts[taken[0]]
             raise Flux2TEError(

@@ -45,15 +45,20 @@ def decoded_at_once(config: Config) -> int:
 
 def prompt_bytes(options: Options, config: Config, taps: int, backend: str, hopper: bool) -> int:
     """A prompt's share of the activations, with its result and the one before it."""
-    mlp: float = 3 * config.mlp_width  # cuBLAS writes gate and up, and then comes their product
-    if backend == "triton" and options.precision == "int8":
-        mlp = 1.5 * config.mlp_width
-    elif backend == "triton" and hopper and options.precision != "fp32":
-        mlp = config.mlp_width * (1.5 if options.precision == "fp8" else 1)
-    widest = max(mlp, 2 * (config.q_width + config.kv_width)) + 3 * config.hidden
-    scratch = widest * max(_WEIGHT_BYTES[options.precision], 2)
-    if backend == "torch":  # its ops make fp32 copies
-        scratch *= 3 if options.precision == "int8" else 2
+    precision = options.precision
+    in_triton = backend == "triton"
+    # Widths are counted in values of the activations' type, of which an 8-bit code is a half.
+    if in_triton and (precision == "int8" or (hopper and precision == "fp8")):
+        mlp_width = 1.5 * config.mlp_width  # the gate's product, and its codes
+    elif in_triton and hopper and precision == "bf16":
+        mlp_width = config.mlp_width
+    else:
+        mlp_width = 3 * config.mlp_width  # cuBLAS writes gate and up, and then comes their product
+    attention_width = 2 * (config.q_width + config.kv_width)
+    row_width = max(mlp_width, attention_width) + 3 * config.hidden
+    scratch = row_width * max(_WEIGHT_BYTES[precision], 2)
+    if not in_triton:  # torch's ops make fp32 copies
+        scratch *= 3 if precision == "int8" else 2
     results = 2 * taps * config.hidden * DTYPE_BYTES[options.dtype or "bf16"]
     rows = options.max_length or MAX_LENGTH
     return int(1.15 * rows * (scratch + results))  # freed blocks do not all fit again
@@ -83,8 +88,9 @@ def _loading_bytes(config: Config, precision: str, quantizes: bool) -> int:
     if not quantizes:
         return 0
     matrices = QUANTIZERS * (2 * config.mlp_width * config.hidden + 2**26)
-    # FP8's known rows take one whole layer in bf16.
-    return max(matrices, layer_bytes(config, "bf16") if precision == "fp8" else 0)
+    if precision == "fp8":  # its known rows take one whole layer in bf16
+        return max(matrices, layer_bytes(config, "bf16"))
+    return matrices
 
 
 def _vector_bytes(config: Config, precision: str) -> int:
@@ -198,7 +204,8 @@ def _streamed(
     options: Options, config: Config, needs: Needs, form: _Form, budget: int, pinnable: int
 ) -> Placement | int:
     """Streams as few layers as it can, or returns the memory with which it could stream all."""
-    count, each = needs.layers, needs.prompt_bytes
+    count = needs.layers
+    each = needs.prompt_bytes
     is_least = options.max_memory == LEAST_MEMORY
     buffers = 2 * max(form.sizes, default=layer_bytes(config, options.precision))
     room = budget - _LIBRARY_BYTES - needs.beside - buffers - form.beside - form.loading

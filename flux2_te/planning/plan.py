@@ -52,6 +52,7 @@ class Machine:
     unseen_gpu: str | None = None  # why torch sees no NVIDIA card, where there is one
     host_total: int = 0  # all of main memory
     vnni: bool = False  # torch multiplies INT8 quickly on the CPU
+    is_interactive: bool = False  # a person sends one prompt at a time, and waits for the first too
     has_plain_layers: bool = False  # an earlier engine has left its layers on the device
     pinned_bytes: int = 0  # that an earlier engine has left pinned
     hosts_pinnable: float = math.inf  # how many more a host program lets us pin
@@ -141,7 +142,7 @@ def make_plan(
         raise Flux2TEError(f"--backend triton cannot run: {obstacle}")
     has_triton = not obstacle and options.backend != "torch"
     # Such a prompt waits for the layers' copies whatever the ops, and Triton's are slow to start.
-    waits_for_copies = (options.max_memory, options.batch_size) == (LEAST_MEMORY, 1)
+    waits_for_copies = machine.is_interactive and options.max_memory == LEAST_MEMORY
     needs_no_triton = waits_for_copies and (options.backend, precision) == ("auto", "bf16")
     backend = "triton" if has_triton and not needs_no_triton else "torch"
     dtype = options.dtype or ("fp32" if precision == "fp32" else "bf16")

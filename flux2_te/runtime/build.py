@@ -19,7 +19,7 @@ from flux2_te.planning.plan import Gpu, Machine, Plan
 from flux2_te.runtime.engine import Backend, Engine
 from flux2_te.runtime.fallback import TritonFailed, trying_triton
 from flux2_te.runtime.loop import explaining_gpu_errors
-from flux2_te.runtime.self_check import Pass, is_proven, kernels_disagree
+from flux2_te.runtime.self_check import PassMarker, is_proven, kernels_disagree
 from flux2_te.runtime.weights.placement import HostCache, loading_weights
 from flux2_te.spec import Spec
 
@@ -67,7 +67,8 @@ def _load(spec: Spec, plan: Plan, kept: HostCache) -> Engine:
 def _checked_engine(engine: Engine, gpu: Gpu | None) -> Engine:
     if engine.plan.backend != "triton" or gpu is None or is_proven(gpu):
         return engine
-    if not (passed := Pass(engine, gpu)).is_noted():
+    marker = PassMarker(engine, gpu)
+    if not marker.exists():
         with explaining_gpu_errors("lower --max-memory, or use --device cpu"), trying_triton():
             is_wrong = kernels_disagree(engine)
         if is_wrong:
@@ -76,7 +77,7 @@ def _checked_engine(engine: Engine, gpu: Gpu | None) -> Engine:
                 f"{triton_release()} and torch {torch.__version__}. Please report this line as "
                 "an issue of flux2-te"
             )
-        passed.note()
+        marker.create()
         torch.cuda.empty_cache()
     return engine
 
@@ -85,6 +86,7 @@ def with_kept(machine: Machine, kept: HostCache) -> Machine:
     """Returns the machine with what earlier engines have left, and what a host program allows."""
     machine = replace(
         machine,
+        is_interactive=kept.is_interactive,
         has_plain_layers=bool(kept.resident),
         pinned_bytes=kept.pinned.size,
         hosts_pinnable=kept.pinnable,

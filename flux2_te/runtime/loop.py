@@ -1,10 +1,10 @@
 """The one batch loop. It splits, halves what does not fit, and gives out only checked results."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate, chain, islice, tee
-from typing import Any
+from itertools import islice, tee
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,46 +20,64 @@ from flux2_te.tokenizer.tokens import Tokens, places_of, quote
 Fetch = Callable[[], memoryview]  # waits for one prompt's embedding, checks it, and gives its bytes
 
 
-def _shortage(error: Exception, advice: str) -> OutOfMemory | None:
-    """Returns our error if `error` is a shortage of memory. `advice` is for a GPU."""
+class _Launched(NamedTuple):
+    """A batch that the device may still be computing."""
+
+    prompts: list[Tokens]
+    embeds: Tensor  # [prompts, rows, width]
+    peaks: Tensor  # one for each prompt, which is finite only if all its values are
+
+
+def _shortage(error: Exception, gpu_advice: str) -> OutOfMemory | None:
+    """Returns our error if `error` is a shortage of memory."""
     if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
         return OutOfMemory(HOST_ADVICE, "the machine")
     is_on_a_mac = "MPS backend out of memory" in str(error)  # a plain RuntimeError
-    return OutOfMemory(advice) if is_on_a_mac or isinstance(error, torch.OutOfMemoryError) else None
+    if is_on_a_mac or isinstance(error, torch.OutOfMemoryError):
+        return OutOfMemory(gpu_advice)
+    return None
 
 
-def _fitting(batch: list[Tokens], rows: int) -> int:
-    """How many of its first prompts have that many rows at most, once padded to their longest."""
-    longest = accumulate((len(prompt.ids) for prompt in batch), max)
-    return max(sum(count * most <= rows for count, most in enumerate(longest, 1)), 1)
+def _count_that_fits(prompts: list[Tokens], most_rows: int) -> int:
+    """Returns how many of the first prompts fit, once padded to their longest. One always does."""
+    longest = 0
+    for count, prompt in enumerate(prompts, 1):
+        longest = max(longest, len(prompt.ids))
+        if count * longest > most_rows:
+            return max(count - 1, 1)
+    return len(prompts)
 
 
-def _batches(
-    engine: Engine, prompts: Iterable[Tokens]
-) -> Iterator[tuple[list[Tokens], tuple[Tensor, ...]]]:
+def _batches(engine: Engine, prompts: Iterable[Tokens]) -> Iterator[_Launched]:
     """Launches each batch when it is asked for. A size that has shrunk holds for this call."""
-    waiting, size = iter(prompts), engine.plan.batch_size
-    usual, put_off = engine.spec.usual_tokens, list[Tokens]()
-    while batch := [*put_off, *islice(waiting, size - len(put_off))]:
-        count = _fitting(batch, size * usual)
-        batch, put_off = batch[:count], batch[count:]
+    waiting = iter(prompts)
+    batch_size = engine.plan.batch_size
+    candidates: list[Tokens] = []  # taken from `waiting`, and not yet run
+    while True:
+        candidates += islice(waiting, max(batch_size - len(candidates), 0))
+        if not candidates:
+            return
+        count = _count_that_fits(candidates[:batch_size], batch_size * engine.spec.usual_tokens)
+        batch = candidates[:count]
+        layouts = [prompt.layout for prompt in batch if prompt.layout]
         try:
-            layouts = [prompt.layout for prompt in batch if prompt.layout]
-            results = engine.run([prompt.ids for prompt in batch], layouts)
+            launched = _Launched(batch, *engine.run([prompt.ids for prompt in batch], layouts))
         except (RuntimeError, MemoryError) as error:
-            if (short := _shortage(error, "Free the card, or use --device cpu")) is None:
+            shortage = _shortage(error, "Free the card, or use --device cpu")
+            if shortage is None:
                 raise
         else:
-            yield batch, results
+            del candidates[:count]
+            yield launched
             continue
-        engine.release_scratch()
-        if len(batch) == 1:
-            raise OutOfMemory(f"not even one prompt fits. {short.advice}", short.holder)
-        waiting, size, put_off = chain(batch, put_off, waiting), len(batch) // 2, []
-        log.warning("%s ran out of memory; going on in batches of %d", short.holder, size)
+        engine.release_scratch()  # only here has the error let go of the batch's tensors
+        if count == 1:
+            raise OutOfMemory(f"not even one prompt fits. {shortage.advice}", shortage.holder)
+        batch_size = count // 2
+        log.warning("%s ran out of memory; going on in batches of %d", shortage.holder, batch_size)
 
 
-def _check(spec: Spec, prompt: Tokens, peak: float) -> None:
+def _check_finite(spec: Spec, prompt: Tokens, peak: float) -> None:
     if peak < torch.inf:
         return
     fault = f"is not finite: the weights of {spec.checkpoint.name} may hold NaN or be damaged"
@@ -69,58 +87,74 @@ def _check(spec: Spec, prompt: Tokens, peak: float) -> None:
     raise Flux2TEError(f"the embedding of {which} {fault}")
 
 
+def _check_all_finite(spec: Spec, prompts: Iterable[Tokens], peaks: Tensor) -> None:
+    """Waits for the device."""
+    for prompt, peak in zip(prompts, peaks.tolist(), strict=True):
+        _check_finite(spec, prompt, peak)
+
+
 def on_host(engine: Engine, prompts: Iterable[Tokens]) -> Iterator[list[Fetch]]:
     """Yields, for each batch, a call that fetches each prompt. Any thread may make one."""
 
-    def fetch(filled: Callable[[], None], prompt: Tokens, rows: Any, peak: Any) -> memoryview:
-        filled()
-        _check(engine.spec, prompt, peak.item())
-        return rows[: len(engine.spec.layout(prompt.uncut).lands)].reshape(-1).data
+    def fetch(wait: Callable[[], None], prompt: Tokens, rows: Any, peak: Any) -> memoryview:
+        wait()
+        _check_finite(engine.spec, prompt, peak.item())
+        row_count = len(engine.spec.layout(prompt.uncut).lands)
+        return rows[:row_count].reshape(-1).data
 
-    for batch, (embeds, peaks) in _batches(engine, prompts):
-        copies, filled = engine.download([embeds.view(torch.uint8), peaks.float()[:, None]])
-        arrays = (copy.numpy() for copy in copies)  # each call of torch would give up the GIL
-        yield [partial(fetch, filled, *one) for one in zip(batch, *arrays, strict=True)]
+    for batch in _batches(engine, prompts):
+        results = [batch.embeds.view(torch.uint8), batch.peaks.float()[:, None]]
+        (embeds, peaks), wait = engine.download(results)
+        # As NumPy's arrays, since each call of torch would give up the GIL.
+        each_prompt = zip(batch.prompts, embeds.numpy(), peaks.numpy(), strict=True)
+        yield [partial(fetch, wait, prompt, rows, peak) for prompt, rows, peak in each_prompt]
 
 
-def _described(spec: Spec, counts: list[int]) -> list[Tensor]:
-    """The mask and the text ids."""
-    mask = spec.mask(counts)
+def _mask_and_text_ids(spec: Spec, token_counts: list[int]) -> list[Tensor]:
+    mask = spec.mask(token_counts)
     text_ids = np.zeros((*mask.shape, 4), np.int64)
     text_ids[..., 3] = np.arange(mask.shape[1])
     return [torch.from_numpy(mask), torch.from_numpy(text_ids)]
 
 
+def _scatter(batch: _Launched, places: Mapping[str, Sequence[int]], out: Tensor) -> None:
+    """Copies each prompt's rows to all its places in `out`."""
+    for prompt, rows in zip(batch.prompts, batch.embeds, strict=True):
+        for place in places[prompt.text]:
+            out[place, : len(rows)] = rows
+
+
 def on_device(engine: Engine, texts: Sequence[str]) -> tuple[list[int], list[Tensor]]:
-    """The token counts, and the embeddings, mask and text ids, each as one tensor.
+    """Returns the token counts, and the embeddings, mask and text ids, each as one tensor.
 
     The card idles until the first batch is launched, so all that can come after that does.
     """
-    places = places_of(texts)
-    ahead, stream = tee(engine.spec.tokenize.in_steps(list(places), engine.plan.batch_size))
-    batches: Iterator[tuple[list[Tokens], tuple[Tensor, ...]]] = _batches(engine, stream)
+    spec = engine.spec
+    places = places_of(texts)  # a text that comes twice is encoded once
+    to_count, to_run = tee(spec.tokenize.in_steps(list(places), engine.plan.batch_size))
+    batches = _batches(engine, to_run)
     try:
-        first = batch, (embeds, peaks) = next(batches)
-        prompts = {prompt.text: prompt for prompt in ahead}
-        counts = [prompts[text].uncut for text in texts]
-        described = list(map(engine.send, _described(engine.spec, counts)))
-        if len(batch) < len(texts):
-            embeds = embeds.new_zeros(*described[0].shape, engine.spec.width)
-            peaks, batches = peaks[:0], chain([first], batches)
-        del first
-        for batch, (part, more) in batches:
-            for prompt, rows in zip(batch, part, strict=True):
-                for number in places[prompt.text]:
-                    embeds[number, : len(rows)] = rows
-            peaks = torch.cat([peaks, more])
+        first = next(batches)
+        prompts = {prompt.text: prompt for prompt in to_count}
+        token_counts = [prompts[text].uncut for text in texts]
+        mask, text_ids = map(engine.send, _mask_and_text_ids(spec, token_counts))
+        embeds = first.embeds
+        peaks = first.peaks
+        if len(first.prompts) < len(texts):
+            embeds = embeds.new_zeros(*mask.shape, spec.width)
+            _scatter(first, places, embeds)
+        del first  # so that later batches can have its memory
+        for batch in batches:
+            _scatter(batch, places, embeds)
+            peaks = torch.cat([peaks, batch.peaks])
     except (RuntimeError, MemoryError) as error:
-        if short := _shortage(error, ""):
-            advice = "the results do not fit: encode fewer prompts in one call"
-            raise OutOfMemory(advice, short.holder) from None
-        raise
-    for prompt, peak in zip(prompts.values(), peaks.tolist(), strict=True):  # the one wait
-        _check(engine.spec, prompt, peak)
-    return counts, [embeds, *described]
+        shortage = _shortage(error, "")
+        if shortage is None:
+            raise
+        advice = "the results do not fit: encode fewer prompts in one call"
+        raise OutOfMemory(advice, shortage.holder) from None
+    _check_all_finite(spec, prompts.values(), peaks)
+    return token_counts, [embeds, mask, text_ids]
 
 
 def laid_out(engine: Engine, prompts: Sequence[Tokens]) -> tuple[Tensor, Callable[[], None]]:
@@ -128,14 +162,13 @@ def laid_out(engine: Engine, prompts: Sequence[Tokens]) -> tuple[Tensor, Callabl
 
     The check waits for the device, so the caller can do other work first.
     """
-    spec, batches = engine.spec, [results for _, results in _batches(engine, prompts)]
-    embeds, peaks = map(torch.cat, zip(*batches, strict=True)) if batches[1:] else batches[0]
-
-    def check() -> None:
-        for prompt, peak in zip(prompts, peaks.tolist(), strict=True):
-            _check(spec, prompt, peak)
-
-    return embeds, check
+    batches = list(_batches(engine, prompts))
+    embeds = batches[0].embeds
+    peaks = batches[0].peaks
+    if len(batches) > 1:
+        embeds = torch.cat([batch.embeds for batch in batches])
+        peaks = torch.cat([batch.peaks for batch in batches])
+    return embeds, partial(_check_all_finite, engine.spec, prompts, peaks)
 
 
 def from_service(
@@ -143,16 +176,17 @@ def from_service(
 ) -> tuple[list[int], list[Tensor]]:
     """Returns what `on_device` does, from a service."""
     assert spec.service and spec.options.dtype
-    counts, dtype = spec.tokenize.count(texts), DTYPES[spec.options.dtype]
-    described = _described(spec, counts)
-    embeds = torch.empty(*described[0].shape, spec.width, dtype=dtype, device="cpu")
-    rows = embeds.view(len(texts), -1).view(torch.uint8).numpy()
+    token_counts = spec.tokenize.count(texts)
+    mask, text_ids = _mask_and_text_ids(spec, token_counts)
+    embeds = torch.empty(*mask.shape, spec.width, dtype=DTYPES[spec.options.dtype], device="cpu")
+    as_bytes = embeds.view(len(texts), -1).view(torch.uint8).numpy()
 
     def keep(number: int, data: memoryview) -> None:
-        rows[number, : len(data)], rows[number, len(data) :] = data, 0
+        as_bytes[number, : len(data)] = data
+        as_bytes[number, len(data) :] = 0
 
     spec.service.encode(spec.options.dtype, texts, keep)
-    return counts, [tensor.to(device) for tensor in (embeds, *described)]
+    return token_counts, [tensor.to(device) for tensor in (embeds, mask, text_ids)]
 
 
 @contextmanager
@@ -160,8 +194,9 @@ def explaining_gpu_errors(advice: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if short := _shortage(error, advice):
-            raise short from None
+        shortage = _shortage(error, advice)
+        if shortage is not None:
+            raise shortage from None
         if "CUDA" not in str(error):  # torch, cuBLAS and Triton share no class, only this word
             raise
         if "no kernel image" in str(error):

@@ -8,7 +8,7 @@ from copy import copy
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -24,58 +24,89 @@ from flux2_te.planning.plan import Gpu
 from flux2_te.runtime.engine import Backend, Engine
 from flux2_te.runtime.isolation import isolated
 
-# Of a row's change. A fault is of its full size.
-_WORST = {"fp32": 1e-3, "bf16": 3e-2, "fp8": 0.2, "int8": 6e-2}
-_ROWS = (8, 96, KEY_BLOCK + 8)  # each takes other tiles, or other ops
+# The largest relative error of what a layer adds to a row. A faulty kernel's is near 1.
+_TOLERANCES = {"fp32": 1e-3, "bf16": 3e-2, "fp8": 0.2, "int8": 6e-2}
+# Each count of rows takes other tiles, or other ops.
+_FEW_ROWS = 8
+_SOME_ROWS = 96
+_MANY_ROWS = KEY_BLOCK + 8
+
+Case = tuple[Backend, list[Span]]  # ops, and the spans that they take in turn
 
 
 def is_proven(gpu: Gpu) -> bool:
     """Whether the project's own tests have passed on such a card with this Triton."""
-    return gpu.capability == 90 and (triton_release() or "").startswith("triton 3.6.")
+    release = triton_release() or ""
+    return gpu.capability == 90 and release.startswith("triton 3.6.")
 
 
-def _cases(engine: Engine) -> Iterator[tuple[Backend, list[Span]]]:
-    """Yields ops and the spans that they take in turn, for each kernel that the engine can use."""
-    fewest = min(1 + engine.spec.layout(1).pads, max(_ROWS))
-    # With one multiprocessor, a few rows take the kernels of a large batch.
-    ops: Any = engine.ops
-    vars(crowded := copy(ops))["card"] = replace(ops.card, multiprocessors=1)
-    if engine.spec.head is not None:  # a prompt, and then one more token
-        for each, count in ((ops, _ROWS[1]), (crowded, _ROWS[2])):
-            yield each, [Span(0, count, count), Span(0, 1, 1, count)]
-        return
-    yield from ((ops, [Span(0, count, count // 2 + 1)]) for count in _ROWS if count >= fewest)
-    yield crowded, [Span(0, max(_ROWS), max(_ROWS) // 2)]
+def _fewest_rows(engine: Engine) -> int:
+    """Returns the rows that the engine computes for a prompt of one token."""
+    return 1 + engine.spec.layout(1).pads
 
 
-def _changes(engine: Engine, ops: Backend, layer: Layer, spans: list[Span]) -> Tensor:
+def _as_for_a_large_batch(ops: Any) -> Backend:
+    """With one multiprocessor, a few rows fill the card, and so take a large batch's kernels."""
+    changed = copy(ops)
+    vars(changed)["card"] = replace(ops.card, multiprocessors=1)
+    return changed
+
+
+def _writing_cases(engine: Engine) -> Iterator[Case]:
+    """Yields a prompt and then one more token, for each kernel that writing can use."""
+    large_batch_ops = _as_for_a_large_batch(engine.ops)
+    for ops, rows in ((engine.ops, _SOME_ROWS), (large_batch_ops, _MANY_ROWS)):
+        prompt = Span(start=0, rows=rows, keys=rows)
+        next_token = Span(start=0, rows=1, keys=1, shared=rows)
+        yield ops, [prompt, next_token]
+
+
+def _encoding_cases(engine: Engine) -> Iterator[Case]:
+    """Yields a prompt that is half padding, for each kernel that encoding can use."""
+    fewest = min(_fewest_rows(engine), _MANY_ROWS)
+    for rows in (_FEW_ROWS, _SOME_ROWS, _MANY_ROWS):
+        if rows >= fewest:
+            yield engine.ops, [Span(start=0, rows=rows, keys=rows // 2 + 1)]
+    yield _as_for_a_large_batch(engine.ops), [Span(start=0, rows=_MANY_ROWS, keys=_MANY_ROWS // 2)]
+
+
+def _layer_updates(engine: Engine, ops: Backend, layer: Layer, spans: list[Span]) -> Tensor:
     """Returns what one layer adds to seeded rows."""
-    config, device, gain = engine.spec.config, engine.device, layer.mlp_gain
+    config = engine.spec.config
+    device = engine.device
     if engine.spec.head is not None:
-        cache = gain.new_zeros(1, max(_ROWS) + 1, 2 * config.kv_width)
-        layer = replace(layer, prefix=Prefix(cache, None))
-    rotaries, changes = layer_tables(config, max(_ROWS) + 1, device), []
+        kv_cache = layer.mlp_gain.new_zeros(1, _MANY_ROWS + 1, 2 * config.kv_width)
+        layer = replace(layer, prefix=Prefix(kv_cache, None))
+    rotaries = layer_tables(config, _MANY_ROWS + 1, device)
+    updates = []
     for span in spans:
-        seeded = torch.Generator().manual_seed(span.rows)
-        x = (torch.randn(span.rows, config.hidden, generator=seeded, device="cpu") / 50).to(gain)
+        generator = torch.Generator().manual_seed(span.rows)
+        x = torch.randn(span.rows, config.hidden, generator=generator, device="cpu") / 50
+        x = x.to(layer.mlp_gain)
         out = x.new_empty(span.rows, 1, config.hidden)
         forward(ops, x.clone(), [layer], rotaries, None, Rows.on(device, [span]), [1], out)
+        # The rows are gathered in reverse, so that the kernel which gathers them is checked too.
         backwards = torch.arange(span.rows - 1, -1, -1, dtype=torch.int32, device=device)
-        changes.append(ops.land(out, backwards[None])[0][0].float() - x.flip(0))
-    return torch.cat(changes)
+        gathered, _ = ops.land(out, backwards[None])
+        updates.append(gathered[0].float() - x.flip(0))
+    return torch.cat(updates)
 
 
 def kernels_disagree(engine: Engine) -> bool:
     """Whether the kernels and the torch ops differ on one layer, with text rows and pad rows."""
-    if (layer := next(engine.layers(), None)) is None:
+    layer = next(engine.layers(), None)
+    if layer is None:
         return False
+    cases = _encoding_cases if engine.spec.head is None else _writing_cases
+    torch_ops = TorchOps(engine.spec.config)
     with isolated(engine.device, engine.plan.arithmetic):
-        for ops, spans in _cases(engine):
-            oracle = TorchOps(engine.spec.config)
-            ours, truth = (_changes(engine, each, layer, spans) for each in (ops, oracle))
-            errors = (ours - truth).norm(dim=1) / truth.norm(dim=1)
-            has_new_nan = ours.isnan().any() > truth.isnan().any()
-            if has_new_nan or errors.max() > _WORST[engine.plan.precision]:
+        for ops, spans in cases(engine):
+            ours = _layer_updates(engine, ops, layer, spans)
+            expected = _layer_updates(engine, torch_ops, layer, spans)
+            if ours.isnan().any() and not expected.isnan().any():
+                return True
+            errors = (ours - expected).norm(dim=1) / expected.norm(dim=1)
+            if errors.max() > _TOLERANCES[engine.plan.precision]:
                 return True
     return False
 
@@ -86,23 +117,30 @@ def _kernels_hash() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
-class Pass:
-    """The note that such an engine has passed. It lies among Triton's compiled kernels."""
+def _triton_cache_folder() -> Path:
+    if chosen := os.environ.get("TRITON_CACHE_DIR"):
+        return Path(chosen)
+    home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")  # noqa: PTH111
+    return Path(home, ".triton", "cache")
 
-    _of_this_process: set[Path] = set()  # noqa: RUF012 (it serves where no note can be written)
+
+class PassMarker:
+    """An empty file among Triton's compiled kernels, which says that such an engine has passed."""
+
+    _of_this_process: ClassVar[set[Path]] = set()  # it serves where no file can be written
 
     def __init__(self, engine: Engine, gpu: Gpu) -> None:
-        spec, few_rows = engine.spec, 1 + engine.spec.layout(1).pads <= KEY_BLOCK
         machine = gpu.name, gpu.capability, triton_release(), torch.__version__, _kernels_hash()
-        use = spec.config, engine.plan.precision, spec.head is None, few_rows
-        home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")  # noqa: PTH111
-        folder = Path(os.environ.get("TRITON_CACHE_DIR") or Path(home, ".triton", "cache"))
-        self._path = folder / "flux2-te" / hashlib.sha256(repr((machine, use)).encode()).hexdigest()
+        encodes = engine.spec.head is None
+        has_few_rows = _fewest_rows(engine) <= KEY_BLOCK
+        use = engine.spec.config, engine.plan.precision, encodes, has_few_rows
+        name = hashlib.sha256(repr((machine, use)).encode()).hexdigest()
+        self._path = _triton_cache_folder() / "flux2-te" / name
 
-    def is_noted(self) -> bool:
+    def exists(self) -> bool:
         return self._path in self._of_this_process or os.path.exists(self._path)  # noqa: PTH110
 
-    def note(self) -> None:
+    def create(self) -> None:
         self._of_this_process.add(self._path)
         with suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)

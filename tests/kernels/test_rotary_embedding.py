@@ -147,3 +147,15 @@ def test_offsets_past_32_bits(head):
     cos, sin = torch.rand(2, head // 2, device="cuda")
     out = rotary_embedding(x, cos, sin)[-100:]
     assert_rounded_once(out, by_complex_numbers(x[-100:], cos, sin, True))
+
+
+def test_an_old_triton_is_named_in_the_warning(monkeypatch, caplog):
+    from flux2_te.kernels.card import Card
+    from flux2_te.kernels.public import ops
+
+    monkeypatch.setattr(ops, "card_of", lambda _: Card(89, 99 * 1024, 100))
+    monkeypatch.setattr(ops, "probe_triton", lambda _: None)
+    monkeypatch.setattr(ops, "old_triton", lambda: True)
+    monkeypatch.setattr(ops, "triton_release", lambda: "triton 3.1.0")
+    assert ops._triton_card.__wrapped__(torch.device("cuda")) is None
+    assert "triton 3.1.0 is older than 3.6" in caplog.text

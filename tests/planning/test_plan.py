@@ -149,19 +149,22 @@ def test_packed_layers_stream_in_a_graph_if_all_are_pinned():
     assert not quantised_8b(2, 4.5, prompts=1).graphs
 
 
-def test_a_prompt_that_keeps_nothing_on_the_card_needs_triton_only_to_decode():
-    made = quantised_8b(15, max_memory=LEAST_MEMORY, batch_size=1)
+def in_comfyui(gib, **machine):
+    flags = {"max_memory": LEAST_MEMORY, "batch_size": 1}
+    return quantised_8b(gib, machine={"is_interactive": True, **machine}, **flags)
+
+
+def test_comfyuis_prompts_need_triton_only_to_decode():
+    made = in_comfyui(15)
     assert (made.backend, made.unpacks_in_triton, made.fallback) == ("torch", True, None)
-    machine, flags = (
-        replace(H100, triton_problem="none"),
-        {"max_memory": LEAST_MEMORY, "batch_size": 1},
-    )
-    assert plan(machine, **flags).fallback is None
-    assert quantised_8b(15, machine={"triton_problem": "none"}, **flags).fallback == "none"
+    assert in_comfyui(15, triton_problem="none").fallback == "none"
+    machine = replace(H100, triton_problem="none", is_interactive=True)
+    assert plan(machine, max_memory=LEAST_MEMORY, batch_size=1).fallback is None
+    assert quantised_8b(15, max_memory=LEAST_MEMORY, batch_size=1).backend == "triton"  # a trainer
 
 
-def test_such_a_prompt_takes_tritons_ops_where_only_they_fit():
-    assert quantised_8b(0.96, max_memory=LEAST_MEMORY, batch_size=1).backend == "triton"
+def test_they_take_tritons_ops_where_only_those_fit():
+    assert in_comfyui(0.96).backend == "triton"
 
 
 def test_no_room_is_kept_for_a_graph_that_cannot_be():

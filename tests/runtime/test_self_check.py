@@ -27,7 +27,7 @@ def unproven(monkeypatch, tmp_path):
     if not torch.cuda.is_available():
         pretend.card(monkeypatch, 2**34)
     monkeypatch.setattr(build, "is_proven", lambda _: False)
-    monkeypatch.setattr(self_check.Pass, "_of_this_process", set())
+    monkeypatch.setattr(self_check.PassMarker, "_of_this_process", set())
     monkeypatch.setenv("TRITON_HOME", str(tmp_path))
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
 
@@ -52,7 +52,7 @@ def test_only_hopper_with_triton_3_6_is_trusted(monkeypatch, capability, release
 
 def test_a_pass_is_remembered_until_anything_changes(monkeypatch):
     assert backend() == "triton"
-    self_check.Pass._of_this_process.clear()
+    self_check.PassMarker._of_this_process.clear()
     monkeypatch.setattr(build, "kernels_disagree", lambda _: True)
     assert backend() == "triton"
     assert backend(precision="int8") == "torch"

@@ -40,6 +40,14 @@ def test_z_image_takes_the_encoder_in_its_own_folder(cli, refused, qwen, monkeyp
     assert torch.equal(ai_toolkits_tensor(), expected.prompt_embeds[0].cpu())
 
 
+def test_a_trainers_recipe_does_not_overrule_a_fine_tunes_chat_template(cli, refused, qwen):
+    config = job("ai-toolkit-own-encoder.yaml")
+    folder = Path(shutil.copytree(qwen, "my-z-image/text_encoder"))
+    (folder / "tokenizer_config.json").write_text('{"chat_template": "{{ messages[0].content }}"}')
+    assert "a chat template that z-image was not trained with" in refused(*config)
+    assert cli(*config, "--recipe", "z-image").code == 0
+
+
 def test_krea_2_is_cut_where_its_config_says(cli):
     Path("images/a.txt").write_text("x" * 2000)
     assert cli(*job("ai-toolkit-long-captions.yaml", "--model", "tiny-vl", "--layers", 0)).code == 0

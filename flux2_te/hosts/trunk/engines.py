@@ -85,8 +85,10 @@ class Engines:
         self._places = matrix_places(checkpoint.config)
 
     def _new_cache(self) -> HostCache:
-        pinned = PinnedLayers(self._memory.count_pinned) if self._memory else PinnedLayers()
-        return HostCache(pinned, has_spoken=self._is_quiet)
+        if self._memory is None:
+            return HostCache(has_spoken=self._is_quiet)
+        pinned = PinnedLayers(self._memory.count_pinned)
+        return HostCache(pinned, is_interactive=True, has_spoken=self._is_quiet)
 
     def _spec(self, options: Options, frame: Frame) -> Spec:
         config = self._checkpoint.config

@@ -10,7 +10,7 @@ from flux2_te.config.options import check_choice
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.kernels.card import Card, card_of
 from flux2_te.model import torch_ops
-from flux2_te.planning.machine import old_triton, probe_triton
+from flux2_te.planning.machine import old_triton, probe_triton, triton_release
 
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _ACTIVATIONS = ("gelu", "gelu_tanh", "relu")
@@ -21,8 +21,10 @@ def _triton_card(device: torch.device) -> Card | None:
     if device.type != "cuda":
         return None
     card = card_of(device)
-    old = old_triton() and f"Triton {old_triton()} is older than 3.6"
-    if problem := probe_triton(card.capability) or old:
+    problem = probe_triton(card.capability)
+    if problem is None and old_triton():
+        problem = f"{triton_release()} is older than 3.6"
+    if problem:
         log.warning("%s runs torch ops in place of the kernels: %s", device, problem)
         return None
     return card

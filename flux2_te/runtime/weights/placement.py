@@ -53,6 +53,7 @@ class HostCache:
     resident: list[Layer] = field(default_factory=list)
     evictable: int = 0  # bytes of the card that a host program holds, and gives up when we allocate
     pinnable: float = math.inf  # bytes more that a host program lets us pin
+    is_interactive: bool = False  # as in `Machine`
     has_spoken: bool = False  # an engine has logged its plan
 
     def take_over(self, layers: Iterable[Layer]) -> None:
