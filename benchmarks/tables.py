@@ -54,8 +54,9 @@ def library() -> Rows:
 
 
 def headline() -> Rows:
-    times, (theirs, ours, _) = timings("klein"), result("dataset")["rows"]
-    own, _, streamed, _ = result("ai_toolkit")["rows"]
+    theirs, ours, _ = result("dataset")["rows"]
+    _, own, streamed, _ = result("ai_toolkit")["rows"]  # its page quantises the encoder by default
+    in_diffusers = [row["A later prompt, ms"] for row in result("stand_in")["rows"]]
     load_clip, node, _ = (row["A new prompt, s"] for row in result("comfyui")["rows"][-3:])
     caching = f"Caching {ours['Prompts']:,} captions, start to end"
     cases = [
@@ -73,23 +74,31 @@ def headline() -> Rows:
             float(node.split()[0]),
             "s",
         ),
-        (
-            "klein",
-            "One new prompt in diffusers",
-            ms(times["diffusers", 1]),
-            ms(times[OURS, 1]),
-            "ms",
-        ),
+        ("stand_in", "One new prompt in a diffusers pipeline", *in_diffusers, "ms"),
         ("dataset", caching, theirs["Seconds"], ours["Seconds"], "s"),
     ]
     return [
-        {"klein-4b": what, "Without flux2-te": f"{a:.2g} {unit}", "With it": f"{b:.2g} {unit}"}
+        {"klein-4b": what, "Without flux2-te": f"{a:.3g} {unit}", "With it": f"{b:.3g} {unit}"}
         | {"Measured on": result(name)["device"].split()[1]}
         for name, what, a, b, unit in cases
     ]
 
 
-JOINED = {"klein": klein, "library": library, "headline": headline}
+def int8() -> Rows:
+    """Leaves the times in bf16 and FP8 to `klein`, and gives ratios to this run's."""
+    _, bf16, _, *rows = result("int8")["rows"]
+    table = []
+    for row in rows:
+        table.append({"klein-4b": row["klein-4b"]})
+        for case in ("One prompt", "A job"):
+            table[-1][f"{case}, times our bf16"] = row[f"{case}, ms"] / bf16[f"{case}, ms"]
+            table[-1] |= {
+                key: row[key] for key in row if key.startswith(case) and ", ms" not in key
+            }
+    return table
+
+
+JOINED = {"klein": klein, "int8": int8, "library": library, "headline": headline}
 
 
 def cell(value: object) -> str:
@@ -100,7 +109,7 @@ def cell(value: object) -> str:
 
 def table(name: str) -> str:
     rows = JOINED[name]() if name in JOINED else result(name)["rows"]
-    source = result("klein" if name in JOINED else name)
+    source = result("klein" if name in ("library", "headline") else name)
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(cell, row.values()) for row in rows)]
     text = "".join(f"| {' | '.join(line)} |\n" for line in lines)
     if "Measured on" in rows[0]:

@@ -54,6 +54,7 @@ def block_fp8(folder):
     for name, weight in [item for item in tensors.items() if "_proj" in item[0]]:
         tensors[name] = (weight * 500).to(torch.float8_e4m3fn)
         tensors[f"{name}_scale_inv"] = (torch.rand(*(n // 128 for n in weight.shape)) + 0.5) / 500
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
     save_file(tensors, folder / "model.safetensors")
     settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     ref.edit_json(folder / "config.json", quantization_config=settings)

@@ -127,7 +127,7 @@ def from_one_file(request: Request, checkpoint: Checkpoint, settings: Settings) 
     source = Source(request.name, checkpoint.config, {}, _file_check(tensors))
     source.whole_file = partial(whole_model, checkpoint)
     source.stops = partial(stop_ids, checkpoint)
-    serve(model, source, stored, dtype, settings)
+    serve(model, source, stored, dtype, settings, request.served_class)
     model.generation_config = transformers.GenerationConfig()
     return model.to(request.device(config))
 
@@ -162,7 +162,7 @@ def from_quantized_folder(request: Request, settings: Settings) -> Any:
     model = _without_weights(request, config, dtype)
     stored = _stored_parameters(model, checkpoint, trunk.depth)
     source = Source(request.name, trunk, config.to_dict(), _file_check(stored))
-    serve(model, source, stored, dtype, settings)
+    serve(model, source, stored, dtype, settings, request.served_class)
     saved = checkpoint.settings("generation_config.json")
     if saved and model.can_generate():
         model.generation_config = transformers.GenerationConfig.from_dict(saved)

@@ -15,7 +15,7 @@ from typing import Any
 from torch import nn
 
 from flux2_te.hosts.transformers.import_hooks import when_imported
-from flux2_te.hosts.transformers.text_encoder import TextEncoder
+from flux2_te.hosts.transformers.served_model import ServedModel
 from flux2_te.hosts.transformers.weights.tracking import release, watch_parameter_data
 
 Function = Callable[..., Any]
@@ -26,7 +26,7 @@ class _Call:
     """A call of an entry point for our model."""
 
     title: str
-    model: TextEncoder
+    model: ServedModel
     arguments: Mapping[str, Any]
     run_on: Callable[[nn.Module], Any]  # makes the same call for another model
 
@@ -39,7 +39,7 @@ def _quantize(call: _Call) -> Any:
     return None
 
 
-def _quantize_and_return(call: _Call) -> TextEncoder:
+def _quantize_and_return(call: _Call) -> ServedModel:
     _quantize(call)
     return call.model
 
@@ -60,7 +60,7 @@ def _offload_groups(call: _Call) -> None:
     call.model.to(call.arguments["onload_device"])
 
 
-def _offload_with_accelerate(call: _Call) -> TextEncoder:
+def _offload_with_accelerate(call: _Call) -> ServedModel:
     """Leaves the hook by which inputs reach the device, and by which diffusers finds that."""
     from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
@@ -105,7 +105,7 @@ def _recognising(theirs: Function, title: str, instead: Callable[[_Call], Any]) 
     @wraps(theirs)
     def entry_point(*values: Any, **named: Any) -> Any:
         model = values[0] if values else named.get(first)
-        if not isinstance(model, TextEncoder) or not model._stand_in.is_unchanged(model):
+        if not isinstance(model, ServedModel) or not model._stand_in.is_unchanged(model):
             return theirs(*values, **named)
         arguments = dict(parameters.bind(*values, **named).arguments)
         del arguments[first]
@@ -138,7 +138,7 @@ def _is_built(argument: object) -> bool:
 
 def _quantize_after_all(reason: str, argument: Any) -> None:
     for part in list(argument.modules()) if _is_built(argument) else []:
-        if isinstance(part, TextEncoder):
+        if isinstance(part, ServedModel):
             part._stand_in.memory.quantize_after_all(reason)
 
 
@@ -151,7 +151,7 @@ def _release_all(argument: Any) -> None:
 def _release_for_compiler(argument: Any) -> None:
     """The forward of a `TextEncoder` is never compiled, so only a part of one needs this."""
     module: Any = argument.__self__ if ismethod(argument) else argument
-    if _is_built(module) and not any(isinstance(part, TextEncoder) for part in module.modules()):
+    if _is_built(module) and not any(isinstance(part, ServedModel) for part in module.modules()):
         _release_all(module)
 
 

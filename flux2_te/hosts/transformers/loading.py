@@ -87,7 +87,7 @@ def _from_plain_folder(request: Request, config: Any, settings: Settings) -> Any
     with torch.device("cpu"), torch.inference_mode(False):
         model = as_stored.load_theirs()
     dtype = model.dtype if stored_dtype is None else request.dtype(config, stored_dtype)
-    serve_loaded(model, request.name, _file_check(request, config), dtype, settings)
+    serve_loaded(model, request, _file_check(request, config), dtype, settings)
     decoded.set_config_dtype(model, dtype)
     return model.to(device)
 
@@ -142,7 +142,9 @@ def _in_pipeline(request: Request) -> Request:
     if "subfolder" in request.arguments or not (is_preset or is_folder):
         return request
     name = PRESETS[request.name] if is_preset else str(user_path(request.name))
-    return Request(None, name, {**request.arguments, "subfolder": "text_encoder"})
+    return Request(
+        None, name, {**request.arguments, "subfolder": "text_encoder"}, request.served_class
+    )
 
 
 def load(request: Request, settings: Settings) -> Any:

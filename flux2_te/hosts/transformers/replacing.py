@@ -66,7 +66,7 @@ def _patch(settings: Settings, module: ModuleType) -> None:
         from flux2_te.hosts.transformers.request import Request
         from flux2_te.hosts.transformers.text_encoder import TextEncoder
 
-        model = load(Request(cls, os.fspath(name), rest), settings)
+        model = load(Request(cls, os.fspath(name), rest, TextEncoder), settings)
         if isinstance(model, TextEncoder):
             report(f"standing in for the {cls.__name__} of {os.fspath(name)}")
         return model

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ class Request:
     model_class: Any  # None for TextEncoder's own, which follows the config
     name: str
     arguments: Mapping[str, Any]
+    served_class: Any  # which the model becomes if we can serve it
 
     def given(self, *names: str) -> dict[str, Any]:
         """Returns those of these arguments that are set to something."""
@@ -39,7 +40,7 @@ class Request:
 
     def without(self, *names: str, **others: Any) -> "Request":
         kept = {name: value for name, value in self.arguments.items() if name not in names}
-        return Request(self.model_class, self.name, kept | others)
+        return replace(self, arguments=kept | others)
 
     def load_theirs(self) -> Any:
         with real_loading():

@@ -14,10 +14,11 @@ from flux2_te.config.shapes import Config
 from flux2_te.hosts.transformers import patches
 from flux2_te.hosts.transformers.entry_points import watch_entry_points
 from flux2_te.hosts.transformers.model_state import check_attention
+from flux2_te.hosts.transformers.request import Request
+from flux2_te.hosts.transformers.served_model import ServedModel, adopt
 from flux2_te.hosts.transformers.settings import Settings
 from flux2_te.hosts.transformers.source import Source
 from flux2_te.hosts.transformers.stand_in import StandIn, paths_down_to
-from flux2_te.hosts.transformers.text_encoder import adopt
 from flux2_te.hosts.transformers.trace import text_model_path
 from flux2_te.hosts.transformers.twin import twin_of
 from flux2_te.hosts.transformers.weights.mapped_tensor import new_tensor
@@ -67,7 +68,12 @@ def _map_parameters(model: nn.Module, weights: Mapping[Tensor, Weight]) -> None:
 
 
 def serve(
-    model: Any, source: Source, stored: Mapping[str, Stored], dtype: torch.dtype, settings: Settings
+    model: Any,
+    source: Source,
+    stored: Mapping[str, Stored],
+    dtype: torch.dtype,
+    settings: Settings,
+    served_class: type[ServedModel],
 ) -> None:
     """Makes the model a `TextEncoder` whose parameters show `stored`, which has their names.
 
@@ -96,12 +102,16 @@ def serve(
         weight = Weight(source.stored[in_text], _CPU, buffer.dtype, stand_in.memory, in_text)
         text.rotary_emb._buffers[name] = new_tensor(weight)
     for each in paths_down_to(path):
-        adopt(model.get_submodule(each), each, stand_in)
+        adopt(model.get_submodule(each), each, stand_in, served_class)
     watch_entry_points()
 
 
 def serve_loaded(
-    model: Any, name: str, check_files: Callable[[], None], dtype: torch.dtype, settings: Settings
+    model: Any,
+    request: Request,
+    check_files: Callable[[], None],
+    dtype: torch.dtype,
+    settings: Settings,
 ) -> None:
     """Serves a model from the tensors that transformers has loaded into it."""
     config = parse_config(model.config.to_dict(), "its config")
@@ -110,5 +120,5 @@ def serve_loaded(
         each: HostTensor(parameter.data.contiguous(), check_files)
         for each, parameter in model.named_parameters()
     }
-    source = Source(name, config, model.config.to_dict(), check_files)
-    serve(model, source, stored, dtype, settings)
+    source = Source(request.name, config, model.config.to_dict(), check_files)
+    serve(model, source, stored, dtype, settings, request.served_class)
