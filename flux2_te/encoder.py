@@ -92,7 +92,8 @@ class Encoder:
         """Encode one prompt or several, in order. Calls from several threads take turns."""
         texts = _listed(prompts)
         counts, tensors = self._holder.encode(texts)
-        spec, (embeds, mask, text_ids) = self._holder.spec, tensors
+        spec = self._holder.spec
+        (embeds, mask, text_ids) = tensors
         spec.tokenize.warn_of_cuts(zip(texts, counts, strict=True), "prompt")
         return Embeddings(embeds, mask, text_ids, tuple(spec.row_counts(counts)))
 

@@ -27,7 +27,8 @@ class NoRoom(Flux2TEError):
 class OutOfMemory(NoRoom):
     def __init__(self, advice: str, holder: str = "the GPU") -> None:
         super().__init__(advice, holder)
-        self.advice, self.holder = advice, holder
+        self.advice = advice
+        self.holder = holder
 
     def __str__(self) -> str:
         return f"{self.holder} ran out of memory; {self.advice}"

@@ -99,7 +99,9 @@ class Spec:
 
     def plan(self, machine: Machine, prompt_count: int | None = None) -> Plan:
         tables = 0 if self.head is None else 1 if self.head is self.tensors[EMBEDDING] else 2
-        options, config, recipe = self.options, self.config, self.recipe
+        options = self.options
+        config = self.config
+        recipe = self.recipe
         return plan_for(self.tensors, options, machine, config, recipe, prompt_count, tables)
 
     def layout(self, tokens: int) -> Layout:
@@ -298,7 +300,8 @@ def resolve(
             spec = _local(
                 options, checkpoint or open_checkpoint(options.model_name), ahead, is_asked
             )
-    checkpoint, recipe = spec.checkpoint, spec.recipe
+    checkpoint = spec.checkpoint
+    recipe = spec.recipe
     if checkpoint.notice:
         warn(checkpoint.notice, stacklevel=3)
     usual = RECIPES[recipe.name].taps_of(checkpoint.config)
@@ -319,10 +322,12 @@ def _usual_taps(recipe: Recipe, checkpoint: Checkpoint) -> tuple[int, ...]:
 
 
 def settle_recipe(options: Options, checkpoint: Checkpoint) -> Recipe:
-    config, name = checkpoint.config, options.recipe
+    config = checkpoint.config
+    name = options.recipe
     recipe = _own_recipe(options, checkpoint) if name is None else RECIPES[name]
     check_trunk(recipe, config, checkpoint.name)
-    taps, length = options.layers or _usual_taps(recipe, checkpoint), options.length_for(recipe)
+    taps = options.layers or _usual_taps(recipe, checkpoint)
+    length = options.length_for(recipe)
     recipe = padded_on(options.pad_side, recipe)
     for tap in taps:
         if not 0 <= tap <= config.depth:

@@ -38,11 +38,17 @@ class Case:
 
 
 def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[Case]:
-    config, device = engine.spec.config, engine.device
+    config = engine.spec.config
+    device = engine.device
     spans = lay_out(list(map(engine.spec.layout, key_counts)), [0] * len(key_counts))
-    rows, count, keys = Rows.on(device, spans), sum(span.rows for span in spans), sum(key_counts)
-    rotary, dtype = engine.rotaries[0], DTYPES[engine.plan.arithmetic]
-    oracle, size, hidden = TorchOps(config), dtype.itemsize, config.hidden
+    rows = Rows.on(device, spans)
+    count = sum(span.rows for span in spans)
+    keys = sum(key_counts)
+    rotary = engine.rotaries[0]
+    dtype = DTYPES[engine.plan.arithmetic]
+    oracle = TorchOps(config)
+    size = dtype.itemsize
+    hidden = config.hidden
     ours = engine.ops.for_rows(count)
     generator = torch.Generator(device).manual_seed(0)
 

@@ -53,7 +53,8 @@ def _time(
     texts: Sequence[str],
     device: torch.device,
 ) -> Choice:
-    cuda, prompts = device.type == "cuda", unseen(texts)
+    cuda = device.type == "cuda"
+    prompts = unseen(texts)
     with explaining_gpu_errors("it does not fit"):
         encode, is_streamed = load()
         if cuda:

@@ -44,7 +44,8 @@ class KernelRow:
 def measure_ceilings(device: torch.device, precision: str) -> Ceilings:
     cuda = device.type == "cuda"
     source = torch.rand(2**27 if cuda else 2**24, device=device)
-    side, dtype = 8192 if cuda else 1024, DTYPES.get(precision, torch.float32)
+    side = 8192 if cuda else 1024
+    dtype = DTYPES.get(precision, torch.float32)
     a, b = torch.randn(2, side, side, device=device, dtype=dtype)
     product: Work = partial(torch.mm, a, b.T)
     if precision == "fp8" and cuda:
@@ -53,7 +54,8 @@ def measure_ceilings(device: torch.device, precision: str) -> Ceilings:
             scaled_mm, a.to(FP8), b.to(FP8).T, one, one, None, None, torch.bfloat16, True
         )
     if precision == "int8":
-        a, b = (40 * a).to(torch.int8), (40 * b).to(torch.int8)
+        a = (40 * a).to(torch.int8)
+        b = (40 * b).to(torch.int8)
         product = partial(int_mm, a, b.T)
     # In a graph copy_ would go to the copy engine, which is slower than a kernel.
     works: dict[str, Work] = {
@@ -75,7 +77,8 @@ def repeat(work: Work, count: int) -> Work:
 def measure_kernel(
     case: Case, layers: Sequence[Layer], prompts: int, plan: Plan, ceilings: Ceilings
 ) -> KernelRow:
-    device, error = case.input.device, None
+    device = case.input.device
+    error = None
     if plan.backend != "torch":
         ours, theirs = (f(case.input.clone(), layers[0]) for f in (case.ours, case.theirs))
         error = row_errors(case.values(ours), case.values(theirs)).max().item()

@@ -13,7 +13,8 @@ from flux2_te.kernels import feed_forward, rotary_embedding, rotary_tables
 from flux2_te.model import torch_ops
 from flux2_te.verify.accuracy import row_errors
 
-_HEAD, _HEADS = 128, 32
+_HEAD = 128
+_HEADS = 32
 _THETAS = {"default": 1e6, "sliding_attention": 1e4}
 _BERT = (768, 3072)
 
@@ -47,13 +48,15 @@ def _usual_tables(positions: Tensor) -> Tensor:
 
 
 def parts(device: torch.device, dtype: torch.dtype) -> Iterator[Part]:
-    cuda, generator = device.type == "cuda", torch.Generator(device).manual_seed(0)
+    cuda = device.type == "cuda"
+    generator = torch.Generator(device).manual_seed(0)
 
     def random(*shape: int, scale: float = 1.0) -> Tensor:
         return torch.randn(shape, generator=generator, device=device, dtype=dtype).mul_(scale)
 
     roomy = cuda and torch.cuda.mem_get_info(device)[0] > 2**33
-    batch, rows = 8 if roomy else 1, 4096 if cuda else 128
+    batch = 8 if roomy else 1
+    rows = 4096 if cuda else 128
     cos, sin = rotary_tables(_HEAD, rows, 1e6, device=device)["default"]
     x = random(batch, rows, _HEADS, _HEAD)
     for layout, inputs in (
@@ -70,14 +73,16 @@ def parts(device: torch.device, dtype: torch.dtype) -> Iterator[Part]:
     narrow, wide = _BERT
     first = random(wide, narrow, scale=narrow**-0.5), random(wide)
     second = random(narrow, wide, scale=wide**-0.5), random(narrow)
-    block, flops = (random(rows, narrow), *first, *second), 4 * rows * narrow * wide
+    block = (random(rows, narrow), *first, *second)
+    flops = 4 * rows * narrow * wide
     for name in ("gelu", "gelu_tanh", "relu"):
         ours, theirs = (partial(f, activation=name) for f in (feed_forward, torch_ops.feed_forward))
         yield Part(f"feed_forward {name}", ours, theirs, block, flops)
 
 
 def measure_part(part: Part, precision: str, ceilings: Ceilings, compiled: bool) -> KernelRow:
-    device, inputs = part.inputs[0].device, part.inputs
+    device = part.inputs[0].device
+    inputs = part.inputs
     on_host = device.type != "cuda" or not (part.flops or part.moved_bytes)
     wide = [tensor.cpu().double() if on_host else tensor.float() for tensor in inputs]
     error = row_errors(part.ours(*inputs).to(wide[0].device), part.theirs(*wide)).max().item()

@@ -82,7 +82,9 @@ def diffusers_peer(spec: Spec, model: Any, tokenizer: Any) -> Encode:
 
 def compiled_peer(spec: Spec, model: Any, tokenizer: Any, prompts: int) -> Encode:
     """transformers' layers up to the last tap under torch.compile, replayed as one CUDA graph."""
-    trunk, device, length = model.model, model.device, spec.tokenize.limit
+    trunk = model.model
+    device = model.device
+    length = spec.tokenize.limit
     ids, mask = torch.ones(2, prompts, length, dtype=torch.int64, device=device)
     positions = torch.arange(length, device=device)
     out = torch.empty(prompts, length, spec.width, dtype=model.dtype, device=device)

@@ -18,7 +18,8 @@ from flux2_te.runtime.engine import Engine
 from flux2_te.runtime.weights.loading import blank_layer, fill_layer
 from flux2_te.verify.accuracy import row_errors
 
-MATMULS, WEIGHT_READ = "bare matmuls", "weight read"
+MATMULS = "bare matmuls"
+WEIGHT_READ = "weight read"
 _JOB_PROMPTS = 1024
 IDLE_SECONDS = 0.1  # before each lone prompt, as when a person sends them
 
@@ -54,7 +55,9 @@ def unseen(texts: Sequence[str]) -> Iterator[str]:
 
 def _matrices(engine: Engine) -> list[torch.Tensor]:
     """Every matrix in the arithmetic's type: the engine's own where it holds them so."""
-    spec, plan, layers = engine.spec, engine.plan, engine.weights.layers
+    spec = engine.spec
+    plan = engine.plan
+    layers = engine.weights.layers
     if plan.precision != plan.arithmetic or plan.packed:
         blank = partial(blank_layer, spec.config, plan.arithmetic, engine.device)
         layers = [fill_layer(blank(), spec.tensors, i) for i in range(max(spec.taps))]
@@ -77,7 +80,8 @@ def _bare_matmuls(matrices: Sequence[torch.Tensor], rows: int) -> Work:
 
 def _weight_read(matrices: Sequence[torch.Tensor]) -> Work:
     """Returns work that reads as many bytes as the weights have, in few launches."""
-    count, like = sum(matrix.numel() for matrix in matrices), matrices[0]
+    count = sum(matrix.numel() for matrix in matrices)
+    like = matrices[0]
     block = like.new_empty(min(count, 2**29)).normal_()  # far larger than any cache
     parts = [block[: count - first] for first in range(0, count, len(block))]
     return graphed(lambda: [part.sum() for part in parts], like.device)
@@ -92,7 +96,8 @@ def measure_prompts(
     others: Mapping[str, peers.Encode] | None = None,
 ) -> list[PromptRow]:
     first = engines[0]
-    spec, device = first.spec, first.device
+    spec = first.spec
+    device = first.device
     encoders: dict[str, peers.Encode] = {
         f"flux2-te {e.plan.precision}": partial(_embeds, Encoder(e)) for e in engines
     }
@@ -101,8 +106,10 @@ def measure_prompts(
         model = peers.transformers_model(spec, device, DTYPES[first.plan.arithmetic])
         tokenizer = peers.transformers_tokenizer(spec)
         encoders["diffusers"] = peers.diffusers_peer(spec, model, tokenizer)
-    matrices, rows = _matrices(first), []
-    fixed, layouts = spec.recipe.has_fixed_rows(spec.tokenize.limit), map(spec.layout, counts)
+    matrices = _matrices(first)
+    rows = []
+    fixed = spec.recipe.has_fixed_rows(spec.tokenize.limit)
+    layouts = map(spec.layout, counts)
     prompt_rows = statistics.mean(layout.tokens + layout.pads for layout in layouts)
     prompt_rows = prompt_rows if fixed else max(prompt_rows - len(spec.tokenize.prefix), 1)
     mixed = list(dict.fromkeys(texts))

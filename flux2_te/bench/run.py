@@ -46,7 +46,8 @@ class Report:
 
 def _made_up_prompts(spec: Spec) -> list[str]:
     """Random letters, about as many tokens as long captions have: 70 to 114 with the template."""
-    rng, tokenize = random.Random(0), spec.tokenize
+    rng = random.Random(0)
+    tokenize = spec.tokenize
     texts = []
     for _ in range(64):
         text = rng.choice(string.ascii_lowercase)
@@ -83,21 +84,25 @@ def run_benchmark(
     spec.checkpoint.notice = None  # it has been given, and each precision would repeat it
     if with_peers and spec.config.named_thetas:
         raise Flux2TEError(f"--peers: transformers' {spec.config.family} has only one rope theta")
-    source, texts = "from a file" if texts else "made up", texts or _made_up_prompts(spec)
+    source = "from a file" if texts else "made up"
+    texts = texts or _made_up_prompts(spec)
     for precision in precisions:  # so that one that cannot run is refused at once
         spec.using(precision=precision).plan(machine)
     choices = measure_choices(spec, machine, precisions, [f"0. {text}" for text in texts])
     # Each has its own tokenizer, so that none finds the words that another has met.
     engines = [start(resolve(replace(options, precision=p), spec.checkpoint)) for p in precisions]
-    device, sizes = engines[0].device, sorted({1, engines[0].plan.batch_size})
+    device = engines[0].device
+    sizes = sorted({1, engines[0].plan.batch_size})
     lengths = [len(tokens.ids) for tokens in spec.tokenize(texts)]
-    ceilings, kernels = {}, {}
+    ceilings = {}
+    kernels = {}
     with (
         torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
         explaining_gpu_errors("lower --batch-size, or leave out --peers"),
     ):
         for engine in engines:
-            precision, layers = engine.plan.precision, list(engine.layers())
+            precision = engine.plan.precision
+            layers = list(engine.layers())
             log.info("checking and timing each kernel in %s", precision)
             ceilings[precision] = limits = measure_ceilings(device, precision)
             kernels[precision] = [

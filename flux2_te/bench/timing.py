@@ -23,7 +23,8 @@ def graphed(work: Work, device: torch.device) -> Work:
     """`work` as one CUDA graph, which takes launch time out of it; unchanged off CUDA."""
     if device.type != "cuda":
         return work
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream()
+    graph = torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         work()

@@ -50,7 +50,8 @@ class Merged:
         return self.base.size + self.down.size + self.up.size
 
     def read(self) -> Tensor:
-        up, down = self.up.read().float(), self.down.read().float()
+        up = self.up.read().float()
+        down = self.down.read().float()
         return self.base.read().float().addmm(up, down, alpha=self.scale)
 
     def read_into(self, target: Tensor) -> None:
@@ -114,13 +115,15 @@ def with_adapter(
         if not (found := _FACTOR.fullmatch(name)):
             raise _refusal(weights, f"holds {name}")
         pairs.setdefault((found[1], f"{found[2]}.weight"), {})[found[3]] = tensor
-    merged, layers = dict(tensors), {name.split(".")[1] for name in tensors if "_proj" in name}
+    merged = dict(tensors)
+    layers = {name.split(".")[1] for name in tensors if "_proj" in name}
     for (module, name), pair in pairs.items():
         if name.split(".")[1] not in layers:
             continue
         if name not in tensors or len(pair) < 2:
             raise _refusal(weights, f"has no whole pair for a matrix of this model at {module}")
-        (rows, columns), rank = tensors[name].shape, (*pair["A"].shape, 0)[0]
+        (rows, columns) = tensors[name].shape
+        rank = (*pair["A"].shape, 0)[0]
         pair["A"].check(f"{module}.lora_A", (rank or 1, columns))
         pair["B"].check(f"{module}.lora_B", (rows, rank), may_be_zeros=True)  # until it is trained
         scale = _scale(path, settings, module, rank)

@@ -91,7 +91,9 @@ class ServedCheckpoint(Checkpoint):
     """A checkpoint that a service has described. Its files are on that machine."""
 
     def __init__(self, name: str, config: Config, notice: str | None) -> None:
-        self.name, self.config, self.notice = name, config, notice
+        self.name = name
+        self.config = config
+        self.notice = notice
 
     def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
         return b"", self.name

@@ -28,7 +28,8 @@ _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 def text_section(raw: dict[str, Any]) -> dict[str, Any]:
     """Returns the text model's values, which a model with a vision tower nests."""
-    text, kind = raw.get("text_config"), raw.get("model_type")
+    text = raw.get("text_config")
+    kind = raw.get("model_type")
     if kind in tuple(_TEXT_MODELS) and isinstance(text, dict):
         outer = {"quantization_config": raw.get("quantization_config")}
         raw = {"model_type": _TEXT_MODELS[str(kind)], **outer, **text}
@@ -171,7 +172,8 @@ def _thetas(raw: dict[str, Any], depth: int, sliding: set[int]) -> dict[str, Any
 
 def _parse(raw: dict[str, Any]) -> Config:
     family = raw["model_type"]
-    hidden, heads = _positive(raw, "hidden_size"), _positive(raw, "num_attention_heads")
+    hidden = _positive(raw, "hidden_size")
+    heads = _positive(raw, "num_attention_heads")
     depth = _positive(raw, "num_hidden_layers")
     kv_heads = _positive(raw, "num_key_value_heads", heads)
     head_size = _positive(raw, "head_dim", 128 if family in QWENS else hidden // heads)

@@ -55,7 +55,8 @@ class Hub:
     """The files of one repository, all from one commit. Each is asked for at most once."""
 
     def __init__(self, repository: str, other_ways: str = _OTHER_WAYS) -> None:
-        self.name, self._other_ways = repository, other_ways
+        self.name = repository
+        self._other_ways = other_ways
         self._published = repository.partition("/")[0].lower() in _MAKERS
         self._snapshot: Path | None = None  # the commit's folder, once a file has been found
         self._online = False  # the hub has answered
@@ -66,7 +67,8 @@ class Hub:
         self._snapshot = self._snapshot or self._cached_snapshot(names)
         if self._published and (found := next(filter(None, map(self._cached, names)), None)):
             return found
-        found, absent = None, []
+        found = None
+        absent = []
         for name in names:
             if not self._cached(name) and self._known_absent(name):
                 continue
@@ -138,14 +140,16 @@ class Hub:
         if self._snapshot and name.endswith(".safetensors"):
             # The adapter is asked for first, so that cached weights never lack theirs.
             self.find(str(PurePosixPath(name).with_name(ADAPTER_CONFIG)))
-        repository, commit = self.name, self._snapshot.name if self._snapshot else None
+        repository = self.name
+        commit = self._snapshot.name if self._snapshot else None
         try:
             if not self._online:  # a download would retry for long, and then hide the status
                 with suppress(errors.EntryNotFoundError):
                     url = hf_hub_url(repository, name, revision=commit)
                     get_hf_file_metadata(url, timeout=_FIRST_ANSWER_SECONDS)
             path = Path(hf_hub_download(repository, name, revision=commit))
-            self._online, self._snapshot = True, path.parents[name.count("/")]
+            self._online = True
+            self._snapshot = path.parents[name.count("/")]
             return path
         except errors.GatedRepoError:
             problem = (

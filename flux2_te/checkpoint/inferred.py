@@ -41,7 +41,8 @@ def infer_config(
         "sliding_window": None,
         "attention_bias": f"{prefix}layers.0.self_attn.o_proj.bias" in names,
     }
-    unknown, widths = None, (raw["hidden_size"], raw["intermediate_size"])
+    unknown = None
+    widths = (raw["hidden_size"], raw["intermediate_size"])
     if not head or q % head or k % head:
         unknown = f"its heads are not {head} wide"
     elif not qwen and widths == (5120, 14336):

@@ -23,7 +23,9 @@ _TRAINING_MARK = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")  # transformers
 
 def check_model_settings(checkpoint: Checkpoint, recipe: Recipe) -> None:
     """Checks the keys of a config.json that change an embedding and leave the trunk as it is."""
-    name, config, raw = checkpoint.name, checkpoint.config, checkpoint.settings("config.json")
+    name = checkpoint.name
+    config = checkpoint.config
+    raw = checkpoint.settings("config.json")
     settings = raw | text_section(raw)
     taps_last_layer = recipe.final_norm and config.whole_depth in recipe.taps
     if taps_last_layer and settings.get("tie_last_hidden_states") is False:

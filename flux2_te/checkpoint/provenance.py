@@ -11,7 +11,8 @@ from flux2_te.errors import Flux2TEError
 from flux2_te.version import VERSION
 
 FORMAT_VERSION = 2
-_VERSION_KEY, _SETTINGS_KEY = "flux2_te_weights_version", "flux2_te_settings"
+_VERSION_KEY = "flux2_te_weights_version"
+_SETTINGS_KEY = "flux2_te_settings"
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,8 @@ WHICH_FILE = "--model takes the Qwen3 or Mistral file that ComfyUI keeps in mode
 
 
 def layer_shapes(config: Config) -> dict[str, Shape]:
-    hidden, mlp = config.hidden, config.mlp_width
+    hidden = config.hidden
+    mlp = config.mlp_width
     shapes: dict[str, Shape] = {
         "input_layernorm.weight": (hidden,),
         "post_attention_layernorm.weight": (hidden,),

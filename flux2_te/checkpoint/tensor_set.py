@@ -38,7 +38,10 @@ class TensorSet:
         quantization: Mapping[str, Any] | None = None,
     ) -> None:
         self.quantization = quantization or {}
-        self._origin, self.names, self._open, self._used = origin, names, open, set[str]()
+        self._origin = origin
+        self.names = names
+        self._open = open
+        self._used = set[str]()
         self.prefix = ""
         for ending, method in _REFUSED.items():
             if name := next((name for name in names if name.endswith(ending)), None):
@@ -110,7 +113,8 @@ class TensorSet:
     def _weight(self, name: str, shape: Shape) -> Stored:
         if len(shape) != 2:
             return self.checked(name, shape)
-        layer, marked = name.removesuffix(".weight"), marker_of(self, name).format
+        layer = name.removesuffix(".weight")
+        marked = marker_of(self, name).format
         if marked:  # these serve ComfyUI's quantised activations, and we have our own
             self._used |= {f"{layer}.input_scale", f"{layer}.scale_input"}
         for format in FORMATS:

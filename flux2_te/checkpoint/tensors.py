@@ -227,7 +227,8 @@ class FileTensor:
 
     def refuse_zeros(self, name: str) -> None:
         """Raises if the tensor is zeros, as in a download that was allocated and never finished."""
-        sample, how = self.sample(), None
+        sample = self.sample()
+        how = None
         if not any(sample) and not any(chunk.strip(b"\0") for chunk in self._chunks()):
             how = "is all zeros"
         elif not any(sample[-SAMPLE_BYTES:]) and "emb" not in name:  # spare tokens may be zero

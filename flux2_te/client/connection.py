@@ -38,7 +38,8 @@ class Connection:
     def __init__(self, url: str) -> None:
         try:
             parts = urlsplit(url)
-            self._host, self._port = parts.hostname or "", parts.port
+            self._host = parts.hostname or ""
+            self._port = parts.port
             if not self._host or parts.username is not None or parts.query or parts.fragment:
                 raise ValueError
         except ValueError:  # the URL is not shown, since it may hold a secret
@@ -48,7 +49,8 @@ class Connection:
         self._secure = parts.scheme == "https"
         self._root = parts.path.rstrip("/").removesuffix("/predict")
         self.url = f"{parts.scheme}://{parts.netloc}{self._root}"
-        self._sockets, self._aborted = weakref.WeakSet[socket.socket](), False
+        self._sockets = weakref.WeakSet[socket.socket]()
+        self._aborted = False
 
     def abort(self) -> None:
         """Ends what other threads are waiting for, and all that they would ask."""
@@ -96,7 +98,8 @@ class Connection:
                 raise Flux2TEError("FLUX2_TE_API_KEY holds a line break or a control character")
             headers["Authorization"] = f"Bearer {key}".encode()
         data = None if body is None else json.dumps(body, ensure_ascii=False).encode()
-        deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.0
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        pause = 0.0
         try:
             while True:
                 with self._open(route, data, headers) as reply:

@@ -31,7 +31,8 @@ def _split(texts: Sequence[str], most: int) -> Iterator[list[str]]:
         more = len(json.dumps(text, ensure_ascii=False).encode()) + 2
         if some and (len(some) == most or size + more > protocol.MAX_BODY_BYTES - 64):
             yield some
-            some, size = [], 0
+            some = []
+            size = 0
         some.append(text)
         size += more
     yield from [some] if some else []
@@ -70,18 +71,25 @@ class Service:
 
     def __init__(self, url: str) -> None:
         self._link = Connection(url)
-        self.url, self.prompts_a_request = self._link.url, _PROMPTS_A_REQUEST
+        self.url = self._link.url
+        self.prompts_a_request = _PROMPTS_A_REQUEST
         with self._link.ask("/model") as reply:
             about = json_reply(reply)
             if about["protocol"] != protocol.VERSION or about["recipe"] not in RECIPES:
                 raise Flux2TEError(f"{self.url} runs a later flux2-te; upgrade to use it")
-            self.tag, self.name, self.notice = str(about["tag"]), about["model"], about["warning"]
+            self.tag = str(about["tag"])
+            self.name = about["model"]
+            self.notice = about["warning"]
             self.config = Config(*(_tuples(about["config"][each.name]) for each in fields(Config)))
-            self.taps, dropped = tuple(about["layers"]), int(about["dropped_tokens"])
+            self.taps = tuple(about["layers"])
+            dropped = int(about["dropped_tokens"])
             self.recipe = replace(RECIPES[about["recipe"]], taps=self.taps, dropped=dropped)
-            self.length, self.precision = int(about["max_length"]), about["precision"]
-            self.fingerprint, self.weights_sha256 = about["fingerprint"], about["weights_sha256"]
-            self.tokenizer_sha256, self.dtypes = about["tokenizer_sha256"], about["dtypes"]
+            self.length = int(about["max_length"])
+            self.precision = about["precision"]
+            self.fingerprint = about["fingerprint"]
+            self.weights_sha256 = about["weights_sha256"]
+            self.tokenizer_sha256 = about["tokenizer_sha256"]
+            self.dtypes = about["dtypes"]
 
     def refuse_others(self, options: Options) -> None:
         """Raises if `options` ask for other values than the service was started with."""
@@ -126,7 +134,8 @@ class Service:
 
     def _fetch(self, link: Connection, texts: list[str], dtype: str) -> list[memoryview]:
         """Requests embeddings. The reply must be safetensors, and exactly what was asked for."""
-        body, width = {"prompt": texts}, len(self.taps) * self.config.hidden
+        body = {"prompt": texts}
+        width = len(self.taps) * self.config.hidden
         with link.ask(
             "/predict", body, Accept=protocol.SAFETENSORS, If_Match=self.tag, X_Dtype=dtype
         ) as reply:
@@ -134,9 +143,11 @@ class Service:
             if reply.getheader("Content-Type") != protocol.SAFETENSORS or size > 2**24:
                 raise ValueError("the reply is not safetensors")
             header = json_reply(reply, size)
-            found, about = header["prompt_embeds"], header["__metadata__"]
+            found = header["prompt_embeds"]
+            about = header["__metadata__"]
             counts = self.recipe.row_counts(json.loads(about["token_counts"]), self.limit)
-            shape, row_bytes = [max(counts), width], width * DTYPE_BYTES[dtype]
+            shape = [max(counts), width]
+            row_bytes = width * DTYPE_BYTES[dtype]
             mask_bytes = 8 * len(texts) * shape[0]
             held = found["shape"], found["dtype"], found["data_offsets"][0]
             asked = [len(texts), *shape], dtype.upper().replace("FP", "F"), mask_bytes
@@ -168,7 +179,9 @@ class Service:
         advance: Callable[[int], object] = lambda count: None,
     ) -> None:
         """Encodes `texts`, and calls `write` from threads with each one's number and bytes."""
-        places, running, link = places_of(texts), deque[Future[int]](), Connection(self.url)
+        places = places_of(texts)
+        running = deque[Future[int]]()
+        link = Connection(self.url)
 
         def request(some: list[str]) -> int:
             for text, data in zip(some, self._fetch(link, some, dtype), strict=True):
@@ -190,7 +203,9 @@ class ServedTokenizer(PromptTokenizer):
     """A tokenizer that can only count tokens, which it asks the service to do."""
 
     def __init__(self, service: Service) -> None:
-        self._service, self.limit, self.sha256 = service, service.limit, service.tokenizer_sha256
+        self._service = service
+        self.limit = service.limit
+        self.sha256 = service.tokenizer_sha256
 
     def count(self, prompts: Sequence[str]) -> list[int]:
         return self._service.count(prompts)

@@ -18,11 +18,13 @@ def watching(url: str, progress: Callable[[], object], abort: Callable[[], None]
 
     `progress` asks the service for a value that changes as it works, and raises if it is silent.
     """
-    ended, causes = threading.Event(), list[str]()
+    ended = threading.Event()
+    causes = list[str]()
 
     def watch() -> None:
         began = moved = time.monotonic()
-        told, seen = began - _TELL_SECONDS, None
+        told = began - _TELL_SECONDS
+        seen = None
         while not causes and not ended.wait(LOOK_SECONDS):
             if time.monotonic() - told >= _TELL_SECONDS:
                 told = time.monotonic()

@@ -31,7 +31,8 @@ class Clip(comfy.sd.CLIP):
     def clone(self, *values: Any, **named: Any) -> "Clip":
         other = super().clone(*values, **named)
         other.__class__ = Clip
-        other.stand_in, other.has_weights = self.stand_in, self.has_weights
+        other.stand_in = self.stand_in
+        other.has_weights = self.has_weights
         return other
 
     def load_model(self, *values: Any, **named: Any) -> Any:

@@ -61,7 +61,9 @@ class FileSource(Source):
         options: Options,
     ) -> None:
         """`config` is the checkpoint's, with ComfyUI's settings."""
-        self.name, self._tensors, self._options = checkpoint.name, tensors, options
+        self.name = checkpoint.name
+        self._tensors = tensors
+        self._options = options
         self._depth = len({layer_of(name) for name in tensors} - {None})
         as_comfyuis = ServedCheckpoint(self.name, replace(config, depth=self._depth), None)
         self._trunk = Trunk(as_comfyuis, tensors, _REMEMBERED_BYTES, Memory())
@@ -116,7 +118,9 @@ class ServedSource(Source):
     """A service takes text. So the tokens are read back, and must be its template around a text."""
 
     def __init__(self, service: Service, tokenizer: Any, config: Config, options: Options) -> None:
-        self.name, self._service, self._tokenizer = service.url, service, tokenizer
+        self.name = service.url
+        self._service = service
+        self._tokenizer = tokenizer
         service.refuse_others(Options(max_length=service.length, precision=options.precision))
         if (config.theta, config.eps) != (service.config.theta, service.config.eps):
             raise Flux2TEError(f"{self.name} runs another model than this recipe's")
@@ -139,7 +143,8 @@ class ServedSource(Source):
         return dict(zip(served, rows.chunk(len(served), -1), strict=True))
 
     def _text(self, ids: list[int]) -> str:
-        recipe, whole = self._service.recipe, self._tokenizer.decode(ids, skip_special_tokens=False)
+        recipe = self._service.recipe
+        whole = self._tokenizer.decode(ids, skip_special_tokens=False)
         text = whole.removeprefix(recipe.before).removesuffix(recipe.after)
         if recipe.render(text) != whole or self._service.count([text]) != [len(ids)]:
             raise Unsupported(
@@ -149,13 +154,17 @@ class ServedSource(Source):
 
     def _rows(self, prompt: Prompt) -> Tensor:
         """Returns a prompt's rows. Those that the service leaves out are NaN."""
-        service, count, length = self._service, int(prompt.mask.sum()), len(prompt.ids)
-        text, recipe = self._text(prompt.ids[prompt.mask].tolist()), service.recipe
+        service = self._service
+        count = int(prompt.mask.sum())
+        length = len(prompt.ids)
+        text = self._text(prompt.ids[prompt.mask].tolist())
+        recipe = service.recipe
         if count > service.limit or (length > service.limit and recipe.has_fixed_rows(length)):
             raise Flux2TEError(
                 f"this needs --max-length {length - recipe.dropped}, which {self.name} lacks"
             )
-        replies, dtype = list[memoryview](), "fp32" if service.precision == "fp32" else "bf16"
+        replies = list[memoryview]()
+        dtype = "fp32" if service.precision == "fp32" else "bf16"
         dtype = dtype if dtype in service.dtypes else service.dtypes[0]
         service.encode(dtype, [text], lambda _, data: replies.append(data))
         width = len(service.taps) * service.config.hidden

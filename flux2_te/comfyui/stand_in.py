@@ -55,13 +55,18 @@ def _digits(ids: Tensor) -> Tensor:
 
 class StandIn:
     def __init__(self, source: Source, trunk: TheirTrunk) -> None:
-        self._source, self._trunk, self._said = source, trunk, set[str]()
-        self.checked, self.check_writing = source.checked, source.check_writing
+        self._source = source
+        self._trunk = trunk
+        self._said = set[str]()
+        self.checked = source.checked
+        self.check_writing = source.check_writing
 
     @contextmanager
     def serving(self, clip: Any, tokens: dict[str, Any]) -> Iterator[None]:
         """Replaces the trunk within the block, or raises `Unsupported`. ComfyUI does the rest."""
-        patcher, trunk, looked_up = clip.patcher, self._trunk, list[Tensor]()
+        patcher = clip.patcher
+        trunk = self._trunk
+        looked_up = list[Tensor]()
         _check_tokens(tokens)
         _check_unpatched(patcher, trunk)
         weights = self._source.weights(patcher.load_device)
@@ -83,7 +88,8 @@ class StandIn:
 
         def generate(model: Any, *values: Any, **named: Any) -> list[int]:
             arguments = understood(type(model).generate, generating.UNDERSTOOD, values, named)
-            (ids,), write = ids_in(arguments), partial(self._source.write, patcher.load_device)
+            (ids,) = ids_in(arguments)
+            write = partial(self._source.write, patcher.load_device)
             return generating.generate(ids.tolist(), arguments, trunk.module.config, write)
 
         with self._source.cleaning_up(), ExitStack() as stack:

@@ -58,7 +58,8 @@ class TheirTrunk:
 
     def output(self, ids: Tensor, arguments: Mapping[str, Any], weights: Weights) -> PendingTuple:
         """Returns what the module's forward would: the last state, and the chosen ones."""
-        depth, device = self.config.depth, arguments["embeds"].device
+        depth = self.config.depth
+        device = arguments["embeds"].device
         prompts = _prompts(ids, arguments["attention_mask"])
 
         def normed(rows: Tensor) -> Tensor:
@@ -144,7 +145,9 @@ def find_trunk(encoder: nn.Module, ours: Config) -> TheirTrunk:
     sizes = theirs.hidden_size, theirs.intermediate_size, theirs.num_attention_heads
     if sizes != (ours.hidden, ours.mlp_width, ours.heads):
         raise Unsupported("ComfyUI takes it for a model of other sizes")
-    depth, eps, theta = theirs.num_hidden_layers, theirs.rms_norm_eps, theirs.rope_theta
+    depth = theirs.num_hidden_layers
+    eps = theirs.rms_norm_eps
+    theta = theirs.rope_theta
     trunk = TheirTrunk(module, replace(ours, depth=depth, eps=eps, theta=theta))
     with torch.no_grad():
         _check_in_miniature(trunk)

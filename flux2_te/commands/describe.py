@@ -39,7 +39,8 @@ def describe_model(options: Options) -> dict[str, Any]:
         taps = recipe.taps
         remote = isinstance(checkpoint, FolderCheckpoint) and isinstance(checkpoint.source, Hub)
         named = {} if remote else needed_tensors(checkpoint, recipe)
-    config, tensors = checkpoint.config, named.values()
+    config = checkpoint.config
+    tensors = named.values()
     about = {
         "kind": "model",
         "model": checkpoint.name,

@@ -31,12 +31,14 @@ def cut_in(stored: StoredEmbeddings) -> int | None:
     about = stored.metadata
     if not {"token_counts", "max_length"} <= about.keys():
         return None
-    tokens, rows = json.loads(about["token_counts"]), json.loads(about.get("row_counts", "[0]"))
+    tokens = json.loads(about["token_counts"])
+    rows = json.loads(about.get("row_counts", "[0]"))
     return count_cut(tokens, about["recipe"], int(about["max_length"]), min(rows))
 
 
 def _histogram(tokens: Sequence[int]) -> list[dict[str, int]]:
-    least, width = min(tokens), -(-(max(tokens) - min(tokens) + 1) // _BINS)
+    least = min(tokens)
+    width = -(-(max(tokens) - min(tokens) + 1) // _BINS)
     counts = Counter((count - least) // width for count in tokens)
     return [
         {"least": least + n * width, "most": least + (n + 1) * width - 1, "prompts": counts[n]}
@@ -50,13 +52,15 @@ def _size(paths: Sequence[Path]) -> int:
 
 def _folder(root: Path, record: directory.Record) -> dict[str, Any]:
     folder = directory.Directory(root)
-    names, settings = folder.stored_names(), record.settings
+    names = folder.stored_names()
+    settings = record.settings
     about: dict[str, Any] = {"kind": "dataset folder", "finished": record.complete}
     about |= {"files": len(names), "stored_bytes": _size([root / name for name in names])}
     if not (rows := folder.manifest()):
         return about
     tokens = [row.tokens for row in rows]
-    recipe, length = settings["recipe"][0], settings["max_length"]
+    recipe = settings["recipe"][0]
+    length = settings["max_length"]
     there = [row for row in rows if row.file in names]
     about |= {"prompt_count": len(rows), "missing": len(rows) - len(there) or None}
     if there and record.complete:
@@ -73,7 +77,8 @@ def _cache(cache: CachePart) -> dict[str, Any]:
     tool, _, paths, changed = cache
     about: dict[str, Any] = {"kind": f"cache for {tool}", "files": len(paths)}
     about |= {"stored_bytes": _size(paths), "changed_since": changed or None}
-    tokens, cut = list[int](), 0
+    tokens = list[int]()
+    cut = 0
     named = {key: set[str]() for key in ("model", "recipe", "precision")}
     for stored in filter(None, map(open_embeddings, paths)):  # a .pt says nothing of itself
         tokens += json.loads(stored.metadata["token_counts"])

@@ -38,7 +38,8 @@ def with_model_flags(*left_out: str) -> Callable[[Command], Command]:
     flags = {}
     for field in (field for field in fields(Options) if field.name not in left_out):
         kind, *shown = field.metadata["flag"]
-        option, name = flag(*shown, default=field.default), field.name
+        option = flag(*shown, default=field.default)
+        name = field.name
         flags[name] = Parameter(name, Parameter.KEYWORD_ONLY, default=option, annotation=kind)
 
     def decorate(command: Command) -> Command:

@@ -21,8 +21,10 @@ from flux2_te.outputs.stored import open_embeddings
 from flux2_te.prompts.kinds import IMAGES
 from flux2_te.tools.known import TOOLS
 
-_BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "12345678"
-_COLUMNS, _BAR_WIDTH = 64, 40
+_BARS = "▁▂▃▄▅▆▇█"
+_PLAIN_BARS = "12345678"
+_COLUMNS = 64
+_BAR_WIDTH = 40
 _TEXT_ENDINGS = (".txt", ".csv", ".tsv", ".jsonl", ".parquet", ".tar")
 _LABELS = {  # for the keys of --json that do not read as they are
     "published_shape": "Same shape as",
@@ -49,8 +51,10 @@ def _picture(norms: list[float | None]) -> str:
     """The largest norm in each stretch of rows, on a log scale. "_" is zero, "!" not finite."""
     usual = [norm for norm in norms if norm] or [1.0]
     heights = _BARS if sys.stdout.encoding.lower().startswith("utf") else _PLAIN_BARS
-    least, most = min(usual), max(usual)
-    step, bars = -(-len(norms) // _COLUMNS), ""
+    least = min(usual)
+    most = max(usual)
+    step = -(-len(norms) // _COLUMNS)
+    bars = ""
     for first in range(0, len(norms), step):
         some = [norm for norm in norms[first : first + step] if norm is not None]
         if len(some) < len(norms[first : first + step]):

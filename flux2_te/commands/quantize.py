@@ -30,8 +30,10 @@ def quantize(
         checkpoint = open_checkpoint(Options(model).model_name)
         config = checkpoint.config
         check_settings(config, checkpoint.name)
-        tensors, others = checkpoint.tensors(config.depth), other_tensors(checkpoint)
-        tekken, metadata = tekken_of(checkpoint), provenance_of(checkpoint).metadata()
+        tensors = checkpoint.tensors(config.depth)
+        others = other_tensors(checkpoint)
+        tekken = tekken_of(checkpoint)
+        metadata = provenance_of(checkpoint).metadata()
     sources = {file for stored in (*tensors.values(), *others.values()) for file in stored.files()}
     if path.exists() and any(map(path.samefile, sources)):
         raise Flux2TEError(f"{path} holds the weights that are being read. Choose another name")

@@ -143,7 +143,8 @@ def upsample(
     if (prompt is None) != bool(file):
         raise Flux2TEError("give either one PROMPT or --file")
     inputs = Inputs(prompt, file or [], reading, None)
-    prompts, ending = inputs.read(None), caption_ending(output_ext, "--output-ext")
+    prompts = inputs.read(None)
+    ending = caption_ending(output_ext, "--output-ext")
     destination = _destination(inputs, prompts, output, ending, overwrite)
     system_text = _read_system(system, encoding)
     spec = _resolve(options)

@@ -84,7 +84,8 @@ def _check(options: Options, path: Path | None) -> "Report":
     from flux2_te.verify.report import Report
 
     if sample is None:
-        prompts, precision = list(_PROMPTS), settle_precision(spec)
+        prompts = list(_PROMPTS)
+        precision = settle_precision(spec)
         embeds = list(encode_once(spec, prompts))
         sample = Sample(spec, prompts, embeds, precision, f"{len(prompts)} prompts")
     stacked = pad_sequence(list(sample.embeds), batch_first=True)

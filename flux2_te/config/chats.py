@@ -8,8 +8,10 @@ from flux2_te.config.recipes import DEV, KLEIN, Z_IMAGE, Recipe
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError
 
-MAX_NEW_TOKENS, MAX_TOKENS_WITH_THOUGHT = 512, 2048
-TOP_K, TOP_P = 20, 0.8
+MAX_NEW_TOKENS = 512
+MAX_TOKENS_WITH_THOUGHT = 2048
+TOP_K = 20
+TOP_P = 0.8
 INSTRUCTION = (
     "You turn short ideas into prompts for an image model. Rewrite the user's message as one "
     "paragraph of 60 to 120 words that describes the finished picture. Keep every subject, count, "

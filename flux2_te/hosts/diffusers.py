@@ -30,7 +30,8 @@ _SYSTEM_MESSAGE = re.compile(r"(?s)(?<=\[SYSTEM_PROMPT]).*(?=\[/SYSTEM_PROMPT])"
 
 
 def _check_width(pipe: Any, holder: EngineHolder) -> None:
-    spec, config = holder.spec, getattr(getattr(pipe, "transformer", None), "config", {})
+    spec = holder.spec
+    config = getattr(getattr(pipe, "transformer", None), "config", {})
     for key in (key for key in _WIDTHS if key in config):
         if (width := config[key] * config.get("num_text_layers", 1)) != spec.width:
             message = (
@@ -67,7 +68,8 @@ class _Embed:
         system_message: str | None = None,
     ) -> list[Tensor]:
         """Returns each prompt's rows. They may be remembered ones, so do not write to them."""
-        recipe, pipe = self._recent.holder.spec.recipe, self._pipe()
+        recipe = self._recent.holder.spec.recipe
+        pipe = self._pipe()
         if taps and tuple(taps) != recipe.taps:
             raise Flux2TEError(
                 f"text_encoder_out_layers is {join_taps(taps)}, and the encoder "
@@ -166,7 +168,8 @@ class _Krea2(_Embed):
         self, prompt: Prompts, max_sequence_length: int = 512, device: torch.device | None = None
     ) -> tuple[Tensor, Tensor]:
         """Returns the rows and their mask. Zeros lie between a prompt and the template's end."""
-        pipe, length = self._pipe(), max_sequence_length
+        pipe = self._pipe()
+        length = max_sequence_length
         taps = getattr(pipe, "text_encoder_select_layers", KREA_2.taps)  # a modular one has none
         found = self._rows(prompt, device or pipe._execution_device, length, taps)
         embeds = found[0].new_zeros(len(found), length, found[0].shape[1])
@@ -213,7 +216,8 @@ class _Upsample(_Embed):
 
         if images is not None and (not isinstance(images, Sequence) or any(images)):
             raise Flux2TEError(f"caption_upsample_temperature is given, and {NO_IMAGES}")
-        holder, texts = self._recent.holder, [prompt] if isinstance(prompt, str) else list(prompt)
+        holder = self._recent.holder
+        texts = [prompt] if isinstance(prompt, str) else list(prompt)
         settings = holder.spec.checkpoint.settings("generation_config.json")
         sampling = sampling_from(settings | {"do_sample": True, "temperature": temperature}, 512)
         instruction = Instruction(SYSTEM_MESSAGE_UPSAMPLING_T2I, fills_empty=True)
@@ -236,7 +240,8 @@ _METHODS: list[tuple[str, str, str, type[_Embed]]] = [  # diffusers' module and 
 
 
 def attach(holder: EngineHolder, pipe: Any) -> None:
-    kind, recipe = type(pipe).__name__, holder.spec.recipe
+    kind = type(pipe).__name__
+    recipe = holder.spec.recipe
     places = [
         (part, method, wanted, embed)
         for part in with_blocks(getattr(pipe, "_blocks", pipe))

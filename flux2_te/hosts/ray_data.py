@@ -34,10 +34,12 @@ class BatchEncoder:
             raise Flux2TEError(f"dtype must be fp32 or fp16, which NumPy has, not {dtype!r}")
         options = Options.parse(model=model, dtype=dtype, **flags)
         self._holder = EngineHolder.started(resolve(options))
-        self._column, self._type = column, _TYPES[dtype]
+        self._column = column
+        self._type = _TYPES[dtype]
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        column, spec = self._column, self._holder.spec
+        column = self._column
+        spec = self._holder.spec
         if not isinstance(batch, Mapping):
             raise Flux2TEError(
                 f'a batch must be a dict of columns (batch_format="numpy"), '

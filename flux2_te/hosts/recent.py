@@ -20,7 +20,8 @@ Key = tuple[str, int, "Recipe"]
 
 class Recent:
     def __init__(self, holder: EngineHolder) -> None:
-        self.holder, self._lock = holder, threading.Lock()
+        self.holder = holder
+        self._lock = threading.Lock()
         self._known: dict[Key, tuple[Tensor, Tensor]] = {}  # the oldest first
         self._variant = lru_cache(2)(holder.spec.variant)
 

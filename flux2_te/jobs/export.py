@@ -35,7 +35,9 @@ class Export:
 
 def _model_in_tool(spec: Spec, export: Export) -> InTool:
     """How the tool names this model. FLUX.2's three are told apart by their shapes, or --arch."""
-    published, name, tool = spec.config.published, spec.checkpoint.name, export.tool
+    published = spec.config.published
+    name = spec.checkpoint.name
+    tool = export.tool
     if not spec.recipe.is_flux2 or export.arch not in (None, *PUBLISHED):
         if export.arch not in (None, spec.recipe.name):
             raise Flux2TEError(
@@ -110,7 +112,8 @@ def _bytes_to_do(spec: Spec, tool: Tool, cache: Cache, tokens: Mapping[str, int]
 
 
 def encode_export(job: Job, export: Export) -> None:
-    tool, dtype = export.tool, job.options.dtype or "bf16"
+    tool = export.tool
+    dtype = job.options.dtype or "bf16"
     check_choice(f"--dtype for {tool.name}", dtype, tool.dtypes)
     if job.workers and job.workers.address and len(export.caches) > 1:
         raise Flux2TEError(
@@ -133,7 +136,8 @@ def encode_export(job: Job, export: Export) -> None:
         ]
         digests = {k: v for cache in caches for k, v in cache.journal.weights.items()}
         spec = _with_tools_dev(spec, tool)
-        settings, findings = settings_of(spec, digests), Findings()
+        settings = settings_of(spec, digests)
+        findings = Findings()
         for cache in caches:
             cache.journal.weights = digests
             cache.settle(settings, job.overwrite, job.check, findings)
@@ -143,7 +147,9 @@ def encode_export(job: Job, export: Export) -> None:
         distinct = list(dict.fromkeys(prompt.text for prompt in prompts))
         tokens = dict(zip(distinct, spec.tokenize.count(distinct), strict=True))
         count = sum(len(cache.todo) for cache in caches)
-        needs, obsolete, prunable = {}, list[Path](), list[Path]()
+        needs = {}
+        obsolete = list[Path]()
+        prunable = list[Path]()
         for cache in caches:
             freed = cache.size(cache.stale) + cache.size(_obsolete(tool, cache))
             needs[cache.root] = max(_bytes_to_do(spec, tool, cache, tokens) - freed, 0)

@@ -34,8 +34,10 @@ def encode_folder(job: Job, root: Path) -> None:
     kind = FORMATS[job.format or "safetensors"]
     options = replace(job.options, dtype=kind.choose_dtype(job.options.dtype))
     with running(job, resolve(options), root) as (spec, executor):
-        folder, sums = Directory(root), ChecksumList(root)
-        record, listed = folder.record, folder.manifest()
+        folder = Directory(root)
+        sums = ChecksumList(root)
+        record = folder.record
+        listed = folder.manifest()
         if not job.overwrite:
             _refuse_another_inputs_folder(folder, listed, job.prompts)
         record.inputs = _noted_inputs(job.prompts, root)
@@ -116,7 +118,8 @@ def _refuse_another_inputs_folder(
         return
     if not theirs and len(listed) == 1 and prompts[0].where == ARGUMENT:
         return  # one prompt after another
-    texts, ids = {prompt.text for prompt in prompts}, {prompt.id for prompt in prompts}
+    texts = {prompt.text for prompt in prompts}
+    ids = {prompt.id for prompt in prompts}
     dropped = [
         row
         for position, row in enumerate(listed)
@@ -148,14 +151,16 @@ def _damaged(
     data_size: Callable[[str], int],
 ) -> set[str]:
     """The damaged files. Without --check, only those with a new size or time are read."""
-    root, findings = folder.root, Findings()
+    root = folder.root
+    findings = Findings()
     changed = {}
     for name in names:
         status = folder.status(name)
         if job.check or not sums.is_untouched(name, status):
             changed[name] = status
     bad = findings.check({root / name: sums.checksums(name) for name in changed})
-    damaged, ours = set(), folder.claimed(changed)
+    damaged = set()
+    ours = folder.claimed(changed)
     for name, status in changed.items():
         size = kind.data_size(f"{root}/{name}")
         if root / name not in bad and size == data_size(name):

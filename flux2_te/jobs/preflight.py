@@ -78,7 +78,9 @@ class Preflight:
 
     @cached_property
     def disks(self) -> list[Disk]:
-        folders, needed, prunable = dict[int, Path](), Counter[int](), Counter[int]()
+        folders = dict[int, Path]()
+        needed = Counter[int]()
+        prunable = Counter[int]()
         for folder, size in self.needs.items():
             folders.setdefault(device := _nearest(folder).stat().st_dev, folder)
             needed[device] += size
@@ -91,7 +93,8 @@ class Preflight:
         ]
 
     def describe(self) -> list[str]:
-        prompts, counts = self.job.prompts, self.token_counts
+        prompts = self.job.prompts
+        counts = self.token_counts
         cuts, _ = self._cuts(len(prompts))
         deleted = [*self.obsolete, *(self.unlisted if self.job.prune else ())]
         lines = [

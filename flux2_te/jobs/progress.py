@@ -35,7 +35,8 @@ def progress(total: int, unit: str = "prompts") -> Iterator[Advance]:
         from rich.console import Console
         from rich.progress import BarColumn, Progress
 
-        columns, console = (BarColumn(), "{task.description}"), Console(stderr=True)
+        columns = (BarColumn(), "{task.description}")
+        console = Console(stderr=True)
         with Progress(*columns, console=console, redirect_stdout=False) as bar:
             task = bar.add_task(f"0/{total:,} {unit}", total=total)
 

@@ -38,12 +38,14 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
     """Write `output`, or a new file named after `name_after`, and return its path."""
     kind = _format_of(output, job)
     dtype = kind.choose_dtype(job.options.dtype)
-    options, texts = replace(job.options, dtype=dtype), [prompt.text for prompt in job.prompts]
+    options = replace(job.options, dtype=dtype)
+    texts = [prompt.text for prompt in job.prompts]
     with ExitStack() as stack:
         if not job.dry_run:  # first, so that a path that cannot be written costs no download
             opened = open_output(output) if output else open_unused_name(name_after, kind.suffix)
             pending = stack.enter_context(opened)
-            path, file = pending.path, pending.file
+            path = pending.path
+            file = pending.file
         elif output:
             check_name(output)
             if output.is_dir() or not output.parent.is_dir():
@@ -65,7 +67,8 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
         spec, encode = start_pipeline(spec, len(texts))
         with naming_errors(path):
             file.writelines(kind.preamble(replace(contents, spec=spec)))
-        begin, turn = file.tell(), threading.Lock()
+        begin = file.tell()
+        turn = threading.Lock()
 
         def write(number: int, data: memoryview) -> None:
             sums[number] = checksum(parts := contents.padded(data))

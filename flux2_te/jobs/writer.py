@@ -33,7 +33,9 @@ def settings_of(spec: Spec, digests: dict[str, str]) -> dict[str, Any]:
 
     `digests` is the folder's note of the weights' digest, and is brought up to date.
     """
-    config, recipe, options = spec.config, spec.recipe, spec.options
+    config = spec.config
+    recipe = spec.recipe
+    options = spec.options
     sizes = ("heads", "kv_heads", "head_size", "eps", "theta")
     return {
         "format_version": FORMAT_VERSION,
@@ -61,14 +63,17 @@ class Destination:
 class Writer:
     def __init__(self, spec: Spec, destination: Destination, count: int) -> None:
         """Loads the model for at most `count` tasks."""
-        self._spec, self._destination, self._weights = spec, destination, WeightFiles(spec.tensors)
+        self._spec = spec
+        self._destination = destination
+        self._weights = WeightFiles(spec.tensors)
         self._encode = start_pipeline(spec, count)[1]
 
     def write(
         self, tasks: Sequence[Task], advance: Callable[[int], object] = lambda count: None
     ) -> None:
         def write_one(number: int, data: memoryview) -> None:
-            task, to = tasks[number], self._destination
+            task = tasks[number]
+            to = self._destination
             self._weights.check_unchanged()  # the embeddings stay mapped, and streamed layers too
             to.store(to.root, task, Contents(self._spec, [task.text], [task.tokens]), data)
 

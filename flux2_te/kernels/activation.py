@@ -165,7 +165,8 @@ def out_arguments(
 @lru_cache(256)
 def _launch(rows: int, width: int, gated: bool, activation: str | None, whole_rows: bool) -> Launch:
     block = triton.next_power_of_2(width) if whole_rows else 1024
-    grid, warps = (rows, triton.cdiv(width, block)), 4 if block <= 2048 else 16
+    grid = (rows, triton.cdiv(width, block))
+    warps = 4 if block <= 2048 else 16
     return Launch(activation_kernel, grid, width, gated, activation, block, num_warps=warps)
 
 
@@ -191,7 +192,9 @@ def gated_activation(
     An FP8 product gives FP8 rows, for a matrix that has that anchor.
     """
     values = product.product if isinstance(product, Unscaled) else product
-    rows, width, fp8 = len(values), values.shape[1] // 2, values is not product
+    rows = len(values)
+    width = values.shape[1] // 2
+    fp8 = values is not product
     out = blank_codes(values, width, anchor) if fp8 else values.new_empty(rows, width)
     launch = _launch(rows, width, True, activation, fp8)
     launch(*product_arguments(product), *out_arguments(out, anchor))

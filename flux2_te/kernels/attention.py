@@ -60,8 +60,12 @@ def attention_kernel(
     tile = tl.program_id(0) // KV_HEADS
     number = (tl.num_programs(0) // KV_HEADS - 1 - tile) // tiles  # L2 still holds the last spans
     span = spans + SPAN * number
-    start, count, keys = tl.load(span).to(tl.int64), tl.load(span + 1), tl.load(span + 2)
-    shared, rewind, unseen = tl.load(span + 3), tl.load(span + 4), tl.load(span + 5)
+    start = tl.load(span).to(tl.int64)
+    count = tl.load(span + 1)
+    keys = tl.load(span + 2)
+    shared = tl.load(span + 3)
+    rewind = tl.load(span + 4)
+    unseen = tl.load(span + 5)
     first = (tiles - 1 - tile % tiles) * SLOTS  # late rows see the most keys, so they start first
     prefix += number.to(tl.int64) * prefix_rows * (2 * KV_HEADS * HEAD)  # each span's KV cache
     wait(OVERLAP)  # the table is older than the kernel before
@@ -77,7 +81,8 @@ def attention_kernel(
             qa, qb = load_pairs(queries[:, None], 1, 0, valid[:, None], HALF, BLOCK_HALF, False)
         else:
             qa, qb = load_rotated(queries, positions, valid, gain, cos, sin, eps, HALF, BLOCK_HALF)
-        qa, qb = qa.to(qkv.dtype.element_ty), qb.to(qkv.dtype.element_ty)
+        qa = qa.to(qkv.dtype.element_ty)
+        qb = qb.to(qkv.dtype.element_ty)
         widen = 1.0
         if out_scales is not None:
             bounds = tl.zeros([128], tl.float32) + tl.load(prefix_peak)

@@ -56,7 +56,8 @@ class FusedOps:
         return qkv
 
     def attend(self, qkv: Tensor, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
-        tile, head_bytes = self.attention_tile, self.config.head_size * qkv.element_size()
+        tile = self.attention_tile
+        head_bytes = self.config.head_size * qkv.element_size()
         if rows.longest == 1 and head_bytes <= 256:
             tile = ONE_ROW
         mixed = attention(qkv, layer.q_gain, rotary, rows, self.config, tile, layer.prefix)

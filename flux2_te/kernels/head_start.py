@@ -13,7 +13,8 @@ _opened: list[Callable[[], object]] = []  # the calls that close them
 
 
 def _start_driver(driver: ctypes.CDLL, card: int | None) -> None:
-    device, context = ctypes.c_int(), ctypes.c_void_p()
+    device = ctypes.c_int()
+    context = ctypes.c_void_p()
     if driver.cuInit(0) or card is None or driver.cuDeviceGet(ctypes.byref(device), card):
         return
     if not driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device):

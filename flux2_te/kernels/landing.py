@@ -20,7 +20,8 @@ def landing_kernel(
     rows, sources, out, peaks, taps, length, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ):
     piece = tl.program_id(0)  # one tap of one row
-    row, columns = piece // taps, tl.arange(0, BLOCK)
+    row = piece // taps
+    columns = tl.arange(0, BLOCK)
     source = tl.load(sources + row).to(tl.int64) * taps + piece % taps
     values = tl.load(rows + source * WIDTH + columns, columns < WIDTH, 0.0)
     tl.store(out + piece.to(tl.int64) * WIDTH + columns, values, columns < WIDTH)
@@ -31,8 +32,11 @@ def landing_kernel(
 
 def land(rows: Tensor, sources: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the gathered rows, and for each prompt NaN, infinity, or zero if it is finite."""
-    (prompts, length), (_, taps, width) = sources.shape, rows.shape
-    out, peaks = rows.new_empty(prompts, length, taps * width), sources.new_zeros(prompts)
-    grid, block = (prompts * length * taps,), triton.next_power_of_2(width)
+    (prompts, length) = sources.shape
+    (_, taps, width) = rows.shape
+    out = rows.new_empty(prompts, length, taps * width)
+    peaks = sources.new_zeros(prompts)
+    grid = (prompts * length * taps,)
+    block = triton.next_power_of_2(width)
     launch(landing_kernel, grid, rows, sources, out, peaks, taps, length, width, block, num_warps=4)
     return out, peaks.view(torch.float32)

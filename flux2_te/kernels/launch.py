@@ -32,7 +32,10 @@ class Launch:
 
     def __init__(self, kernel: Any, grid: tuple[int, int], *rest: Any, **options: int) -> None:
         """Fixes all but the tensors. `rest` is the arguments after them, constants included."""
-        self._kernel, self._grid, self._rest, self._options = kernel, (*grid, 1), rest, options
+        self._kernel = kernel
+        self._grid = (*grid, 1)
+        self._rest = rest
+        self._options = options
         self._variants: dict[tuple[Any, ...], Callable[..., None]] = {}
 
     def __call__(self, *tensors: Tensor | None) -> None:

@@ -34,12 +34,14 @@ def _place(blocks, columns, key_blocks, KEY_COLUMNS: tl.constexpr, BLOCK_M: tl.c
     tile = tl.program_id(0)
     band = tl.minimum(tile // (BAND * columns), (blocks - 1) // BAND) * BAND
     height = tl.minimum(blocks - band, BAND)
-    block, column = band + (tile - band * columns) % height, (tile - band * columns) // height
+    block = band + (tile - band * columns) % height
+    column = (tile - band * columns) // height
     if KEY_COLUMNS > 0:
         PIECES: tl.constexpr = _KEY_BLOCK // BLOCK_M
         late = tile - blocks * columns
         if late >= 0:
-            piece, column = late // KEY_COLUMNS, columns + late % KEY_COLUMNS
+            piece = late // KEY_COLUMNS
+            column = columns + late % KEY_COLUMNS
             block = blocks
             if piece // PIECES < tl.load(key_blocks):
                 block = tl.load(key_blocks + 1 + piece // PIECES) * PIECES + piece % PIECES
@@ -69,9 +71,11 @@ def pointer_matmul_kernel(
     BLOCK_N: tl.constexpr = WIDTH // 2 if GATED else WIDTH
     COLUMNS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N - KEY_COLUMNS
     block, column = _place(tl.cdiv(M, BLOCK_M), COLUMNS, key_blocks, KEY_COLUMNS, BLOCK_M)
-    first, n = block * BLOCK_M, column * BLOCK_N
+    first = block * BLOCK_M
+    n = column * BLOCK_N
     if first < M:
-        own, depths = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_K)[None, :]
+        own = tl.arange(0, BLOCK_M)[:, None]
+        depths = tl.arange(0, BLOCK_K)[None, :]
         lines = tl.arange(0, WIDTH)[:, None]
         if GATED:  # a gate's row and its up's are neighbours, so that one thread has both sums
             lines = tl.minimum(n + lines // 2, N - 1) + lines % 2 * N
@@ -83,14 +87,16 @@ def pointer_matmul_kernel(
         sums = tl.zeros([BLOCK_M, WIDTH], tl.float32 if x_scales is None else tl.int32)
         for k in range(0, K, BLOCK_K):
             if K % BLOCK_K == 0:
-                a, b = tl.load(inputs + k, inside_rows, 0), tl.load(weights + k)
+                a = tl.load(inputs + k, inside_rows, 0)
+                b = tl.load(weights + k)
             else:
                 a = tl.load(inputs + k, inside_rows & (depths < K - k), 0)
                 b = tl.load(weights + k, depths < K - k, 0)
             sums = tl.dot(a, tl.trans(b), sums, input_precision="ieee", out_dtype=sums.dtype)
 
         outputs = n + tl.arange(0, BLOCK_N)[None, :]
-        inside, result = outputs < N, sums.to(tl.float32)
+        inside = outputs < N
+        result = sums.to(tl.float32)
         scale, _ = row_factors(first + own, inside_rows, x_scales, None)
         if GATED:
             result, ups = result.reshape(BLOCK_M, BLOCK_N, 2).split()
@@ -146,7 +152,8 @@ def matmul(
     `keys` has the rows and Q's width. Then K and V are computed only where a block holds a key.
     """
     x, scales = h[:2] if isinstance(h, Quantized) else (h, None)
-    (m, n), k = out.shape, x.shape[1]
+    (m, n) = out.shape
+    k = x.shape[1]
     columns = triton.cdiv(n, tile.width // 2 if activation else tile.width)
     key_columns = columns - triton.cdiv(keys[1], tile.width) if keys else 0
     launch(

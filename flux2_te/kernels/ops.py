@@ -32,7 +32,9 @@ class Bounded(NamedTuple):
 
 class TritonOps:
     def __init__(self, config: Config, example: Layer, card: Card) -> None:
-        self.config, self.card, self.thin = config, card, ThinOps.of(config, example, card)
+        self.config = config
+        self.card = card
+        self.thin = ThinOps.of(config, example, card)
         self.tile = tile_for(config.head_size * example.mlp_gain.element_size(), card.hopper)
         self._one = example.mlp_gain.new_ones((), dtype=torch.float32)
 
@@ -54,8 +56,11 @@ class TritonOps:
         return Unscaled(product, h.scales, matrix, h.shares)
 
     def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor | Bounded:
-        matrix, card, count = layer.qkv, self.card, len(x.total)
-        h, fp8 = self.operand(x, layer.attention_gain, matrix), matrix.scales is not None
+        matrix = layer.qkv
+        card = self.card
+        count = len(x.total)
+        h = self.operand(x, layer.attention_gain, matrix)
+        fp8 = matrix.scales is not None
         padded = count == rows.longest * len(rows.spans)  # with no rows to skip, cuBLAS is faster
         pays = fp8 or (padded and matmul.fills_card(count, matrix, card))
         if pays and matmul.suits(matrix, card):
@@ -75,7 +80,8 @@ class TritonOps:
         )
 
     def gate(self, x: Residual, layer: Layer) -> Tensor | Quantized:
-        matrix, config = layer.gate_up, self.config
+        matrix = layer.gate_up
+        config = self.config
         h = self.operand(x, layer.mlp_gain, matrix)
         if not matmul.suits(matrix, self.card):
             return gated_activation(self.cublas(h, matrix), config.activation, layer.down.anchor)
@@ -84,7 +90,8 @@ class TritonOps:
         return out
 
     def add_product(self, x: Residual, h: Tensor | Quantized, matrix: Matrix) -> None:
-        total, card = norm.settle(x), self.card
+        total = norm.settle(x)
+        card = self.card
         h = h if isinstance(h, Quantized) else self.operand(Residual(h), None, matrix)
         if not isinstance(h, Quantized) and matrix.bias is None:
             total.addmm_(h, matrix.weight.T)  # so few columns fill the card badly in Triton

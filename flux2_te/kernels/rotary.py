@@ -39,7 +39,8 @@ def load_pairs(
 @triton.jit
 def store_pairs(heads, a, b, first, valid, HALF: tl.constexpr, INTERLEAVED: tl.constexpr):
     BLOCK: tl.constexpr = a.shape[1]
-    a, b = a.to(heads.dtype.element_ty), b.to(heads.dtype.element_ty)
+    a = a.to(heads.dtype.element_ty)
+    b = b.to(heads.dtype.element_ty)
     if INTERLEAVED:
         columns = 2 * first + tl.arange(0, 2 * BLOCK)[None, :]
         both = tl.join(a, b).reshape(a.shape[0], 2 * BLOCK)
@@ -52,7 +53,10 @@ def store_pairs(heads, a, b, first, valid, HALF: tl.constexpr, INTERLEAVED: tl.c
 
 @triton.jit
 def turn(a, b, cos, sin):
-    a, b, cos, sin = a.to(tl.float32), b.to(tl.float32), cos.to(tl.float32), sin.to(tl.float32)
+    a = a.to(tl.float32)
+    b = b.to(tl.float32)
+    cos = cos.to(tl.float32)
+    sin = sin.to(tl.float32)
     return a * cos - b * sin, b * cos + a * sin
 
 
@@ -64,13 +68,15 @@ def load_rotated(
     columns = tl.arange(0, BLOCK_HALF)[None, :]
     inside = valid[:, None] & (columns < HALF)
     a, b = load_pairs(heads[:, None], 1, 0, valid[:, None], HALF, BLOCK_HALF, False)
-    a, b = a.to(tl.float32), b.to(tl.float32)
+    a = a.to(tl.float32)
+    b = b.to(tl.float32)
     c = tl.load(cos + positions[:, None] * HALF + columns, inside, 0.0)
     s = tl.load(sin + positions[:, None] * HALF + columns, inside, 0.0)
     if gain is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / (2 * HALF) + eps)[:, None]
         gain_a, gain_b = load_pairs(gain, 1, 0, True, HALF, BLOCK_HALF, False)
-        a, b = a * scale * gain_a.to(tl.float32), b * scale * gain_b.to(tl.float32)
+        a = a * scale * gain_a.to(tl.float32)
+        b = b * scale * gain_b.to(tl.float32)
     return turn(a, b, c, s)
 
 
@@ -93,7 +99,9 @@ def rotate_keys_kernel(
     SLOTS: tl.constexpr,
 ):
     span = spans + SPAN * (tl.program_id(0) // tiles)
-    start, keys, shared = tl.load(span).to(tl.int64), tl.load(span + 2), tl.load(span + 3)
+    start = tl.load(span).to(tl.int64)
+    keys = tl.load(span + 2)
+    shared = tl.load(span + 3)
     first = tl.program_id(0) % tiles * SLOTS
     if first < keys * KV_HEADS:
         slots = first + tl.arange(0, SLOTS)  # a slot is one head of one row

@@ -36,9 +36,13 @@ def every_launch(
     ops: TritonOps, rotary: Rotary, layer: Layer, result: torch.dtype
 ) -> list[Callable[[], object]]:
     """Calls that between them launch each variant, on one row whose values do not matter."""
-    config, card, gain = ops.config, ops.card, layer.mlp_gain
-    rows, layer = Rows.on(gain.device, [Span(0, 1, 1)]), with_blank_anchors(layer, config)
-    fp8, activation = layer.qkv.scales is not None, config.activation
+    config = ops.config
+    card = ops.card
+    gain = layer.mlp_gain
+    rows = Rows.on(gain.device, [Span(0, 1, 1)])
+    layer = with_blank_anchors(layer, config)
+    fp8 = layer.qkv.scales is not None
+    activation = config.activation
 
     row = partial(gain.new_empty, 1)
 
@@ -47,10 +51,12 @@ def every_launch(
         return blank_codes(x, width, matrix.anchor) if fp8 else row(width)
 
     def product(matrix: Matrix) -> torch.Tensor | Unscaled:
-        h, values = operand(matrix), row(len(matrix.weight))
+        h = operand(matrix)
+        values = row(len(matrix.weight))
         return Unscaled(values, h.scales, matrix, h.shares) if isinstance(h, Quantized) else values
 
-    x, qkv = row(config.hidden), row(len(layer.qkv.weight))
+    x = row(config.hidden)
+    qkv = row(len(layer.qkv.weight))
     peaks = gain.new_empty(1, 1, dtype=torch.float32) if fp8 else None
     calls: list[Callable[[], object]] = [
         partial(ops.read, Residual(x), gain),
@@ -87,7 +93,8 @@ def every_launch(
 
 
 def every_thin_launch(ops: ThinOps, rotary: Rotary, layer: Layer) -> list[Callable[[], object]]:
-    config, gain = ops.config, layer.mlp_gain
+    config = ops.config
+    gain = layer.mlp_gain
     rows = Rows.on(gain.device, [Span(0, 1, 1)])
     row = partial(gain.new_empty, 1, config.hidden)
 
@@ -108,9 +115,12 @@ def every_thin_launch(ops: ThinOps, rotary: Rotary, layer: Layer) -> list[Callab
 def every_fused_launch(
     ops: FusedOps, rotary: Rotary, layer: Layer, result: torch.dtype
 ) -> list[Callable[[], object]]:
-    config, gain = ops.config, layer.mlp_gain
-    rows, row = Rows.on(gain.device, [Span(0, 1, 1)]), partial(gain.new_empty, 1)
-    x, qkv = Residual(row(config.hidden, dtype=torch.float32)), row(len(layer.qkv.weight))
+    config = ops.config
+    gain = layer.mlp_gain
+    rows = Rows.on(gain.device, [Span(0, 1, 1)])
+    row = partial(gain.new_empty, 1)
+    x = Residual(row(config.hidden, dtype=torch.float32))
+    qkv = row(len(layer.qkv.weight))
     calls: list[Callable[[], object]] = [
         partial(ops.read, x, gain),
         partial(ops.tap, x, gain, row(config.hidden, dtype=result)),
@@ -140,7 +150,8 @@ def ops_and_launches(
     if layer.qkv.is_int8 or layer.prefix:
         fused = FusedOps(config, card, ops.tile)
         return fused, every_fused_launch(fused, rotary, layer, result)
-    calls, thin = every_launch(ops, rotary, layer, result), ops.for_rows(fewest_rows)
+    calls = every_launch(ops, rotary, layer, result)
+    thin = ops.for_rows(fewest_rows)
     return ops, calls + (
         every_thin_launch(thin, rotary, layer) if isinstance(thin, ThinOps) else []
     )

@@ -45,9 +45,13 @@ class Geometry(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows, count: int, rotary: Rotary, dtype: torch.dtype) -> "Geometry":
-        ends, positions, span_keys = [*(span.start for span in rows.spans[1:]), count], [], []
+        ends = [*(span.start for span in rows.spans[1:]), count]
+        positions = []
+        span_keys = []
         for span, end, (own, last) in zip(rows.spans, ends, rows.span_keys, strict=True):
-            start, shared, unused = span.start, span.shared, (0, end - span.start - span.rows)
+            start = span.start
+            shared = span.shared
+            unused = (0, end - span.start - span.rows)
             keys = min(span.keys + -(shared + span.keys) % _STEP, span.rows)
             unseen = torch.arange(shared + keys, device="cpu") > F.pad(last, unused)[:, None]
             mask = torch.where(unseen, -torch.inf, 0).to(dtype)
@@ -71,14 +75,16 @@ def _rotated(rows: Tensor, gain: Tensor | None, turns: Turns, config: Config) ->
     heads = rows.unflatten(1, (-1, config.head_size)).to(turns.cos.dtype)
     if gain is not None:
         heads.mul_(inverse_rms(heads, config.eps).to(heads.dtype)).mul_(gain.to(heads.dtype))
-    (a, b), (first, second) = heads.chunk(2, -1), (turned := heads * turns.cos).chunk(2, -1)
+    (a, b) = heads.chunk(2, -1)
+    (first, second) = (turned := heads * turns.cos).chunk(2, -1)
     first.addcmul_(b, turns.sin, value=-1)
     second.addcmul_(a, turns.sin)
     return turned.to(rows.dtype)
 
 
 def attention(raw: Raw, layer: Layer, config: Config) -> Tensor:
-    q, mixed = _rotated(raw.q, layer.q_gain, raw.geometry.turns, config), []
+    q = _rotated(raw.q, layer.q_gain, raw.geometry.turns, config)
+    mixed = []
     for span, (k, v) in zip(raw.geometry.span_keys, raw.keys_and_values, strict=True):
         k = _rotated(k, layer.k_gain, span.turns, config).flatten(1)
         if layer.prefix:

@@ -32,12 +32,15 @@ class CpuOps(TorchOps):
         return CpuOps(self.config, self.wide_stream, count <= 128)
 
     def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Any:
-        config, dtype = self.config, layer.attention_gain.dtype
+        config = self.config
+        dtype = layer.attention_gain.dtype
         if rows.longest**2 > MOST_SCORES:
             return super().qkv(x, layer, rotary, rows)
         if id(rotary) not in self._geometries:
             self._geometries[id(rotary)] = Geometry.of(rows, len(x.total), rotary, dtype)
-        geometry, q, kv = self._geometries[id(rotary)], config.q_width, config.kv_width
+        geometry = self._geometries[id(rotary)]
+        q = config.q_width
+        kv = config.kv_width
         h = rms_norm(x.total, layer.attention_gain, config.eps).to(dtype)
         parts = [layer.qkv.part(at, at + kv) for at in (q, q + kv)]
         kept = [[project(h[s.key_rows], part, dtype) for part in parts] for s in geometry.span_keys]

@@ -90,7 +90,8 @@ def forward(
 
     `final_gain` is given only where the last tap is the model's depth. `embedded` is overwritten.
     """
-    x, ops = Residual(embedded), ops.for_rows(len(embedded))
+    x = Residual(embedded)
+    ops = ops.for_rows(len(embedded))
 
     def tap(depth: int) -> None:
         for slot in (slot for slot, wanted in enumerate(taps) if wanted == depth):

@@ -22,10 +22,12 @@ _FEWEST_GPU_ROWS = 17  # that torch's matmul takes
 
 def rotated_exactly(rows: Tensor, group: int) -> Tensor:
     """Rotates [rows, width] with no matmul, so on whole numbers no setting can change a bit."""
-    values, stride = rows, 1
+    values = rows
+    stride = 1
     while stride < group:
         fours = values.reshape(len(rows), -1, 4, stride)
-        values, stride = fours.sum(2, keepdim=True) / 2 - fours.flip(2), 4 * stride
+        values = fours.sum(2, keepdim=True) / 2 - fours.flip(2)
+        stride = 4 * stride
     return values.flatten(1)
 
 
@@ -84,7 +86,9 @@ def _signs(size: int, device: torch.device) -> Tensor:
 
 def products(x: Tensor, matrix: Matrix) -> list[Tensor]:
     """Returns x @ weight.T + bias in fp32, for each of the matrix's pieces."""
-    (codes, scales), results, start = quantize_rows(x), [], 0
+    (codes, scales) = quantize_rows(x)
+    results = []
+    start = 0
     for weight in matrix.pieces():
         part = matrix.part(start, start := start + len(weight))
         assert part.scales is not None

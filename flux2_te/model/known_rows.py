@@ -35,7 +35,8 @@ class Known(NamedTuple):
     def beside(self, layers: Iterable[Layer], config: Config) -> Iterator[Layer]:
         for index, layer in enumerate(layers):
             if len(self.anchor_rows):
-                rows, products = self.anchor_rows[index], self.anchor_products[index]
+                rows = self.anchor_rows[index]
+                products = self.anchor_products[index]
                 layer = anchored(layer, rows, products, config)
             yield replace(layer, prefix=Prefix(self.keys_and_values[index], self.peaks[index]))
 
@@ -60,7 +61,8 @@ def _project(x: Tensor, matrix: Matrix) -> Tensor:
 
 def step(x: Tensor, layer: Layer, rotary: Rotary, config: Config) -> tuple[Tensor, Tensor]:
     """Returns `x` after the layer, and K and V. The first row sees no key, and has neither."""
-    count, group = len(x) - 1, config.heads // config.kv_heads
+    count = len(x) - 1
+    group = config.heads // config.kv_heads
     qkv = _project(rms_norm(x[1:], layer.attention_gain, config.eps), layer.qkv)
     heads = qkv.unflatten(1, (-1, config.head_size))
     q, k, v = heads.split_with_sizes([config.heads, config.kv_heads, config.kv_heads], 1)
@@ -90,7 +92,8 @@ def computing(
 
     `vectors` are the pad token's embedding, the prefix's, and then those for the anchors.
     """
-    states, prefix = [vectors.float()], known.keys_and_values.shape[1]
+    states = [vectors.float()]
+    prefix = known.keys_and_values.shape[1]
     for index, layer in enumerate(known.beside(layers, config)):
         x, kept = step(states[-1], layer, rotaries[index], config)
         known.keys_and_values[index] = kept = kept[:prefix]

@@ -30,9 +30,11 @@ class Span(NamedTuple):
 
 def lay_out(layouts: Sequence[Layout], shared: Iterable[int], stride: int = 0) -> list[Span]:
     """Returns each prompt's span. With a stride, each starts that many rows after the last."""
-    spans, start = [], 0
+    spans = []
+    start = 0
     for (tokens, _, pads, position, seen, _), common in zip(layouts, shared, strict=True):
-        keys, unseen = tokens - common, tokens - seen if pads else 0
+        keys = tokens - common
+        unseen = tokens - seen if pads else 0
         spans.append(Span(start, keys + pads, keys, common, tokens - position, unseen))
         start += stride or keys + pads
     return spans
@@ -45,7 +47,8 @@ def rounded_rows(rows: int) -> int:
     Steps of 64 would cost one prompt 3% more time. In a large batch, small steps would make so many
     graphs that a job of a thousand prompts could not repay their captures.
     """
-    step, short = 32 if rows <= 1024 else 128, 8 if rows > KEY_BLOCK else 0
+    step = 32 if rows <= 1024 else 128
+    short = 8 if rows > KEY_BLOCK else 0
     return rows + -(rows + short) % step
 
 

@@ -20,7 +20,8 @@ class Sampler:
         like: Tensor,
     ) -> None:
         """A prompt's draws depend on only the seed and its own one of the `numbers`."""
-        self._sampling, self._step = sampling, 0
+        self._sampling = sampling
+        self._step = 0
         seeds = ([sampling.seed, number] for number in numbers)
         draws = [np.random.default_rng(seed).random(sampling.max_new_tokens) for seed in seeds]
         self._exact = torch.float32 if like.is_mps else torch.float64  # of the running sums
@@ -31,7 +32,8 @@ class Sampler:
             given[list(ids)] = True
 
     def _penalized(self, logits: Tensor) -> Tensor:
-        scores, sampling = logits.float(), self._sampling
+        scores = logits.float()
+        sampling = self._sampling
         if (factor := sampling.repetition_penalty) != 1:
             lowered = torch.where(scores < 0, scores * factor, scores / factor)
             scores = torch.where(self._given | self._new, lowered, scores)

@@ -50,7 +50,9 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
 def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     half = x.shape[-1] // 2
     pairing, axis = ((half, 2), -1) if interleaved else ((2, half), -2)
-    (a, b), cos, sin = x.float().unflatten(-1, pairing).unbind(axis), cos.float(), sin.float()
+    (a, b) = x.float().unflatten(-1, pairing).unbind(axis)
+    cos = cos.float()
+    sin = sin.float()
     turned = (a * cos).addcmul_(b, sin, value=-1), (b * cos).addcmul_(a, sin)
     return torch.stack(turned, axis).flatten(-2).to(x.dtype)
 
@@ -60,7 +62,8 @@ def rotate(
 ) -> Tensor:
     """Per-head norm and rotary of `heads` [rows, heads, head size]."""
     normed = heads if gain is None else rms_norm(heads, gain, config.eps)
-    cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]
+    cos = rotary.cos[positions, None]
+    sin = rotary.sin[positions, None]
     return rotary_embedding(normed, cos, sin, interleaved=False).to(heads.dtype)
 
 
@@ -97,7 +100,8 @@ def project(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
         shares = (x.float() * anchor.row).sum(-1, keepdim=True)
         x = x - shares * anchor.row
     codes, scales = quantize_rows(x)
-    values, step = codes.float(), max(2**22 // x.shape[1], 1)  # bounds the fp32 copies
+    values = codes.float()
+    step = max(2**22 // x.shape[1], 1)  # bounds the fp32 copies
     product = torch.cat([F.linear(values, part.float()) for part in matrix.weight.split(step)], 1)
     product.mul_(scales[:, None]).mul_(matrix.scales)
     if anchor:
@@ -123,7 +127,9 @@ class TorchOps:
         return self
 
     def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
-        config, dtype, q_width = self.config, layer.mlp_gain.dtype, self.config.q_width
+        config = self.config
+        dtype = layer.mlp_gain.dtype
+        q_width = self.config.q_width
         h = rms_norm(x.total, layer.attention_gain, config.eps)
         if rows.longest == 1:  # new tokens, for which launches take longer than the arithmetic
             qkv = project(h, layer.qkv, dtype)
@@ -147,7 +153,8 @@ class TorchOps:
         return heads.split_with_sizes([config.heads, config.kv_heads, config.kv_heads], 1)
 
     def attend(self, qkv: Tensor, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
-        config, group = self.config, self.config.heads // self.config.kv_heads
+        config = self.config
+        group = self.config.heads // self.config.kv_heads
         out = qkv.new_zeros(len(qkv), config.kv_heads, group, config.head_size)
         cache = layer.prefix.cache if layer.prefix else None
         for number, (span, (positions, last_keys)) in enumerate(
@@ -165,7 +172,8 @@ class TorchOps:
             k, v = kept.unflatten(1, (2, config.kv_heads, config.head_size)).unbind(1)
             # The query heads of one KV head go in as more rows, so K and V are not copied.
             q = q.transpose(0, 1).reshape(1, config.kv_heads, group * count, config.head_size)
-            k, v = k[None].transpose(1, 2), v[None].transpose(1, 2)
+            k = k[None].transpose(1, 2)
+            v = v[None].transpose(1, 2)
             with sdpa_kernel(_NOT_CUDNN) if qkv.is_cuda else nullcontext():
                 if count == keys == 1:  # a new token sees every key
                     mixed = F.scaled_dot_product_attention(q, k, v)[0]
@@ -175,7 +183,8 @@ class TorchOps:
         return out.flatten(1)
 
     def gate(self, x: Residual, layer: Layer) -> Tensor:
-        h, dtype = rms_norm(x.total, layer.mlp_gain, self.config.eps), layer.mlp_gain.dtype
+        h = rms_norm(x.total, layer.mlp_gain, self.config.eps)
+        dtype = layer.mlp_gain.dtype
         if isinstance(layer.gate_up, Stacked):
             gates, ups = _by_piece(h, layer.gate_up, dtype)
             return gated(gates, ups, self.config.activation)

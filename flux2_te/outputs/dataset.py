@@ -28,7 +28,8 @@ def _read_npy(path: Path) -> tuple[Tensor, str]:
 
     with path.open("rb") as file:
         array = np.load(file)
-        header_size, rest = file.tell() - array.nbytes, file.read()
+        header_size = file.tell() - array.nbytes
+        rest = file.read()
         file.seek(0)
         found = checksum([file.read(header_size), array.reshape(-1).data.cast("B"), rest])
     return torch.from_numpy(array)[0], found
@@ -54,7 +55,10 @@ class EmbeddingFolder(Sequence[Any]):
     def __init__(
         self, root: Path, recipe: Recipe, rows: list[Listed], sums: dict[str, tuple[str, ...]]
     ) -> None:
-        self._root, self._recipe, self._rows, self._sums = root, recipe, rows, sums
+        self._root = root
+        self._recipe = recipe
+        self._rows = rows
+        self._sums = sums
         self._positions = {row.id: position for position, row in enumerate(rows)}
 
     def __len__(self) -> int:
@@ -75,7 +79,8 @@ class EmbeddingFolder(Sequence[Any]):
         return {"id": id, "prompt": prompt, "prompt_embeds": embeds, "attention_mask": mask}
 
     def _read(self, id: str, prompt: str, name: str) -> Tensor:
-        path, known = self._root / name, self._sums[name]
+        path = self._root / name
+        known = self._sums[name]
         try:
             if path.suffix == ".npy":
                 embeds, found = _read_npy(path)

@@ -112,7 +112,8 @@ class Directory:
 
     def claimed(self, names: Iterable[str]) -> set[str]:
         """Those of `names` that a job here wrote. No other file is ever replaced or deleted."""
-        path, wanted = self.root / LEDGER, set(names)
+        path = self.root / LEDGER
+        wanted = set(names)
         if not (wanted and path.exists()):
             return set()
         with naming_errors(path):
@@ -133,7 +134,8 @@ class Directory:
             self.record.manifest_sha256.append(digest.hexdigest())
             self.record.complete = False
             self.save_record()
-        self.record.manifest_sha256, self.record.complete = [digest.hexdigest()], True
+        self.record.manifest_sha256 = [digest.hexdigest()]
+        self.record.complete = True
         self.save_record()
 
 

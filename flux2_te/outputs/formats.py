@@ -23,7 +23,8 @@ def _header(metadata: dict[str, str], tensors: dict[str, tuple[str, Sequence[int
     header: dict[str, object] = {"__metadata__": metadata}
     end = 0
     for name, (dtype, shape) in tensors.items():
-        start, end = end, end + math.prod(shape) * {**DTYPE_BYTES, "i64": 8}[dtype]
+        start = end
+        end = end + math.prod(shape) * {**DTYPE_BYTES, "i64": 8}[dtype]
         kind = dtype.upper().replace("FP", "F")
         header[name] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, ensure_ascii=False).encode()
@@ -79,7 +80,8 @@ class Format:
         """How much follows a stored file's header; None if the file is not one of ours."""
         try:
             with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (a Path doubles the time)
-                lead, size = file.read(128), file.seek(0, 2)
+                lead = file.read(128)
+                size = file.seek(0, 2)
         except OSError:
             return None
         if found := self.signature.match(lead):

@@ -11,7 +11,8 @@ from pathlib import Path
 
 def noted(source: str, folder: Path) -> str:
     """The form of the input `source` that an output in `folder` stores."""
-    path, root = Path(source), folder.resolve()
+    path = Path(source)
+    root = folder.resolve()
     home = Path(os.path.expanduser("~")).resolve()  # noqa: PTH111 (Path.home raises without one)
     if path.is_relative_to(home) and not root.is_relative_to(home):
         return f"~/{path.relative_to(home).as_posix()}"

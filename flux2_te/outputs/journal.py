@@ -55,7 +55,8 @@ def write_noted(
 
 class Journal:
     def __init__(self, root: Path, tool: str) -> None:
-        self._root, self._paged = root, _paged(root, tool)
+        self._root = root
+        self._paged = _paged(root, tool)
         self._noted = cache(partial(noted, folder=root))
         self._located = cache(partial(located, folder=root))
         header, rows = self._paged.read()

@@ -39,7 +39,8 @@ class Paged:
             return {}, []
         with naming_errors(self.path):
             whole = b"".join(path.read_bytes() for path in (self.path, *self._pages()))
-        (first, *lines), rows = whole.split(b"\n"), []
+        (first, *lines) = whole.split(b"\n")
+        rows = []
         try:
             if (header := json.loads(first))["format_version"] > self.version:
                 raise Flux2TEError(f"{self.path} is from a later flux2-te; upgrade to read it")

@@ -43,7 +43,8 @@ class JsonLines(Destination):
             raise Flux2TEError(f"-o {path} must end in .jsonl, or in / for a folder of captions")
         if path and path.is_file() and not overwrite:
             raise Flux2TEError(f"{path} exists. Choose another name, or pass --overwrite")
-        self._prompts, self._path = prompts, path
+        self._prompts = prompts
+        self._path = path
         here = Path() if os.access(".", os.W_OK) else Path(tempfile.gettempdir())
         self.folder, self.name = (path.parent, path.name) if path else (here, "")
 
@@ -99,7 +100,8 @@ class CaptionFiles(Destination):
         _check_captions(prompts, source, reading)
         if ending and holds_no_captions(Path(f"a{ending}").suffix.lower()):
             raise Flux2TEError(f"--output-ext {ending} is no ending for captions")
-        self.folder, self.name = folder or source, ending or ""
+        self.folder = folder or source
+        self.name = ending or ""
         if source.resolve() in self.folder.resolve().parents:
             raise Flux2TEError(
                 f"-o {folder} is inside {source}, so its files would be read as captions too. "

@@ -46,11 +46,13 @@ class StoredEmbeddings:
 def open_embeddings(path: Path) -> StoredEmbeddings | None:
     """Opens a file of embeddings, or returns None for a file of another kind."""
     metadata: dict[str, str] = {}
-    tensor, ours = None, False
+    tensor = None
+    ours = False
     try:
         if path.suffix.lower() == ".npy":
             array = np.load(path, mmap_mode="r")
-            shape, dtype = array.shape, str(array.dtype)
+            shape = array.shape
+            dtype = str(array.dtype)
         elif path.suffix.lower() == ".safetensors":
             tensors, metadata = read_shard_and_metadata(path)
             ours = is_ours(metadata)
@@ -59,7 +61,8 @@ def open_embeddings(path: Path) -> StoredEmbeddings | None:
                 return None
             tensor = tensors[name]
             tensor.check(name, tensor.shape)
-            shape, dtype = tensor.shape, tensor.kind
+            shape = tensor.shape
+            dtype = tensor.kind
             if len(shape) == 2 or (name not in EMBEDDING_NAMES and _IN_CACHES[name].splits_taps):
                 shape = (1, shape[0], math.prod(shape[1:]))
         else:

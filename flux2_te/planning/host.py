@@ -15,11 +15,13 @@ _VERSIONS = (  # the limit, what is in use, and the prefix in memory.stat
 def host_memory() -> tuple[int, int]:
     """Returns the bytes that are free without swapping, and the total. Cached files are free."""
     memory = psutil.virtual_memory()
-    free, total = memory.available, memory.total
+    free = memory.available
+    total = memory.total
     for limit_name, used_name, prefix in _VERSIONS:
         with suppress(OSError, ValueError):  # there is no such group, or its limit is "max"
             limit = int((_CGROUP / limit_name).read_text())
-            free, total = min(free, limit), min(total, limit)
+            free = min(free, limit)
+            total = min(total, limit)
             words = (_CGROUP / used_name).with_name("memory.stat").read_text().split()
             stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
             cached = sum(stat.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))

@@ -30,14 +30,16 @@ def probe(device: str, idle: bool = False) -> Machine:
     problem = _triton_problem(interpreter)
     wants_cuda = device not in ("cpu", "mps")
     count = torch.cuda.device_count() if wants_cuda and torch.cuda.is_available() else 0
-    gpu, index = None, 0
+    gpu = None
+    index = 0
     if count:
         index = int(device[5:]) if ":" in device else torch.cuda.current_device()
     if index < count:
         card = torch.cuda.get_device_properties(index)
         free = card.total_memory if idle else _free_bytes(index, card)
         gpu = Gpu(card.name, 10 * card.major + card.minor, free)
-    mps, old = torch.backends.mps.is_available(), bool(gpu and old_triton())
+    mps = torch.backends.mps.is_available()
+    old = bool(gpu and old_triton())
     amx = has_amx()
     nvidia = nvidia_card() if wants_cuda and not count else None
     unseen = nvidia and why_unseen(nvidia, torch.version.cuda)
@@ -56,7 +58,8 @@ def _free_bytes(index: int, card: Any) -> int:
         return 0  # too full even to be opened
     if (counted := nvml.free_bytes(str(getattr(card, "uuid", "")))) is not None:
         free = min(free, counted)
-    used, total = torch.cuda.memory_allocated(index), card.total_memory
+    used = torch.cuda.memory_allocated(index)
+    total = card.total_memory
     free += torch.cuda.memory_reserved(index) - used
     share = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1)(index)  # torch 2.6
     return min(free, int(share * total) - used) if share < 1 else free

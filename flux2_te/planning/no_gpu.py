@@ -35,7 +35,8 @@ def nvidia_card() -> Card | None:
     """The first card, by the driver's own tool."""
     if not (tool := shutil.which("nvidia-smi")):
         return None
-    failures, capability = (OSError, ValueError, subprocess.SubprocessError), 0
+    failures = (OSError, ValueError, subprocess.SubprocessError)
+    capability = 0
     with suppress(*failures):
         capability = round(10 * float(_ask(tool, "compute_cap")))
     try:

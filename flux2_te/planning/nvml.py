@@ -30,7 +30,8 @@ def free_bytes(uuid: str) -> int | None:
         return None
     if nvml.nvmlInit_v2():
         return None
-    card, memory = ctypes.c_void_p(), _Memory()
+    card = ctypes.c_void_p()
+    memory = _Memory()
     failed = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}".encode(), ctypes.pointer(card))
     failed = failed or nvml.nvmlDeviceGetMemoryInfo(card, ctypes.pointer(memory))
     nvml.nvmlShutdown()

@@ -133,7 +133,8 @@ def make_plan(
     To write text, the device also holds `tables` matrices of the embedding table's size, and a KV
     cache.
     """
-    device, taps = _device(options.device, machine), recipe.taps
+    device = _device(options.device, machine)
+    taps = recipe.taps
     gpu = machine.gpu if device.startswith("cuda") else None
     precision = _precision(options.precision, device, machine, config)
     quantizes = precision == "fp8" or (precision == "int8" and not files.are_int8)
@@ -148,7 +149,8 @@ def make_plan(
     dtype = options.dtype or ("fp32" if precision == "fp32" else "bf16")
     rows = recipe.usual_rows(options.length_for(recipe))
     settled = replace(options, precision=precision, dtype=dtype, max_length=rows)
-    value_bytes, beside = DTYPE_BYTES[_arithmetic(precision, device)], 0
+    value_bytes = DTYPE_BYTES[_arithmetic(precision, device)]
+    beside = 0
     ops = backend if gpu else "torch"
     if tables:  # prompts are read one at a time, and then each needs its KV cache and its sampling
         reading = prompt_bytes(
@@ -241,7 +243,9 @@ def _place_on_host(
 ) -> Placement:
     """Places the layers for a CPU or a Mac, which would kill or swap rather than refuse memory."""
     free = machine.host_bytes  # 0 where it is not known
-    count, each, quantizes = needs.layers, needs.prompt_bytes, needs.quantizes
+    count = needs.layers
+    each = needs.prompt_bytes
+    quantizes = needs.quantizes
     fitting = min(max(free // each, 1), HOST_BATCH) if free else HOST_BATCH
     batch_size = options.batch_size or fitting
     if needs.beside:  # each prompt's KV cache may be large

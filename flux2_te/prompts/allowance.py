@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from flux2_te.errors import Flux2TEError
 
 MOST_EXPANSION = 200
-_ANY_BYTES, _ANY_PROMPTS = 2**24, 2**18  # what the smallest file may hold
+# What the smallest file may hold.
+_ANY_BYTES = 2**24
+_ANY_PROMPTS = 2**18
 
 
 @dataclass

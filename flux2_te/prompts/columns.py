@@ -73,7 +73,8 @@ class Columns:
             return places[0]
 
         wanted = "the prompt" if self.prompt is None else repr(self.prompt)
-        prompt, id = one(self.prompt_candidates(names), wanted, "--column"), None
+        prompt = one(self.prompt_candidates(names), wanted, "--column")
+        id = None
         if self.id:
             id = one(self._candidates(names, self.id, ()), repr(self.id), "--id-column")
         elif self.id is None:

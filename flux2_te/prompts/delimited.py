@@ -34,7 +34,8 @@ def read_table(
     lines: Iterator[str], name: str, kind: str, reading: Reading, found: Collector
 ) -> None:
     """Adds a table's prompts. `kind` is csv, tsv, or lines for text that flags make a table of."""
-    columns, header_line = reading.columns, reading.header_line
+    columns = reading.columns
+    header_line = reading.header_line
     if reading.delimiter:
         delimiters = reading.delimiter.replace("tab", "\t")
     elif kind == "lines":
@@ -117,7 +118,8 @@ def _rows(
 def _refusing_a_spreadsheets_quotes(
     rows: Iterator[tuple[str, list[str]]], table: Table
 ) -> Iterator[tuple[str, list[str]]]:
-    doubted, are_text = None, False
+    doubted = None
+    are_text = False
     for where, row in rows:
         for place, cell in enumerate(row):
             are_text = are_text or bool(_TEXT_AFTER_QUOTES.match(cell))

@@ -38,7 +38,8 @@ def numbered_table(
     top: list[str], name: str, delimiters: str, columns: Columns, found: Collector
 ) -> Table | None:
     """Returns the table, or None if --column is no number or is a header's name, such as a year."""
-    prompt, id = column_number(columns.prompt), column_number(columns.id)
+    prompt = column_number(columns.prompt)
+    id = column_number(columns.id)
     if prompt is None:
         return None
     rows = [row for each in delimiters for row in _first_rows(top, each)]

@@ -37,7 +37,8 @@ class Collector:
 
     def begin_file(self, name: str, stored_bytes: int | None) -> None:
         """Starts a file. `stored_bytes` is given for a kind that can hold more than its size."""
-        self.allowance, self._file = Allowance(stored_bytes or 0), name
+        self.allowance = Allowance(stored_bytes or 0)
+        self._file = name
         self._rows = self._characters = 0
         self._limited = stored_bytes is not None
 

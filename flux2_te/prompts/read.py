@@ -44,7 +44,8 @@ _FLAGS_OBEYED = {  # by the reader of each kind, besides --input-format
 
 def read_prompts(source: str, reading: Reading | None = None) -> list[Prompt]:
     """Reads a file, a folder, or "-" for stdin. All of its problems are raised together."""
-    flags, found = reading or Reading(), Collector()
+    flags = reading or Reading()
+    found = Collector()
     name = "stdin" if source == "-" else source
 
     def read_member(path: Path) -> None:
@@ -92,7 +93,8 @@ def read_several(sources: Sequence[str], read: Callable[[str], list[Prompt]]) ->
 
 
 def _read_file(source: str, reading: Reading, found: Collector) -> None:
-    path, name = Path(source), "stdin" if source == "-" else source
+    path = Path(source)
+    name = "stdin" if source == "-" else source
     zipped = path.suffix.lower() == ".gz"
     ending = (Path(path.stem) if zipped else path).suffix.lower()
     if reading.input_format is None:

@@ -19,7 +19,9 @@ class _Bounded:
     """A file that refuses a large read while tarfile is at a header, whose size it trusts."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self.seek, self.tell = file, file.seek, file.tell
+        self._file = file
+        self.seek = file.seek
+        self.tell = file.tell
         self.at_header = True
 
     def read(self, size: int) -> bytes:
@@ -44,7 +46,8 @@ def _members(file: BinaryIO) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]
 
 
 def read_shard(path: Path, reading: Reading, found: Collector) -> None:
-    endings, bare = Counter[str](), dict[str, bool]()
+    endings = Counter[str]()
+    bare = dict[str, bool]()
 
     def captions(file: BinaryIO) -> Iterator[tuple[str, Any, str]]:
         for shard, member in _members(file):
@@ -52,7 +55,9 @@ def read_shard(path: Path, reading: Reading, found: Collector) -> None:
             if member.isdir() or name.startswith("."):
                 continue
             stem, dot, rest = name.partition(".")
-            key, ending, where = folder + slash + stem, dot + rest.lower(), f"{path}, {member.name}"
+            key = folder + slash + stem
+            ending = dot + rest.lower()
+            where = f"{path}, {member.name}"
             endings[ending] += 1
             if ending in IMAGES:
                 bare.setdefault(key, True)

@@ -117,7 +117,8 @@ def read_sidecars(
     root: Path, files: Sequence[Path], paths: Sequence[Path], reading: Reading, found: Collector
 ) -> None:
     """Reads `paths`, which are the `caption_files` among the folder's `files`."""
-    ending, taken = reading.ending, set(paths)
+    ending = reading.ending
+    taken = set(paths)
     left = [p for p in files if p.name.lower().endswith(ending.lower()) and p not in taken]
     if left and not paths:
         raise Flux2TEError(

@@ -24,7 +24,9 @@ class Gunzipped:
     """A gzip file that is refused as soon as it unpacks to more than its allowance so far."""
 
     def __init__(self, raw: BinaryIO, name: str) -> None:
-        self._raw, self._file, self._name = raw, gzip.GzipFile(fileobj=raw), name
+        self._raw = raw
+        self._file = gzip.GzipFile(fileobj=raw)
+        self._name = name
         self._lines = 0
 
     def read(self, size: int) -> bytes:
@@ -45,7 +47,9 @@ def read_lines(
     """Yields each line with "\\n" as its end, whichever end it had."""
     decoder = webencodings.IncrementalDecoder(encoding, "flux2-te-nul")
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    number, rest, ended = 0, "", False
+    number = 0
+    rest = ""
+    ended = False
     while not ended:
         chunk = file.read(max(2**16, len(rest)))
         if not (number or rest):

@@ -68,7 +68,8 @@ def _only(keys: Iterable[str], settings: dict[str, Any]) -> dict[str, Any]:
 
 def provenance_of(checkpoint: Checkpoint) -> Provenance:
     """Collects all that decides an embedding from the files around the weights."""
-    clue, index = checkpoint.clue(), checkpoint.pipeline_settings()
+    clue = checkpoint.clue()
+    index = checkpoint.pipeline_settings()
     taps_keys = (recipe.taps_key for recipe in RECIPES.values())
     config = checkpoint.settings("config.json")
     kept = Provenance(

@@ -40,7 +40,8 @@ def _pieces(stored: Stored) -> Iterator[Tensor]:
     count, width = stored.shape
     step = max(2**22 // width, 1)
     for first in range(0, count, step):
-        table, rows = stored.table(), list(range(first, min(first + step, count)))
+        table = stored.table()
+        rows = list(range(first, min(first + step, count)))
         table.take(rows, chunk := torch.empty(len(rows), width, dtype=table.dtype, device="cpu"))
         yield chunk
 
@@ -56,7 +57,9 @@ class Int8File:
         tekken: bytes,
         metadata: Mapping[str, str],
     ) -> None:
-        self._checkpoint, self._tensors, self._tekken = checkpoint, tensors, tekken
+        self._checkpoint = checkpoint
+        self._tensors = tensors
+        self._tekken = tekken
         outside = {f"model.{name}": t for name, t in tensors.items() if layer_of(name) is None}
         self._copied = {**outside, **others}
         entries: dict[str, Entry] = {n: (torch.bfloat16, t.shape) for n, t in self._copied.items()}
@@ -64,7 +67,8 @@ class Int8File:
             if layer_of(name) is not None and len(stored.shape) == 1:
                 entries[f"model.{name}"] = torch.bfloat16, stored.shape
             elif layer_of(name) is not None:
-                (count, width), layer = stored.shape, f"model.{name.removesuffix('.weight')}"
+                (count, width) = stored.shape
+                layer = f"model.{name.removesuffix('.weight')}"
                 entries[f"{layer}.weight"] = torch.int8, stored.shape
                 entries[f"{layer}.weight_scale"] = torch.float32, (count, 1)
                 entries[f"{layer}.comfy_quant"] = torch.uint8, (len(_marker(width)),)
@@ -75,10 +79,12 @@ class Int8File:
 
     def _lay_out(self, metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int], int]:
         header: dict[str, object] = {"__metadata__": metadata}
-        starts, end = {}, 0
+        starts = {}
+        end = 0
         in_order = sorted(self._entries.items(), key=lambda item: list(_NAMES).index(item[1][0]))
         for name, (dtype, shape) in in_order:
-            starts[name], end = end, end + math.prod(shape) * dtype.itemsize
+            starts[name] = end
+            end = end + math.prod(shape) * dtype.itemsize
             place = [starts[name], end]
             header[name] = {"dtype": _NAMES[dtype], "shape": shape, "data_offsets": place}
         text = json.dumps(header).encode()
@@ -99,7 +105,9 @@ class Int8File:
         for name, stored in self._copied.items():
             for piece in _pieces(stored):
                 append(name, piece)
-        tensors, config, cpu = self._tensors, self._checkpoint.config, torch.device("cpu")
+        tensors = self._tensors
+        config = self._checkpoint.config
+        cpu = torch.device("cpu")
         for balance in balances(tensors[EMBEDDING].table(), tensors, config, config.depth, cpu):
             for short_name, new in balance.items():
                 name = f"model.{short_name}"

@@ -54,7 +54,9 @@ def _load(spec: Spec, plan: Plan, kept: HostCache) -> Engine:
             with trying_triton():
                 from flux2_te.kernels.warmup import ready_ops
 
-                layer, rows, dtype = weights.example, 1 + spec.layout(1).pads, DTYPES[plan.dtype]
+                layer = weights.example
+                rows = 1 + spec.layout(1).pads
+                dtype = DTYPES[plan.dtype]
                 if spec.head is not None:
                     cache = layer.mlp_gain.new_empty(1, 1, 2 * spec.config.kv_width)
                     layer = replace(layer, prefix=Prefix(cache, None))
@@ -117,7 +119,8 @@ def build_engine(spec: Spec, prompt_count: int | None, kept: HostCache) -> Engin
         log.warning("%s", engine.plan.slow_tokens)
     if kept.has_spoken:
         return engine
-    plan, kept.has_spoken = engine.plan, True
+    plan = engine.plan
+    kept.has_spoken = True
     unexpected = plan.fallback and (plan.device.startswith("cuda") or machine.unseen_gpu)
     log.log(logging.WARNING if unexpected else logging.INFO, "%s", plan.describe())
     if plan.advice:

@@ -68,7 +68,9 @@ def allocates_late() -> bool:
 
 def capture(work: Callable[[], Tensor], stream: torch.cuda.Stream, pool: Any) -> Captured:
     """Captures `work`. That fails if, say, another thread waits for the whole card meanwhile."""
-    device, graph, rehearsed = stream.device, torch.cuda.CUDAGraph(), Rehearsed()
+    device = stream.device
+    graph = torch.cuda.CUDAGraph()
+    rehearsed = Rehearsed()
     with ExitStack() as stack:
         stack.enter_context(torch.cuda.device(device))
         stack.enter_context(torch.cuda.stream(torch.cuda.current_stream(device)))

@@ -32,7 +32,8 @@ class Decoder:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        table, head = engine.weights.embedding, engine.weights.head
+        table = engine.weights.embedding
+        head = engine.weights.head
         assert isinstance(table, Tensor) and head is not None
         self._table = table
         self._head = head
@@ -41,12 +42,14 @@ class Decoder:
 
     def _states(self, ids: Tensor, rows: Rows, cache: Tensor) -> Tensor:
         """Returns the last state of each row, and adds the rows' keys and values to the cache."""
-        engine, x = self.engine, self._table.index_select(0, ids)
+        engine = self.engine
+        x = self._table.index_select(0, ids)
         stays_packed = engine.plan.multiplies_packed and len(ids) <= MOST_PACKED_ROWS
         weights = engine.weights.undecoded_layers() if stays_packed else engine.weights.layers
         cached = zip(weights, cache, strict=True)
         layers = (replace(layer, prefix=Prefix(kept, None)) for layer, kept in cached)
-        out, gain = x.new_empty(len(x), 1, x.shape[1]), engine.weights.final_gain
+        out = x.new_empty(len(x), 1, x.shape[1])
+        gain = engine.weights.final_gain
         forward(engine.ops, x, layers, engine.rotaries, gain, rows, engine.spec.taps, out)
         return out[:, 0]
 
@@ -57,7 +60,8 @@ class Decoder:
         cache[:, 0, :shared] = self._first_rows[:, :shared]
         for ids in torch.tensor(prompt[shared:], device=engine.device).split(ROWS_READ_AT_ONCE):
             rows = Rows.on(engine.device, [Span(0, len(ids), len(ids), shared)])
-            last, shared = self._states(ids, rows, cache)[-1], shared + len(ids)
+            last = self._states(ids, rows, cache)[-1]
+            shared = shared + len(ids)
         return F.linear(last, self._head)
 
     def _step(self, tokens: Tensor, cache: Tensor, batch: Batch, table: Tensor) -> Tensor:
@@ -67,11 +71,14 @@ class Decoder:
         self, prompts: Sequence[Ids], numbers: Sequence[int], sampling: Sampling
     ) -> Iterator[Tensor]:
         """Yields each step's tokens on the device, with no wait for them."""
-        engine, count, lengths = self.engine, len(prompts), list(map(len, prompts))
+        engine = self.engine
+        count = len(prompts)
+        lengths = list(map(len, prompts))
         depth, _, width = self._first_rows.shape
         cache = self._table.new_empty(depth, count, max(lengths) + sampling.max_new_tokens, width)
         logits = torch.stack([self._read(ids, cache[:, n, None]) for n, ids in enumerate(prompts)])
-        sampler, graphs = Sampler(sampling, prompts, numbers, logits), engine.graphs
+        sampler = Sampler(sampling, prompts, numbers, logits)
+        graphs = engine.graphs
         if graphs is not None:
             graphs.clear()  # an earlier batch's graph has that batch's cache
         tokens = torch.empty(count, dtype=torch.int64, device=engine.device)
@@ -88,7 +95,8 @@ class Decoder:
 
     def _on_host(self, steps: Iterator[Tensor]) -> Iterator[list[int]]:
         """Yields the steps' tokens as numbers. On a card they come a little after their launch."""
-        ahead, coming = _STEPS_AHEAD if self.engine.plan.graphs else 0, deque[Callable]()
+        ahead = _STEPS_AHEAD if self.engine.plan.graphs else 0
+        coming = deque[Callable]()
 
         def read(tokens: list[Tensor], filled: Callable[[], None]) -> list[int]:
             filled()
@@ -135,7 +143,8 @@ class Decoder:
         `numbers` are the prompts' places in their job, if it has others too.
         """
         numbers = numbers or range(len(prompts))
-        plan, written = self.engine.plan, list[list[int]]()
+        plan = self.engine.plan
+        written = list[list[int]]()
         with (
             explaining_gpu_errors(_ADVICE),
             isolated(self.engine.device, plan.arithmetic),

@@ -37,8 +37,11 @@ class Engine:
     def __init__(
         self, spec: Spec, plan: Plan, weights: Weights, ops: Backend, rotaries: Sequence[Rotary]
     ) -> None:
-        self.spec, self.plan = spec.using(precision=plan.precision, dtype=plan.dtype), plan
-        self.weights, self.ops, self.rotaries = weights, ops, rotaries
+        self.spec = spec.using(precision=plan.precision, dtype=plan.dtype)
+        self.plan = plan
+        self.weights = weights
+        self.ops = ops
+        self.rotaries = rotaries
         self.device = torch.device(plan.device)
         self.graphs = self._new_graphs() if plan.graphs else None
         self._embedder = Embedder(weights.embedding, spec, plan)
@@ -46,7 +49,8 @@ class Engine:
         has_norm = weights.final_gain is not None
         self._known_key = self._prefix, spec.tokenize.pad_id, spec.taps, plan.dtype, has_norm
         kept = weights.kept.known.get(self._known_key)
-        self._known, self._knows = kept.to(self.device) if kept else self._unknown(), bool(kept)
+        self._known = kept.to(self.device) if kept else self._unknown()
+        self._knows = bool(kept)
         self._lock = threading.Lock()
         self._cuda = self.device.type == "cuda"
         self._stream = torch.cuda.current_stream(self.device) if self._cuda else None  # last used
@@ -58,7 +62,9 @@ class Engine:
         return Graphs(self.device, self.plan.batch_size * self.spec.usual_tokens)
 
     def _unknown(self) -> Known:
-        config, taps, count = self.spec.config, self.spec.taps, len(self._prefix)
+        config = self.spec.config
+        taps = self.spec.taps
+        count = len(self._prefix)
         zeros = partial(torch.zeros, device=self.device)
         return Known(
             zeros(max(taps), count, 2 * config.kv_width, dtype=DTYPES[self.plan.arithmetic]),
@@ -86,8 +92,11 @@ class Engine:
                 pass
 
     def _learning(self, layers: Iterable[Layer]) -> Iterator[Layer]:
-        spec, ids, rotaries = self.spec, list(self._prefix), self.rotaries
-        gain, pad = self.weights.final_gain, [spec.tokenize.pad_id]
+        spec = self.spec
+        ids = list(self._prefix)
+        rotaries = self.rotaries
+        gain = self.weights.final_gain
+        pad = [spec.tokenize.pad_id]
         if self.plan.precision == "fp8":
             ids += spec.tokenize.after_prefix(CAPTION)
             rotaries = layer_tables(spec.config, [*range(len(ids)), *PAD_POSITIONS], self.device)
@@ -147,8 +156,11 @@ class Engine:
 
     def _compute(self, batch: Batch, packed: Tensor) -> Tensor:
         """The known rows' results, and then the batch's."""
-        taps, gain = self.spec.taps, self.weights.final_gain
-        known, rotaries, lead = self._known, self.rotaries, len(self._known.results)
+        taps = self.spec.taps
+        gain = self.weights.final_gain
+        known = self._known
+        rotaries = self.rotaries
+        lead = len(self._known.results)
         if positions := batch.layouts[0].positions:  # a table of its own, with a line for each row
             rotaries = layer_tables(self.spec.config, positions, self.device)
         x, rows = self._embedder.unpack(batch, packed)

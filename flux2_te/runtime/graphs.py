@@ -27,7 +27,8 @@ class Graphs:
         self, device: torch.device, batch_rows: int, single_rows: float = math.inf
     ) -> None:
         """`single_rows` bounds the graphs of single prompts too, where room is short."""
-        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
         self._room = 0 if allocates_late() else 2 * batch_rows  # there they share no scratch
         self._single_room = single_rows
         self._seen: set[tuple[int, ...]] = set()

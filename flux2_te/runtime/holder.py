@@ -36,7 +36,8 @@ class EngineHolder:
         self._decoder: Decoder | None = None  # it and the engine take turns, and pass layers on
         self._decoder_prompts = 0  # how many it was planned for
         self._digests: dict[str, str] = {}  # so that untouched files are hashed once
-        self._lock, self._process = threading.RLock(), os.getpid()
+        self._lock = threading.RLock()
+        self._process = os.getpid()
         if engine:
             self._keep(engine)
 
@@ -47,7 +48,8 @@ class EngineHolder:
 
     def _keep(self, engine: Engine) -> Engine:
         """Keeps an engine and its settings, so that a later load gives the same values there."""
-        self._engine, self.spec = engine, engine.spec.using(device=engine.plan.device)
+        self._engine = engine
+        self.spec = engine.spec.using(device=engine.plan.device)
         return engine
 
     @property
@@ -71,7 +73,8 @@ class EngineHolder:
             import torch
 
             torch.set_num_threads(1)  # OpenMP would wait for ever for the parent's threads
-            self._lock, self._process = threading.RLock(), os.getpid()
+            self._lock = threading.RLock()
+            self._process = os.getpid()
             self._engine = self._variant = self._decoder = None
         return self._lock
 

@@ -50,8 +50,10 @@ class Embedder:
 
     def __init__(self, table: Table | Tensor, spec: Spec, plan: Plan) -> None:
         """`table` is on the host, or is a tensor that holds all of it on the device."""
-        self._layout, self._limit = lru_cache(1024)(spec.layout), spec.tokenize.limit
-        self._pad_id, self._prefix = spec.tokenize.pad_id, array("i", spec.tokenize.prefix)
+        self._layout = lru_cache(1024)(spec.layout)
+        self._limit = spec.tokenize.limit
+        self._pad_id = spec.tokenize.pad_id
+        self._prefix = array("i", spec.tokenize.prefix)
         self._stride = self._limit if spec.recipe.has_fixed_rows(self._limit) else 0
         self._usual = spec.usual_tokens
         self._places: dict[int, int] = {}
@@ -60,7 +62,8 @@ class Embedder:
             needed = max(plan.batch_size * self._usual, self._limit) + 1
             shape = min(max(plan.kept_vectors, needed), table.shape[0]), table.shape[1]
             table = torch.empty(shape, dtype=DTYPES[plan.arithmetic], device=plan.device)
-        self.vectors, self._cuda = table, table.is_cuda
+        self.vectors = table
+        self._cuda = table.is_cuda
 
     def _take(self, table: Table, ids: list[int]) -> Tensor:
         shape = len(ids), table.shape[1]
@@ -72,9 +75,11 @@ class Embedder:
     def _send_vectors(self, table: Table, ids: set[int]) -> None:
         new = list(ids.difference(self._places))
         if len(self._places) + len(new) > len(self.vectors):
-            self._places, new = {}, list(ids)
+            self._places = {}
+            new = list(ids)
         if new:
-            first, values = len(self._places), self._take(table, new)
+            first = len(self._places)
+            values = self._take(table, new)
             self.vectors[first : first + len(new)].copy_(values, non_blocking=self._cuda)
             self._places.update(zip(new, itertools.count(first)))
 
@@ -88,7 +93,8 @@ class Embedder:
 
     def _bounds(self, spans: list[Span]) -> tuple[int, int]:
         """Returns the batch's rows and its longest span's, rounded so that shapes come again."""
-        rows, longest = spans[-1].start + spans[-1].rows, max(span.rows for span in spans)
+        rows = spans[-1].start + spans[-1].rows
+        longest = max(span.rows for span in spans)
         rows = rounded_rows(rows) if self._cuda else rows  # with no graph too: same bits
         bounds = (n for n in (_SHORT, self._usual) if longest <= n <= self._usual)
         return rows, min(rows, next(bounds, 0) or rounded_rows(longest))
@@ -117,5 +123,6 @@ class Embedder:
 
     def unpack(self, batch: Batch, packed: Tensor) -> tuple[Tensor, Rows]:
         """Each row's embedding, and the rows, from the device's copy of `packed`."""
-        table, places = packed[: -batch.rows], packed[-batch.rows :]
+        table = packed[: -batch.rows]
+        places = packed[-batch.rows :]
         return self.vectors.index_select(0, places), Rows(batch.spans, table, batch.longest)

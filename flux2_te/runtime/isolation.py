@@ -45,7 +45,8 @@ class _ExactMatmuls:
     """The switch is the whole process's, so the first forward sets it and the last sets it back."""
 
     def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
+        self._lock = threading.Lock()
+        self._users = 0
         self._undo: Callable[[], None] | None = None
 
     @contextmanager

@@ -20,7 +20,8 @@ class Pipeline:
     """Encodes to writer threads. One caller's first batches overlap another's last writes."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine, self._turn = engine, threading.Lock()
+        self.engine = engine
+        self._turn = threading.Lock()
         self._flying: deque[Writes] = deque()  # every thread's
         self._depth = 1 if engine.plan.streamed_layers else 2  # streamed batches are large and slow
 
@@ -30,7 +31,8 @@ class Pipeline:
         """Call `write` for each text from a writer thread."""
         places = places_of(texts)
         prompts = self.engine.spec.tokenize.in_steps(list(places), self.engine.plan.batch_size)
-        ours, numbers = deque[Writes](), iter(places.values())
+        ours = deque[Writes]()
+        numbers = iter(places.values())
 
         def finish(number: int, fetch: Fetch) -> None:
             write(number, fetch())

@@ -71,7 +71,8 @@ def start(spec: Spec, prompt_count: int | None = None, kept: HostCache | None = 
 
 def start_job(spec: Spec, prompt_count: int | None = None) -> Engine:
     """Loads an engine in the job's own process, where torch's cache too obeys --max-memory."""
-    engine, cap = start(spec, prompt_count), spec.options.max_memory
+    engine = start(spec, prompt_count)
+    cap = spec.options.max_memory
     if cap and engine.device.type == "cuda":
         import torch
 

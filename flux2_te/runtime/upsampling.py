@@ -47,7 +47,8 @@ class Upsampling:
         return without_reasoning(self._tokenize.text_of(ids, REASONING_TOKENS))
 
     def _rewrite(self, number: int, ids: list[int]) -> Rewrite:
-        original, answer = self._prompts[number].text, self._answer(ids)
+        original = self._prompts[number].text
+        answer = self._answer(ids)
         is_unfinished = ids[-1] not in self._sampling.stops
         if not answer.strip():
             return Rewrite(original, is_unfinished, is_missing=True)
@@ -64,7 +65,8 @@ class Upsampling:
 
         A batch that was left half done runs whole again, since its rounding depends on its size.
         """
-        sampling, size = self._sampling, decoder.engine.plan.batch_size
+        sampling = self._sampling
+        size = decoder.engine.plan.batch_size
 
         def watch(number: int, ids: list[int]) -> None:
             if so_far:

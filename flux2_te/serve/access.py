@@ -27,8 +27,10 @@ def refusing_web_pages(app: ASGIApp, names: Collection[str], public: bool) -> AS
     names = {name.rstrip(".").lower() for name in names}
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        headers, why = Headers(scope=scope), None
-        host, origin = headers.get("host", "localhost"), headers.get("origin")
+        headers = Headers(scope=scope)
+        why = None
+        host = headers.get("host", "localhost")
+        origin = headers.get("origin")
         if not _is_own(host, names, public):
             why = "this host name is not the service's: start it with a key, or with --allow-host"
         elif origin is not None and origin.partition("://")[2].lower() != host.lower():

@@ -86,7 +86,8 @@ class _Reply(Response):
 
     def __init__(self, parts: Parts, held: ExitStack, headers: dict[str, str], kind: str) -> None:
         super().__init__(headers=headers, media_type=kind)
-        self._parts, self._held = parts, held
+        self._parts = parts
+        self._held = held
         held.callback(parts.clear)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -100,7 +101,8 @@ class _Reply(Response):
 def make_app(
     spec: Spec, batcher: Batcher, connections: Connections, api_key: str | None
 ) -> FastAPI:
-    app, identity = FastAPI(openapi_url=None), Identity()
+    app = FastAPI(openapi_url=None)
+    identity = Identity()
 
     @app.exception_handler(Busy)
     async def busy(_: Request, error: Busy) -> Response:
@@ -186,9 +188,11 @@ def make_app(
                 results = [await asyncio.to_thread(converted, one, kept, dtype) for one in results]
             parts: Parts = [part for result in results for part in contents.padded(result)]
             if SAFETENSORS in request.headers.get("accept", "").lower():
-                kind, parts = SAFETENSORS, [*FORMATS["safetensors"].preamble(contents), *parts]
+                kind = SAFETENSORS
+                parts = [*FORMATS["safetensors"].preamble(contents), *parts]
             else:
-                kind, parts = "application/octet-stream", torch_bytes(contents, parts)
+                kind = "application/octet-stream"
+                parts = torch_bytes(contents, parts)
             headers = {
                 "Content-Length": str(sum(map(len, parts))),
                 "X-Token-Counts": ",".join(map(str, counts)),

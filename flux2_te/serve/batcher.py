@@ -53,7 +53,10 @@ class Batcher:
         self.engine: Engine | None = None  # while it is loaded
         self.finished = 0  # batches, by which a client tells a slow service from a stalled one
         self.failure: BaseException | None = None
-        self._asked, self._load, self._on_failure, self._idle = spec, load, on_failure, idle_seconds
+        self._asked = spec
+        self._load = load
+        self._on_failure = on_failure
+        self._idle = idle_seconds
         self._waiting: queue.SimpleQueue[_Item | None] = queue.SimpleQueue()
         self._admitting = threading.Lock()
         self._thread = threading.Thread(target=self._work)
@@ -121,7 +124,8 @@ class Batcher:
             blanks = [_Item(Tokens("", blank, len(blank)), Future()) for _ in range(count)]
             _await(_launch(engine, blanks))
         _ = engine.spec.fingerprint  # read once here, and not for every reply
-        self.engine, self.spec = engine, engine.spec.using(device=engine.plan.device)
+        self.engine = engine
+        self.spec = engine.spec.using(device=engine.plan.device)
         log.info("ready")
         return size
 
@@ -172,7 +176,9 @@ class Batcher:
             self._serve(self._begin(), taken)
         except BaseException as error:  # the card's state is unknown, so the service ends
             with self._admitting:
-                self.spec, self.engine, self.failure = None, None, error
+                self.spec = None
+                self.engine = None
+                self.failure = error
             self._on_failure()
             refusal = Busy("the encoder failed, and the service is stopping")
             for batch in chain([taken], iter(lambda: self._take(MAX_WAITING), None)):

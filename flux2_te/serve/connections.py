@@ -59,9 +59,11 @@ class Connections:
             self._count()
 
     def _look(self, connection: _Connection) -> None:
-        now, unsent = time.monotonic(), connection.transport.get_write_buffer_size()
+        now = time.monotonic()
+        unsent = connection.transport.get_write_buffer_size()
         if unsent != connection.unsent or (connection.requests and not unsent):
-            connection.moved, connection.unsent = now, unsent
+            connection.moved = now
+            connection.unsent = unsent
         pressed = unsent and (self.ending or not self._room.is_set())
         patience = SHORT_PATIENCE_SECONDS if pressed else PATIENCE_SECONDS
         began = connection.replying_since or now

@@ -16,7 +16,8 @@ class Identity:
     """The reply to /model. It is worked out on first use, since that reads every weight."""
 
     def __init__(self) -> None:
-        self._lock, self._known = threading.Lock(), dict[str, Any]()
+        self._lock = threading.Lock()
+        self._known = dict[str, Any]()
 
     def of(self, spec: Spec) -> dict[str, Any]:
         with self._lock:
@@ -26,7 +27,8 @@ class Identity:
 
 def offered_dtypes(spec: Spec) -> list[str]:
     """Returns the types that clients may ask for: all, unless the results are already rounded."""
-    kept, precision = str(spec.options.dtype), spec.options.precision
+    kept = str(spec.options.dtype)
+    precision = spec.options.precision
     is_exact = kept == "fp32" or (kept == "bf16" and precision != "fp32")
     return list(DTYPE_BYTES) if is_exact else [kept]
 

@@ -25,7 +25,8 @@ class _Frame:
     """A file for torch.save that keeps what comes before the tensor's bytes, and what follows."""
 
     def __init__(self, address: int) -> None:
-        self._address, self.parts = address, [b""]
+        self._address = address
+        self.parts = [b""]
 
     def write(self, piece: memoryview) -> None:
         if np.frombuffer(piece, np.uint8).ctypes.data == self._address:

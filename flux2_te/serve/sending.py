@@ -15,7 +15,8 @@ _senders = ThreadPoolExecutor(8)
 
 def _push(link: socket.socket, data: memoryview) -> int:
     """Sends for one turn, and returns the bytes sent. The event loop meets any error again."""
-    sent, end = 0, time.monotonic() + _TURN_SECONDS
+    sent = 0
+    end = time.monotonic() + _TURN_SECONDS
     with link, suppress(OSError):
         while sent < len(data) and (left := end - time.monotonic()) > 0:
             link.settimeout(left)
@@ -27,7 +28,8 @@ class Bypassed:
     """A transport for uvicorn, which counts a body's bytes and so must be given them all."""
 
     def __init__(self, transport: Any) -> None:
-        self._transport, self._already_sent = transport, False
+        self._transport = transport
+        self._already_sent = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)
@@ -38,7 +40,8 @@ class Bypassed:
 
     async def pieces(self, body: bytes | memoryview) -> AsyncIterator[memoryview]:
         """Yields a body's pieces, each of which must be written before the next is asked for."""
-        transport, rest = self._transport, memoryview(body)
+        transport = self._transport
+        rest = memoryview(body)
         while rest:
             idle = not (transport.get_write_buffer_size() or transport.is_closing())
             if idle and len(rest) > _PIECE_BYTES:
@@ -47,7 +50,8 @@ class Bypassed:
                     sent = await asyncio.wrap_future(_senders.submit(_push, link, rest))
                     self._already_sent = True
                     yield rest[:sent]
-                    self._already_sent, rest = False, rest[sent:]
+                    self._already_sent = False
+                    rest = rest[sent:]
             if rest:
                 yield rest[:_PIECE_BYTES]
                 rest = rest[_PIECE_BYTES:]

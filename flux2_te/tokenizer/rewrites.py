@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 REASONING_TOKENS = ("<think>", "</think>", "[THINK]", "[/THINK]")
-_OPENS, _CLOSES = r"<[Tt]hink(?:ing)?>|\[THINK\]", r"</[Tt]hink(?:ing)?>|\[/THINK\]"
+_OPENS = r"<[Tt]hink(?:ing)?>|\[THINK\]"
+_CLOSES = r"</[Tt]hink(?:ing)?>|\[/THINK\]"
 _THOUGHT = re.compile(rf"(?:{_OPENS}).*?(?:{_CLOSES}|\Z)", re.DOTALL)
 _END_OF_THOUGHT = re.compile(_CLOSES)
 _IN_A_WORD = r"[^\W\u2e80-\U0010ffff]"  # East Asian scripts put no spaces around a word

@@ -76,14 +76,17 @@ class PromptTokenizer:
             self._tokenizer, self._encode_batch = _open(definition)
         except Exception as error:  # tokenizers raises nothing narrower
             raise Flux2TEError(f"{origin} is not a tokenizer.json: {error}") from None
-        self.origin, self._recipe, self._config = origin, recipe, config
+        self.origin = origin
+        self._recipe = recipe
+        self._config = config
         self.sha256 = hashlib.sha256(definition).hexdigest()
         self._check_fit()
         (self.pad_id,) = self._ids(recipe.pad_token)
         self._frame(length, recipe)
 
     def _frame(self, length: int, recipe: Recipe) -> None:
-        self._recipe, self.dropped = recipe, len(self._ids(recipe.drops))
+        self.dropped = len(self._ids(recipe.drops))
+        self._recipe = recipe
         self.limit = length + self.dropped  # the most tokens
         self.prefix = self._ids(recipe.before)[: self.limit]
         self.kept_end = self._ids(recipe.after) if recipe.keeps_after else []
@@ -139,7 +142,8 @@ class PromptTokenizer:
             )
 
     def _check_fit(self) -> None:
-        recipe, tokenizer = self._recipe, self._tokenizer
+        recipe = self._recipe
+        tokenizer = self._tokenizer
         own_family = self._config.family == recipe.family
         for marker in recipe.markers + (recipe.family_markers if own_family else ()):
             if self._ids(marker) != [tokenizer.token_to_id(marker)]:
@@ -155,7 +159,8 @@ class PromptTokenizer:
         if image := self._recipe.image_token:
             for prompt in (prompt for prompt in prompts if image in prompt):
                 raise Flux2TEError(f"{quote(prompt)} holds {image}, and {NO_IMAGES}")
-        tokens, encoded = [], self._encode_batch(texts, add_special_tokens=False)
+        tokens = []
+        encoded = self._encode_batch(texts, add_special_tokens=False)
         for prompt, encoding in zip(prompts, encoded, strict=True):
             self._check_id(max(own := encoding.ids))  # a vocabulary with gaps passes `_check_fit`
             ids = array("i", own)

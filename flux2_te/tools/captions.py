@@ -17,7 +17,8 @@ def captioned_images(
 
     Where caption files are not `needed`, a folder with none of any ending is no error.
     """
-    files, images = sidecars.files_in(root, found), Captioned()
+    files = sidecars.files_in(root, found)
+    images = Captioned()
     for image in (path for path in files if wanted(path.relative_to(root))):
         sidecar = image.with_name(image.stem + ending)
         text = _read(sidecar, found) if sidecar.exists() else None

@@ -15,7 +15,8 @@ import webencodings
 from flux2_te.errors import Flux2TEError
 
 ENDINGS = (".toml", ".yaml", ".yml", ".json", ".jsonc")
-_MAX_JSON_BYTES, _MAX_OTHER_BYTES = 2**24, 2**20
+_MAX_JSON_BYTES = 2**24
+_MAX_OTHER_BYTES = 2**20
 _MAX_DEPTH = 64  # of a TOML key's parts, and of YAML's nesting
 _MAX_YAML_VALUES = 100_000  # with each alias counted as all that it stands for
 _MAX_YAML_SCALAR = 2**14
@@ -62,7 +63,9 @@ def _parse_json(text: str) -> Any:
 def _check_yaml_size(text: str) -> None:
     import yaml
 
-    total, sizes, open_nodes = 0, dict[str | None, int](), list[tuple[str | None, int]]()
+    total = 0
+    sizes = dict[str | None, int]()
+    open_nodes = list[tuple[str | None, int]]()
     for event in yaml.parse(text, yaml.SafeLoader):
         if isinstance(event, yaml.AliasEvent):
             total += sizes.get(event.anchor, 1)

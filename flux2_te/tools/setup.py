@@ -63,7 +63,8 @@ class Setup:
                     f"--layers contradicts --trainer-config, which has {join_taps(layers)}"
                 )
             given = replace(given, layers=layers)
-        encoder, arch = self.model.encoder, self.model.arch or arch
+        encoder = self.model.encoder
+        arch = self.model.arch or arch
         is_stock = encoder is None or bool(recipes_known_as(encoder))
         if given.model is not None or (is_stock and os.environ.get("FLUX2_TE_MODEL")):
             return given

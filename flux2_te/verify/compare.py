@@ -47,27 +47,32 @@ def encode_once(spec: Spec, prompts: Sequence[str]) -> Tensor:
 
 def judge(spec: Spec, prompts: Sequence[str], embeds: Tensor, precision: str) -> Judgement:
     """A verdict on each group of rows that were made in `precision`."""
-    device, taps = torch.device(spec.plan(probe(spec.options.device, idle=True)).device), spec.taps
+    device = torch.device(spec.plan(probe(spec.options.device, idle=True)).device)
+    taps = spec.taps
     rounding = torch.finfo(embeds.dtype).eps / 2  # of what is stored
     with (
         ExitStack() as stack,
         explaining_gpu_errors("the reference does not fit; use --device cpu"),
     ):
         reference = TransformersReference(spec, prompts, stack)
-        truth, mask = reference.embed(device, "fp32"), reference.mask
+        truth = reference.embed(device, "fp32")
+        mask = reference.mask
         # A stored file may be padded to a longer prompt than these.
-        unread, embeds = embeds[:, mask.shape[1] :], embeds[:, : mask.shape[1]]
+        unread = embeds[:, mask.shape[1] :]
+        embeds = embeds[:, : mask.shape[1]]
         if embeds.shape != truth.shape or unread.any():
             rows = f"the reference has {truth.shape[1]} rows, and the embeddings another count"
             return Judgement(reference.sources, [], rows)
         ours = group_errors(embeds, truth, mask, len(taps))
         if precision == "fp32":
-            measure, limits = "worst", [FP32_WORST + rounding] * len(ours)
+            measure = "worst"
+            limits = [FP32_WORST + rounding] * len(ours)
         else:
             peers_precision, times = PEERS[precision]
             peer = reference.embed(device, peers_precision).to(torch.bfloat16).to(embeds.dtype)
             theirs = group_errors(peer, truth, mask, len(taps))
-            measure, limits = "mean", [times * group.mean for group in theirs]
+            measure = "mean"
+            limits = [times * group.mean for group in theirs]
     verdicts = [
         Verdict(taps[group.slot], group, measure, limit)
         for group, limit in zip(ours, limits, strict=True)

@@ -93,7 +93,8 @@ def from_pickles(root: Path, journal: Journal, options: Options) -> Sample:
             f"{root} was made with other weights or settings. Pass the --model, --recipe and "
             "--layers that its job had"
         )
-    prompts, embeds = [captions[name] for name in a_few(made)], []
+    prompts = [captions[name] for name in a_few(made)]
+    embeds = []
     for name in a_few(made):
         model = next(model for model in cache.MODELS.values() if cache.is_for(Path(name), model))
         stored = _load(root / name)

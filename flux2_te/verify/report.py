@@ -45,8 +45,10 @@ class Report:
 
     def record(self) -> dict[str, Any]:
         """Returns the JSON report, which holds no prompt, and no path but the model's last name."""
-        spec, machine = self.spec, probe(self.spec.options.device, idle=True)
-        plan, name = spec.plan(machine), spec.checkpoint.name
+        spec = self.spec
+        machine = probe(self.spec.options.device, idle=True)
+        plan = spec.plan(machine)
+        name = spec.checkpoint.name
 
         def number(value: float) -> float | None:
             return value if math.isfinite(value) else None

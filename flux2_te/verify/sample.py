@@ -133,7 +133,8 @@ def from_folder(root: Path, record: directory.Record, options: Options) -> Sampl
     rows = {row.file: row for row in directory.Directory(root).manifest()}
     if not rows:
         raise Flux2TEError(f"{root} has no {directory.MANIFEST}; run its job again")
-    settings, files = record.settings, []
+    settings = record.settings
+    files = []
     for row in a_few(sorted(rows.values(), key=lambda row: row.tokens)):
         if (stored := open_embeddings(root / row.file)) is None:
             raise Flux2TEError(f"{root / row.file} holds no embedding; run its job with --check")

@@ -88,7 +88,8 @@ def _by_mlx(words: Tensor, scales: Tensor, biases: Tensor, width: int) -> Tensor
     import mlx.core as mx
 
     a, b, c = (mx.array(each.numpy()) for each in (words, scales.float(), biases.float()))
-    group, bits = width // scales.shape[1], 32 * words.shape[1] // width
+    group = width // scales.shape[1]
+    bits = 32 * words.shape[1] // width
     return torch.from_numpy(np.array(mx.dequantize(a, b, c, group, bits)))
 
 
@@ -118,7 +119,8 @@ def safetensors_reader(paths: list[Path], stack: ExitStack) -> Read:
 
     files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
     homes = {name: file for file in files for name in file.keys()}  # noqa: SIM118
-    prefix, markers = prefix_of(homes), dict[str, Any]()
+    prefix = prefix_of(homes)
+    markers = dict[str, Any]()
     for header in (file.metadata() or {} for file in files):
         layers = json.loads(header.get("_quantization_metadata", "{}")).get("layers", {})
         markers |= {n.removeprefix(prefix).removeprefix("model."): m for n, m in layers.items()}

@@ -53,7 +53,8 @@ def model_inputs(
     return Inputs(ids, text.long(), places.where(text, 1), places < rows, dropped)
 
 
-_TURN, _END = "<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n"
+_TURN = "<|im_start|>user\n"
+_END = "<|im_end|>\n<|im_start|>assistant\n"
 _KREA = (
     "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, "
     "quantity, text, spatial relationships of the objects and background:<|im_end|>\n"

@@ -23,7 +23,8 @@ def _from_gguf(fields: dict[str, Any], qwen: bool) -> Any:
     from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers
     from transformers import Qwen2Tokenizer
 
-    tokens, kinds = fields["tokenizer.ggml.tokens"], fields["tokenizer.ggml.token_type"]
+    tokens = fields["tokenizer.ggml.tokens"]
+    kinds = fields["tokenizer.ggml.token_type"]
     ids = {token: id for id, token in enumerate(tokens)}
     merges = [tuple(merge.split(" ")) for merge in fields.get("tokenizer.ggml.merges", [])]
     if qwen:
@@ -67,10 +68,12 @@ def _tekken_inside(spec: Spec) -> bytes:
 
 class TheirTokens:
     def __init__(self, spec: Spec, gguf_fields: dict[str, Any]) -> None:
-        origin, recipe = spec.tokenize.origin, spec.recipe
+        origin = spec.tokenize.origin
+        recipe = spec.recipe
         self.recipe = theirs = THEIR_RECIPES[recipe.name.removesuffix("-right")]
         self._length = spec.length
-        self._tokenizer, settings = None, dict[str, Any]()
+        self._tokenizer = None
+        settings = dict[str, Any]()
         if origin.startswith("inside ") and "tekken_model" in gguf_fields:
             self._ids = _tekken(gguf_fields["tekken_model"])
         elif origin.startswith("inside ") and gguf_fields:
@@ -99,7 +102,8 @@ class TheirTokens:
         from tokenizers import Tokenizer
         from transformers import AutoTokenizer
 
-        origin, checkpoint = Path(spec.tokenize.origin), spec.checkpoint
+        origin = Path(spec.tokenize.origin)
+        checkpoint = spec.checkpoint
         if not origin.is_file():  # built in
             return _fast(Tokenizer.from_str(checkpoint.tokenizer(spec.recipe)[0].decode())), {}
         config, jinja, in_json = (
@@ -117,7 +121,8 @@ class TheirTokens:
         return tokenizer, json.loads(config.read_bytes()) if config else {}
 
     def _render(self, prompt: str) -> str:
-        recipe, prompt = self.recipe, self.recipe.clean(prompt)
+        recipe = self.recipe
+        prompt = self.recipe.clean(prompt)
         if not self.has_template or self._tokenizer is None:
             return recipe.template.format(prompt)
         messages: list[dict[str, Any]] = [{"role": "user", "content": prompt}]
@@ -132,7 +137,9 @@ class TheirTokens:
         )
 
     def __call__(self, prompts: Sequence[str]) -> Inputs:
-        dropped, end = len(self._ids(self.recipe.dropped)), self._ids(self.recipe.kept_end)
-        limit, whole = self._length + dropped, (self._ids(self._render(each)) for each in prompts)
+        dropped = len(self._ids(self.recipe.dropped))
+        end = self._ids(self.recipe.kept_end)
+        limit = self._length + dropped
+        whole = (self._ids(self._render(each)) for each in prompts)
         cut = [ids[: len(ids) - len(end)][: limit - len(end)] + end for ids in whole]
         return model_inputs(self.recipe, cut, limit, dropped, self._pad, self.side)

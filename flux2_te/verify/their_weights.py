@@ -51,7 +51,8 @@ def _their_config(folder: Path, last_tap: int) -> Any:
 def _from_pretrained(spec: Spec, folder: Path) -> tuple[Any, Read]:
     from transformers import AutoModel, AutoModelForCausalLM
 
-    config, kind = _their_config(folder, max(spec.taps)), AutoModel
+    config = _their_config(folder, max(spec.taps))
+    kind = AutoModel
     if (folder / ADAPTER_CONFIG).exists():
         need_extra("verifying an adapter", "verify", "peft")
         from safetensors import safe_open
@@ -96,9 +97,14 @@ def _config_from_shapes(read: Read, depth: int, sees: bool) -> Any:
 
     try:
         head = len(read("layers.0.self_attn.q_norm.weight"))
-        kind, eps, theta = Qwen3Config, 1e-6, 5e6 if sees else 1e6
+        kind = Qwen3Config
+        eps = 1e-6
+        theta = 5e6 if sees else 1e6
     except KeyError:
-        kind, head, eps, theta = MistralConfig, 128, 1e-5, 1e9
+        kind = MistralConfig
+        head = 128
+        eps = 1e-5
+        theta = 1e9
     try:
         biased = read("layers.0.self_attn.o_proj.bias") is not None
     except KeyError:
@@ -134,7 +140,8 @@ def _from_gguf(path: Path, depth: int) -> tuple[Any, Read, dict[str, Any]]:
 
     readers = [gguf.GGUFReader(shard) for shard in with_siblings(path)]
     fields = {name: field.contents() for name, field in readers[0].fields.items()}
-    arch, tensors = fields["general.architecture"], {t.name: t for r in readers for t in r.tensors}
+    arch = fields["general.architecture"]
+    tensors = {t.name: t for r in readers for t in r.tensors}
     if arch in COPIED:
         decoded = {n: partial(gguf.dequantize, t.data, t.tensor_type) for n, t in tensors.items()}
         prefix = prefix_of(decoded)
@@ -146,7 +153,8 @@ def _from_gguf(path: Path, depth: int) -> tuple[Any, Read, dict[str, Any]]:
             fields["tekken_model"] = tekken().astype("uint8").tobytes()
         sees = any("visual." in name for name in tensors)
         return _config_from_shapes(by_name, depth, sees), by_name, fields
-    hidden, heads = fields[f"{arch}.embedding_length"], fields[f"{arch}.attention.head_count"]
+    hidden = fields[f"{arch}.embedding_length"]
+    heads = fields[f"{arch}.attention.head_count"]
     config = (Qwen3Config if arch.startswith("qwen3") else MistralConfig)(
         hidden_size=hidden,
         intermediate_size=fields[f"{arch}.feed_forward_length"],
@@ -175,7 +183,9 @@ def their_trunk(spec: Spec, stack: ExitStack) -> tuple[Any, Read, str, dict[str,
     """Returns the trunk, its parameters' reader, that reader's name, and a GGUF file's fields."""
     from transformers import AutoModel
 
-    checkpoint, depth, fields = spec.checkpoint, max(spec.taps) or 1, dict[str, Any]()
+    checkpoint = spec.checkpoint
+    depth = max(spec.taps) or 1
+    fields = dict[str, Any]()
     bases = [s.base if isinstance(s, Merged) else s for s in spec.tensors.values()]
     is_plain = all(isinstance(stored, FileTensor) for stored in bases)
     if is_plain and type(checkpoint) is FolderCheckpoint:
@@ -183,10 +193,12 @@ def their_trunk(spec: Spec, stack: ExitStack) -> tuple[Any, Read, str, dict[str,
     if any(isinstance(stored, Merged) for stored in spec.tensors.values()):
         raise NoReference("transformers applies an adapter only to a folder of plain weights")
     if isinstance(checkpoint, GgufFile):
-        (config, read, fields), reader = _from_gguf(Path(checkpoint.name), depth), "gguf"
+        (config, read, fields) = _from_gguf(Path(checkpoint.name), depth)
+        reader = "gguf"
     elif isinstance(checkpoint, FolderCheckpoint | SafetensorsFile):
         paths = sorted({path for stored in bases for path in stored.files()})
-        read, reader = safetensors_reader(paths, stack), "safetensors and the format's own library"
+        read = safetensors_reader(paths, stack)
+        reader = "safetensors and the format's own library"
         if checkpoint.folder and any(isinstance(stored, Sdnq) for stored in bases):
             read = sdnq_reader(checkpoint.folder)
         if isinstance(checkpoint, MfluxFolder):
@@ -201,7 +213,11 @@ def their_trunk(spec: Spec, stack: ExitStack) -> tuple[Any, Read, str, dict[str,
             config = _config_from_shapes(read, depth, _has_vision_tower(Path(checkpoint.name)))
     else:  # built in, so there is no file to read
         every = checkpoint.tensors(depth)
-        read, reader = lambda name: every[name].read(), "flux2-te"
+
+        def read(name: str) -> Tensor:
+            return every[name].read()
+
+        reader = "flux2-te"
         config = _config_from_shapes(read, depth, checkpoint.name == "tiny-vl")
     with torch.device("meta"):
         trunk = AutoModel.from_config(config, attn_implementation="sdpa")

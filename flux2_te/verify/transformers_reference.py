@@ -43,7 +43,8 @@ def _one_layer_at_a_time(
     trunk: Any, read: Read, device: torch.device, precision: str
 ) -> Iterator[None]:
     """Reads and widens each layer only while it runs, so that the model need fit nowhere."""
-    dtype, names = DTYPES.get(precision, torch.float32), {m: n for n, m in trunk.named_modules()}
+    dtype = DTYPES.get(precision, torch.float32)
+    names = {m: n for n, m in trunk.named_modules()}
 
     def bring(module: torch.nn.Module, *_: object) -> None:
         state = {}
@@ -89,7 +90,8 @@ class TransformersReference:
         # A model that is cut to the last tap would put the final norm there.
         if "norm.weight" not in spec.tensors or not tokens.recipe.final_norm:
             trunk.norm = torch.nn.Identity()
-        self._trunk, self._taps = trunk.eval().requires_grad_(False), spec.taps
+        self._trunk = trunk.eval().requires_grad_(False)
+        self._taps = spec.taps
         self.sources = {
             "weights read by": reader,
             "template": "the checkpoint's" if tokens.has_template else "the published one",
@@ -98,7 +100,8 @@ class TransformersReference:
 
     def embed(self, device: torch.device, precision: str) -> Tensor:
         embedded = self._embedded.to(device, DTYPES.get(precision, torch.float32))
-        (_, mask, positions, read, dropped), states = self._inputs, [embedded]
+        (_, mask, positions, read, dropped) = self._inputs
+        states = [embedded]
         if max(self._taps):
             self._trunk.rotary_emb.to(device)  # Qwen3-VL's does not follow its input
             with without_cudnn(), _one_layer_at_a_time(self._trunk, self._read, device, precision):

@@ -57,7 +57,8 @@ class FolderCheckpoint(Checkpoint):
     _weights_name: object = None  # the file that the config names, in place of the usual ones
 
     def __init__(self, source: Source) -> None:
-        self.name, self.source = source.name, source
+        self.name = source.name
+        self.source = source
         path = _find_config(source)
         nested = path.parent.name == "text_encoder" and str(path.parent) != source.name
         self._folder = "text_encoder/" if nested else ""
@@ -94,7 +95,8 @@ class FolderCheckpoint(Checkpoint):
         return read_tokenizer(path) if path else None
 
     def beside_tokenizer(self, origin: str, name: str, unusual: bool = False) -> Path | None:
-        root, path = self.folder.parent if self._folder else self.folder, Path(origin).parent / name
+        root = self.folder.parent if self._folder else self.folder
+        path = Path(origin).parent / name
         if not path.is_relative_to(root):
             return super().beside_tokenizer(origin, name)
         inside = path.relative_to(root).as_posix()

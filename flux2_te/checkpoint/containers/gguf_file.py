@@ -102,7 +102,8 @@ class GgufFile(LoneFile):
         self._all: dict[str, GgufEntry] = {}
         for shard in with_siblings(path):
             fields, entries = read_header(shard)
-            self._fields, self._all = fields | self._fields, self._all | entries
+            self._fields = fields | self._fields
+            self._all = self._all | entries
         super().__init__(path, self._all)
         copied = self._value("general.architecture") in COPIED
         self._prefix = tensor_names.find_prefix(self._all, self.name) if copied else None

@@ -10,7 +10,8 @@ from flux2_te.checkpoint.containers.safetensors_header import refuse_lfs_pointer
 from flux2_te.checkpoint.tensors import FileTensor, stamp_of
 from flux2_te.errors import Flux2TEError
 
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _DAMAGE = (ValueError, LookupError, TypeError, ArithmeticError, RuntimeError, struct.error)
 _LENGTH = struct.Struct("<Q").unpack_from
@@ -24,7 +25,8 @@ class GgufEntry(NamedTuple):
 
 class _Cursor:
     def __init__(self, data: mmap.mmap) -> None:
-        self.data, self.at = data, 0
+        self.data = data
+        self.at = 0
 
     def numbers(self, codes: str) -> tuple[Any, ...]:
         found = struct.unpack_from(f"<{codes}", self.data, self.at)
@@ -38,7 +40,9 @@ class _Cursor:
             return [self.values(*self.numbers("IQ")) for _ in range(count)]
         if kind != _STRING:
             return list(self.numbers(f"{count}{_NUMBERS[kind]}"))
-        data, at, texts = self.data, self.at, []
+        data = self.data
+        at = self.at
+        texts = []
         for _ in range(count):
             end = at + 8 + _LENGTH(data, at)[0]
             if end > len(data):
@@ -68,7 +72,9 @@ def _parse(path: Path, cursor: _Cursor) -> tuple[dict[str, Any], dict[str, GgufE
         for _ in range(tensor_count)
     ]
     alignment = fields.get("general.alignment", 32)
-    first, stamp, entries = cursor.at + -cursor.at % alignment, stamp_of(path.stat()), {}
+    first = cursor.at + -cursor.at % alignment
+    stamp = stamp_of(path.stat())
+    entries = {}
     for name, sides, number, offset in listed:
         kind = gguf.GGMLQuantizationType(number)
         block, block_bytes = gguf.GGML_QUANT_SIZES[kind]

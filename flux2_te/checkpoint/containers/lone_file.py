@@ -34,10 +34,13 @@ def with_siblings(path: Path) -> list[Path]:
 
 class LoneFile(Checkpoint):
     def __init__(self, path: Path, tensor_names: Collection[str]) -> None:
-        self.name, self._path, self._tensor_names = str(path), path, tensor_names
+        self.name = str(path)
+        self._path = path
+        self._tensor_names = tensor_names
 
     def clue(self) -> Clue | None:
-        inside, target = clue_inside(self._tensor_names, self._path), self._path.resolve()
+        inside = clue_inside(self._tensor_names, self._path)
+        target = self._path.resolve()
         return inside or clue_around(self._path.parent) or clue_around(target.parent)
 
     def pipeline_settings(self) -> dict[str, Any] | None:
@@ -59,7 +62,8 @@ class LoneFile(Checkpoint):
         return self.own_tokenizer(recipe) or self._tokenizer_from_hub(recipe)
 
     def _tokenizer_from_hub(self, recipe: Recipe) -> tuple[bytes, str]:
-        repository, name = PRESETS[recipe.tokenizer_from], TOKENIZER_FILES[0]
+        repository = PRESETS[recipe.tokenizer_from]
+        name = TOKENIZER_FILES[0]
         hub = Hub(repository, f"get {name} of {repository}, and pass it with --tokenizer")
         try:
             found = hub.find(name)

@@ -14,7 +14,8 @@ from flux2_te.config.recipe_choice import Clue
 from flux2_te.config.shapes import TRUNKS, Config
 from flux2_te.errors import Flux2TEError
 
-_INDEX, _ANGLES = WEIGHT_LISTS[1], "rotary_emb.inv_freq"
+_INDEX = WEIGHT_LISTS[1]
+_ANGLES = "rotary_emb.inv_freq"
 
 
 def mflux_index(source: Source) -> Path | None:
@@ -40,7 +41,9 @@ def _with_its_theta(config: Config, tensors: TensorSet, name: str) -> Config:
 
 class MfluxFolder(FolderCheckpoint):
     def __init__(self, source: Source, index: Path) -> None:
-        self.name, self.source, self.folder = source.name, source, index.parent
+        self.name = source.name
+        self.source = source
+        self.folder = index.parent
         is_nested = index.parent.name == "text_encoder" and str(index.parent) != source.name
         self._folder = "text_encoder/" if is_nested else ""
         self._quantization = {}

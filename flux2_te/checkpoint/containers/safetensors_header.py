@@ -22,7 +22,8 @@ def read_shard_and_metadata(path: Path) -> tuple[dict[str, FileTensor], dict[str
     with path.open("rb") as file:
         lead = file.read(32)
         refuse_lfs_pointer(path, lead)
-        size, header_size = file.seek(0, 2), int.from_bytes(lead[:8], "little")
+        size = file.seek(0, 2)
+        header_size = int.from_bytes(lead[:8], "little")
         if size > 8 and (header_size > MAX_HEADER_BYTES or lead[8:9] != b"{"):
             raise Flux2TEError(f"{path} is not a safetensors file")
         if size <= 8 or size < 8 + header_size:
@@ -42,7 +43,8 @@ def read_shard_and_metadata(path: Path) -> tuple[dict[str, FileTensor], dict[str
 
 
 def _parse(path: Path, stamp: Stamp, header: dict, data_start: int) -> dict[str, FileTensor]:
-    tensors, expected = {}, 0
+    tensors = {}
+    expected = 0
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
         begin, end = entry["data_offsets"]
         shape = tuple(entry["shape"])

@@ -83,7 +83,8 @@ def byte_tokenizer(recipe: Recipe = KLEIN) -> bytes:
 
 class RandomCheckpoint(Checkpoint):
     def __init__(self, name: str, config: Config) -> None:
-        self.name, self.config = name, config
+        self.name = name
+        self.config = config
         self.notice = f"the model {name} has random weights: its output is no use for images"
 
     def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:

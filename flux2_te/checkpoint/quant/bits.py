@@ -35,7 +35,8 @@ def unpacked(rows: Tensor, packing: Packing) -> Tensor:
         return (runs >> shifts).bitwise_and_(2 ** (8 // len(packing)) - 1).flatten(1)
     codes = []
     for fields in packing:
-        code, filled = torch.zeros_like(runs[..., 0]), 0
+        code = torch.zeros_like(runs[..., 0])
+        filled = 0
         for byte, first, bits in fields:
             code |= ((runs[..., byte] >> first) & (2**bits - 1)) << filled
             filled += bits

@@ -101,7 +101,8 @@ def _four_bit(name: str, kind: str, shape: Shape, get: Callable[[str], FileTenso
     # The bytes are stored as one column, of whichever type suited the trainer's sharding.
     codes = replace(get(name), dtype="U8", shape=(shape[0], shape[1] // 2))
     codes.check(name, codes.shape, ["U8"])
-    run, nested_run = state["blocksize"], state.get("nested_blocksize", 0)
+    run = state["blocksize"]
+    nested_run = state.get("nested_blocksize", 0)
     runs = -(-math.prod(shape) // run)
     parts = [codes, replace(described, dtype="U8", shape=(described.size,)), part(".quant_map", 16)]
     parts.append(part(".absmax", runs, "U8" if nested_run else "F32"))

@@ -72,7 +72,8 @@ def blocks_and_scales(
     tensors: Tensors, name: str, shape: Shape, block: int, per_byte: int, codes: str, scales: str
 ) -> tuple[FileTensor, FileTensor]:
     """A weight's codes, padded to whole blocks, and their tiled scales, of these two types."""
-    rows, blocks = shape[0], -(-shape[1] // block)
+    rows = shape[0]
+    blocks = -(-shape[1] // block)
     stored = rows if tensors.length(name) == rows else rows + -rows % block
     values = tensors.checked(name, (stored, blocks * block // per_byte), [codes])
     tiles = rows + -rows % 128, blocks + -blocks % 4

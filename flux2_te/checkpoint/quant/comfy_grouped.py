@@ -42,8 +42,10 @@ class GroupedInt8(Format):
         kind, settings = marker_of(tensors, name)
         if kind not in GROUPED:
             return None
-        (rows, width), bits = shape, GROUPED[kind]
-        group, rotation = settings.get("group_size", 16), settings.get("convrot_groupsize", 256)
+        (rows, width) = shape
+        bits = GROUPED[kind]
+        group = settings.get("group_size", 16)
+        rotation = settings.get("convrot_groupsize", 256)
         is_whole = type(group) is int and group > 0 and width % group == width % 8 == 0
         if not (is_whole and is_rotation(rotation, width)):
             sizes = f"in groups of {group!r} and {rotation!r} for {width} columns"

@@ -36,7 +36,8 @@ class Int8(Format):
             raise tensors.refusal(
                 name, f"int8 with convrot in groups of {group!r} for {shape[1]} columns"
             )
-        codes, scale = tensors.checked(name, shape, ["I8"]), f"{name}_scale"
+        codes = tensors.checked(name, shape, ["I8"])
+        scale = f"{name}_scale"
         for_rows = tensors.length(scale) > 1
         scales = tensors.checked(scale, (shape[0], 1)) if for_rows else tensors.scalar(scale)
         kind = f"int8 convrot {group}" if group > 1 else "int8"

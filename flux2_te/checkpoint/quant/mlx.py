@@ -21,15 +21,14 @@ class Mlx(Format):
 
     @classmethod
     def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:
-        layer, (rows, width) = name.removesuffix("weight"), shape
+        layer = name.removesuffix("weight")
+        (rows, width) = shape
         if not tensors.has(f"{layer}scales") or (words := tensors.get(name)).dtype != "U32":
             return None
         if not tensors.has(f"{layer}biases"):
             raise tensors.refusal(name, "MLX's mxfp4, mxfp8 or nvfp4")
-        bits, groups = (
-            8 * words.size // (rows * width),
-            (0, *tensors.get(f"{layer}scales").shape)[-1],
-        )
+        bits = 8 * words.size // (rows * width)
+        groups = (0, *tensors.get(f"{layer}scales").shape)[-1]
         if bits not in (2, 3, 4, 5, 6, 8) or not groups or width % groups:
             raise tensors.refusal(
                 name, f"MLX's in {bits} bits and {groups} groups for {width} columns"

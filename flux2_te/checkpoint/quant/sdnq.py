@@ -91,7 +91,8 @@ def _type_name(tensors: Tensors, name: str) -> str:
             continue
         kind = key.lower()
         is_a_minimum = kind.startswith("minimum") or kind.endswith(("bit", "bits"))
-        least, usual_type = _AT_LEAST.fullmatch(kind), _Type.named(usual)
+        least = _AT_LEAST.fullmatch(kind)
+        usual_type = _Type.named(usual)
         if not (is_a_minimum and least and usual_type):
             return _SHORT_NAMES.get(kind, kind)
         if usual_type.bits < (bits := int(least[2])):
@@ -145,11 +146,13 @@ class Sdnq(Format):
 
     @classmethod
     def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:
-        layer, (rows, width) = name.removesuffix("weight"), shape
+        layer = name.removesuffix("weight")
+        (rows, width) = shape
         if not tensors.has(f"{layer}scale"):
             return None
         _refuse_unread(tensors, name, tensors.quantization)
-        kind, scale_shape = _type_name(tensors, name), tensors.get(f"{layer}scale").shape
+        kind = _type_name(tensors, name)
+        scale_shape = tensors.get(f"{layer}scale").shape
         is_transposed = scale_shape == (1, rows)
         groups = scale_shape[1] if len(scale_shape) == 3 else 1
         if (type := _Type.named(kind)) is None or width % 8 or not groups or width % groups:
@@ -160,7 +163,8 @@ class Sdnq(Format):
             parts.append(_viewed(tensors, layer + part, (rows, groups)))
         if tensors.has(f"{layer}svd_up"):
             is_turned = (up := tensors.get(f"{layer}svd_up").shape)[:1] != (rows,)
-            rank, order = min(up, default=0), -1 if is_turned else 1
+            rank = min(up, default=0)
+            order = -1 if is_turned else 1
             parts.append(tensors.checked(f"{layer}svd_up", (rows, rank)[::order]))
             parts.append(tensors.checked(f"{layer}svd_down", (rank, width)[::order]))
         rotation = _rotation(tensors, name, width)

@@ -75,7 +75,8 @@ def read_generation(config: Any, values: tuple[Any, ...], named: Mapping[str, An
         if count < 1:
             raise Flux2TEError(f"max_length must be over the {ids.shape[1]} tokens that are given")
     sampling = sampling_from(settings, count)
-    pad_id, mask = settings.get("pad_token_id"), settings.get("attention_mask")
+    pad_id = settings.get("pad_token_id")
+    mask = settings.get("attention_mask")
     pad_id = next(iter(sampling.stops), 0) if pad_id is None else pad_id
     if mask is None and pad_id not in sampling.stops and (ids == pad_id).any():
         raise Unsupported("generate is given padding, and no mask")

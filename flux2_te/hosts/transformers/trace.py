@@ -87,10 +87,12 @@ def _right_padded(arguments: Mapping[str, Any]) -> list[Prompt] | None:
     tensors = {name for name, value in arguments.items() if isinstance(value, Tensor)}
     if tensors != {"input_ids", "attention_mask"}:
         return None
-    ids, mask = arguments["input_ids"].long().numpy(), arguments["attention_mask"]
+    ids = arguments["input_ids"].long().numpy()
+    mask = arguments["attention_mask"]
     if mask.shape != ids.shape or mask.dtype == torch.bfloat16:
         return None
-    positions, keys = np.arange(ids.shape[1]), mask.numpy() != 0
+    positions = np.arange(ids.shape[1])
+    keys = mask.numpy() != 0
     is_padded_right = np.array_equal(mask.numpy(), positions < keys.sum(1, keepdims=True))
     if not (is_padded_right and keys[:, 0].all()):
         return None

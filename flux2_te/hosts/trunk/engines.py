@@ -60,7 +60,9 @@ class _HostTokenizer(PromptTokenizer):
     """What an engine needs to know of a tokenizer that the host keeps to itself."""
 
     def __init__(self, frame: Frame, vocabulary: int) -> None:
-        self.prefix, self.pad_id, self.limit = [frame.first_id], frame.pad_id, frame.limit
+        self.prefix = [frame.first_id]
+        self.pad_id = frame.pad_id
+        self.limit = frame.limit
         self._vocabulary = vocabulary
 
     def after_prefix(self, prompt: str) -> list[int]:
@@ -77,10 +79,14 @@ class Engines:
         memory: HostsMemory | None,
         is_quiet: bool,
     ) -> None:
-        self._checkpoint, self._tensors, self._memory = checkpoint, tensors, memory
-        self._options, self._taps = Options(), tuple[int, ...]()
+        self._checkpoint = checkpoint
+        self._tensors = tensors
+        self._memory = memory
+        self._options = Options()
+        self._taps = tuple[int, ...]()
         self._is_quiet = is_quiet
-        self._kept, self._backend = self._new_cache(), "auto"
+        self._kept = self._new_cache()
+        self._backend = "auto"
         self._loaded: dict[Frame, Engine] = {}  # the first, and the latest variant of it
         self._places = matrix_places(checkpoint.config)
 
@@ -109,10 +115,12 @@ class Engines:
                 self._options.device,
                 self._options.precision,
             ):
-                self._kept, self._backend = self._new_cache(), options.backend
+                self._kept = self._new_cache()
+                self._backend = options.backend
         elif taps != self._taps and self._loaded:
             self._give_way()
-        self._options, self._taps = options, taps
+        self._options = options
+        self._taps = taps
 
     def _give_way(self) -> None:
         if self._loaded:
@@ -163,7 +171,8 @@ class Engines:
         self._kept.pinnable = memory.pinnable_bytes()
 
     def _start(self, spec: Spec) -> Engine:
-        device, memory = spec.options.device, self._memory
+        device = spec.options.device
+        memory = self._memory
         if memory is None or not device.startswith("cuda"):
             return start(spec, kept=self._kept)
         try:
@@ -224,12 +233,14 @@ class Engines:
     def leave_device(self) -> None:
         """Gives back the device's memory. What main memory holds for streaming stays."""
         if self.is_on_device:
-            self._loaded, self._kept.resident = {}, []
+            self._loaded = {}
+            self._kept.resident = []
             release_memory()
 
     def unload(self) -> None:
         """Gives back main memory too."""
         was_used = bool(self._kept.known)
-        self._loaded, self._kept = {}, self._new_cache()
+        self._loaded = {}
+        self._kept = self._new_cache()
         if was_used:
             release_memory()

@@ -61,7 +61,8 @@ def _piece(prompt: Prompt, keys: Integers, pads: Integers, lands: Integers, seen
 
 def pieces_of(prompt: Prompt) -> list[Piece]:
     """Returns a prompt's pieces. Padding on one side or in the middle needs only one."""
-    keys, masked = np.flatnonzero(prompt.mask), np.flatnonzero(~prompt.mask)
+    keys = np.flatnonzero(prompt.mask)
+    masked = np.flatnonzero(~prompt.mask)
     seen = np.cumsum(prompt.mask)[masked]
     blind = masked[seen == 0]
     blind_ids: list[int | None] = np.unique(prompt.ids[blind]).tolist()

@@ -50,7 +50,8 @@ class Trunk:
         self.vocabulary = checkpoint.config.vocabulary
         self._engines = Engines(checkpoint, tensors, memory, is_quiet)
         self._remembered = Remembered(remembers)
-        self._lock, self._settled = threading.Lock(), tuple[object, ...]()
+        self._lock = threading.Lock()
+        self._settled = tuple[object, ...]()
 
     def states(
         self, prompts: Sequence[Prompt], taps: Collection[int], options: Options

@@ -49,7 +49,8 @@ def _on_each(nodes: Sequence[Node], function: Callable[[], Any]) -> list[Any]:
     remote = ray.remote(num_cpus=0, max_calls=1)(run)
     placed = (remote.options(label_selector={"ray.io/node-id": node.id}) for node in nodes)
     pending = [each.remote(VERSION, pickle.dumps(function)) for each in placed]
-    results, problems = [], []
+    results = []
+    problems = []
     for node, answer in zip(nodes, pending, strict=True):
         with _explaining_ray_errors(f"on the node {node.address}"):
             result, error = ray.get(answer)
@@ -65,7 +66,8 @@ def _on_each(nodes: Sequence[Node], function: Callable[[], Any]) -> list[Any]:
 def _warn_if_busy(workers: Allocation) -> None:
     import ray
 
-    kind, wanted = "CPU" if workers.threads else "GPU", workers.count * (workers.threads or 1)
+    kind = "CPU" if workers.threads else "GPU"
+    wanted = workers.count * (workers.threads or 1)
     if (free := ray.available_resources().get(kind, 0)) < wanted:
         log.warning(f"{free:g} {kind}s of the cluster are free, not {wanted}: workers will wait")
 
@@ -74,7 +76,8 @@ class Driver(Executor):
     """Encodes on Ray workers. A private Ray starts only when there is work; `stack` ends it."""
 
     def __init__(self, workers: Workers, stack: ExitStack) -> None:
-        self._asked, self._stack = workers, stack
+        self._asked = workers
+        self._stack = stack
         self._folders: set[Path] = set()
         stack.callback(self._tidy)
 
@@ -84,14 +87,16 @@ class Driver(Executor):
             remove_partials(folder)
 
     def precision(self, spec: Spec) -> str:
-        address, options = self._asked.address, spec.options
+        address = self._asked.address
+        options = spec.options
         machines = self._look_here(options) if address is None else self._join(address, options)
         return common_precision(spec, machines)
 
     def _look_here(self, options: Options) -> list[Machine]:
         import torch
 
-        count, cards = self._asked.count or 1, node_cards() if options.device != "cpu" else []
+        count = self._asked.count or 1
+        cards = node_cards() if options.device != "cpu" else []
         here = Node("", "", max(torch.get_num_threads(), count), len(cards))
         self._allocation = allocate(count, options.device, [here], "this machine")
         return cards[:count] or [node_cpu()]
@@ -112,7 +117,9 @@ class Driver(Executor):
         return [card for cards in found for card in cards]
 
     def ready(self, spec: Spec, to: Destination, tasks: list[Task]) -> Callable[[Advance], None]:
-        options, root, workers = spec.options, to.root.absolute(), self._allocation
+        options = spec.options
+        root = to.root.absolute()
+        workers = self._allocation
         size = chunk_size(len(tasks), workers, options.batch_size)
         chunks = [tasks[first : first + size] for first in range(0, len(tasks), size)]
         workers = replace(workers, count=min(workers.count, len(chunks)))

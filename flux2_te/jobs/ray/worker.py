@@ -62,7 +62,8 @@ def check(options: Options, to: Destination, marker: Path) -> Spec:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", Flux2TEWarning)  # the driver has given them
         spec = resolve(options)
-    known, theirs = dict(to.digests), to.settings
+    known = dict(to.digests)
+    theirs = to.settings
     here = settings_of(spec, known)
     to.digests.update(known)
     if other := [_SUBJECTS.get(key, key) for key in here if here[key] != theirs[key]]:
@@ -99,7 +100,8 @@ class Worker:
     ) -> None:
         import ray
 
-        self._node, self._error = ray.util.get_node_ip_address(), ""
+        self._node = ray.util.get_node_ip_address()
+        self._error = ""
         self._records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
         log.addHandler(QueueHandler(self._records))
         log.setLevel(logging.INFO)
@@ -130,7 +132,8 @@ class Worker:
             log.warning("a worker on %s died, and was started again", self._node)
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[Any]]:
-        tasks, began = pickle.loads(batch["tasks"][0]), time.monotonic()
+        tasks = pickle.loads(batch["tasks"][0])
+        began = time.monotonic()
         try:
             if not self._error:
                 self._writer.write(tasks)

@@ -71,7 +71,8 @@ def matmul_kernel(
         tiles += tl.load(key_blocks) * KEY_COLUMNS
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         block, column = _place(tile, blocks, columns, key_blocks, KEY_COLUMNS, BAND)
-        m, n = block * BLOCK_M, (first_column + column) * BLOCK_N
+        m = block * BLOCK_M
+        n = (first_column + column) * BLOCK_N
         product = tl.zeros([BLOCK_M, WIDTH], tl.float32)
         for k in range(0, K, BLOCK_K):
             a = x.load([m, k])
@@ -139,9 +140,11 @@ def _launch(
     from triton.tools.tensor_descriptor import TensorDescriptor  # not in an old Triton
 
     x, *factors = h if isinstance(h, Quantized) else (h, None, None)
-    (m, k), n = x.shape, out.shape[1]
+    (m, k) = x.shape
+    n = out.shape[1]
     gated = len(matrix.weight) == 2 * n
-    block_n, block_k = tile.width // (1 + gated), _DEPTH_BYTES // x.element_size()
+    block_n = tile.width // (1 + gated)
+    block_k = _DEPTH_BYTES // x.element_size()
     weight = matrix.weight.view(2, n, k) if gated else matrix.weight
     tiles = triton.cdiv(m, KEY_BLOCK) * (len(columns) + keys[1])
     launch(
@@ -188,7 +191,8 @@ def add_matmul(h: Tensor | Quantized, matrix: Matrix, out: Tensor, card: Card) -
 
 def gated_columns(rows: int, width: int, card: Card) -> dict[Tile, range]:
     """Chooses each tile's columns: wide, but narrow for a last wave that is half empty."""
-    blocks, wide = triton.cdiv(rows, KEY_BLOCK), triton.cdiv(width, WIDE.width // 2)
+    blocks = triton.cdiv(rows, KEY_BLOCK)
+    wide = triton.cdiv(width, WIDE.width // 2)
     waves = blocks * wide // card.multiprocessors
     whole = waves * card.multiprocessors // blocks
     if 2 * blocks * (wide - whole) > card.multiprocessors or whole == wide:

@@ -26,7 +26,8 @@ from flux2_te.model.rows import Rows
 from flux2_te.model.weights import Layer
 
 SIDE = 128  # the most rows; a tile's weight rows, which are one head; what every width divides by
-_SIDE, _HALF = tl.constexpr(SIDE), tl.constexpr(SIDE // 2)
+_SIDE = tl.constexpr(SIDE)
+_HALF = tl.constexpr(SIDE // 2)
 _MOST_PARTS = 8
 
 
@@ -50,7 +51,8 @@ def _positions(rows, spans, count):
     positions = tl.zeros_like(rows)
     for number in range(count):
         span = spans + SPAN * number
-        own, keys = rows - tl.load(span), tl.load(span + 2)
+        own = rows - tl.load(span)
+        keys = tl.load(span + 2)
         position = tl.load(span + 3) + tl.where(own < keys, own, own - tl.load(span + 4))
         positions = tl.where((own >= 0) & (own < tl.load(span + 1)), position, positions)
     return positions
@@ -76,14 +78,18 @@ def thin_qkv_kernel(
     OVERLAP: tl.constexpr,
 ):
     """Computes one head for half the rows. The table, gains and angles need no `wait`."""
-    head, half = tl.program_id(0) // 2, tl.program_id(0) % 2
+    head = tl.program_id(0) // 2
+    half = tl.program_id(0) % 2
     _prefetch_rows(stored + (head * _SIDE + half * _HALF) * K, K, _HALF, 2, OVERLAP)
-    rows, pairs = half * _HALF + tl.arange(0, _HALF)[:, None], tl.arange(0, _HALF)[None, :]
+    rows = half * _HALF + tl.arange(0, _HALF)[:, None]
+    pairs = tl.arange(0, _HALF)[None, :]
     angles = _positions(rows, spans, count) * _HALF + pairs
-    c, s = tl.load(cos + angles), tl.load(sin + angles)
+    c = tl.load(cos + angles)
+    s = tl.load(sin + angles)
     if q_gain is not None:
         gain = q_gain if head < HEADS else k_gain
-        gain_a, gain_b = tl.load(gain + pairs), tl.load(gain + _HALF + pairs)
+        gain_a = tl.load(gain + pairs)
+        gain_b = tl.load(gain + _HALF + pairs)
     wait(OVERLAP)
     product = tl.zeros([_HALF, _SIDE], tl.float32)
     for k in range(0, K, _SIDE):
@@ -95,7 +101,8 @@ def thin_qkv_kernel(
     if head < HEADS + KV_HEADS:
         if q_gain is not None:
             scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / _SIDE + eps)[:, None]
-            a, b = a * scale * gain_a.to(tl.float32), b * scale * gain_b.to(tl.float32)
+            a = a * scale * gain_a.to(tl.float32)
+            b = b * scale * gain_b.to(tl.float32)
         a, b = turn(a, b, c, s)
     out += (rows * (HEADS + 2 * KV_HEADS) + head) * _SIDE + pairs
     tl.store(out, a.to(out.dtype.element_ty), rows < M)
@@ -117,8 +124,10 @@ def thin_parts_kernel(
     OVERLAP: tl.constexpr,
 ):
     parts = tl.num_programs(0) // (N // WIDTH)
-    n, part = tl.program_id(0) // parts * WIDTH, tl.program_id(0) % parts
-    begin, end = part * (K // DEPTH) // parts * DEPTH, (part + 1) * (K // DEPTH) // parts * DEPTH
+    n = tl.program_id(0) // parts * WIDTH
+    part = tl.program_id(0) % parts
+    begin = part * (K // DEPTH) // parts * DEPTH
+    end = (part + 1) * (K // DEPTH) // parts * DEPTH
     lines = tl.minimum(most_lines, (end - begin) // _HALF)
     _prefetch_rows(stored + n * K + begin, K, WIDTH, lines, OVERLAP)
     wait(OVERLAP)
@@ -135,7 +144,8 @@ def thin_parts_kernel(
 @triton.jit
 def _store_gated(out, product, n, M, N: tl.constexpr, ACTIVATION: tl.constexpr):
     gates, ups = _halves(product)
-    rows, outputs = tl.arange(0, _SIDE)[:, None], n + tl.arange(0, gates.shape[1])[None, :]
+    rows = tl.arange(0, _SIDE)[:, None]
+    outputs = n + tl.arange(0, gates.shape[1])[None, :]
     kind: tl.constexpr = out.dtype.element_ty
     result = (activate(gates, ACTIVATION, kind.is_bf16()) * ups).to(kind)
     tl.store(out + rows * N + outputs, result, (rows < M) & (outputs < N))
@@ -164,7 +174,8 @@ def thin_gate_kernel(
     product = tl.zeros([_SIDE, _SIDE], tl.float32)
     more = tl.zeros([_SIDE, 2 * MORE if MORE else 1], tl.float32)
     for k in range(0, K, DEPTH):
-        w, a = weight.load([0, n, k]).reshape(_SIDE, DEPTH), x.load([0, k])
+        w = weight.load([0, n, k]).reshape(_SIDE, DEPTH)
+        a = x.load([0, k])
         if MORE:
             rest = narrow.load([0, n + _HALF, k]).reshape(2 * MORE, DEPTH)
         product = tl.dot(a, w.T, product)
@@ -267,7 +278,8 @@ def gated(
     x: Tensor, count: int, weight: Tensor, activation: str, card: Card, overlaps: bool
 ) -> Tensor:
     both = weight.view(2, -1, x.shape[1])
-    out, more = x.new_empty(SIDE, both.shape[1]), more_outputs(both.shape[1], card)
+    out = x.new_empty(SIDE, both.shape[1])
+    more = more_outputs(both.shape[1], card)
     depth, stages = (128, 3) if more < 32 else (64, 5)  # what shared memory holds
     launch(
         thin_gate_kernel,

@@ -57,7 +57,8 @@ class ThinOps:
         return mixed
 
     def gate(self, x: Residual, layer: Layer) -> Tensor:
-        h, weight = self._normed(x, layer.mlp_gain), layer.gate_up.weight
+        h = self._normed(x, layer.mlp_gain)
+        weight = layer.gate_up.weight
         return thin_matmul.gated(
             h, len(x.total), weight, self.config.activation, self.card, self.overlaps
         )

@@ -18,7 +18,9 @@ from flux2_te.kernels.activation import activate, activate_in_place, scale_and_s
 from flux2_te.kernels.card import Card
 from flux2_te.kernels.launch import Launch
 
-_SIDE, _DEPTH = 128, 64  # two such tiles share an SM, and one multiplies while the other activates
+# Two such tiles share an SM, and one multiplies while the other activates.
+_SIDE = 128
+_DEPTH = 64
 _MOST_INPUTS = 1024  # past this, cuBLAS's faster matmul is worth the extra pass
 
 
@@ -51,7 +53,8 @@ def activated_matmul_kernel(
 def _fused(rows: int, hidden: int, inputs: int, activation: str) -> Launch | None:
     if inputs % _DEPTH or hidden % _SIDE or inputs > _MOST_INPUTS or hidden * inputs >= 2**31:
         return None
-    grid, sizes = (triton.cdiv(rows, _SIDE) * (hidden // _SIDE), 1), (rows, hidden, inputs)
+    grid = (triton.cdiv(rows, _SIDE) * (hidden // _SIDE), 1)
+    sizes = (rows, hidden, inputs)
     return Launch(
         activated_matmul_kernel, grid, *sizes, activation, _SIDE, _DEPTH, num_warps=8, num_stages=3
     )
@@ -66,7 +69,8 @@ def mlp(
     activation: str,
     card: Card,
 ) -> Tensor:
-    (hidden, inputs), b1 = w1.shape, b1 if b1 is None else b1.contiguous()
+    (hidden, inputs) = w1.shape
+    b1 = b1 if b1 is None else b1.contiguous()
     suits = card.hopper and x.element_size() == 2 and x.is_contiguous() and w1.is_contiguous()
     if suits and (fused := _fused(x.numel() // inputs, hidden, inputs, activation)):
         h = x.new_empty((*x.shape[:-1], hidden))

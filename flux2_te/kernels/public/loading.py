@@ -34,14 +34,16 @@ def _open(checkpoint: Checkpoint) -> tuple[str, Collection[str], Callable[[str],
     if not isinstance(checkpoint, str | os.PathLike):
         kind = type(checkpoint).__name__
         raise Flux2TEError(f"a checkpoint is a path, a hub id or a state dict, not a {kind}")
-    origin, path = os.fspath(checkpoint), user_path(os.fspath(checkpoint))
+    origin = os.fspath(checkpoint)
+    path = user_path(os.fspath(checkpoint))
     names: Collection[str]
     find: Callable[[str], FileTensor]
     if path.is_file():
         if path.suffix.lower() != ".safetensors":
             raise Flux2TEError(f"{origin} is no .safetensors file; pickles are never loaded")
         found = {k: v for shard in with_siblings(path) for k, v in read_shard(shard).items()}
-        names, find = found, found.__getitem__
+        names = found
+        find = found.__getitem__
     elif path.is_dir():
         _, names, find = list_tensors(Folder(path))
     elif is_hub_id(origin) and path.suffix != ".safetensors":
@@ -96,7 +98,8 @@ def load_feed_forward(
     for name, tensor in tensors.items():
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise Flux2TEError(f"{origin}: {name} is {tensor.dtype}; quantised blocks are not read")
-    w1, w2 = tensors[str(names[0])], tensors[str(names[2])]
+    w1 = tensors[str(names[0])]
+    w2 = tensors[str(names[2])]
     shapes = (w1.shape, w1.shape[:1], (*w2.shape[:1], *w1.shape[:1]), w2.shape[:1])
     pairs = [(tensors[name], shape) for name, shape in zip(names, shapes, strict=True) if name]
     if w1.ndim != 2 or any(tensor.shape != shape for tensor, shape in pairs):

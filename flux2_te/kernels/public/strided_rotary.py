@@ -45,7 +45,8 @@ def strided_rotary_kernel(
     """Rotates SLOTS heads. Strides count in units, which tells the compiler their alignment."""
     PARTS: tl.constexpr = (HALF + BLOCK - 1) // BLOCK
     program = tl.program_id(0).to(INDEX)
-    slots, first = program // PARTS * SLOTS + tl.arange(0, SLOTS)[:, None], program % PARTS * BLOCK
+    slots = program // PARTS * SLOTS + tl.arange(0, SLOTS)[:, None]
+    first = program % PARTS * BLOCK
     valid = slots < slot_count
     for axis in tl.static_range(AXES):  # the innermost first
         index = slots if axis == AXES - 1 else slots % sizes[axis]
@@ -57,7 +58,8 @@ def strided_rotary_kernel(
     columns = first + tl.arange(0, BLOCK)[None, :]
     inside = valid & (columns < HALF)
     a, b = load_pairs(x, x_step, first, valid, HALF, BLOCK, INTERLEAVED)
-    c, s = tl.load(cos + columns * cos_step, inside), tl.load(sin + columns * sin_step, inside)
+    c = tl.load(cos + columns * cos_step, inside)
+    s = tl.load(sin + columns * sin_step, inside)
     a, b = turn(a, b, c, s)
     store_pairs(out, a, b, first, valid, HALF, INTERLEAVED)
 
@@ -79,9 +81,12 @@ def _axes(sizes: Sequence[int], *strides: Sequence[int]) -> list[tuple[int, ...]
 def _launch(interleaved: bool, shape: tuple[int, ...], *strides: tuple[int, ...]) -> Launch:
     *lead, half = shape
     sizes, xs, coses, sins, outs = zip(*_axes(lead, *strides), strict=True)
-    x_unit, table_unit, count = math.gcd(8, *xs), math.gcd(8, *coses, *sins), math.prod(lead)
+    x_unit = math.gcd(8, *xs)
+    table_unit = math.gcd(8, *coses, *sins)
+    count = math.prod(lead)
     block = min(triton.next_power_of_2(half), _PAIRS)
-    slots, whole = _PAIRS // block, (*lead, 2 * half)
+    slots = _PAIRS // block
+    whole = (*lead, 2 * half)
     reach = max(2 * count * half, *(sum(map(int.__mul__, whole, each)) for each in strides))
     return Launch(
         strided_rotary_kernel,

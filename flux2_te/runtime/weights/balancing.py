@@ -92,7 +92,8 @@ def _with_gates_ajar(h: Tensor, ups: Tensor) -> Tensor:
 
     A prompt may open such a gate, and its column, scaled up from nothing, would drown the others.
     """
-    gated_squares, up_squares = _mean_squares(h), _mean_squares(ups)
+    gated_squares = _mean_squares(h)
+    up_squares = _mean_squares(ups)
     openings = gated_squares / up_squares
     median = openings.where(openings > 0, torch.nan).nanmedian().nan_to_num()
     return gated_squares.maximum(up_squares * median * _LEAST_OPENING)
@@ -104,7 +105,8 @@ class _Layer:
     def __init__(
         self, tensors: Mapping[str, Readable], index: int, config: Config, device: torch.device
     ) -> None:
-        prefix, self._config = f"layers.{index}.", config
+        prefix = f"layers.{index}."
+        self._config = config
         self._own = {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
         self.vectors: dict[str, Tensor] = {}
         self.matrices: dict[str, Factors] = {}
@@ -115,7 +117,8 @@ class _Layer:
 
     def _products(self, x: Tensor, *names: str) -> tuple[list[Tensor], Tensor]:
         """Returns each projection of `x`, and the sum of the squares in each weights' column."""
-        products, squares = [], x.new_zeros(x.shape[1])
+        products = []
+        squares = x.new_zeros(x.shape[1])
         for name in names:
             parts = []
             for _, chunk in _row_chunks(self._own[f"{name}.weight"], x.device):
@@ -141,7 +144,8 @@ class _Layer:
             self.vectors[f"{name}.bias"] /= factors
 
     def attention(self, x: Tensor, rotary: Rotary) -> Tensor:
-        config, names = self._config, [f"self_attn.{name}_proj" for name in "qkvo"]
+        config = self._config
+        names = [f"self_attn.{name}_proj" for name in "qkvo"]
         products = self._after_norm(x, "input_layernorm", *names[:3])
         q, k, v = (product.unflatten(1, (-1, config.head_size)) for product in products)
         q = rotate(q, self.vectors.get("self_attn.q_norm.weight"), rotary, slice(None), config)
@@ -177,7 +181,8 @@ def balances(
     table.take(ids, x := torch.empty(len(ids), config.hidden, dtype=table.dtype, device="cpu"))
     x = x.to(device, torch.float32)
     for index, rotary in enumerate(layer_tables(config, len(ids), device)[:count]):
-        layer, prefix = _Layer(tensors, index, config, device), f"layers.{index}."
+        layer = _Layer(tensors, index, config, device)
+        prefix = f"layers.{index}."
         with isolated(device, "fp32"):
             x = layer.mlp(layer.attention(x, rotary))
         balance: Balance = {prefix + name: vector.cpu() for name, vector in layer.vectors.items()}

@@ -120,13 +120,15 @@ def _lay_out(
     config: Config, precision: str, storage: torch.Tensor | None, arithmetic: str = "bf16"
 ) -> tuple[Layer, int]:
     """Lays a layer out in `storage`, and returns it and its size. None only measures it."""
-    codes, used = _CODES.get(precision), 0
+    codes = _CODES.get(precision)
+    used = 0
     dtype = DTYPES[arithmetic if codes else precision]
     nothing = torch.empty(0, device="cpu")
 
     def take(*shape: int, dtype: torch.dtype = dtype) -> torch.Tensor:
         nonlocal used
-        start, size = used, math.prod(shape) * dtype.itemsize
+        start = used
+        size = math.prod(shape) * dtype.itemsize
         used += -(-size // 512) * 512
         return nothing if storage is None else storage[start : start + size].view(dtype).view(shape)
 
@@ -191,7 +193,8 @@ def fill_layer(layer: Layer, tensors: Mapping[str, Readable], index: int) -> Lay
 
 
 def _fill_weight(matrix: Matrix, stored: Readable) -> None:
-    weight, scales = matrix.weight, matrix.scales
+    weight = matrix.weight
+    scales = matrix.scales
     if scales is None:
         stored.read_into(weight)
     elif matrix.is_int8 and runs_as_stored(stored):
@@ -213,8 +216,10 @@ class Plain:
     """A form of layer: one block that holds it as the ops take it."""
 
     def __init__(self, config: Config, precision: str, tensors: Mapping[str, Readable]) -> None:
-        self._lay_out, self._tensors = partial(_lay_out, config, precision), tensors
-        self._size, self._views = self._lay_out(None)[1], dict[int, Layer]()
+        self._lay_out = partial(_lay_out, config, precision)
+        self._tensors = tensors
+        self._size = self._lay_out(None)[1]
+        self._views = dict[int, Layer]()
 
     def size(self, index: int) -> int:
         return self._size

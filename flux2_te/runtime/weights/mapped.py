@@ -65,7 +65,8 @@ class MappedLayers:
 
     @classmethod
     def of(cls, example: Layer, tensors: Mapping[str, Stored]) -> "MappedLayers | None":
-        weight, matrices = example.qkv.weight, {}
+        weight = example.qkv.weight
+        matrices = {}
         for name, stored in tensors.items():
             if name.endswith(".bias"):
                 return None

@@ -64,7 +64,8 @@ def read_images(root: Path, rules: Rules) -> list[Prompt]:
         controls = (root / image).parent.name == "_controls"
         return image.suffix.lower() in _IMAGES and not (controls or linked)
 
-    found, ids = Collector(), []
+    found = Collector()
+    ids = []
     for image, text in captioned_images(root, rules.ending, wanted, found, rules.default is None):
         for caption in rules.captions(as_text_mode_reads(text or "")):
             found.add(caption, str(root / image), is_made=caption != text)

@@ -26,7 +26,8 @@ _UNKNOWABLE = "makes the captions differ from run to run, so they cannot be cach
 
 
 def _arch(process: Section) -> str:
-    model, ours = process.table("model"), {theirs.name: ours for ours, theirs in MODELS.items()}
+    model = process.table("model")
+    ours = {theirs.name: ours for ours, theirs in MODELS.items()}
     if (arch := model.need("arch", str).partition(":")[0]) not in ours:
         raise model.error(
             f"arch {arch!r} is none of FLUX.2's, nor another that is read: {', '.join(ours)}"
@@ -44,8 +45,10 @@ def _z_image_encoder(model: Section) -> str | None:
 
 
 def _model(process: Section) -> Model:
-    arch, model = _arch(process), process.table("model")
-    more, usual = model.table("model_kwargs"), _USUAL_ENCODERS.get(arch)
+    arch = _arch(process)
+    model = process.table("model")
+    more = model.table("model_kwargs")
+    usual = _USUAL_ENCODERS.get(arch)
     model.refuse_unknown(keys.MODEL)
     more.refuse_unknown(keys.MODEL_KWARGS)
     if arch == "z-image":
@@ -72,7 +75,8 @@ def _rules(process: Section, dataset: Section) -> Rules:
     dataset.refuse("shuffle_tokens", _UNKNOWABLE)
     if dataset.get("random_triggers_max", float, 1) > 0:
         dataset.refuse("random_triggers", _UNKNOWABLE)
-    train, ending = process.table("train"), dataset.get("caption_ext", str, ".txt")
+    train = process.table("train")
+    ending = dataset.get("caption_ext", str, ".txt")
     train.refuse("train_text_encoder", "changes the encoder at every step")
     process.refuse_unknown(keys.PROCESS, only_of_text=True)
     train.refuse_unknown(keys.TRAIN, only_of_text=True)
@@ -113,12 +117,14 @@ def read_config(file: ConfigFile) -> Setup | None:
     document = Section(file.document, file.path)
     name = _name(document.table("config"))
     config = replace(document, fill=lambda text: text.replace("[name]", name)).table("config")
-    setup, folders = Setup(file.path), list[tuple[Path, list[Prompt]]]()
+    setup = Setup(file.path)
+    folders = list[tuple[Path, list[Prompt]]]()
     for process in config.tables("process"):
         for dataset in process.tables("datasets"):
             if setup.model not in (Model(), model := _model(process)):
                 raise process.error("it trains another model than an earlier one; give each a file")
-            folder, rules = _folder(dataset), _rules(process, dataset)
+            folder = _folder(dataset)
+            rules = _rules(process, dataset)
             folders.append((folder, read_images(folder, rules)))
             setup.model = model
             setup.sources.add(folder)

@@ -18,7 +18,8 @@ _VIDEOS = ("video_directory", "video_jsonl_file")
 
 def _read_json_lines(path: Path) -> list[Prompt]:
     """Reads an image_jsonl_file. musubi does not strip these captions."""
-    found, name = Collector(), str(path)
+    found = Collector()
+    name = str(path)
     with path.open("rb") as file:
         lines = read_lines(file, name, webencodings.UTF8, found)
         for where, row, _ in json_lines(lines, name, found):
@@ -35,7 +36,8 @@ def read_config(file: ConfigFile) -> Setup | None:
     if not file.has("datasets"):
         return None
     config = Section(file.document, file.path)
-    setup, general = Setup(file.path, no_model=_NO_MODEL), config.table("general")
+    setup = Setup(file.path, no_model=_NO_MODEL)
+    general = config.table("general")
     usual = general.get("caption_extension", str)
     for dataset in config.tables("datasets"):
         if key := next((key for key in _VIDEOS if dataset.values.get(key)), None):
@@ -44,7 +46,8 @@ def read_config(file: ConfigFile) -> Setup | None:
             if unknown := section.unknown("caption_extension", only_of_text=True):
                 raise section.error(f"{unknown} {UNKNOWN}. Cache with musubi's own script")
         if "image_directory" not in dataset.values and "image_jsonl_file" in dataset.values:
-            source, cache = dataset.path("image_jsonl_file"), dataset.need("cache_directory", str)
+            source = dataset.path("image_jsonl_file")
+            cache = dataset.need("cache_directory", str)
             prompts = _read_json_lines(source)
         else:
             source = dataset.path("image_directory")

@@ -51,7 +51,8 @@ def serialize(contents: Contents, data: memoryview, model: InTool) -> Parts:
     spec = contents.spec
     mask = torch.from_numpy(spec.mask(contents.token_counts))
     if spec.recipe.varies:  # it batches whole files, and reads no row that the mask hides
-        own, mask = embeds[0], torch.zeros(1, spec.length, dtype=torch.bool)
+        own = embeds[0]
+        mask = torch.zeros(1, spec.length, dtype=torch.bool)
         mask[0, spec.among_pads(len(own), spec.length)] = True
         embeds = own.new_zeros(1, spec.length, spec.width).index_put_((mask,), own)
     if model.splits_taps:

@@ -76,7 +76,8 @@ def _cache(backend: Section | None, config: Section, output: str | None) -> Path
 
 def _written_prompts(section: Section, key: str) -> list[Prompt]:
     """The prompt, or the list of prompts, that the config itself holds."""
-    given, found = section.values.get(key), Collector()
+    given = section.values.get(key)
+    found = Collector()
     for text in given if isinstance(given, list) else [section.need(key, str)]:
         found.add(section.fill(str(text)), f"{section.file}, {section.place}")
     found.chose(f"the {key} of {section.place}")
@@ -154,7 +155,8 @@ def read_config(file: ConfigFile) -> Setup | None:
         main = main_config_beside(file.path)
     else:
         return None
-    trained, output = read_model(main) if main else Model(), file.output
+    trained = read_model(main) if main else Model()
+    output = file.output
 
     def model() -> str:
         return trained.arch or file.model()
