@@ -62,7 +62,7 @@ def headline() -> Rows:
     cases = [
         (
             "ai_toolkit",
-            "GPU peak of a LoRA's training in ai-toolkit",
+            "GPU peak of a LoRA's training in ai-toolkit, with `--gpu-memory none`",
             own[PEAK],
             streamed[PEAK],
             "GiB",
