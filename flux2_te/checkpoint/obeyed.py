@@ -10,12 +10,15 @@ from flux2_te.config.recipes import Recipe
 from flux2_te.errors import Flux2TEError
 from flux2_te.tokenizer.tokens import PromptTokenizer
 
+_ATTENTION_KEYS = ("attn_implementation", "_attn_implementation")
+_REFUSED_IF_SET = ("split_special_tokens", "add_prefix_space", "fast_tokenizer_files")
+_ADDED_TOKEN_KEYS = ("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens")
 # The keys that are read here, of a model's config and of a tokenizer's.
-MODEL_KEYS = ("tie_last_hidden_states", "attn_implementation", "_attn_implementation")
+MODEL_KEYS = ("tie_last_hidden_states", *_ATTENTION_KEYS)
 TOKENIZER_KEYS = (
-    *("padding_side", "pad_token", "chat_template"),
-    *("truncation_side", "split_special_tokens", "add_prefix_space", "fast_tokenizer_files"),
-    *("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens"),
+    *("padding_side", "pad_token", "chat_template", "truncation_side"),
+    *_REFUSED_IF_SET,
+    *_ADDED_TOKEN_KEYS,
 )
 _ANY_PROMPT = " A Fox,\n on snow. "  # a template that trims or recases a prompt changes this one
 _TRAINING_MARK = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")  # transformers' own tag
@@ -36,7 +39,7 @@ def check_model_settings(checkpoint: Checkpoint, recipe: Recipe) -> None:
     if recipe.layout is text_only:
         return
     same_as_sdpa = (None, "sdpa") if recipe.pad_side == "left" else (None, "sdpa", "eager")
-    for key in ("attn_implementation", "_attn_implementation"):
+    for key in _ATTENTION_KEYS:
         if settings.get(key) not in same_as_sdpa:
             raise Flux2TEError(
                 f"{name}: {key} is {settings[key]!r} in its config.json, with which transformers "
@@ -50,7 +53,7 @@ def _text_of(token: Any) -> str:
 
 def _added_tokens(settings: dict[str, Any]) -> list[str]:
     tokens: list[Any] = []
-    for key in ("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens"):
+    for key in _ADDED_TOKEN_KEYS:
         listed = settings.get(key)
         if isinstance(listed, dict | list):
             tokens += listed.values() if isinstance(listed, dict) else listed
@@ -59,14 +62,11 @@ def _added_tokens(settings: dict[str, Any]) -> list[str]:
 
 def check_tokenizer_settings(settings: dict[str, Any], tokenize: PromptTokenizer) -> None:
     where = f"the config of the tokenizer {tokenize.origin}"
-    changed = [
-        key
-        for key in ("split_special_tokens", "add_prefix_space", "fast_tokenizer_files")
-        if settings.get(key)
-    ]
+    changed = [key for key in _REFUSED_IF_SET if settings.get(key)]
     if settings.get("truncation_side") == "left":
         changed.append("truncation_side")
-    for key in changed:
+    if changed:
+        key = changed[0]
         raise Flux2TEError(
             f"{where} sets {key} to {settings[key]!r}, which is not implemented. "
             "Delete that key, or pass another tokenizer with --tokenizer"
