@@ -93,7 +93,7 @@ class Encoder:
         texts = _listed(prompts)
         counts, tensors = self._holder.encode(texts)
         spec = self._holder.spec
-        (embeds, mask, text_ids) = tensors
+        embeds, mask, text_ids = tensors
         spec.tokenize.warn_of_cuts(zip(texts, counts, strict=True), "prompt")
         return Embeddings(embeds, mask, text_ids, tuple(spec.row_counts(counts)))
 

@@ -122,7 +122,7 @@ def with_adapter(
             continue
         if name not in tensors or len(pair) < 2:
             raise _refusal(weights, f"has no whole pair for a matrix of this model at {module}")
-        (rows, columns) = tensors[name].shape
+        rows, columns = tensors[name].shape
         rank = (*pair["A"].shape, 0)[0]
         pair["A"].check(f"{module}.lora_A", (rank or 1, columns))
         pair["B"].check(f"{module}.lora_B", (rows, rank), may_be_zeros=True)  # until it is trained

@@ -32,8 +32,8 @@ def landing_kernel(
 
 def land(rows: Tensor, sources: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the gathered rows, and for each prompt NaN, infinity, or zero if it is finite."""
-    (prompts, length) = sources.shape
-    (_, taps, width) = rows.shape
+    prompts, length = sources.shape
+    _, taps, width = rows.shape
     out = rows.new_empty(prompts, length, taps * width)
     peaks = sources.new_zeros(prompts)
     grid = (prompts * length * taps,)

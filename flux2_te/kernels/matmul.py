@@ -152,7 +152,7 @@ def matmul(
     `keys` has the rows and Q's width. Then K and V are computed only where a block holds a key.
     """
     x, scales = h[:2] if isinstance(h, Quantized) else (h, None)
-    (m, n) = out.shape
+    m, n = out.shape
     k = x.shape[1]
     columns = triton.cdiv(n, tile.width // 2 if activation else tile.width)
     key_columns = columns - triton.cdiv(keys[1], tile.width) if keys else 0

@@ -75,8 +75,8 @@ def _rotated(rows: Tensor, gain: Tensor | None, turns: Turns, config: Config) ->
     heads = rows.unflatten(1, (-1, config.head_size)).to(turns.cos.dtype)
     if gain is not None:
         heads.mul_(inverse_rms(heads, config.eps).to(heads.dtype)).mul_(gain.to(heads.dtype))
-    (a, b) = heads.chunk(2, -1)
-    (first, second) = (turned := heads * turns.cos).chunk(2, -1)
+    a, b = heads.chunk(2, -1)
+    first, second = (turned := heads * turns.cos).chunk(2, -1)
     first.addcmul_(b, turns.sin, value=-1)
     second.addcmul_(a, turns.sin)
     return turned.to(rows.dtype)

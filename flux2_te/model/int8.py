@@ -86,7 +86,7 @@ def _signs(size: int, device: torch.device) -> Tensor:
 
 def products(x: Tensor, matrix: Matrix) -> list[Tensor]:
     """Returns x @ weight.T + bias in fp32, for each of the matrix's pieces."""
-    (codes, scales) = quantize_rows(x)
+    codes, scales = quantize_rows(x)
     results = []
     start = 0
     for weight in matrix.pieces():

@@ -50,7 +50,7 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
 def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     half = x.shape[-1] // 2
     pairing, axis = ((half, 2), -1) if interleaved else ((2, half), -2)
-    (a, b) = x.float().unflatten(-1, pairing).unbind(axis)
+    a, b = x.float().unflatten(-1, pairing).unbind(axis)
     cos = cos.float()
     sin = sin.float()
     turned = (a * cos).addcmul_(b, sin, value=-1), (b * cos).addcmul_(a, sin)

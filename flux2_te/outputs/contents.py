@@ -42,7 +42,7 @@ class Contents:
 
     def shape_in(self, tool: InTool) -> tuple[int, ...]:
         """The shape of a tool's tensor for one prompt."""
-        (_, rows, width) = self.shape
+        _, rows, width = self.shape
         taps = len(self.spec.taps)
         shape = (rows, taps, width // taps) if tool.splits_taps else (rows, width)
         return (1, *shape) if tool.has_batch_axis else shape

@@ -39,7 +39,7 @@ class Paged:
             return {}, []
         with naming_errors(self.path):
             whole = b"".join(path.read_bytes() for path in (self.path, *self._pages()))
-        (first, *lines) = whole.split(b"\n")
+        first, *lines = whole.split(b"\n")
         rows = []
         try:
             if (header := json.loads(first))["format_version"] > self.version:

@@ -67,7 +67,7 @@ class Int8File:
             if layer_of(name) is not None and len(stored.shape) == 1:
                 entries[f"model.{name}"] = torch.bfloat16, stored.shape
             elif layer_of(name) is not None:
-                (count, width) = stored.shape
+                count, width = stored.shape
                 layer = f"model.{name.removesuffix('.weight')}"
                 entries[f"{layer}.weight"] = torch.int8, stored.shape
                 entries[f"{layer}.weight_scale"] = torch.float32, (count, 1)

@@ -61,7 +61,7 @@ class Decoder:
         for ids in torch.tensor(prompt[shared:], device=engine.device).split(ROWS_READ_AT_ONCE):
             rows = Rows.on(engine.device, [Span(0, len(ids), len(ids), shared)])
             last = self._states(ids, rows, cache)[-1]
-            shared = shared + len(ids)
+            shared += len(ids)
         return F.linear(last, self._head)
 
     def _step(self, tokens: Tensor, cache: Tensor, batch: Batch, table: Tensor) -> Tensor:

@@ -193,7 +193,7 @@ def their_trunk(spec: Spec, stack: ExitStack) -> tuple[Any, Read, str, dict[str,
     if any(isinstance(stored, Merged) for stored in spec.tensors.values()):
         raise NoReference("transformers applies an adapter only to a folder of plain weights")
     if isinstance(checkpoint, GgufFile):
-        (config, read, fields) = _from_gguf(Path(checkpoint.name), depth)
+        config, read, fields = _from_gguf(Path(checkpoint.name), depth)
         reader = "gguf"
     elif isinstance(checkpoint, FolderCheckpoint | SafetensorsFile):
         paths = sorted({path for stored in bases for path in stored.files()})

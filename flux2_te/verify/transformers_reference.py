@@ -100,7 +100,7 @@ class TransformersReference:
 
     def embed(self, device: torch.device, precision: str) -> Tensor:
         embedded = self._embedded.to(device, DTYPES.get(precision, torch.float32))
-        (_, mask, positions, read, dropped) = self._inputs
+        _, mask, positions, read, dropped = self._inputs
         states = [embedded]
         if max(self._taps):
             self._trunk.rotary_emb.to(device)  # Qwen3-VL's does not follow its input

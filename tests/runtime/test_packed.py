@@ -112,6 +112,16 @@ def test_a_device_that_is_not_cuda_gets_fp8_already_decoded(tmp_path, monkeypatc
     assert devices == ["cpu"]
 
 
+def test_such_a_device_never_has_a_whole_matrix_decoded_on_the_host(tmp_path, monkeypatch):
+    stored, sizes = quantized.stored("float8_e4m3fn", 8, 16, tmp_path / "w"), []
+    monkeypatch.setattr("flux2_te.checkpoint.quant.base.DECODED_WHILE_LOADING", 64)
+    monkeypatch.setattr(
+        type(stored), "_decode", lambda *a: sizes.append(a[3].untyped_storage().nbytes())
+    )
+    stored.read_into(torch.empty(8, 16, device="meta"))
+    assert sizes == [64 * 4] * 2
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", quantized.FILES)
 def test_each_format_streams_packed_and_encodes_the_same(tmp_path, monkeypatch, kind):

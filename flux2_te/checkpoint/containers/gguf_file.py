@@ -57,10 +57,12 @@ _SETTINGS = {
     "num_experts": "expert_count",
 }
 _QWENS = {"qwen3": "qwen3", "qwen3vl": "qwen3_vl"}
+_FLOATS = ("F32", "F16", "BF16")
 _HAVE_KERNELS = ("Q8_0", "Q6_K", "Q5_K", "Q4_K", "Q4_0")
 TYPES = (  # that `quant/gguf_blocks.py` decodes. It needs torch, and opening a file does not.
     *_HAVE_KERNELS,
-    *("F32", "F16", "BF16", "Q5_1", "Q5_0", "Q4_1", "Q3_K", "Q2_K", "TQ2_0", "TQ1_0"),
+    *_FLOATS,
+    *("Q5_1", "Q5_0", "Q4_1", "Q3_K", "Q2_K", "TQ2_0", "TQ1_0"),
     *("MXFP4", "NVFP4", "IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS"),
     *("IQ1_M", "IQ1_S"),
 )
@@ -79,6 +81,10 @@ class GgufTensor(Decoded):
     @property
     def block_type(self) -> str:
         return self.kind.split()[1]
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.block_type not in _FLOATS
 
     @property
     def has_kernel(self) -> bool:
@@ -150,7 +156,7 @@ class GgufFile(LoneFile):
         import gguf
 
         kind, _, raw = self._all["tekken_model"]
-        if kind.name in ("F32", "F16", "BF16"):
+        if kind.name in _FLOATS:
             numbers = gguf.dequantize(np.frombuffer(raw.raw(), np.uint8), kind)
             return from_tekken(numbers.astype(np.uint8).tobytes(), self.name)
         raise Flux2TEError(f"{self.name}: its tokenizer is {kind.name}; pass one with --tokenizer")

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-_GGUF_FLOATS = [["gguf", name] for name in ("F32", "F16", "BF16")]
 Rows: TypeAlias = "slice | Tensor"  # of a matrix. A tensor of their numbers lies beside its parts.
 
 
@@ -33,12 +32,16 @@ class Decoded(ABC):
     shape: tuple[int, ...]
     parts: tuple[FileTensor, ...]  # the codes, then their scales
     interleaved_head: int = 0  # the head size, where rows are stored for interleaved rotary
-    is_in_unpack_kernel: ClassVar[bool] = False  # `kernels/unpack.py` has a branch for its kind
+
+    @property
+    def is_quantized(self) -> bool:
+        """False for plain floats that only need reading, as a GGUF file may hold."""
+        return True
 
     @property
     def has_kernel(self) -> bool:
         """Whether Triton can decode it, more quickly than `_decode` does."""
-        return self.is_in_unpack_kernel
+        return False
 
     def working_bytes(self, device: torch.device) -> int:
         """Returns about the most that `_decode` holds on a card for each value."""
@@ -60,10 +63,7 @@ class Decoded(ABC):
         return values
 
     def read_into(self, target: Tensor) -> None:
-        if target.is_cpu or target.is_cuda:
-            self.decode_into([part.read() for part in self.parts], target)
-        else:  # Apple's GPUs have no float8
-            target.copy_(self.read())
+        self.decode_into([part.read() for part in self.parts], target)
 
     def decode_into(
         self,
@@ -73,10 +73,18 @@ class Decoded(ABC):
         elements_at_once: int | None = None,
     ) -> None:
         """Fills the contiguous `target` with the rows from `first_row` on."""
+        import torch
+
         width = self.shape[-1]
         rows_at_once = max((elements_at_once or DECODED_WHILE_LOADING) // width, 1)
         for out in target.view(-1, width).split(rows_at_once):
-            self._decode(parts, slice(first_row, first_row + len(out)), out)
+            rows = slice(first_row, first_row + len(out))
+            if out.is_cpu or out.is_cuda:
+                self._decode(parts, rows, out)
+            else:  # Apple's GPUs have no float8
+                on_host = torch.empty(out.shape, dtype=out.dtype, device="cpu")
+                self._decode(parts, rows, on_host)
+                out.copy_(on_host)
             first_row += len(out)
 
     def table(self) -> Table:
@@ -141,9 +149,7 @@ class Format(Decoded):
 
 def is_packed(stored: object) -> TypeGuard[Decoded]:
     """Whether it is a matrix that can reach a card as it is stored, and be decoded there."""
-    if not isinstance(stored, Decoded) or len(stored.shape) != 2:
-        return False
-    return stored.kind.split()[:2] not in _GGUF_FLOATS
+    return isinstance(stored, Decoded) and len(stored.shape) == 2 and stored.is_quantized
 
 
 def packed_pieces(stored: Stored, value_bytes: int) -> list[tuple[int, int]]:

@@ -25,14 +25,23 @@ def low_bits_first(bits: int) -> Packing:
     return codes
 
 
+def bit_fields(data: Tensor, bits: int, run: int = 1, count: int = 0) -> Tensor:
+    """Splits each number into `count` fields, or a byte into all that it has.
+
+    The lowest fields of `run` neighbours come first, then their next ones, and so on.
+    """
+    shifts = constant(tuple(range(0, bits * count or 8, bits)), data.dtype, data.device)
+    shifted = data.unflatten(1, (-1, 1, run)) >> shifts[:, None]
+    return shifted.bitwise_and_(2**bits - 1).flatten(1)
+
+
 def unpacked(rows: Tensor, packing: Packing) -> Tensor:
     """Returns the uint8 codes of uint8 [rows, bytes]."""
     import torch
 
     runs = rows.unflatten(1, (-1, 1 + max(byte for code in packing for byte, _, _ in code)))
     if runs.shape[2] == 1:  # no code spans two bytes, so one pass splits them all
-        shifts = constant(tuple(first for ((_, first, _),) in packing), torch.uint8, rows.device)
-        return (runs >> shifts).bitwise_and_(2 ** (8 // len(packing)) - 1).flatten(1)
+        return bit_fields(rows, 8 // len(packing))
     codes = []
     for fields in packing:
         code = torch.zeros_like(runs[..., 0])

@@ -16,7 +16,7 @@ _BLOCK = 128
 
 class BlockScaledFp8(Format):
     title = "Qwen's FP8 in blocks of 128 x 128"
-    is_in_unpack_kernel = True
+    has_kernel = True
 
     @classmethod
     def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:

@@ -18,7 +18,7 @@ _TYPES = {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
 
 class TensorScaledFp8(Format):
     title = "ComfyUI's FP8"
-    is_in_unpack_kernel = True
+    has_kernel = True
 
     @classmethod
     def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:

@@ -42,7 +42,7 @@ class GroupedInt8(Format):
         kind, settings = marker_of(tensors, name)
         if kind not in GROUPED:
             return None
-        (rows, width) = shape
+        rows, width = shape
         bits = GROUPED[kind]
         group = settings.get("group_size", 16)
         rotation = settings.get("convrot_groupsize", 256)

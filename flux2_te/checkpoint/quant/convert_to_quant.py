@@ -25,7 +25,7 @@ class RowOrBlockScaled(Format):
         kind, settings = marker_of(tensors, name)
         if kind not in _TYPES:
             return None
-        (rows, width) = shape
+        rows, width = shape
         scale = f"{name}_scale"
         codes = tensors.checked(name, shape, [_TYPES[kind]])
         if kind == _BY_ROW:

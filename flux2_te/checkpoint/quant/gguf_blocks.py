@@ -13,10 +13,14 @@ import torch
 from torch import Tensor
 
 from flux2_te.checkpoint.quant.base import constant, looked_up, scale_into
+from flux2_te.checkpoint.quant.bits import bit_fields
 from flux2_te.checkpoint.quant.nvfp4 import E2M1
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _IQ1_SHIFT = 0.125
+_DOUBLED_E2M1 = tuple(int(2 * value) for value in E2M1)
+_HALVED_E8M0 = tuple(2.0 ** (n - 128) for n in range(256))
+_WITH_PARITY = tuple(n | n.bit_count() % 2 << 7 for n in range(128))
 
 
 class Block(NamedTuple):
@@ -35,39 +39,29 @@ def _words(data: Tensor, size: int) -> Tensor:
     return own.view(torch.int16 if size == 2 else torch.int32).view(len(data), -1).int()
 
 
-def _fields(data: Tensor, bits: int, run: int = 1, count: int = 0) -> Tensor:
-    """Splits each number into `count` fields, or a byte into all that it has.
-
-    The lowest fields of `run` neighbours come first, then their next ones, and so on.
-    """
-    shifts = constant(tuple(range(0, bits * count or 8, bits)), data.dtype, data.device)
-    shifted = data.unflatten(1, (-1, 1, run)) >> shifts[:, None]
-    return shifted.bitwise_and_(2**bits - 1).flatten(1)
-
-
 def _centred(codes: Tensor, bits: int) -> Tensor:
     return codes.view(torch.int8).sub_(2 ** (bits - 1))
 
 
 def _q4_0(blocks: Tensor) -> Block:
     scale, codes = blocks.split([2, 16], 1)
-    return Block(_centred(_fields(codes, 4, 16), 4), _half(scale))
+    return Block(_centred(bit_fields(codes, 4, 16), 4), _half(scale))
 
 
 def _q4_1(blocks: Tensor) -> Block:
     scale, offset, codes = blocks.split([2, 2, 16], 1)
-    return Block(_fields(codes, 4, 16), _half(scale), _half(offset))
+    return Block(bit_fields(codes, 4, 16), _half(scale), _half(offset))
 
 
 def _q5_0(blocks: Tensor) -> Block:
     scale, high, low = blocks.split([2, 4, 16], 1)
-    codes = _fields(low, 4, 16).add_(_fields(high, 1), alpha=16)
+    codes = bit_fields(low, 4, 16).add_(bit_fields(high, 1), alpha=16)
     return Block(_centred(codes, 5), _half(scale))
 
 
 def _q5_1(blocks: Tensor) -> Block:
     scale, offset, high, low = blocks.split([2, 2, 4, 16], 1)
-    codes = _fields(low, 4, 16).add_(_fields(high, 1), alpha=16)
+    codes = bit_fields(low, 4, 16).add_(bit_fields(high, 1), alpha=16)
     return Block(codes, _half(scale), _half(offset))
 
 
@@ -78,30 +72,32 @@ def _q8_0(blocks: Tensor) -> Block:
 
 def _q2_k(blocks: Tensor) -> Block:
     steps, codes, scale, least = blocks.split([16, 64, 2, 2], 1)
-    return Block(_fields(codes, 2, 32), _half(scale) * (steps & 15), -_half(least) * (steps >> 4))
+    return Block(
+        bit_fields(codes, 2, 32), _half(scale) * (steps & 15), -_half(least) * (steps >> 4)
+    )
 
 
 def _q3_k(blocks: Tensor) -> Block:
     high, low, low_steps, high_steps, scale = blocks.split([32, 64, 8, 4, 2], 1)
-    codes = _fields(low, 2, 32).add_(_fields(high, 1, 32), alpha=4)
-    steps = _fields(low_steps, 4, 8).add_(_fields(high_steps, 2, 4), alpha=16)
+    codes = bit_fields(low, 2, 32).add_(bit_fields(high, 1, 32), alpha=4)
+    steps = bit_fields(low_steps, 4, 8).add_(bit_fields(high_steps, 2, 4), alpha=16)
     return Block(_centred(codes, 3), _half(scale) * _centred(steps, 6))
 
 
 def _q4_or_q5_k(blocks: Tensor) -> Block:
     """The first four runs have their steps in six low bits. The others' are in what is left."""
     scale, least, early, late, high, low = blocks.tensor_split([2, 4, 12, 16, -128], 1)
-    codes = _fields(low, 4, 32)
+    codes = bit_fields(low, 4, 32)
     if high.numel():
-        codes.add_(_fields(high, 1, 32), alpha=16)
-    late = _fields(late, 4, 4).add_(early >> 6, alpha=16)
+        codes.add_(bit_fields(high, 1, 32), alpha=16)
+    late = bit_fields(late, 4, 4).add_(early >> 6, alpha=16)
     steps = torch.cat([(early & 63).unflatten(1, (2, 4)), late.unflatten(1, (2, 4))], 2)
     return Block(codes, _half(scale) * steps[:, 0], -_half(least) * steps[:, 1])
 
 
 def _q6_k(blocks: Tensor) -> Block:
     low, high, steps, scale = blocks.split([128, 64, 16, 2], 1)
-    codes = _fields(low, 4, 64).add_(_fields(high, 2, 32), alpha=16)
+    codes = bit_fields(low, 4, 64).add_(bit_fields(high, 2, 32), alpha=16)
     return Block(_centred(codes, 6), _half(scale) * steps.view(torch.int8))
 
 
@@ -119,7 +115,7 @@ def _tq1_0(blocks: Tensor) -> Block:
 
 def _tq2_0(blocks: Tensor) -> Block:
     codes, scale = blocks.split([64, 2], 1)
-    return Block(_centred(_fields(codes, 2, 32), 1), _half(scale))
+    return Block(_centred(bit_fields(codes, 2, 32), 1), _half(scale))
 
 
 def _levels(table: tuple[float, ...], codes: Tensor) -> Tensor:
@@ -127,13 +123,13 @@ def _levels(table: tuple[float, ...], codes: Tensor) -> Tensor:
 
 
 def _doubled_e2m1(codes: Tensor) -> Tensor:
-    return _levels(tuple(int(2 * value) for value in E2M1), codes)
+    return _levels(_DOUBLED_E2M1, codes)
 
 
 def _mxfp4(blocks: Tensor) -> Block:
     exponent, codes = blocks.split([1, 16], 1)
-    halves = constant(tuple(2.0 ** (n - 128) for n in range(256)), torch.float32, blocks.device)
-    return Block(_doubled_e2m1(_fields(codes, 4, 16)), looked_up(halves, exponent))
+    halves = constant(_HALVED_E8M0, torch.float32, blocks.device)
+    return Block(_doubled_e2m1(bit_fields(codes, 4, 16)), looked_up(halves, exponent))
 
 
 def _nvfp4(blocks: Tensor) -> Block:
@@ -141,11 +137,11 @@ def _nvfp4(blocks: Tensor) -> Block:
     scale_bytes, codes = blocks.split([4, 32], 1)
     scales = (scale_bytes & 127).view(torch.float8_e4m3fn).float()
     scales = scales.nan_to_num(480.0).masked_fill(scale_bytes == 127, 0)
-    return Block(_doubled_e2m1(_fields(codes, 4, 8)), scales / 2)
+    return Block(_doubled_e2m1(bit_fields(codes, 4, 8)), scales / 2)
 
 
 def _iq4_levels(codes: Tensor) -> Tensor:
-    return _levels(gguf.quants.IQ4_NL.kvalues, _fields(codes, 4, 16))
+    return _levels(gguf.quants.IQ4_NL.kvalues, bit_fields(codes, 4, 16))
 
 
 def _iq4_nl(blocks: Tensor) -> Block:
@@ -155,7 +151,7 @@ def _iq4_nl(blocks: Tensor) -> Block:
 
 def _iq4_xs(blocks: Tensor) -> Block:
     scale, high_steps, low_steps, codes = blocks.split([2, 2, 4, 128], 1)
-    steps = _fields(low_steps, 4).add_(_fields(high_steps, 2), alpha=16)
+    steps = bit_fields(low_steps, 4).add_(bit_fields(high_steps, 2), alpha=16)
     return Block(_iq4_levels(codes), _half(scale) * _centred(steps, 6))
 
 
@@ -173,18 +169,17 @@ def _points(kind: str, numbers: Tensor) -> Tensor:
 
 
 def _signed(points: Tensor, sign_bytes: Tensor) -> Tensor:
-    return torch.where(_fields(sign_bytes, 1).bool(), -points, points)
+    return torch.where(bit_fields(sign_bytes, 1).bool(), -points, points)
 
 
 def _with_parity(seven_signs: Tensor) -> Tensor:
     """Adds the eighth sign, which makes the count of minus signs even."""
-    table = tuple(n | n.bit_count() % 2 << 7 for n in range(128))
-    return looked_up(constant(table, torch.uint8, seven_signs.device), seven_signs)
+    return looked_up(constant(_WITH_PARITY, torch.uint8, seven_signs.device), seven_signs)
 
 
 def _xxs(kind: str, scale: Tensor, numbers: Tensor, words: Tensor, unit: float) -> Block:
     """Each word has the signs of 32 values, and their step in its four high bits."""
-    points = _signed(_points(kind, numbers), _with_parity(_fields(words, 7, count=4)))
+    points = _signed(_points(kind, numbers), _with_parity(bit_fields(words, 7, count=4)))
     return Block(points, _half(scale) * ((words >> 28 & 15).float() + 0.5) * unit)
 
 
@@ -200,7 +195,7 @@ def _iq3_xxs(blocks: Tensor) -> Block:
 
 
 def _iq2_scales(scale: Tensor, steps: Tensor) -> Tensor:
-    return _half(scale) * (_fields(steps, 4).float() + 0.5) * 0.25
+    return _half(scale) * (bit_fields(steps, 4).float() + 0.5) * 0.25
 
 
 def _iq2_xs(blocks: Tensor) -> Block:
@@ -212,14 +207,14 @@ def _iq2_xs(blocks: Tensor) -> Block:
 
 def _iq2_s(blocks: Tensor) -> Block:
     scale, low, signs, high, steps = blocks.split([2, 32, 32, 8, 8], 1)
-    points = _points("IQ2_S", _fields(high, 2).int() << 8 | low)
+    points = _points("IQ2_S", bit_fields(high, 2).int() << 8 | low)
     return Block(_signed(points, signs), _iq2_scales(scale, steps))
 
 
 def _iq3_s(blocks: Tensor) -> Block:
     scale, low, high, signs, steps = blocks.split([2, 64, 8, 32, 4], 1)
-    points = _points("IQ3_S", _fields(high, 1).int() << 8 | low)
-    return Block(_signed(points, signs), _half(scale) * (2 * _fields(steps, 4) + 1))
+    points = _points("IQ3_S", bit_fields(high, 1).int() << 8 | low)
+    return Block(_signed(points, signs), _half(scale) * (2 * bit_fields(steps, 4) + 1))
 
 
 def _iq1_codes(numbers: Tensor, is_down: Tensor) -> Tensor:
@@ -232,17 +227,17 @@ def _iq1_codes(numbers: Tensor, is_down: Tensor) -> Tensor:
 def _iq1_s(blocks: Tensor) -> Block:
     scale, low, pairs = blocks.split([2, 32, 16], 1)
     words = _words(pairs, 2)
-    codes = _iq1_codes(_fields(words, 3, count=4) << 8 | low, words < 0)
+    codes = _iq1_codes(bit_fields(words, 3, count=4) << 8 | low, words < 0)
     return Block(codes, _half(scale) * (2 * (words >> 12 & 7) + 1))
 
 
 def _iq1_m(blocks: Tensor) -> Block:
     """The scale's 16 bits are the four high bits of four words, which also hold the steps."""
     low, high, pairs = blocks.split([32, 16, 8], 1)
-    nibbles = _fields(high, 4).int()
+    nibbles = bit_fields(high, 4).int()
     codes = _iq1_codes((nibbles & 7) << 8 | low, nibbles > 7)
     scale = _half(pairs[:, 1::4] >> 4 | pairs[:, 3::4] & 240)
-    return Block(codes, scale * (2 * _fields(_words(pairs, 2), 3, count=4) + 1))
+    return Block(codes, scale * (2 * bit_fields(_words(pairs, 2), 3, count=4) + 1))
 
 
 _BLOCKS: dict[str, Callable[[Tensor], Block]] = {

@@ -22,7 +22,7 @@ class Mlx(Format):
     @classmethod
     def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:
         layer = name.removesuffix("weight")
-        (rows, width) = shape
+        rows, width = shape
         if not tensors.has(f"{layer}scales") or (words := tensors.get(name)).dtype != "U32":
             return None
         if not tensors.has(f"{layer}biases"):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 class Mxfp8(Format):
     title = "mxfp8"
-    is_in_unpack_kernel = True
+    has_kernel = True
 
     @classmethod
     def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:

@@ -28,7 +28,7 @@ _PAIRS = tuple(chain.from_iterable(product(E2M1, E2M1)))  # of each byte, the hi
 
 class Nvfp4(Format):
     title = "NVFP4"
-    is_in_unpack_kernel = True
+    has_kernel = True
 
     @classmethod
     def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:

@@ -147,7 +147,7 @@ class Sdnq(Format):
     @classmethod
     def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:
         layer = name.removesuffix("weight")
-        (rows, width) = shape
+        rows, width = shape
         if not tensors.has(f"{layer}scale"):
             return None
         _refuse_unread(tensors, name, tensors.quantization)

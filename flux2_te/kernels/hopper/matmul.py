@@ -140,7 +140,7 @@ def _launch(
     from triton.tools.tensor_descriptor import TensorDescriptor  # not in an old Triton
 
     x, *factors = h if isinstance(h, Quantized) else (h, None, None)
-    (m, k) = x.shape
+    m, k = x.shape
     n = out.shape[1]
     gated = len(matrix.weight) == 2 * n
     block_n = tile.width // (1 + gated)

@@ -69,7 +69,7 @@ def mlp(
     activation: str,
     card: Card,
 ) -> Tensor:
-    (hidden, inputs) = w1.shape
+    hidden, inputs = w1.shape
     b1 = b1 if b1 is None else b1.contiguous()
     suits = card.hopper and x.element_size() == 2 and x.is_contiguous() and w1.is_contiguous()
     if suits and (fused := _fused(x.numel() // inputs, hidden, inputs, activation)):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from flux2_te.checkpoint.quant.base import is_packed, packed_pieces, sixteen_bit_type
@@ -44,7 +45,7 @@ class Packed:
                     places.append(slice(start, start + size))
                     self._sizes[index] = start + room
 
-    def _type_of(self, stored: Stored) -> Any:
+    def _type_of(self, stored: Stored) -> torch.dtype:
         return self._matrix_type if len(stored.shape) == 2 else self._dtype
 
     def size(self, index: int) -> int:
