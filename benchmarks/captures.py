@@ -15,14 +15,16 @@ from flux2_te.bench.prompts import unseen
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options
 from flux2_te.prompts.read import read_prompts
-from flux2_te.runtime.start import start
 from flux2_te.spec import resolve
+from flux2_te.text.local import LocalEmbedder
 
 tokenizer, *files = sys.argv[1:]
 rows = []
 for file, size in ((file, size) for file in files for size in (1, 16)):
     options = Options(tokenizer=tokenizer, recipe="z-image", batch_size=size)
-    encoder = Encoder(start(resolve(options, RandomCheckpoint("4b", SHAPES["klein-4b"]))))
+    encoder = Encoder(
+        LocalEmbedder.loaded(resolve(options, RandomCheckpoint("4b", SHAPES["klein-4b"])))
+    )
     texts = list(dict.fromkeys(prompt.text for prompt in read_prompts(file)))[:1008]
     prompts, times = unseen(texts), []
     for _ in range(2 if size == 1 else 6):  # each round has the same lengths, in other batches

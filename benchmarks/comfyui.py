@@ -93,7 +93,7 @@ def run(name: str, loader: str, prompts: list[str], cache: str) -> Run:
 
 
 def layer_bytes(path: Path) -> int:
-    from flux2_te.spec import open_checkpoint
+    from flux2_te.checkpoint.opening import open_checkpoint
 
     checkpoint = open_checkpoint(str(path))
     tensors = checkpoint.tensors(checkpoint.config.depth)

@@ -20,13 +20,12 @@ from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.chats import Instruction
 from flux2_te.config.options import Options
 from flux2_te.config.sampling import Sampling
+from flux2_te.engine.release import release_memory
+from flux2_te.engine.session import Session
 from flux2_te.kernels.card import Card, card_of
 from flux2_te.prompts.read import read_prompts
-from flux2_te.runtime.decoder import Decoder
-from flux2_te.runtime.release import release_memory
-from flux2_te.runtime.start import start
-from flux2_te.runtime.upsampling import Upsampling
 from flux2_te.spec import resolve
+from flux2_te.text.upsampling import Upsampling
 
 READ, WRITTEN, SMALL_CARD, FLOOR = 300, 200, 6.5 * 2**30, "Reading the bf16 weights once"
 HOW = {"temperature": 0.7, "top_k": 64, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.05}
@@ -44,10 +43,11 @@ def prompt() -> list[int]:
 
 def ours(precision: str):
     sampling = Sampling(WRITTEN, **HOW)
-    whole = Upsampling(spec.using(precision=precision), [""], Instruction(""), sampling).spec
-    decoder = Decoder(start(whole, 1))
+    own = spec.using(precision=precision)
+    upsampling = Upsampling(own, ["a"], Instruction(""), sampling)
+    decoder = upsampling.load(Session(own.weights, own.options.run_settings()))
     assert decoder.engine.plan.graphs, decoder.engine.plan.slow_tokens
-    return lambda: decoder.write([prompt()], sampling)
+    return lambda: decoder.generate([prompt()], sampling)
 
 
 def theirs():
@@ -74,7 +74,7 @@ enter("flux2-te bf16", partial(ours, "bf16"))
 other = Card(89, 99 * 1024, card_of(card).multiprocessors)
 with patch("flux2_te.kernels.warmup.card_of", lambda _: other):
     enter("flux2-te bf16, as on other cards", partial(ours, "bf16"))
-whole_spec = Upsampling(spec, [""], Instruction(""), Sampling(1)).spec
+whole_spec = resolve(Options(tokenizer=tokenizer, layers=(config.depth,)), spec.checkpoint)
 enter("transformers, compiled with a static cache", theirs)
 count = config.depth * config.layer_parameters + config.vocabulary * config.hidden
 parts = torch.randn(count, dtype=torch.bfloat16, device=card).split(2**29)

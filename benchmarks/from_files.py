@@ -12,17 +12,17 @@ from benchmarks.record import record
 from flux2_te import Encoder
 from flux2_te.bench.prompts import unseen
 from flux2_te.bench.timing import race
+from flux2_te.engine import room
 from flux2_te.planning.machine import probe
 from flux2_te.prompts.read import read_prompts
-from flux2_te.runtime import build
 
 size, model, file = sys.argv[1:]
 texts = unseen([prompt.text for prompt in read_prompts(file)])
 pinned = Encoder.load(model, max_memory=size)
-build.probe = lambda device: replace(probe(device), host_total=2**34)  # a machine of 16 GiB
+room.probe = lambda device: replace(probe(device), host_total=2**34)  # a machine of 16 GiB
 unpinned = Encoder.load(model, max_memory=size)
 for encoder in (pinned, unpinned):
-    print(encoder._engine.plan.reasons["weights"], file=sys.stderr)
+    print(encoder.embedder.engine().plan.reasons["weights"], file=sys.stderr)
 
 
 def forget_files() -> None:

@@ -18,17 +18,17 @@ from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options
 from flux2_te.kernels.card import Card, card_of
 from flux2_te.prompts.read import read_prompts
-from flux2_te.runtime.start import start
 from flux2_te.spec import resolve
+from flux2_te.text.local import LocalEmbedder
 
 OTHERS, PEER, SIZES = "flux2-te int8, as on other cards", "torchao int8, compiled", (1, 16)
 tokenizer, file = sys.argv[1:]
 texts, card = [prompt.text for prompt in read_prompts(file)], torch.device("cuda")
 
 
-def engine(precision: str):
+def embedder(precision: str):
     options = Options(tokenizer=tokenizer, precision=precision, batch_size=max(SIZES))
-    return start(resolve(options, RandomCheckpoint("klein-4b", SHAPES["klein-4b"])))
+    return LocalEmbedder.loaded(resolve(options, RandomCheckpoint("klein-4b", SHAPES["klein-4b"])))
 
 
 def matmul_seconds(encoder: Encoder, size: int, calls: int = 4) -> float:
@@ -41,12 +41,12 @@ def matmul_seconds(encoder: Encoder, size: int, calls: int = 4) -> float:
     return kernels["pointer_matmul_kernel"] / 1e6
 
 
-engines = [engine(precision) for precision in ("bf16", "fp8", "int8")]
+embedders = [embedder(precision) for precision in ("bf16", "fp8", "int8")]
 with patch(
     "flux2_te.kernels.warmup.card_of", lambda _: Card(89, 99 * 1024, card_of(card).multiprocessors)
 ):
-    as_on_others = Encoder(engine("int8"))
-spec = engines[0].spec
+    as_on_others = Encoder(embedder("int8"))
+spec = embedders[0].spec
 model = peers.transformers_model(spec, card, torch.bfloat16)
 # torchao's own settings for the compiler have it search for minutes at each size.
 quantize_(model.model.layers, Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))
@@ -56,7 +56,7 @@ counts, rows = [len(tokens.ids) for tokens in spec.tokenize(texts)], {}
 for size in SIZES:
     more = {OTHERS: lambda prompts: as_on_others.encode(prompts).prompt_embeds, PEER: theirs[size]}
     case = "One prompt" if size == 1 else "A job"
-    for row in measure_prompts(engines, texts, counts, [size], False, more):
+    for row in measure_prompts(embedders, texts, counts, [size], False, more):
         if row.name == WEIGHT_READ:
             continue
         line = rows.setdefault(row.name, {"klein-4b": row.name})

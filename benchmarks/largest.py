@@ -29,15 +29,15 @@ def run(path: str) -> dict[str, float]:
     import numpy as np
     import torch
 
+    from flux2_te.checkpoint.opening import open_checkpoint
     from flux2_te.comfyui.sources import FileSource
-    from flux2_te.config.options import LEAST_MEMORY, Options
+    from flux2_te.config.run_settings import GpuMemory, RunSettings
     from flux2_te.hosts.trunk.pieces import Prompt
-    from flux2_te.spec import open_checkpoint
 
     checkpoint = open_checkpoint(path)
     depth = checkpoint.config.depth
-    options = Options(max_memory=LEAST_MEMORY, batch_size=1)
-    source = FileSource(checkpoint, checkpoint.tensors(depth), checkpoint.config, options)
+    settings = RunSettings(batch_size=1, gpu_memory=GpuMemory(offloads=True))
+    source = FileSource(checkpoint, checkpoint.tensors(depth), checkpoint.config, settings)
     places = np.arange(TOKENS)
 
     def encode(number: int) -> None:

@@ -10,13 +10,15 @@ from benchmarks.record import record
 from flux2_te import Encoder
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options
-from flux2_te.runtime.start import start
 from flux2_te.spec import resolve
+from flux2_te.text.local import LocalEmbedder
 
 
 def peak_gib(shape: str, precision: str, cap: int | None) -> float:
     options = Options(tokenizer=sys.argv[1], precision=precision, batch_size=1, max_memory=cap)
-    with Encoder(start(resolve(options, RandomCheckpoint(shape, SHAPES[shape])))) as encoder:
+    with Encoder(
+        LocalEmbedder.loaded(resolve(options, RandomCheckpoint(shape, SHAPES[shape])))
+    ) as encoder:
         for number in range(3):  # the last replays a CUDA graph
             encoder.encode(f"{number} red foxes")
     return torch.cuda.max_memory_reserved() / 2**30

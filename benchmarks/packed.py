@@ -12,7 +12,8 @@ from benchmarks.record import record
 from flux2_te import Encoder
 from flux2_te.bench.prompts import unseen
 from flux2_te.bench.timing import race
-from flux2_te.config.options import Options, parse_size
+from flux2_te.config.options import Options
+from flux2_te.config.run_settings import parse_size
 from flux2_te.prompts.read import read_prompts
 from flux2_te.spec import resolve
 
@@ -31,7 +32,7 @@ def measure(model: str, precision: str = "bf16") -> dict[str, object]:
     host = torch.ones(2**25, dtype=torch.uint8).pin_memory()
     card, copies = torch.empty_like(host, device="cuda"), round(needed / len(host))
     with Encoder.load(model, batch_size=1, **flags) as encoder:
-        print(encoder._engine.plan.reasons["weights"], file=sys.stderr)
+        print(encoder.embedder.engine().plan.reasons["weights"], file=sys.stderr)
         works = {
             "bus": lambda: [card.copy_(host, non_blocking=True) for _ in range(copies)],
             "ours": lambda: encoder.encode(next(texts)),

@@ -7,10 +7,10 @@ from flux2_te.bench.prompts import MATMULS, measure_prompts
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import RECIPES
+from flux2_te.engine.release import release_memory
 from flux2_te.prompts.read import read_prompts
-from flux2_te.runtime.release import release_memory
-from flux2_te.runtime.start import start
 from flux2_te.spec import resolve
+from flux2_te.text.local import LocalEmbedder
 
 OURS, BATCH = "flux2-te bf16", 16
 tokenizer, file = sys.argv[1:]
@@ -22,8 +22,8 @@ def measure(recipe: str) -> dict[str, object]:
     options = Options(tokenizer=tokenizer, recipe=recipe, precision="bf16", batch_size=BATCH)
     checkpoint = RandomCheckpoint(recipe, SHAPES[RECIPES[recipe].trunk])
     counts = [len(tokens.ids) for tokens in resolve(options, checkpoint).tokenize(texts)]
-    engine = start(resolve(options, checkpoint))  # with a tokenizer that has met no prompt
-    rows = measure_prompts([engine], texts, counts, [1, BATCH], with_peers=True)
+    embedder = LocalEmbedder.loaded(resolve(options, checkpoint))  # its tokenizer has met no prompt
+    rows = measure_prompts([embedder], texts, counts, [1, BATCH], with_peers=True)
     ms = {(row.name, row.prompts): row.seconds_per_prompt * 1e3 for row in rows}
     return {
         "Recipe": f"`{recipe}`",

@@ -11,11 +11,11 @@ import torch
 
 from benchmarks.record import record
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
-from flux2_te.config.options import Options, parse_size
+from flux2_te.config.options import Options
+from flux2_te.config.run_settings import parse_size
 from flux2_te.prompts.read import read_prompts
-from flux2_te.runtime.pipeline import Pipeline
-from flux2_te.runtime.start import start
 from flux2_te.spec import resolve
+from flux2_te.text.local import LocalEmbedder
 
 tokenizer, file, *cases = sys.argv[1:]
 texts = [prompt.text for prompt in read_prompts(file)]
@@ -25,11 +25,13 @@ def rate(shape: str, share_of_card: float) -> float:
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(share_of_card)
-    engine = start(resolve(Options(tokenizer=tokenizer), RandomCheckpoint(shape, SHAPES[shape])))
-    print(engine.plan.reasons["weights"], file=sys.stderr)
-    Pipeline(engine).encode([str(n) for n in range(3 * engine.plan.batch_size)], lambda *_: None)
+    spec = resolve(Options(tokenizer=tokenizer), RandomCheckpoint(shape, SHAPES[shape]))
+    embedder = LocalEmbedder.loaded(spec)
+    plan = embedder.engine().plan
+    print(plan.reasons["weights"], file=sys.stderr)
+    embedder.stream([str(n) for n in range(3 * plan.batch_size)], lambda *_: None)
     began = time.perf_counter()
-    Pipeline(engine).encode(texts, lambda *_: None)
+    embedder.stream(texts, lambda *_: None)
     return len(texts) / (time.perf_counter() - began)
 
 

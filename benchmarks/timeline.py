@@ -19,9 +19,10 @@ from flux2_te.bench.prompts import unseen
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import RECIPES
+from flux2_te.engine import engine
 from flux2_te.prompts.read import read_prompts
-from flux2_te.runtime.start import start
 from flux2_te.spec import resolve
+from flux2_te.text.local import LocalEmbedder
 from flux2_te.tokenizer.tokens import PromptTokenizer
 
 LONGEST_GAP = 5000  # ns; in a longer one the card waits for the profiler's work on the host
@@ -34,8 +35,8 @@ options = Options(
 texts = unseen([prompt.text for prompt in read_prompts(file)])
 calls_each = 300 if options.batch_size == 1 else 90  # of which the last third counts
 trunk = RECIPES[options.recipe or "klein"].trunk or "klein-4b"
-engine = start(resolve(options, RandomCheckpoint(trunk, SHAPES[trunk])))
-encoder, ends = Encoder(engine), {}
+encoder = Encoder(LocalEmbedder.loaded(resolve(options, RandomCheckpoint(trunk, SHAPES[trunk]))))
+ends = {}
 
 
 def stamp(owner: object, method: str, label: str) -> None:
@@ -51,7 +52,7 @@ def stamp(owner: object, method: str, label: str) -> None:
 
 
 stamp(PromptTokenizer, "__call__", "check and tokenize")
-stamp(engine._embedder, "pack", "lay out the rows")
+stamp(engine, "pack", "lay out the rows")
 stamp(torch.cuda.CUDAGraph, "replay", "send them, and launch the graph")
 stamp(torch.Tensor, "tolist", WAIT)
 steps = defaultdict(list)

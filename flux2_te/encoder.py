@@ -8,19 +8,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from flux2_te.config.chats import INSTRUCTION, TOP_K, TOP_P, chat_for, instruction_for
+from flux2_te.config.chats import INSTRUCTION, TOP_K, TOP_P, chat_for, instruction_for, sampling_for
 from flux2_te.config.options import Options
-from flux2_te.config.sampling import Sampling
 from flux2_te.errors import Flux2TEError
-from flux2_te.runtime.holder import EngineHolder
 from flux2_te.spec import resolve
+from flux2_te.text.embedder import Embedder
+from flux2_te.text.loading import load_embedder
 from flux2_te.tokenizer.rewrites import one_line
 from flux2_te.tokenizer.tokens import check_prompt
 
 if TYPE_CHECKING:
     import torch
-
-    from flux2_te.runtime.engine import Engine
 
 Pipe = TypeVar("Pipe")
 
@@ -38,14 +36,8 @@ class Embeddings:
 class Encoder:
     """A loaded text encoder. Make one with `Encoder.load`."""
 
-    def __init__(self, source: Engine | EngineHolder) -> None:
-        self._holder = (
-            source if isinstance(source, EngineHolder) else EngineHolder(source.spec, source)
-        )
-
-    @property
-    def _engine(self) -> Engine:
-        return self._holder.engine()
+    def __init__(self, embedder: Embedder) -> None:
+        self.embedder = embedder
 
     @classmethod
     def load(
@@ -82,18 +74,17 @@ class Encoder:
             max_memory=max_memory,
             pad_side=pad_side,
         )
-        return cls(EngineHolder.started(resolve(options)))
+        return cls(load_embedder(resolve(options)))
 
     @property
     def device(self) -> torch.device:
-        return self._holder.device
+        return self.embedder.device
 
     def encode(self, prompts: str | Iterable[str]) -> Embeddings:
         """Encode one prompt or several, in order. Calls from several threads take turns."""
         texts = _listed(prompts)
-        counts, tensors = self._holder.encode(texts)
-        spec = self._holder.spec
-        embeds, mask, text_ids = tensors
+        counts, embeds, mask, text_ids = self.embedder.encode(texts)
+        spec = self.embedder.spec
         spec.tokenize.warn_of_cuts(zip(texts, counts, strict=True), "prompt")
         return Embeddings(embeds, mask, text_ids, tuple(spec.row_counts(counts)))
 
@@ -119,34 +110,37 @@ class Encoder:
     ) -> str | list[str]:
         """Rewrite one prompt or several as longer ones, as `flux2-te upsample` does.
 
-        `system` is the instruction's text. The whole model stays loaded until the next `encode`.
+        `system` is the instruction's text. The whole model then stays loaded until `unload`.
         """
-        spec = self._holder.spec
+        spec = self.embedder.spec
         words = [keep] if isinstance(keep, str) else keep
         instruction = instruction_for(spec.recipe, system, think, words)
-        sampling = Sampling(
-            instruction.usual_tokens if max_new_tokens is None else max_new_tokens,
-            chat_for(spec.recipe, spec.config).temperature if temperature is None else temperature,
-            top_k,
-            top_p,
-            min_p,
-            repetition_penalty,
-            presence_penalty,
-            secrets.randbits(62) if seed is None else seed,
+        sampling = sampling_for(
+            chat_for(spec.recipe, spec.config),
+            instruction,
+            max_new_tokens,
+            temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            seed=secrets.randbits(62) if seed is None else seed,
         )
-        texts = list(map(one_line, self._holder.upsample(_listed(prompts), instruction, sampling)))
+        rewrites = self.embedder.upsample(_listed(prompts), instruction, sampling)
+        texts = [one_line(text) for text in rewrites]
         return texts[0] if isinstance(prompts, str) else texts
 
     def attach(self, pipe: Pipe) -> Pipe:
         """Serve as the text encoder of a diffusers pipeline, which is returned."""
         from flux2_te.hosts.diffusers import attach
 
-        attach(self._holder, pipe)
+        attach(self.embedder, pipe)
         return pipe
 
     def unload(self) -> None:
         """Give back all GPU memory. The next call loads the model again."""
-        self._holder.unload()
+        self.embedder.unload()
 
     def __enter__(self) -> Encoder:
         return self

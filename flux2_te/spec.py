@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,32 +16,28 @@ from numpy.typing import NDArray
 
 from flux2_te.cached_property import cached_property
 from flux2_te.checkpoint.base import Checkpoint, ServedCheckpoint
-from flux2_te.checkpoint.containers.folder import FolderCheckpoint, NoConfig
-from flux2_te.checkpoint.containers.gguf_file import GgufFile
-from flux2_te.checkpoint.containers.mflux_folder import MfluxFolder, mflux_index
-from flux2_te.checkpoint.containers.quantized_file import open_safetensors
-from flux2_te.checkpoint.containers.synthetic import BUILT_IN, RandomCheckpoint
+from flux2_te.checkpoint.containers.folder import FolderCheckpoint
 from flux2_te.checkpoint.identity import WeightFiles
 from flux2_te.checkpoint.obeyed import (
     check_as_trained,
     check_model_settings,
     check_tokenizer_settings,
 )
-from flux2_te.checkpoint.quant.base import all_have_kernels, packed_sizes, sixteen_bit_type
-from flux2_te.checkpoint.quant.comfy_int8 import all_run_as_stored
-from flux2_te.checkpoint.sources import Folder, Source, open_source
-from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM
+from flux2_te.checkpoint.opening import open_checkpoint
+from flux2_te.checkpoint.tensor_names import FINAL_NORM
 from flux2_te.checkpoint.tensors import Stored
-from flux2_te.checkpoint.whole_model import WholeModel
+from flux2_te.checkpoint.trunk_weights import TrunkWeights
 from flux2_te.client.protocol import MAX_PROMPTS
 from flux2_te.client.service import ServedTokenizer, Service
-from flux2_te.config.layouts import Layout, padded_right
+from flux2_te.config.layouts import Layout
 from flux2_te.config.options import Options, is_url, join_taps, parse_layers, user_path
 from flux2_te.config.recipe_choice import Clue, check_trunk, choose_recipe, padded_on
 from flux2_te.config.recipes import PRESETS, RECIPES, Recipe
 from flux2_te.config.shapes import Config
+from flux2_te.config.workload import Workload
 from flux2_te.errors import Flux2TEError, naming_read_errors, warn
-from flux2_te.planning.plan import Files, Machine, Plan, make_plan
+from flux2_te.planning.hardware import Machine
+from flux2_te.planning.plan import Plan
 from flux2_te.tokenizer.files import is_tekken, read_tokenizer
 from flux2_te.tokenizer.tokens import PromptTokenizer
 
@@ -54,8 +49,6 @@ class Spec:
     recipe: Recipe  # with the taps that were asked for
     tokenize: PromptTokenizer
     tensors: dict[str, Stored]
-    service: Service | None = None  # which then has the weights, and does the work
-    head: Stored | None = None  # the output head, if the spec is for writing text
 
     def using(self, **options: Any) -> "Spec":
         """The same model, with other options for how it runs."""
@@ -67,42 +60,38 @@ class Spec:
         """The same weights and taps, with another length or template."""
         if (length, recipe) == (self.length, self.recipe):
             return self
-        if self.service:
-            need = f"--max-length {length}" if recipe == self.recipe else "another template"
-            raise Flux2TEError(f"this needs {need}, which the service at {self.service.url} lacks")
         spec = self.using(max_length=length)
         settle_recipe(replace(spec.options, recipe=recipe.name, layers=self.taps), self.checkpoint)
         return replace(spec, recipe=recipe, tokenize=self.tokenize.variant(length, recipe))
 
-    def for_decoding(self, whole: WholeModel, tokens: int) -> "Spec":
-        """The whole model, with room for that many tokens of each prompt and its new text."""
-        if self.options.precision == "fp8":
-            raise Flux2TEError("--precision fp8 only encodes. To write text in 8 bits, use int8")
-        recipe = replace(self.recipe, taps=(self.config.depth,), layout=padded_right)
-        options = replace(self.options, max_length=tokens, dtype=None)
-        return Spec(options, self.checkpoint, recipe, self.tokenize, whole.tensors, head=whole.head)
-
     def portable_options(self) -> Options:
         """Options that open the same model in another process, whatever its working folder."""
         tokenizer = self.options.tokenizer and str(user_path(self.options.tokenizer).absolute())
-        model = self.service.url if self.service else self.checkpoint.name  # a hub id or absolute
-        return replace(self.options, model=model, tokenizer=tokenizer, recipe=self.recipe.name)
+        return replace(
+            self.options, model=self.location, tokenizer=tokenizer, recipe=self.recipe.name
+        )
+
+    @property
+    def location(self) -> str:
+        """A hub id, or an absolute path."""
+        return self.checkpoint.name
 
     def identity(self, known: dict[str, str]) -> tuple[str, ...]:
         return self.weights_sha256(known), self.fingerprint, self.tokenize.sha256
 
     def weights_sha256(self, known: dict[str, str]) -> str:
         """Hashes every weight in use. `known` spares a second read, and is brought up to date."""
-        if self.service:
-            return self.service.weights_sha256
         return WeightFiles(self.tensors).identify(known)
 
+    @property
+    def weights(self) -> TrunkWeights:
+        return TrunkWeights(self.checkpoint.name, self.config, self.tensors)
+
+    def workload(self, prompt_count: int | None = None) -> Workload:
+        return self.recipe.workload(self.length, prompt_count)
+
     def plan(self, machine: Machine, prompt_count: int | None = None) -> Plan:
-        tables = 0 if self.head is None else 1 if self.head is self.tensors[EMBEDDING] else 2
-        options = self.options
-        config = self.config
-        recipe = self.recipe
-        return plan_for(self.tensors, options, machine, config, recipe, prompt_count, tables)
+        return self.weights.plan(self.options.run_settings(), machine, self.workload(prompt_count))
 
     def layout(self, tokens: int) -> Layout:
         return self.recipe.lay_out(tokens, self.tokenize.limit)
@@ -132,10 +121,6 @@ class Spec:
         return self.options.length_for(self.recipe)
 
     @property
-    def usual_tokens(self) -> int:
-        return self.recipe.usual_rows(self.length) + self.recipe.dropped
-
-    @property
     def taps(self) -> tuple[int, ...]:
         return self.recipe.taps
 
@@ -146,8 +131,6 @@ class Spec:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the model's sizes and of a sample of every tensor that is read."""
-        if self.service:
-            return self.service.fingerprint
         config = self.config
         sizes = (config.heads, config.kv_heads, config.head_size, config.eps, config.theta)
         digest = hashlib.sha256(repr(sizes).encode())
@@ -158,28 +141,28 @@ class Spec:
         return digest.hexdigest()
 
 
-def _open_folder(source: Source) -> Checkpoint:
-    try:
-        return FolderCheckpoint(source)
-    except NoConfig:
-        if index := mflux_index(source):
-            return MfluxFolder(source, index)
-        raise
+@dataclass
+class ServedSpec(Spec):
+    """The spec of a running service, which has the weights. It was checked when that started."""
 
+    service: Service
 
-def open_checkpoint(model: str) -> Checkpoint:
-    if is_url(model):
-        raise Flux2TEError("this needs the weights themselves, not a service: pass their path")
-    if model in BUILT_IN:
-        return RandomCheckpoint(model, BUILT_IN[model])
-    path = user_path(model).absolute()  # not resolved: the hub's cache links names to blobs
-    if model in PRESETS or not path.is_file():
-        return _open_folder(open_source(model))
-    if path.stem.isdecimal() and mflux_index(Folder(path.parent)):  # one of its shards
-        return _open_folder(Folder(path.parent))
-    if path.suffix.lower() in (".bin", ".pt", ".pth", ".ckpt", ".pkl"):
-        raise Flux2TEError(f"{path} is a pickle, which is never loaded; use .safetensors or .gguf")
-    return GgufFile(path) if path.suffix.lower() == ".gguf" else open_safetensors(path)
+    def variant(self, length: int, recipe: Recipe) -> Spec:
+        if (length, recipe) == (self.length, self.recipe):
+            return self
+        need = f"--max-length {length}" if recipe == self.recipe else "another template"
+        raise Flux2TEError(f"this needs {need}, which the service at {self.service.url} lacks")
+
+    @property
+    def location(self) -> str:
+        return self.service.url
+
+    def weights_sha256(self, known: dict[str, str]) -> str:
+        return self.service.weights_sha256
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.service.fingerprint
 
 
 def recipe_name(options: Options) -> str:
@@ -208,7 +191,7 @@ def _served(options: Options) -> Spec:
     dtype = options.dtype or (usual if usual in service.dtypes else service.dtypes[0])
     options = replace(options, precision=service.precision, dtype=dtype)
     checkpoint = ServedCheckpoint(service.name, service.config, service.notice)
-    return Spec(options, checkpoint, service.recipe, ServedTokenizer(service), {}, service)
+    return ServedSpec(options, checkpoint, service.recipe, ServedTokenizer(service), {}, service)
 
 
 def _local(
@@ -260,24 +243,6 @@ def _padded_as_configured(recipe: Recipe, side: str | None, origin: str) -> Reci
 def needed_tensors(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Stored]:
     tensors = checkpoint.tensors(max(recipe.taps))
     return {name: t for name, t in tensors.items() if recipe.final_norm or name != FINAL_NORM}
-
-
-def plan_for(
-    tensors: dict[str, Stored],
-    options: Options,
-    machine: Machine,
-    config: Config,
-    recipe: Recipe,
-    prompt_count: int | None = None,
-    tables: int = 0,
-) -> Plan:
-    files = Files(
-        packed_sizes=partial(packed_sizes, tensors),
-        have_kernels=all_have_kernels(tensors),
-        are_sixteen_bits=bool(sixteen_bit_type(tensors)),
-        are_int8=bool(tensors) and all_run_as_stored(tensors),
-    )
-    return make_plan(options, machine, config, recipe, prompt_count, files, tables)
 
 
 def resolve(

@@ -140,10 +140,16 @@ def refused(cli, folder):
 @pytest.fixture
 def computed(monkeypatch):
     """The token ids of each prompt that an engine has run."""
-    from flux2_te.runtime.engine import Engine
+    from flux2_te.engine.engine import Engine
 
-    run, seen = Engine.run, []
-    monkeypatch.setattr(Engine, "run", lambda e, ids, *rest: seen.extend(ids) or run(e, ids, *rest))
+    seen = []
+    run = Engine.run
+
+    def noted(engine, requests):
+        seen.extend(request.ids for request in requests)
+        return run(engine, requests)
+
+    monkeypatch.setattr(Engine, "run", noted)
     return seen
 
 

@@ -34,7 +34,7 @@ SMALL = {
 
 
 def random_model(family="qwen3", dtype=torch.bfloat16, seed=0, device="cpu", **settings):
-    """Gains and biases are random too: fresh ones are 1 and 0, which hides faults."""
+    """Norm weights and biases are random too: fresh ones are 1 and 0, which hides faults."""
     from transformers import AutoConfig, AutoModelForCausalLM, __version__
 
     torch.manual_seed(seed)

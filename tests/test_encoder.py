@@ -144,7 +144,7 @@ def test_tiny_is_the_same_model_everywhere():
         encoder = Encoder.load("tiny", precision="fp32")
     from flux2_te.bench import peers
 
-    spec = encoder._engine.spec
+    spec = encoder.embedder.spec
     model = peers.transformers_model(spec, torch.device("cpu"), torch.float32)
     truth = ref.diffusers_embeds(model, peers.transformers_tokenizer(spec), ["a fox"])
     ref.assert_fp32_agrees(encoder.encode("a fox"), truth)

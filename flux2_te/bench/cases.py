@@ -12,7 +12,7 @@ from flux2_te.model.forward import Ops, Quantized, Residual, attention_block, ml
 from flux2_te.model.rows import Rows, lay_out
 from flux2_te.model.torch_ops import TorchOps
 from flux2_te.model.weights import DTYPES, Layer, Matrix
-from flux2_te.runtime.engine import Engine
+from flux2_te.text.local import LocalEmbedder
 
 _GATES = {"silu": "SwiGLU", "gelu": "GeGLU", "gelu_tanh": "GeGLU", "relu": "ReGLU"}
 
@@ -37,10 +37,11 @@ class Case:
     values: Callable[[object], Tensor] = _plain  # what to compare
 
 
-def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[Case]:
-    config = engine.spec.config
+def make_cases(embedder: LocalEmbedder, layer: Layer, key_counts: Sequence[int]) -> list[Case]:
+    engine = embedder.engine()
+    config = engine.config
     device = engine.device
-    spans = lay_out(list(map(engine.spec.layout, key_counts)), [0] * len(key_counts))
+    spans = lay_out(list(map(embedder.spec.layout, key_counts)), [0] * len(key_counts))
     rows = Rows.on(device, spans)
     count = sum(span.rows for span in spans)
     keys = sum(key_counts)
@@ -106,7 +107,7 @@ def make_cases(engine: Engine, layer: Layer, key_counts: Sequence[int]) -> list[
         op(
             "RMSNorm",
             stream(),
-            lambda o, x, w: o.read(Residual(x), w.mlp_gain),
+            lambda o, x, w: o.read(Residual(x), w.mlp_norm),
             moved_bytes=2 * count * hidden * size,
         ),
         op(

@@ -15,13 +15,13 @@ from flux2_te.bench import peers
 from flux2_te.bench.prompts import IDLE_SECONDS, unseen
 from flux2_te.bench.timing import time_each_call
 from flux2_te.encoder import Encoder
+from flux2_te.engine.gpu_errors import explaining_gpu_errors
+from flux2_te.engine.release import release_memory
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.model.weights import DTYPES
-from flux2_te.planning.plan import Machine
-from flux2_te.runtime.loop import explaining_gpu_errors
-from flux2_te.runtime.release import release_memory
-from flux2_te.runtime.start import start
+from flux2_te.planning.hardware import Machine
 from flux2_te.spec import Spec, resolve
+from flux2_te.text.local import LocalEmbedder
 
 DIFFUSERS = "diffusers"
 _MOST_EXACT_FIRST = ("fp32", "bf16", "int8", "fp8")
@@ -76,8 +76,9 @@ def measure_choices(
 
     def ours(precision: str) -> tuple[peers.Encode, bool]:
         options = replace(spec.options, precision=precision, batch_size=1)
-        encoder = Encoder(engine := start(resolve(options, spec.checkpoint)))
-        is_streamed = device.type == "cuda" and bool(engine.plan.streamed_layers)
+        embedder = LocalEmbedder.loaded(resolve(options, spec.checkpoint))
+        encoder = Encoder(embedder)
+        is_streamed = device.type == "cuda" and bool(embedder.engine().plan.streamed_layers)
         return lambda prompts: encoder.encode(prompts).prompt_embeds, is_streamed
 
     def theirs() -> tuple[peers.Encode, bool]:

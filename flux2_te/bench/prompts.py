@@ -13,9 +13,9 @@ import torch
 from flux2_te.bench import peers
 from flux2_te.bench.timing import Work, graphed, time_each_call
 from flux2_te.encoder import Encoder
+from flux2_te.engine.weights.loading import blank_layer, fill_layer
 from flux2_te.model.weights import DTYPES
-from flux2_te.runtime.engine import Engine
-from flux2_te.runtime.weights.loading import blank_layer, fill_layer
+from flux2_te.text.local import LocalEmbedder
 from flux2_te.verify.accuracy import row_errors
 
 MATMULS = "bare matmuls"
@@ -53,9 +53,10 @@ def unseen(texts: Sequence[str]) -> Iterator[str]:
         yield from made
 
 
-def _matrices(engine: Engine) -> list[torch.Tensor]:
+def _matrices(embedder: LocalEmbedder) -> list[torch.Tensor]:
     """Every matrix in the arithmetic's type: the engine's own where it holds them so."""
-    spec = engine.spec
+    spec = embedder.spec
+    engine = embedder.engine()
     plan = engine.plan
     layers = engine.weights.layers
     if plan.precision != plan.arithmetic or plan.packed:
@@ -88,22 +89,23 @@ def _weight_read(matrices: Sequence[torch.Tensor]) -> Work:
 
 
 def measure_prompts(
-    engines: Sequence[Engine],
+    embedders: Sequence[LocalEmbedder],
     texts: Sequence[str],
     counts: Sequence[int],
     sizes: Sequence[int],
     with_peers: bool,
     others: Mapping[str, peers.Encode] | None = None,
 ) -> list[PromptRow]:
-    first = engines[0]
+    first = embedders[0]
     spec = first.spec
     device = first.device
     encoders: dict[str, peers.Encode] = {
-        f"flux2-te {e.plan.precision}": partial(_embeds, Encoder(e)) for e in engines
+        f"flux2-te {each.spec.options.precision}": partial(_embeds, Encoder(each))
+        for each in embedders
     }
     encoders |= others or {}
     if with_peers:
-        model = peers.transformers_model(spec, device, DTYPES[first.plan.arithmetic])
+        model = peers.transformers_model(spec, device, DTYPES[first.engine().plan.arithmetic])
         tokenizer = peers.transformers_tokenizer(spec)
         encoders["diffusers"] = peers.diffusers_peer(spec, model, tokenizer)
     matrices = _matrices(first)

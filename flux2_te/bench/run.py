@@ -20,13 +20,13 @@ from flux2_te.checkpoint.base import public_name
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import RECIPES
+from flux2_te.engine.gpu_errors import explaining_gpu_errors
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.model.weights import DTYPES
 from flux2_te.planning.machine import probe
 from flux2_te.planning.versions import versions
-from flux2_te.runtime.loop import explaining_gpu_errors
-from flux2_te.runtime.start import start
 from flux2_te.spec import Spec, resolve
+from flux2_te.text.local import LocalEmbedder
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,9 @@ def run_benchmark(
         spec.using(precision=precision).plan(machine)
     choices = measure_choices(spec, machine, precisions, [f"0. {text}" for text in texts])
     # Each has its own tokenizer, so that none finds the words that another has met.
-    engines = [start(resolve(replace(options, precision=p), spec.checkpoint)) for p in precisions]
+    specs = [resolve(replace(options, precision=each), spec.checkpoint) for each in precisions]
+    embedders = [LocalEmbedder.loaded(each) for each in specs]
+    engines = [embedder.engine() for embedder in embedders]
     device = engines[0].device
     sizes = sorted({1, engines[0].plan.batch_size})
     lengths = [len(tokens.ids) for tokens in spec.tokenize(texts)]
@@ -100,7 +102,8 @@ def run_benchmark(
         torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
         explaining_gpu_errors("lower --batch-size, or leave out --peers"),
     ):
-        for engine in engines:
+        right = []
+        for embedder, engine in zip(embedders, engines, strict=True):
             precision = engine.plan.precision
             layers = list(engine.layers())
             log.info("checking and timing each kernel in %s", precision)
@@ -108,9 +111,10 @@ def run_benchmark(
             kernels[precision] = [
                 measure_kernel(case, layers, size, engine.plan, limits)
                 for size in sizes
-                for case in make_cases(engine, layers[0], list(islice(cycle(lengths), size)))
+                for case in make_cases(embedder, layers[0], list(islice(cycle(lengths), size)))
             ]
-        right = [e for e in engines if all(row.seconds for row in kernels[e.plan.precision])]
+            if all(row.seconds for row in kernels[precision]):
+                right.append(embedder)
         log.info("timing whole prompts, alone and in batches")
         whole = measure_prompts(right, texts, lengths, sizes, with_peers) if right else []
         # It has no FP8, and its sizes are its own, which a cap on memory may not allow.

@@ -19,6 +19,19 @@ _OTHER_MODELS = {
     r"(^|\.)decoder\.conv_in\.": "a VAE",
 }
 WHICH_FILE = "--model takes the Qwen3 or Mistral file that ComfyUI keeps in models/text_encoders"
+# Each field of a loaded layer, and its names in a checkpoint's layer.
+NORMS = {
+    "attention_norm": "input_layernorm",
+    "q_norm": "self_attn.q_norm",
+    "k_norm": "self_attn.k_norm",
+    "mlp_norm": "post_attention_layernorm",
+}
+MATRICES = {
+    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "attention_out": ("self_attn.o_proj",),
+    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
+    "down": ("mlp.down_proj",),
+}
 
 
 def layer_shapes(config: Config) -> dict[str, Shape]:

@@ -10,8 +10,9 @@ from typing import Any
 
 from flux2_te.client import protocol
 from flux2_te.client.connection import Connection, json_reply
-from flux2_te.config.options import DTYPE_BYTES, Options, join_taps
+from flux2_te.config.options import Options, join_taps
 from flux2_te.config.recipes import RECIPES
+from flux2_te.config.run_settings import DTYPE_BYTES
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError
 from flux2_te.tokenizer.tokens import PromptTokenizer, places_of

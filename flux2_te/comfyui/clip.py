@@ -64,7 +64,7 @@ class Clip(comfy.sd.CLIP):
         work = partial(super().generate, tokens, *values, **named)
         if self.stand_in is None:
             return work()
-        self.stand_in.check_writing()
+        self.stand_in.check_generating()
         return self._on_ours(tokens, work, list)
 
 

@@ -6,15 +6,17 @@ from typing import Any
 import comfy.utils
 
 from flux2_te.config.sampling import Sampling
-from flux2_te.runtime.decoder import Watch
+from flux2_te.engine.decoder import Watch
 
-Write = Callable[[list[int], Sampling, Watch], list[int]]
+Generate = Callable[[list[int], Sampling, Watch], list[int]]
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty")
 # Of the language model's `generate`. Any other argument must be None, False or empty.
 UNDERSTOOD = {*_SAMPLING, "embeds", "do_sample", "max_length", "seed", "stop_tokens"}
 
 
-def generate(ids: list[int], arguments: Mapping[str, Any], config: Any, write: Write) -> list[int]:
+def generate(
+    ids: list[int], arguments: Mapping[str, Any], config: Any, on_ours: Generate
+) -> list[int]:
     """Returns the new tokens. Without sampling, ComfyUI applies no penalty either."""
     chosen = {}
     if arguments["do_sample"] and arguments["temperature"]:
@@ -23,4 +25,4 @@ def generate(ids: list[int], arguments: Mapping[str, Any], config: Any, write: W
     stops = config.stop_tokens if arguments["stop_tokens"] is None else arguments["stop_tokens"]
     sampling = Sampling(arguments["max_length"], stops=tuple(stops), as_comfyui=True, **chosen)
     bar = comfy.utils.ProgressBar(sampling.max_new_tokens)
-    return write(ids, sampling, lambda *_: bar.update(1))  # which raises once the user cancels
+    return on_ours(ids, sampling, lambda *_: bar.update(1))  # which raises once the user cancels

@@ -7,7 +7,8 @@ from typing import Any
 from flux2_te.checkpoint.tensors import stamp_of
 from flux2_te.client.service import Service
 from flux2_te.comfyui import host
-from flux2_te.config.options import PRECISIONS, Options, is_url, parse_held
+from flux2_te.config.options import PRECISIONS, check_choice, is_url
+from flux2_te.config.run_settings import GpuMemory, RunSettings
 from flux2_te.errors import Flux2TEError
 
 _NO_FILE = "(none: use service_url)"
@@ -75,18 +76,19 @@ class Flux2TELoader:
         device: str = "default",
     ) -> tuple[Any]:
         """Returns the CLIP. The recipe "auto" is FLUX.2, or what a service runs."""
-        from flux2_te.comfyui.loading import Request, from_file, from_service
+        from flux2_te.comfyui.loading import NodeInputs, from_file, from_service
 
-        cap = parse_held(gpu_memory, "gpu_memory")
-        options = Options(precision=precision, max_memory=cap, batch_size=1)
+        check_choice("--precision", precision, PRECISIONS)
+        memory = GpuMemory.parse(gpu_memory, "gpu_memory")
+        settings = RunSettings(precision=precision, batch_size=1, gpu_memory=memory)
         if url := service_url.strip():
             if not is_url(url):
                 raise Flux2TEError("service_url must begin with http:// or https://")
             served = Service(url)
             name = served.recipe.name.removesuffix("-right").removesuffix("-simpletuner")
             kind = _clip_type(name if recipe in ("auto", _UNCHOSEN) else recipe)
-            return (from_service(served, Request(kind, device, options)),)
+            return (from_service(served, NodeInputs(kind, device, settings)),)
         if recipe == _UNCHOSEN:
             raise Flux2TEError(_CHOOSE)
-        request = Request(_clip_type("flux2" if recipe == "auto" else recipe), device, options)
-        return (from_file(host.weight_path(clip_name), request, is_chosen=recipe != "auto"),)
+        inputs = NodeInputs(_clip_type("flux2" if recipe == "auto" else recipe), device, settings)
+        return (from_file(host.weight_path(clip_name), inputs, is_chosen=recipe != "auto"),)

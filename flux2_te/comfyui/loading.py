@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from flux2_te.checkpoint.base import Checkpoint
+from flux2_te.checkpoint.opening import open_checkpoint
 from flux2_te.checkpoint.tensor_names import needed_shapes
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.client.service import Service
@@ -19,22 +20,21 @@ from flux2_te.comfyui.clip import building_lazily
 from flux2_te.comfyui.sources import FileSource, ServedSource
 from flux2_te.comfyui.stand_in import StandIn, reason_of
 from flux2_te.comfyui.their_trunk import find_trunk
-from flux2_te.config.options import Options
 from flux2_te.config.recipes import DEV
+from flux2_te.config.run_settings import RunSettings
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, Flux2TEWarning, log, naming_read_errors
 from flux2_te.hosts.trunk.pieces import Unsupported
-from flux2_te.spec import open_checkpoint
 from flux2_te.tokenizer.files import to_tekken
 
 
 @dataclass(frozen=True)
-class Request:
+class NodeInputs:
     """The node's inputs, besides the weights."""
 
     clip_type: str
     device: str
-    options: Options
+    settings: RunSettings
 
     def arguments(self, **model_options: object) -> dict[str, Any]:
         """Returns those that Load CLIP passes to ComfyUI's loaders."""
@@ -48,16 +48,16 @@ class Request:
         }
 
 
-def _mapped(path: str, request: Request) -> Any:
+def _mapped(path: str, inputs: NodeInputs) -> Any:
     """Returns ComfyUI's CLIP, with its weights left in the file."""
     with building_lazily():
-        clip = comfy.sd.load_clip([path], **request.arguments(initial_device=torch.device("cpu")))
+        clip = comfy.sd.load_clip([path], **inputs.arguments(initial_device=torch.device("cpu")))
     if again := getattr(clip.patcher, "cached_patcher_init", None):  # for Select CLIP Device
         clip.patcher.cached_patcher_init = building_lazily()(again[0]), *again[1:]
     return clip
 
 
-def _described(config: Config, tokenizer: Callable[[], bytes], request: Request) -> Any:
+def _described(config: Config, tokenizer: Callable[[], bytes], inputs: NodeInputs) -> Any:
     """Returns ComfyUI's CLIP with no weights, from the names and shapes that it goes by."""
     shapes = {f"model.{name}": s for name, s in needed_shapes(config, config.depth).items()}
     if config.family == "qwen3_vl":
@@ -68,7 +68,7 @@ def _described(config: Config, tokenizer: Callable[[], bytes], request: Request)
     if not config.qk_norm:  # Mistral's tokenizer does not come with ComfyUI
         tekken = bytearray(to_tekken(tokenizer()))
         tensors["tekken_model"] = torch.frombuffer(tekken, dtype=torch.uint8)
-    arguments = request.arguments(initial_device=torch.device("meta"))
+    arguments = inputs.arguments(initial_device=torch.device("meta"))
     with building_lazily():
         return comfy.sd.load_text_encoder_state_dicts([tensors], **arguments)
 
@@ -80,31 +80,31 @@ def _open(path: str) -> Checkpoint:
 
 
 def _with_our_trunk(
-    clip: Any, checkpoint: Checkpoint, tensors: Mapping[str, Stored], request: Request
+    clip: Any, checkpoint: Checkpoint, tensors: Mapping[str, Stored], inputs: NodeInputs
 ) -> Any:
     """Gives ComfyUI's CLIP our trunk. `clip` is None where ComfyUI cannot read the file."""
     if clip is None or not clip.has_weights:  # such as an all-in-one file
-        clip = _described(checkpoint.config, lambda: checkpoint.tokenizer(DEV)[0], request)
+        clip = _described(checkpoint.config, lambda: checkpoint.tokenizer(DEV)[0], inputs)
     trunk = find_trunk(clip.cond_stage_model, checkpoint.config)
-    clip.stand_in = StandIn(FileSource(checkpoint, tensors, trunk.config, request.options), trunk)
+    clip.stand_in = StandIn(FileSource(checkpoint, tensors, trunk.config, inputs.settings), trunk)
     return clip
 
 
 def _without_comfyuis_weights(
-    checkpoint: Checkpoint, tensors: Mapping[str, Stored], request: Request
+    checkpoint: Checkpoint, tensors: Mapping[str, Stored], inputs: NodeInputs
 ) -> Any:
     try:
-        return _with_our_trunk(None, checkpoint, tensors, request)
+        return _with_our_trunk(None, checkpoint, tensors, inputs)
     except (Flux2TEError, MemoryError):
         raise
     except Exception as error:  # anything else may be a change in ComfyUI
         raise Flux2TEError(
-            f"flux2-te cannot serve {checkpoint.name} as {request.clip_type}, since "
+            f"flux2-te cannot serve {checkpoint.name} as {inputs.clip_type}, since "
             f"{reason_of(error)}. Use a .safetensors file that ComfyUI's own encoder can read"
         ) from error
 
 
-def from_file(path: str, request: Request, is_chosen: bool) -> Any:
+def from_file(path: str, inputs: NodeInputs, is_chosen: bool) -> Any:
     """Returns the CLIP of a file. `is_chosen` says that the user named its type."""
     is_gguf = path.lower().endswith(".gguf")
     try:
@@ -114,31 +114,31 @@ def from_file(path: str, request: Request, is_chosen: bool) -> Any:
         if is_gguf:
             raise
         log.warning("flux2-te: ComfyUI's own encoder is used, since %s", error)
-        return comfy.sd.load_clip([path], **request.arguments())
+        return comfy.sd.load_clip([path], **inputs.arguments())
     if checkpoint.config.family == "qwen3_vl" and not is_chosen:
         raise Flux2TEError(f"{path} is Qwen3-VL, which several models use: choose a recipe")
     if is_gguf:
-        return _without_comfyuis_weights(checkpoint, tensors, request)
+        return _without_comfyuis_weights(checkpoint, tensors, inputs)
     try:
-        return _with_our_trunk(_mapped(path, request), checkpoint, tensors, request)
+        return _with_our_trunk(_mapped(path, inputs), checkpoint, tensors, inputs)
     except (Flux2TEError, MemoryError):
         raise
     except Exception as error:  # anything else may be a change in ComfyUI
         reason = reason_of(error)
     try:
-        clip = comfy.sd.load_clip([path], **request.arguments())
+        clip = comfy.sd.load_clip([path], **inputs.arguments())
     except (KeyError, RuntimeError):  # this ComfyUI does not know its format, or its shapes
-        return _without_comfyuis_weights(checkpoint, tensors, request)
+        return _without_comfyuis_weights(checkpoint, tensors, inputs)
     log.warning("flux2-te: ComfyUI's own encoder is used for %s, since %s", path, reason)
     return clip
 
 
-def from_service(service: Service, request: Request) -> Any:
-    clip = _described(service.config, service.tokenizer, request)
+def from_service(service: Service, inputs: NodeInputs) -> Any:
+    clip = _described(service.config, service.tokenizer, inputs)
     try:
         trunk = find_trunk(clip.cond_stage_model, service.config)
     except Unsupported as reason:
-        raise Flux2TEError(f"{service.url} cannot serve {request.clip_type}: {reason}") from None
-    source = ServedSource(service, clip.tokenizer, trunk.config, request.options)
+        raise Flux2TEError(f"{service.url} cannot serve {inputs.clip_type}: {reason}") from None
+    source = ServedSource(service, clip.tokenizer, trunk.config, inputs.settings)
     clip.stand_in = StandIn(source, trunk)
     return clip

@@ -10,24 +10,25 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from flux2_te.checkpoint.base import Checkpoint, ServedCheckpoint
+from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.tensor_names import FINAL_NORM, layer_of
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.whole_model import whole_model
 from flux2_te.client.service import Service
 from flux2_te.comfyui.host import Memory
 from flux2_te.comfyui.their_trunk import Weights
-from flux2_te.config.options import LEAST_MEMORY, Options, join_taps
+from flux2_te.config.options import Options, join_taps
+from flux2_te.config.run_settings import RunSettings
 from flux2_te.config.sampling import Sampling
 from flux2_te.config.shapes import Config
+from flux2_te.engine.decoder import Ids, Watch
+from flux2_te.engine.release import leaving_nothing
 from flux2_te.errors import Flux2TEError
+from flux2_te.hosts.result_cache import FOR_ONE_PERSON
 from flux2_te.hosts.trunk.pieces import Prompt, Unsupported
 from flux2_te.hosts.trunk.trunk import Trunk
 from flux2_te.model.weights import DTYPES
-from flux2_te.runtime.decoder import Ids, Watch
-from flux2_te.runtime.release import leaving_nothing
 
-_REMEMBERED_BYTES = 2**27  # 17 of klein 4B's prompts; ComfyUI itself keeps each node's last
 _in_use: "weakref.WeakValueDictionary[str, Trunk]" = weakref.WeakValueDictionary()
 
 
@@ -36,11 +37,13 @@ class Source(Protocol):
 
     def weights(self, device: torch.device) -> Weights: ...
 
-    def check_writing(self) -> None:
+    def check_generating(self) -> None:
         """Raises if these weights cannot write text, on our trunk or on ComfyUI's."""
         return None
 
-    def write(self, device: torch.device, ids: Ids, sampling: Sampling, watch: Watch) -> list[int]:
+    def generate(
+        self, device: torch.device, ids: Ids, sampling: Sampling, watch: Watch
+    ) -> list[int]:
         raise Unsupported("a node generates text")
 
     def cleaning_up(self) -> AbstractContextManager[None]:
@@ -58,21 +61,21 @@ class FileSource(Source):
         checkpoint: Checkpoint,
         tensors: Mapping[str, Stored],
         config: Config,
-        options: Options,
+        settings: RunSettings,
     ) -> None:
         """`config` is the checkpoint's, with ComfyUI's settings."""
         self.name = checkpoint.name
         self._tensors = tensors
-        self._options = options
+        self._settings = settings
         self._depth = len({layer_of(name) for name in tensors} - {None})
-        as_comfyuis = ServedCheckpoint(self.name, replace(config, depth=self._depth), None)
-        self._trunk = Trunk(as_comfyuis, tensors, _REMEMBERED_BYTES, Memory())
+        config = replace(config, depth=self._depth)
+        self._trunk = Trunk(self.name, config, tensors, FOR_ONE_PERSON, Memory())
         self._whole = cache(partial(whole_model, checkpoint))
 
-    def _options_on(self, device: torch.device) -> Options:
+    def _settings_on(self, device: torch.device) -> RunSettings:
         if device.type == "cuda":
-            return replace(self._options, device=f"cuda:{device.index or 0}")
-        return replace(self._options, device="mps" if device.type == "mps" else "cpu")
+            return replace(self._settings, device=f"cuda:{device.index or 0}")
+        return replace(self._settings, device="mps" if device.type == "mps" else "cpu")
 
     def _own_trunk(self) -> Trunk:
         if (other := _in_use.get(self.name, self._trunk)) is not self._trunk:
@@ -81,54 +84,58 @@ class FileSource(Source):
         return self._trunk
 
     def weights(self, device: torch.device) -> Weights:
-        return Weights(partial(self._states, self._options_on(device)), self._final_gain)
+        return Weights(partial(self._states, self._settings_on(device)), self._final_norm)
 
-    def check_writing(self) -> None:
+    def check_generating(self) -> None:
         self._whole()
 
-    def write(self, device: torch.device, ids: Ids, sampling: Sampling, watch: Watch) -> list[int]:
-        options = self._options_on(device)
+    def generate(
+        self, device: torch.device, ids: Ids, sampling: Sampling, watch: Watch
+    ) -> list[int]:
+        settings = self._settings_on(device)
         with self._cleaning_up(is_thorough=True):  # loading's threads may have multiplied too
-            return self._own_trunk().write(self._whole(), [ids], sampling, options, watch)[0]
+            return self._own_trunk().generate(self._whole(), [ids], sampling, settings, watch)[0]
 
     def cleaning_up(self) -> AbstractContextManager[None]:
         # The threads that make INT8 weights multiply, and each takes a workspace of its own.
-        return self._cleaning_up(is_thorough=self._options.precision == "int8")
+        return self._cleaning_up(is_thorough=self._settings.precision == "int8")
 
     def _cleaning_up(self, is_thorough: bool) -> AbstractContextManager[None]:
-        keeps_nothing = self._options.max_memory == LEAST_MEMORY
+        keeps_nothing = self._settings.gpu_memory.offloads
         return leaving_nothing(is_thorough) if keeps_nothing else nullcontext()
 
-    def _final_gain(self) -> Tensor:
+    def _final_norm(self) -> Tensor:
         if FINAL_NORM not in self._tensors:
             raise Flux2TEError(f"{self.name} is pruned, and lacks the final norm")
         return self._tensors[FINAL_NORM].read()
 
     def _states(
-        self, options: Options, prompts: list[Prompt], taps: Collection[int]
+        self, settings: RunSettings, prompts: list[Prompt], taps: Collection[int]
     ) -> Mapping[int, Tensor]:
         if max(taps) > self._depth:
             raise Flux2TEError(f"{self.name} is pruned: it has {self._depth} layers")
         if max(prompt.ids.max() for prompt in prompts) >= self._trunk.vocabulary:
             raise Flux2TEError(f"the prompt has a token that {self.name} lacks")
-        return self._own_trunk().states(prompts, taps, options)
+        return self._own_trunk().states(prompts, taps, settings)
 
 
 class ServedSource(Source):
     """A service takes text. So the tokens are read back, and must be its template around a text."""
 
-    def __init__(self, service: Service, tokenizer: Any, config: Config, options: Options) -> None:
+    def __init__(
+        self, service: Service, tokenizer: Any, config: Config, settings: RunSettings
+    ) -> None:
         self.name = service.url
         self._service = service
         self._tokenizer = tokenizer
-        service.refuse_others(Options(max_length=service.length, precision=options.precision))
+        service.refuse_others(Options(max_length=service.length, precision=settings.precision))
         if (config.theta, config.eps) != (service.config.theta, service.config.eps):
             raise Flux2TEError(f"{self.name} runs another model than this recipe's")
 
     def weights(self, device: torch.device) -> Weights:
-        return Weights(self._states, self._final_gain)
+        return Weights(self._states, self._final_norm)
 
-    def _final_gain(self) -> Tensor:
+    def _final_norm(self) -> Tensor:
         raise Unsupported("the final norm is asked for")
 
     def _states(self, prompts: list[Prompt], taps: Collection[int]) -> Mapping[int, Tensor]:
@@ -169,11 +176,11 @@ class ServedSource(Source):
         service.encode(dtype, [text], lambda _, data: replies.append(data))
         width = len(service.taps) * service.config.hidden
         served = torch.frombuffer(replies[0], dtype=DTYPES[dtype]).view(-1, width)
-        lands = torch.tensor(recipe.lay_out(count, service.limit).lands)
+        sources = torch.tensor(recipe.lay_out(count, service.limit).sources)
         are_pads = set(prompt.ids[count:]) <= {prompt.ids[-1]} and prompt.mask[:count].all()
-        known = (lands >= 0) & (lands < (length if are_pads else count))
+        known = (sources >= 0) & (sources < (length if are_pads else count))
         rows = torch.full((length, width), torch.nan)
-        rows[lands[known]] = served[known].float()
+        rows[sources[known]] = served[known].float()
         return rows
 
     def checked(self, result: Any) -> Any:

@@ -59,7 +59,7 @@ class StandIn:
         self._trunk = trunk
         self._said = set[str]()
         self.checked = source.checked
-        self.check_writing = source.check_writing
+        self.check_generating = source.check_generating
 
     @contextmanager
     def serving(self, clip: Any, tokens: dict[str, Any]) -> Iterator[None]:
@@ -89,8 +89,8 @@ class StandIn:
         def generate(model: Any, *values: Any, **named: Any) -> list[int]:
             arguments = understood(type(model).generate, generating.UNDERSTOOD, values, named)
             (ids,) = ids_in(arguments)
-            write = partial(self._source.write, patcher.load_device)
-            return generating.generate(ids.tolist(), arguments, trunk.module.config, write)
+            on_ours = partial(self._source.generate, patcher.load_device)
+            return generating.generate(ids.tolist(), arguments, trunk.module.config, on_ours)
 
         with self._source.cleaning_up(), ExitStack() as stack:
             # Loading would apply this clone's object patches, and undo those of another.

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from flux2_te.checkpoint.containers.synthetic import RandomCheckpoint
 from flux2_te.checkpoint.tensor_names import FINAL_NORM
-from flux2_te.config.options import LONGEST_LENGTH, Options
+from flux2_te.config.options import LONGEST_LENGTH
+from flux2_te.config.run_settings import RunSettings
 from flux2_te.config.shapes import Config
 from flux2_te.hosts.trunk.pending import Pending, PendingTuple
 from flux2_te.hosts.trunk.pieces import Prompt, Unsupported
@@ -30,7 +31,7 @@ class Weights(NamedTuple):
     """What computes a trunk's states for some prompts."""
 
     states: Callable[[list[Prompt], Collection[int]], Mapping[int, Tensor]]  # with no final norm
-    final_gain: Callable[[], Tensor]
+    final_norm: Callable[[], Tensor]
 
 
 def understood(
@@ -65,7 +66,7 @@ class TheirTrunk:
         def normed(rows: Tensor) -> Tensor:
             if self.module.norm is None:
                 return rows
-            return rms_norm(rows, weights.final_gain().to(device), self.config.eps)
+            return rms_norm(rows, weights.final_norm().to(device), self.config.eps)
 
         def states(taps: list[int]) -> list[Tensor]:
             found = weights.states(prompts, taps)
@@ -113,11 +114,11 @@ def _check_in_miniature(trunk: TheirTrunk) -> None:
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "vocab_size": 8}
     settings = replace(trunk.module.config, **sizes)
     small = type(trunk.module)(settings, "cpu", torch.float32, comfy.ops.manual_cast)
-    tensors = (checkpoint := RandomCheckpoint("miniature", config)).tensors(config.depth)
+    tensors = RandomCheckpoint("miniature", config).tensors(config.depth)
     values = {name: tensor.read().float() for name, tensor in tensors.items()}
     small.load_state_dict(values, strict=False, assign=True)
-    ours = Trunk(checkpoint, tensors, is_quiet=True)
-    states = partial(ours.states, options=Options(device="cpu", precision="fp32"))
+    ours = Trunk("miniature", config, tensors, is_quiet=True)
+    states = partial(ours.states, settings=RunSettings(device="cpu", precision="fp32"))
     weights = Weights(states, cache(tensors[FINAL_NORM].read))
     ids = torch.tensor([[1, 5, 2, 7, 0, 0], [0] * 6])
     trunk = TheirTrunk(small, config)

@@ -8,14 +8,16 @@ from typing import Any
 
 from flux2_te.checkpoint.containers.folder import FolderCheckpoint
 from flux2_te.checkpoint.hub import Hub
+from flux2_te.checkpoint.opening import open_checkpoint
+from flux2_te.checkpoint.trunk_weights import TrunkWeights
 from flux2_te.client.service import Service
 from flux2_te.commands.describe_store import cut_in
 from flux2_te.config.options import Options, parse_layers
 from flux2_te.errors import Flux2TEError, naming_read_errors
 from flux2_te.outputs.stored import StoredEmbeddings
 from flux2_te.planning.advice import int8_advice, ways_to_be_faster
-from flux2_te.planning.memory import layer_bytes
-from flux2_te.spec import needed_tensors, open_checkpoint, plan_for, settle_recipe
+from flux2_te.planning.needs import layer_bytes
+from flux2_te.spec import needed_tensors, settle_recipe
 
 
 def describe_service(url: str) -> dict[str, Any]:
@@ -55,8 +57,12 @@ def describe_model(options: Options) -> dict[str, Any]:
     }
     from flux2_te.planning.machine import probe
 
+    weights = TrunkWeights(checkpoint.name, config, named)
+    settings = options.run_settings()
+    workload = recipe.workload(options.length_for(recipe))
     try:
-        plan = plan_for(named, options, machine := probe(options.device), config, recipe)
+        machine = probe(options.device)
+        plan = weights.plan(settings, machine, workload)
     except Flux2TEError as error:
         return {**about, "cannot_run": str(error)}
     choices = {name: getattr(plan, name) for name in plan.reasons if name != "weights"}
@@ -66,7 +72,7 @@ def describe_model(options: Options) -> dict[str, Any]:
     ways = ways_to_be_faster(plan, machine)
     if plan.precision != "int8":
         with suppress(Flux2TEError):  # this machine cannot run it
-            in_int8 = plan_for(named, replace(options, precision="int8"), machine, config, recipe)
+            in_int8 = weights.plan(replace(settings, precision="int8"), machine, workload)
             ways += filter(None, [int8_advice(plan, in_int8, machine)])
     return {
         **about,

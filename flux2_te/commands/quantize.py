@@ -3,13 +3,13 @@
 import shutil
 from pathlib import Path
 
+from flux2_te.checkpoint.opening import open_checkpoint
 from flux2_te.commands.flags import flag, switch
 from flux2_te.config.options import Options, user_path
 from flux2_te.errors import Flux2TEError, log, naming_read_errors, printable, size_text, warn
 from flux2_te.jobs.progress import progress
 from flux2_te.outputs.atomic import naming_errors, open_output
 from flux2_te.quantize.contents import check_settings, other_tensors, provenance_of, tekken_of
-from flux2_te.spec import open_checkpoint
 
 
 def _check_output(path: Path, overwrite: bool) -> None:

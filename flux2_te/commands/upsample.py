@@ -9,19 +9,19 @@ from pathlib import Path
 
 import typer
 
+from flux2_te.checkpoint.opening import open_checkpoint
 from flux2_te.commands.flags import flag, switch, with_model_flags
 from flux2_te.commands.inputs import Inputs
-from flux2_te.config.chats import INSTRUCTION, TOP_K, TOP_P, chat_for, instruction_for
+from flux2_te.config.chats import INSTRUCTION, TOP_K, TOP_P, chat_for, instruction_for, sampling_for
 from flux2_te.config.options import Options, user_path
-from flux2_te.config.sampling import Sampling
 from flux2_te.errors import Flux2TEError, naming_read_errors, printable, warn
 from flux2_te.jobs.rewriting import announce_seed, new_seed, rewrite_all, start_decoder
 from flux2_te.outputs.rewrites import CaptionFiles, Destination, JsonLines, print_for_encode
 from flux2_te.prompts.prompt import Prompt
 from flux2_te.prompts.read import read_prompts
 from flux2_te.prompts.reading import Reading, caption_ending
-from flux2_te.runtime.upsampling import Upsampling
-from flux2_te.spec import Spec, open_checkpoint, resolve, settle_recipe
+from flux2_te.spec import Spec, resolve, settle_recipe
+from flux2_te.text.upsampling import Upsampling
 from flux2_te.tokenizer.rewrites import Rewrite, one_line, spelling_in
 from flux2_te.tokenizer.tokens import quote
 
@@ -46,18 +46,18 @@ def _typing() -> Iterator[Callable[[str], None]]:
         print()
 
 
-def _print_one(request: Upsampling, prompt: str) -> None:
+def _print_one(spec: Spec, upsampling: Upsampling, prompt: str) -> None:
     rewrites = [Rewrite(prompt)]
-    decoder = start_decoder(request) if request.wanted else None
+    decoder = start_decoder(spec, upsampling) if upsampling.wanted else None
     if decoder and sys.stdout.isatty():
         with _typing() as show:
-            request.write(decoder, rewrites.__setitem__, so_far=show)
+            upsampling.generate(decoder, rewrites.__setitem__, so_far=show)
             show(rewrites[0].text)
     else:
         if decoder:
-            request.write(decoder, rewrites.__setitem__)
+            upsampling.generate(decoder, rewrites.__setitem__)
         print_for_encode(one_line(rewrites[0].text) + "\n")
-    request.warn_of_faults(rewrites, [quote(prompt)], 1)
+    upsampling.warn_of_faults(rewrites, [quote(prompt)], 1)
 
 
 def _destination(
@@ -152,19 +152,21 @@ def upsample(
     for word in instruction.keep:
         if not any(spelling_in(each.text, word) for each in prompts):
             warn(f"--keep {quote(word)} changes nothing, since no prompt has that word")
-    sampling = Sampling(
-        instruction.usual_tokens if max_new_tokens is None else max_new_tokens,
-        chat_for(spec.recipe, spec.config).temperature if temperature is None else temperature,
-        top_k,
-        top_p,
-        min_p,
-        repetition_penalty,
-        presence_penalty,
+    sampling = sampling_for(
+        chat_for(spec.recipe, spec.config),
+        instruction,
+        max_new_tokens,
+        temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
     )
     if prompt is None or output:
         return rewrite_all(spec, prompts, instruction, sampling, seed, destination)
     sampling = replace(sampling, seed=new_seed() if seed is None else seed)
-    request = Upsampling(spec, [prompt], instruction, sampling)
+    upsampling = Upsampling(spec, [prompt], instruction, sampling)
     if seed is None:
         announce_seed(sampling)
-    _print_one(request, prompt)
+    _print_one(spec, upsampling, prompt)

@@ -13,8 +13,8 @@ from flux2_te.errors import Flux2TEError, naming_read_errors, need_extra, printa
 from flux2_te.outputs.directory import read_record
 from flux2_te.outputs.journal import caches_in
 from flux2_te.outputs.replacing import open_report
-from flux2_te.runtime.start import settle_precision
 from flux2_te.spec import resolve
+from flux2_te.text.local import settle_precision
 from flux2_te.tools.known import TOOLS
 from flux2_te.tools.simpletuner import SIMPLETUNER
 from flux2_te.verify.pickled_sample import from_pickles

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from flux2_te.config.recipes import DEV, KLEIN, Z_IMAGE, Recipe
+from flux2_te.config.sampling import Sampling
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError
 
@@ -92,3 +94,18 @@ def chat_for(recipe: Recipe, config: Config, thinks: bool = False) -> Chat:
     # Qwen3 would think aloud first, unless it is given an empty thought.
     needs_empty_thought = config.family == "qwen3" and not thinks
     return replace(_QWEN, closing=KLEIN.after) if needs_empty_thought else _QWEN
+
+
+def sampling_for(
+    chat: Chat,
+    instruction: Instruction,
+    max_new_tokens: int | None,
+    temperature: float | None,
+    **others: Any,
+) -> Sampling:
+    """Checks a user's options. A None takes the instruction's default, or the model's."""
+    if max_new_tokens is None:
+        max_new_tokens = instruction.usual_tokens
+    if temperature is None:
+        temperature = chat.temperature
+    return Sampling(max_new_tokens, temperature, **others)

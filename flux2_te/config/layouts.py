@@ -1,9 +1,9 @@
-"""Which rows a prompt's result needs, and where each lands. It is all that padding means here."""
+"""Which rows a prompt's result needs, and their places. It is all that padding means here."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# In `lands`, these stand for rows that are the same for every prompt.
+# In `sources`, these stand for rows that are the same for every prompt.
 BLIND = -1  # the pad token, when it sees no key
 ZEROS = -2
 
@@ -12,12 +12,19 @@ class Layout(NamedTuple):
     """The rows to compute: causal tokens at positions from 0, and then `pads` pad rows."""
 
     tokens: int
-    lands: Sequence[int]  # for each row of the result, the computed row that fills it
+    sources: Sequence[int]  # for each row of the result, the computed row that fills it
     pads: int = 0  # rows that are no keys; they hold the pad token, unless the ids go on
     pad_position: int = 0  # of the first; the others count on
     pad_keys: int = 0  # how many of the tokens they see
     # Each computed row's position, where they follow neither rule. Such a prompt runs alone.
     positions: Sequence[int] = ()
+
+    @property
+    def position_count(self) -> int:
+        """How many positions from 0 it takes from the common rotary table."""
+        if self.positions:
+            return 0
+        return max(self.tokens, self.pad_position + self.pads)
 
 
 def padded_right(tokens: int, length: int) -> Layout:
@@ -36,5 +43,5 @@ def text_only(tokens: int, length: int) -> Layout:
 def padded_to_80s(tokens: int, length: int) -> Layout:
     """Pads to a multiple of 80. All pad rows have position 1 and the same keys, so one serves."""
     pads = min(-tokens % 80, length - tokens)
-    lands = [*range(tokens), *[tokens] * pads]
-    return Layout(tokens, lands, min(pads, 1), pad_position=1, pad_keys=tokens)
+    sources = [*range(tokens), *[tokens] * pads]
+    return Layout(tokens, sources, min(pads, 1), pad_position=1, pad_keys=tokens)

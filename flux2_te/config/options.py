@@ -9,15 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from flux2_te.config.recipes import CHOICES, MAX_LENGTH, PRESETS, RECIPES, Recipe
+from flux2_te.config.run_settings import DTYPE_BYTES, GpuMemory, RunSettings, parse_size
 from flux2_te.errors import Flux2TEError
 
 DEFAULT_MODEL = "klein-4b"
 BACKENDS = ("auto", "triton", "torch")
 PRECISIONS = ("auto", "bf16", "fp32", "fp8", "int8")
-DTYPE_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
 LONGEST_LENGTH = 32768  # keeps offsets within one prompt inside 32 bits
-_LEAST_PLAIN_BYTES = 2**20  # a smaller number with no unit was meant as a share, or as GiB
-LEAST_MEMORY = 0  # as max_memory, which users cannot give: no layer stays on the card
 
 
 def _flag(metavar: str, help: str, typed_as: type = str, default: object = None) -> Any:
@@ -98,6 +96,17 @@ class Options:
         if self.batch_size is not None and not (_is_whole(self.batch_size) and self.batch_size > 0):
             raise Flux2TEError(f"--batch-size must be 1 or more, not {self.batch_size!r}")
 
+    def run_settings(self) -> RunSettings:
+        """Returns those of the options that the engine needs."""
+        return RunSettings(
+            device=self.device,
+            backend=self.backend,
+            precision=self.precision,
+            dtype=self.dtype,
+            batch_size=self.batch_size,
+            gpu_memory=GpuMemory(limit=self.max_memory),
+        )
+
     def length_for(self, recipe: Recipe) -> int:
         return self.max_length or recipe.length
 
@@ -133,35 +142,9 @@ def join_taps(taps: Sequence[int]) -> str:
     return ",".join(map(str, taps))
 
 
-def parse_size(size: str | int | None) -> int | None:
-    """Bytes, from a number of them or from text such as "6GiB", "1.5GB" or "800M"."""
-    if size is None:
-        return None
-    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(ib|b|i)?)?", str(size).lower())
-    if found:
-        power = "kmgt".index(found[2]) + 1 if found[2] else 0
-        count = int(float(found[1]) * (1000 if found[3] == "b" else 1024) ** power)
-        if count >= _LEAST_PLAIN_BYTES or (power and count):
-            return count
-    raise Flux2TEError(f"--max-memory must be a size with its unit, such as 6GiB, not {size!r}")
-
-
 def is_url(model: str) -> bool:
     return model.lower().startswith(("http://", "https://"))
 
 
 def user_path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for an unknown user)
-
-
-def parse_held(size: str | int, name: str) -> int | None:
-    """Returns the `max_memory` for what may stay on a GPU: "none", "all" or a size."""
-    word = str(size).strip().lower()
-    if word in ("none", "0", "", "all"):
-        return None if word == "all" else LEAST_MEMORY
-    try:
-        return parse_size(word)
-    except Flux2TEError:
-        raise Flux2TEError(
-            f"{name} is none, all or a size with its unit, such as 4GiB, not {word!r}"
-        ) from None

@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 
 from flux2_te.config.layouts import Layout, padded_left, padded_right, padded_to_80s, text_only
 from flux2_te.config.shapes import Config
+from flux2_te.config.workload import Workload
 
 MAX_LENGTH = 512
 
 
 @lru_cache(1024)
 def _text_rows(layout: Callable[[int, int], Layout], tokens: int, length: int) -> NDArray[np.bool_]:
-    lands = np.array(layout(tokens, length).lands)
-    return (lands >= 0) & (lands < tokens)
+    sources = np.array(layout(tokens, length).sources)
+    return (sources >= 0) & (sources < tokens)
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Recipe:
     def lay_out(self, tokens: int, limit: int) -> Layout:
         """Returns a prompt's layout. `limit` is the most tokens, the dropped ones included."""
         layout = self.layout(min(tokens, limit), limit)
-        return layout._replace(lands=layout.lands[self.dropped :]) if self.dropped else layout
+        return layout._replace(sources=layout.sources[self.dropped :]) if self.dropped else layout
 
     def _text_rows(self, tokens: int, limit: int) -> NDArray[np.bool_]:
         return _text_rows(self.layout, min(tokens, limit), limit)[self.dropped :]
@@ -93,9 +94,15 @@ class Recipe:
         """Whether a short prompt's result has fewer rows than a long one's."""
         return len(_text_rows(self.layout, 1, MAX_LENGTH)) < MAX_LENGTH
 
-    def usual_rows(self, length: int) -> int:
-        """Returns the rows that memory is planned for. Longer prompts go in smaller batches."""
-        return min(length, MAX_LENGTH) if self.varies else length
+    def workload(self, length: int, prompt_count: int | None = None) -> Workload:
+        """Returns the work that the engine is to plan for, given the most rows of a result."""
+        return Workload(
+            depth=max(self.taps),
+            states=len(self.taps),
+            rows=min(length, MAX_LENGTH) if self.varies else length,
+            fewest_rows=1 + self.lay_out(1, length + self.dropped).pads,
+            prompts=prompt_count,
+        )
 
     def has_fixed_rows(self, length: int) -> bool:
         """Whether every prompt computes `length` rows."""

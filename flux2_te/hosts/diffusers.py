@@ -21,7 +21,7 @@ from flux2_te.errors import Flux2TEError, log
 from flux2_te.hosts.blocks import calls, hide, with_blocks
 from flux2_te.hosts.recent import Recent
 from flux2_te.hosts.transformers.generating import sampling_from
-from flux2_te.runtime.holder import EngineHolder
+from flux2_te.text.embedder import Embedder
 from flux2_te.tokenizer.tokens import NO_IMAGES, check_prompt
 
 Prompts = str | Sequence[str]
@@ -29,8 +29,8 @@ _WIDTHS = ("joint_attention_dim", "cap_feat_dim", "context_in_dim", "text_hidden
 _SYSTEM_MESSAGE = re.compile(r"(?s)(?<=\[SYSTEM_PROMPT]).*(?=\[/SYSTEM_PROMPT])")
 
 
-def _check_width(pipe: Any, holder: EngineHolder) -> None:
-    spec = holder.spec
+def _check_width(pipe: Any, embedder: Embedder) -> None:
+    spec = embedder.spec
     config = getattr(getattr(pipe, "transformer", None), "config", {})
     for key in (key for key in _WIDTHS if key in config):
         if (width := config[key] * config.get("num_text_layers", 1)) != spec.width:
@@ -46,17 +46,17 @@ def _check_width(pipe: Any, holder: EngineHolder) -> None:
 class _Embed:
     """Stands in for a pipeline's method. Each subclass takes the arguments of the one it hides."""
 
-    def __init__(self, holder: EngineHolder, pipe: Any) -> None:
-        self._recent = Recent(holder)
+    def __init__(self, embedder: Embedder, pipe: Any) -> None:
+        self._recent = Recent(embedder)
         self._pipe: Any = weakref.ref(pipe)  # so that `del pipe` frees the card at once
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._recent.holder, self._pipe())
+        return type(self), (self._recent.embedder, self._pipe())
 
     def __deepcopy__(self, copies: dict[int, Any]) -> "_Embed":
         """Copies this only with its pipeline. `pipe.blocks` must not take the image model along."""
         pipe = copies.get(id(self._pipe()))
-        return self if pipe is None else type(self)(self._recent.holder, pipe)
+        return self if pipe is None else type(self)(self._recent.embedder, pipe)
 
     def _rows(
         self,
@@ -68,7 +68,7 @@ class _Embed:
         system_message: str | None = None,
     ) -> list[Tensor]:
         """Returns each prompt's rows. They may be remembered ones, so do not write to them."""
-        recipe = self._recent.holder.spec.recipe
+        recipe = self._recent.embedder.spec.recipe
         pipe = self._pipe()
         if taps and tuple(taps) != recipe.taps:
             raise Flux2TEError(
@@ -76,14 +76,14 @@ class _Embed:
                 f"has layers {join_taps(recipe.taps)}; give Encoder.load the same ones"
             )
         Options(max_length=length)  # checks it
-        _check_width(pipe, self._recent.holder)  # a modular one may have a transformer by now
+        _check_width(pipe, self._recent.embedder)  # a modular one may have a transformer by now
         texts = [prompt] if isinstance(prompt, str) else list(prompt)
         for number, text in enumerate(texts, 1):
             check_prompt(text, f"prompt {number}")
         before = _SYSTEM_MESSAGE.sub(lambda old: system_message or old[0], recipe.before)
         found = self._recent.encode(texts, length, replace(recipe, before=before))
         dtype = dtype or getattr(getattr(pipe, "transformer", None), "dtype", None)
-        return [rows.to(device, dtype) for rows, _ in found]
+        return [rows.to(device, dtype) for rows in found]
 
 
 class _Flux2(_Embed):
@@ -175,7 +175,7 @@ class _Krea2(_Embed):
         embeds = found[0].new_zeros(len(found), length, found[0].shape[1])
         mask = torch.zeros_like(embeds[..., 0], dtype=torch.bool)
         for number, rows in enumerate(found):
-            mask[number, self._recent.holder.spec.among_pads(len(rows), length)] = True
+            mask[number, self._recent.embedder.spec.among_pads(len(rows), length)] = True
             embeds[number, mask[number]] = rows
         return embeds.unflatten(2, (len(taps), -1)), mask
 
@@ -192,7 +192,7 @@ class _QwenImage(_Embed):
         if image is not None:
             raise Flux2TEError(NO_IMAGES)
         device = device or self._pipe()._execution_device
-        found = self._rows(prompt, device, self._recent.holder.spec.length)
+        found = self._rows(prompt, device, self._recent.embedder.spec.length)
         ones = [rows.new_ones(len(rows), dtype=torch.int64) for rows in found]
         mask = pad_sequence(ones, batch_first=True)
         return pad_sequence(found, batch_first=True), mask, torch.zeros_like(mask, dtype=torch.bool)
@@ -216,12 +216,12 @@ class _Upsample(_Embed):
 
         if images is not None and (not isinstance(images, Sequence) or any(images)):
             raise Flux2TEError(f"caption_upsample_temperature is given, and {NO_IMAGES}")
-        holder = self._recent.holder
+        embedder = self._recent.embedder
         texts = [prompt] if isinstance(prompt, str) else list(prompt)
-        settings = holder.spec.checkpoint.settings("generation_config.json")
+        settings = embedder.spec.checkpoint.settings("generation_config.json")
         sampling = sampling_from(settings | {"do_sample": True, "temperature": temperature}, 512)
         instruction = Instruction(SYSTEM_MESSAGE_UPSAMPLING_T2I, fills_empty=True)
-        return holder.upsample(texts, instruction, sampling)
+        return embedder.upsample(texts, instruction, sampling)
 
 
 _METHODS: list[tuple[str, str, str, type[_Embed]]] = [  # diffusers' module and method; our recipe
@@ -239,9 +239,9 @@ _METHODS: list[tuple[str, str, str, type[_Embed]]] = [  # diffusers' module and 
 ]
 
 
-def attach(holder: EngineHolder, pipe: Any) -> None:
+def attach(embedder: Embedder, pipe: Any) -> None:
     kind = type(pipe).__name__
-    recipe = holder.spec.recipe
+    recipe = embedder.spec.recipe
     places = [
         (part, method, wanted, embed)
         for part in with_blocks(getattr(pipe, "_blocks", pipe))
@@ -256,12 +256,12 @@ def attach(holder: EngineHolder, pipe: Any) -> None:
         )
     if (wanted := places[0][2]) != recipe.name.removesuffix("-right"):
         raise Flux2TEError(f"a {kind} needs an encoder for {wanted}, and this is for {recipe.name}")
-    _check_width(pipe, holder)
-    embed = places[0][3](holder, pipe)
+    _check_width(pipe, embedder)
+    embed = places[0][3](embedder, pipe)
     for part, method, *_ in places:
         hide(part, method, embed)
     if hasattr(pipe, "upsample_prompt") and pipe.text_encoder is None:
-        pipe.upsample_prompt = _Upsample(holder, pipe)
+        pipe.upsample_prompt = _Upsample(embedder, pipe)
     if getattr(pipe, "text_encoder", None) is not None:
         log.warning(
             "the pipeline's own text encoder is still loaded, and no longer encodes. "

@@ -8,8 +8,8 @@ import numpy as np
 
 from flux2_te.config.options import Options
 from flux2_te.errors import Flux2TEError
-from flux2_te.runtime.holder import EngineHolder
 from flux2_te.spec import resolve
+from flux2_te.text.loading import load_embedder
 from flux2_te.tokenizer.tokens import check_prompt
 
 _TYPES = {"fp32": np.float32, "fp16": np.float16}
@@ -33,13 +33,13 @@ class BatchEncoder:
         if dtype not in _TYPES:
             raise Flux2TEError(f"dtype must be fp32 or fp16, which NumPy has, not {dtype!r}")
         options = Options.parse(model=model, dtype=dtype, **flags)
-        self._holder = EngineHolder.started(resolve(options))
+        self._embedder = load_embedder(resolve(options))
         self._column = column
         self._type = _TYPES[dtype]
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         column = self._column
-        spec = self._holder.spec
+        spec = self._embedder.spec
         if not isinstance(batch, Mapping):
             raise Flux2TEError(
                 f'a batch must be a dict of columns (batch_format="numpy"), '
@@ -62,6 +62,6 @@ class BatchEncoder:
             rows = np.frombuffer(data, self._type).reshape(-1, spec.width)
             embeds[number, : len(rows)] = rows
 
-        self._holder.write(texts, keep)
+        self._embedder.stream(texts, keep)
         rows = {"row_count": np.array(spec.row_counts(counts))} if spec.recipe.varies else {}
         return {**batch, "prompt_embeds": embeds, "attention_mask": mask, **rows}

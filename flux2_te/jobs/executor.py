@@ -5,8 +5,8 @@ from functools import partial
 
 from flux2_te.jobs.progress import Advance, progress
 from flux2_te.jobs.writer import Destination, Task, Writer
-from flux2_te.runtime.start import settle_precision
 from flux2_te.spec import Spec
+from flux2_te.text.local import settle_precision
 
 
 class Executor:

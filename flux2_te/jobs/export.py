@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from flux2_te.config.options import DEFAULT_MODEL, DTYPE_BYTES, check_choice
+from flux2_te.config.options import DEFAULT_MODEL, check_choice
 from flux2_te.config.recipe_choice import padded_on
 from flux2_te.config.recipes import RECIPES, InTool
+from flux2_te.config.run_settings import DTYPE_BYTES
 from flux2_te.config.shapes import PUBLISHED
 from flux2_te.errors import Flux2TEError, log, warn
 from flux2_te.jobs.cache import Cache, by_name
@@ -18,7 +19,7 @@ from flux2_te.outputs.checksums import Findings
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.journal import write_noted
 from flux2_te.prompts.prompt import Prompt
-from flux2_te.spec import Spec, resolve
+from flux2_te.spec import ServedSpec, Spec, resolve
 from flux2_te.tools.tool import Tool
 
 _COPIES = 16  # files from one encoding of a text; more would keep one writer thread busy alone
@@ -65,7 +66,7 @@ def _with_tools_dev(spec: Spec, tool: Tool) -> Spec:
     theirs = padded_on(spec.recipe.pad_side, RECIPES[tool.dev_recipe])
     if spec.options.recipe or spec.recipe.name == theirs.name:
         return spec
-    if spec.service:
+    if isinstance(spec, ServedSpec):
         raise Flux2TEError(f"{tool.name} needs a service with --recipe {tool.dev_recipe}")
     return spec.variant(spec.length, replace(theirs, taps=spec.taps))
 

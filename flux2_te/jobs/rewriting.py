@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING
 
 from flux2_te.config.chats import Instruction
 from flux2_te.config.sampling import Sampling
+from flux2_te.engine.session import Session
 from flux2_te.errors import log
 from flux2_te.jobs.progress import progress
 from flux2_te.outputs.inputs import noted
 from flux2_te.outputs.rewrite_journal import RewriteJournal
 from flux2_te.outputs.rewrites import Destination
 from flux2_te.prompts.prompt import Prompt
-from flux2_te.runtime.start import start_job
-from flux2_te.runtime.upsampling import Upsampling
 from flux2_te.spec import Spec
+from flux2_te.text.upsampling import Upsampling
 from flux2_te.tokenizer.rewrites import Rewrite, one_line
 
 if TYPE_CHECKING:
-    from flux2_te.runtime.decoder import Decoder
+    from flux2_te.engine.decoder import Decoder
 
 
 def new_seed() -> int:
@@ -31,29 +31,26 @@ def announce_seed(sampling: Sampling) -> None:
         log.info("to write the same again, pass --seed %d", sampling.seed)
 
 
-def start_decoder(request: Upsampling) -> "Decoder":
-    engine = start_job(request.spec, len(request.wanted))
-    from flux2_te.runtime.decoder import Decoder
-
-    return Decoder(engine)
+def start_decoder(spec: Spec, upsampling: Upsampling) -> "Decoder":
+    return upsampling.load(Session(spec.weights, spec.options.run_settings(), owns_process=True))
 
 
 def _write_the_rest(
-    request: Upsampling, done: set[int], ended: Callable[[int, Rewrite], None]
+    spec: Spec, upsampling: Upsampling, done: set[int], ended: Callable[[int, Rewrite], None]
 ) -> None:
-    left = len(set(request.wanted) - done)
+    left = len(set(upsampling.wanted) - done)
     if done:
         log.info("an earlier run finished %d rewrites, and %d are left", len(done), left)
     if not left:
         return
-    decoder = start_decoder(request)
+    decoder = start_decoder(spec, upsampling)
     with progress(left) as advance:
 
         def count(number: int, rewrite: Rewrite) -> None:
             ended(number, rewrite)
             advance(1)
 
-        request.write(decoder, count, done)
+        upsampling.generate(decoder, count, done)
 
 
 def rewrite_all(
@@ -72,9 +69,9 @@ def rewrite_all(
     ]
     journal = RewriteJournal(destination.folder, job, seed, new_seed())
     sampling = replace(sampling, seed=journal.seed)
-    request = Upsampling(spec, [prompt.text for prompt in prompts], instruction, sampling)
+    upsampling = Upsampling(spec, [prompt.text for prompt in prompts], instruction, sampling)
     finished = journal.finished(prompts)
-    empty = set(range(len(prompts))).difference(request.wanted)
+    empty = set(range(len(prompts))).difference(upsampling.wanted)
     unchanged = {number: Rewrite(prompts[number].text) for number in empty}
     destination.prepare(finished | unchanged)
     if seed is None:
@@ -88,15 +85,15 @@ def rewrite_all(
 
     journal.begin()
     try:
-        _write_the_rest(request, set(finished), keep)
+        _write_the_rest(spec, upsampling, set(finished), keep)
         rewrites = [rewrite for _, rewrite in sorted((finished | unchanged).items())]
         destination.write(rewrites)
     except BaseException:
         if len(journal):
-            done = f"{len(finished):,} of {len(request.wanted):,} rewrites are done and kept"
+            done = f"{len(finished):,} of {len(upsampling.wanted):,} rewrites are done and kept"
             log.warning("%s. The same command finishes the job", done)
         else:
             journal.delete()
         raise
     journal.delete()
-    request.warn_of_faults(rewrites, [prompt.id for prompt in prompts], 1)
+    upsampling.warn_of_faults(rewrites, [prompt.id for prompt in prompts], 1)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from flux2_te.engine.start import import_ahead
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.jobs.preflight import Job, Preflight
 from flux2_te.jobs.progress import progress
@@ -14,8 +15,8 @@ from flux2_te.outputs.checksums import checksum, of_embeddings
 from flux2_te.outputs.contents import Contents
 from flux2_te.outputs.formats import CONDITIONING, FORMATS, Format
 from flux2_te.outputs.replacing import input_hash, note_npy_input, refuse_replacing_others
-from flux2_te.runtime.start import import_ahead, start_pipeline
 from flux2_te.spec import resolve
+from flux2_te.text.loading import load_embedder
 from flux2_te.tools.known import TOOLS
 
 
@@ -50,7 +51,8 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
             check_name(output)
             if output.is_dir() or not output.parent.is_dir():
                 raise Flux2TEError(f"cannot write {output}: it is no file in an existing folder")
-        spec = resolve(options, ahead=None if job.dry_run else partial(import_ahead, options))
+        ahead = None if job.dry_run else partial(import_ahead, options.run_settings())
+        spec = resolve(options, ahead=ahead)
         if output and not job.overwrite:
             refuse_replacing_others(output, spec, job.prompts, TOOLS)
         sums = [""] * len(texts)
@@ -64,7 +66,8 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
 
         if kind.suffix == ".npy" and len(set(contents.row_counts)) > 1:
             log.info("a .npy has no row counts: the rows of zeros after each prompt are padding")
-        spec, encode = start_pipeline(spec, len(texts))
+        embedder = load_embedder(spec, len(texts), owns_process=True)
+        spec = embedder.spec  # with its precision settled
         with naming_errors(path):
             file.writelines(kind.preamble(replace(contents, spec=spec)))
         begin = file.tell()
@@ -77,7 +80,7 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
                 file.writelines(parts)
 
         with progress(len(texts)) as advance:
-            encode(texts, write, advance)
+            embedder.stream(texts, write, advance)
         contents = replace(contents, spec=spec, checksum=of_embeddings(sums))
         with naming_errors(path):  # the header is as long as before
             file.seek(0)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from flux2_te.checkpoint.identity import WeightFiles
 from flux2_te.outputs.contents import FORMAT_VERSION, Contents
-from flux2_te.runtime.start import start_pipeline
 from flux2_te.spec import Spec
+from flux2_te.text.loading import load_embedder
 
 
 class Task(NamedTuple):
@@ -66,7 +66,7 @@ class Writer:
         self._spec = spec
         self._destination = destination
         self._weights = WeightFiles(spec.tensors)
-        self._encode = start_pipeline(spec, count)[1]
+        self._embedder = load_embedder(spec, count, owns_process=True)
 
     def write(
         self, tasks: Sequence[Task], advance: Callable[[int], object] = lambda count: None
@@ -77,4 +77,4 @@ class Writer:
             self._weights.check_unchanged()  # the embeddings stay mapped, and streamed layers too
             to.store(to.root, task, Contents(self._spec, [task.text], [task.tokens]), data)
 
-        self._encode([task.text for task in tasks], write_one, advance)
+        self._embedder.stream([task.text for task in tasks], write_one, advance)

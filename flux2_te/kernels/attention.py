@@ -24,7 +24,7 @@ from flux2_te.model.forward import Quantized
 from flux2_te.model.fp8 import FP8
 from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows
-from flux2_te.model.weights import Prefix
+from flux2_te.model.weights import KVCache, Prefix
 
 
 @triton.jit(do_not_specialize=["prefix_peak", "prefix_rows", "tiles", "pieces"])
@@ -37,7 +37,7 @@ def attention_kernel(
     prefix_peak,
     prefix_rows,
     spans,
-    gain,
+    norm_weight,
     cos,
     sin,
     eps,
@@ -80,7 +80,9 @@ def attention_kernel(
         if cos is None:
             qa, qb = load_pairs(queries[:, None], 1, 0, valid[:, None], HALF, BLOCK_HALF, False)
         else:
-            qa, qb = load_rotated(queries, positions, valid, gain, cos, sin, eps, HALF, BLOCK_HALF)
+            qa, qb = load_rotated(
+                queries, positions, valid, norm_weight, cos, sin, eps, HALF, BLOCK_HALF
+            )
         qa = qa.to(qkv.dtype.element_ty)
         qb = qb.to(qkv.dtype.element_ty)
         widen = 1.0
@@ -130,9 +132,8 @@ class AttentionTile:
     registers: int | None = None  # a thread's most
 
 
-ONE_ROW = AttentionTile(
-    slots=16, keys=64, stages=3
-)  # of each span, with heads of 256 bytes at most
+# For one row of each span, with heads of 256 bytes at most.
+ONE_ROW = AttentionTile(slots=16, keys=64, stages=3)
 
 
 def tile_for(head_bytes: int, hopper: bool = False) -> AttentionTile:
@@ -144,12 +145,12 @@ def tile_for(head_bytes: int, hopper: bool = False) -> AttentionTile:
 
 def attention(
     qkv: Tensor,
-    gain: Tensor | None,
+    norm_weight: Tensor | None,
     rotary: Rotary | None,
     rows: Rows,
     config: Config,
     tile: AttentionTile | None = None,
-    prefix: Prefix | None = None,
+    past: Prefix | KVCache | None = None,
     peaks: Tensor | None = None,
     overlaps: bool = False,
 ) -> Tensor | Quantized:
@@ -159,7 +160,12 @@ def attention(
     """
     head_bytes = config.head_size * qkv.element_size()
     tile = tile or tile_for(head_bytes)
-    kept = prefix.keys_and_values if prefix else qkv
+    # Without earlier tokens the kernel still needs pointers, though it reads nothing new there.
+    kept = past.keys_and_values if past else qkv
+    prefix_peak = peaks
+    if peaks is not None and isinstance(past, Prefix):
+        prefix_peak = past.peak
+    cache_rows = kept.shape[1] if isinstance(past, KVCache) else 0
     out = qkv.new_empty(len(qkv), config.q_width, dtype=qkv.dtype if peaks is None else FP8)
     scales = None if peaks is None else peaks.new_empty(len(qkv))
     tiles = triton.cdiv(rows.longest * config.heads // config.kv_heads, tile.slots)
@@ -171,10 +177,10 @@ def attention(
         scales,
         peaks,
         kept,
-        None if peaks is None else prefix.peak if prefix else peaks,
-        kept.shape[1] if kept.ndim == 3 else 0,
+        prefix_peak,
+        cache_rows,
         rows.device_spans,
-        gain,
+        norm_weight,
         *((rotary.cos, rotary.sin) if rotary else (None, None)),
         config.eps,
         math.log2(math.e) / math.sqrt(config.head_size),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from flux2_te.config.shapes import Config
-from flux2_te.kernels import landing, norm
+from flux2_te.kernels import gather, norm
 from flux2_te.kernels.activation import gated_activation
 from flux2_te.kernels.attention import ONE_ROW, AttentionTile, attention
 from flux2_te.kernels.card import Card
@@ -36,23 +36,22 @@ class FusedOps:
     def for_rows(self, count: int) -> "FusedOps":
         return self
 
-    def _normed(self, x: Residual, gain: Tensor, matrix: Matrix) -> Tensor | Quantized:
+    def _normed(self, x: Residual, norm_weight: Tensor, matrix: Matrix) -> Tensor | Quantized:
         if matrix.is_int8:
-            return norm.quantize_int8(_stream(x), gain, self.config.eps)
-        return self.read(x, gain)
+            return norm.quantize_int8(_stream(x), norm_weight, self.config.eps)
+        return self.read(x, norm_weight)
 
     def _tile(self, tiles: Tiles, out: Tensor, matrix: Matrix) -> Tile:
         return tiles.choose(len(out), matrix, self.card) if self.size is None else tiles[self.size]
 
     def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
-        h = self._normed(x, layer.attention_gain, matrix := layer.qkv)
-        qkv = layer.attention_gain.new_empty(len(x.total), len(matrix.weight))
+        h = self._normed(x, layer.attention_norm, matrix := layer.qkv)
+        qkv = layer.attention_norm.new_empty(len(x.total), len(matrix.weight))
         if isinstance(matrix, PackedMatrix) and isinstance(h, Tensor):
             matrix.multiply(h, qkv, False)
         else:
             matmul(h, matrix, qkv, self._tile(TILES, qkv, matrix), keys=(rows, self.config.q_width))
-        cache = layer.prefix.cache if layer.prefix else None
-        rotate_keys(qkv, layer.k_gain, rotary, rows, self.config, cache=cache)
+        rotate_keys(qkv, layer.k_norm, rotary, rows, self.config, cache=layer.kv_cache)
         return qkv
 
     def attend(self, qkv: Tensor, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
@@ -60,17 +59,17 @@ class FusedOps:
         head_bytes = self.config.head_size * qkv.element_size()
         if rows.longest == 1 and head_bytes <= 256:
             tile = ONE_ROW
-        mixed = attention(qkv, layer.q_gain, rotary, rows, self.config, tile, layer.prefix)
+        mixed = attention(qkv, layer.q_norm, rotary, rows, self.config, tile, layer.past)
         assert isinstance(mixed, Tensor)
         return mixed
 
     def gate(self, x: Residual, layer: Layer) -> Tensor:
-        h = self._normed(x, layer.mlp_gain, matrix := layer.gate_up)
+        h = self._normed(x, layer.mlp_norm, matrix := layer.gate_up)
         if isinstance(matrix, PackedMatrix) and isinstance(h, Tensor):
             gate_up = h.new_empty(len(h), len(matrix.weight))
             matrix.multiply(h, gate_up, False)
             return cast(Tensor, gated_activation(gate_up, self.config.activation))
-        out = layer.mlp_gain.new_empty(len(x.total), self.config.mlp_width)
+        out = layer.mlp_norm.new_empty(len(x.total), self.config.mlp_width)
         matmul(h, matrix, out, self._tile(TILES, out, matrix), self.config.activation)
         return out
 
@@ -81,13 +80,13 @@ class FusedOps:
         operand = norm.quantize_int8(h, None, self.config.eps) if matrix.is_int8 else h
         matmul(operand, matrix, _stream(x), self._tile(ADDING_TILES, h, matrix), add=True)
 
-    def read(self, x: Residual, gain: Tensor | None) -> Tensor:
-        if gain is None:
+    def read(self, x: Residual, norm_weight: Tensor | None) -> Tensor:
+        if norm_weight is None:
             return x.total
-        self.tap(x, gain, out := gain.new_empty(x.total.shape))
+        self.tap(x, norm_weight, out := norm_weight.new_empty(x.total.shape))
         return out
 
-    def tap(self, x: Residual, gain: Tensor | None, out: Tensor, last: bool = True) -> None:
-        norm.run(Residual(_stream(x)), gain, self.config.eps, out)
+    def tap(self, x: Residual, norm_weight: Tensor | None, out: Tensor, last: bool = True) -> None:
+        norm.run(Residual(_stream(x)), norm_weight, self.config.eps, out)
 
-    land = staticmethod(landing.land)
+    gather_rows = staticmethod(gather.gather_rows)

@@ -2,7 +2,7 @@
 
     x += product * scales + bias            (rounded, and stored in place; it may come in parts)
     copy = x
-    y = x / sqrt(mean(x^2) + eps) * gain
+    y = x / sqrt(mean(x^2) + eps) * weight
     y -= (y . anchor) anchor,  scale = max|y| / 448,  codes = y / scale      (FP8)
     y = rotated(y),  scale = max|y| / 127,  codes = y / scale                (INT8)
 
@@ -37,7 +37,7 @@ def norm_kernel(
     weight_scales,
     anchor_product,
     bias,
-    gain,
+    norm_weight,
     out,
     out_scales,
     out_shares,
@@ -57,14 +57,14 @@ def norm_kernel(
     # Eight to a thread in every type, or FP8's would go through shared memory.
     columns = tl.max_contiguous(tl.arange(0, BLOCK), 8)
     inside = columns < WIDTH
-    if gain is not None:
+    if norm_weight is not None:
         lines = tl.arange(0, 128)
-        prefetch(gain, lines, (lines * 64 < WIDTH) & (tl.program_id(0) == 0), OVERLAP)
+        prefetch(norm_weight, lines, (lines * 64 < WIDTH) & (tl.program_id(0) == 0), OVERLAP)
     wait(OVERLAP)
     admit_next(OVERLAP)
     y = tl.load(x + row * WIDTH + columns, inside, 0.0).to(tl.float32)
-    if gain is not None:
-        gains = tl.load(gain + columns, inside, 0.0).to(tl.float32)
+    if norm_weight is not None:
+        norm_weights = tl.load(norm_weight + columns, inside, 0.0).to(tl.float32)
     if product is not None:
         more = tl.load(product + row * WIDTH + columns, inside, 0.0).to(tl.float32)
         for part in tl.static_range(1, PARTS):
@@ -80,12 +80,12 @@ def norm_kernel(
     if copy_step > 0:
         tl.store(copy + row * copy_step * WIDTH + columns, y.to(x.dtype.element_ty), inside)
     if ROTATION > 0:  # the norm's factor goes into the scale, so nothing waits for its sum
-        factor = 1.0 if gain is None else tl.rsqrt(tl.sum(y * y) / WIDTH + eps)
-        y = y if gain is None else y * gains
-        ARITHMETIC: tl.constexpr = (x if gain is None else gain).dtype.element_ty
+        factor = 1.0 if norm_weight is None else tl.rsqrt(tl.sum(y * y) / WIDTH + eps)
+        y = y if norm_weight is None else y * norm_weights
+        ARITHMETIC: tl.constexpr = (x if norm_weight is None else norm_weight).dtype.element_ty
         y = to_int8(y, factor, out_scales + row, ROTATION, ARITHMETIC)
-    elif gain is not None:
-        y = y * tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * gains
+    elif norm_weight is not None:
+        y = y * tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * norm_weights
     if out_scales is not None and ROTATION == 0:
         y = to_fp8_range(y, row, columns, inside, anchor_row, out_scales, out_shares)
     if out is not None:
@@ -94,7 +94,7 @@ def norm_kernel(
 
 def run(
     x: Residual,
-    gain: Tensor | None,
+    norm_weight: Tensor | None,
     eps: float,
     out: Tensor | Quantized | None,
     anchor: Anchor | None = None,
@@ -109,7 +109,7 @@ def run(
         (rows,),
         x.total,
         *activation.product_arguments(x.pending),
-        gain,
+        norm_weight,
         *activation.out_arguments(out, anchor),
         x.total if x.copy is None else x.copy,
         eps,
@@ -142,22 +142,33 @@ def tap(x: Residual, out: Tensor, last: bool, write: Callable[[Tensor], None]) -
         x.copy = out
 
 
-def rms_norm(x: Residual, gain: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Residual, norm_weight: Tensor, eps: float) -> Tensor:
     out = torch.empty_like(x.total)
-    run(x, gain, eps, out)
+    run(x, norm_weight, eps, out)
     return out
 
 
 def quantize(
-    x: Residual, gain: Tensor | None, eps: float, anchor: Anchor | None = None
+    x: Residual, norm_weight: Tensor | None, eps: float, anchor: Anchor | None = None
 ) -> Quantized:
-    """Quantises `x` to FP8, or its RMSNorm if there is a gain."""
-    run(x, gain, eps, out := activation.blank_codes(x.total, x.total.shape[1], anchor), anchor)
+    """Quantises `x` to FP8, or its RMSNorm if there is a norm weight."""
+    run(
+        x,
+        norm_weight,
+        eps,
+        out := activation.blank_codes(x.total, x.total.shape[1], anchor),
+        anchor,
+    )
     return out
 
 
-def quantize_int8(x: Tensor, gain: Tensor | None, eps: float) -> Quantized:
-    """Rotates `x` and quantises it to INT8, or its RMSNorm if there is a gain."""
+def quantize_int8(x: Tensor, norm_weight: Tensor | None, eps: float) -> Quantized:
+    """Rotates `x` and quantises it to INT8, or its RMSNorm if there is a norm weight."""
     codes = x.new_empty(x.shape, dtype=torch.int8)
-    run(Residual(x), gain, eps, out := Quantized(codes, x.new_empty(len(x), dtype=torch.float32)))
+    run(
+        Residual(x),
+        norm_weight,
+        eps,
+        out := Quantized(codes, x.new_empty(len(x), dtype=torch.float32)),
+    )
     return out

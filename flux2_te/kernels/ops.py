@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flux2_te.config.shapes import Config
-from flux2_te.kernels import landing, norm
+from flux2_te.kernels import gather, norm
 from flux2_te.kernels.activation import gated_activation, scaled
 from flux2_te.kernels.attention import attention, tile_for
 from flux2_te.kernels.card import Card
@@ -35,17 +35,19 @@ class TritonOps:
         self.config = config
         self.card = card
         self.thin = ThinOps.of(config, example, card)
-        self.tile = tile_for(config.head_size * example.mlp_gain.element_size(), card.hopper)
-        self._one = example.mlp_gain.new_ones((), dtype=torch.float32)
+        self.tile = tile_for(config.head_size * example.mlp_norm.element_size(), card.hopper)
+        self._one = example.mlp_norm.new_ones((), dtype=torch.float32)
 
     def for_rows(self, count: int) -> "TritonOps | ThinOps":
         return self.thin if self.thin and count <= SIDE else self
 
-    def operand(self, x: Residual, gain: Tensor | None, matrix: Matrix) -> Tensor | Quantized:
-        """`x`, normed if there is a gain, as `matrix` takes it."""
+    def operand(
+        self, x: Residual, norm_weight: Tensor | None, matrix: Matrix
+    ) -> Tensor | Quantized:
+        """`x`, normed if there is a norm weight, as `matrix` takes it."""
         if matrix.scales is not None:
-            return norm.quantize(x, gain, self.config.eps, matrix.anchor)
-        return self.read(x, gain)
+            return norm.quantize(x, norm_weight, self.config.eps, matrix.anchor)
+        return self.read(x, norm_weight)
 
     def cublas(self, h: Tensor | Quantized, matrix: Matrix) -> Tensor | Unscaled:
         if not isinstance(h, Quantized):
@@ -59,7 +61,7 @@ class TritonOps:
         matrix = layer.qkv
         card = self.card
         count = len(x.total)
-        h = self.operand(x, layer.attention_gain, matrix)
+        h = self.operand(x, layer.attention_norm, matrix)
         fp8 = matrix.scales is not None
         padded = count == rows.longest * len(rows.spans)  # with no rows to skip, cuBLAS is faster
         pays = fp8 or (padded and matmul.fills_card(count, matrix, card))
@@ -68,21 +70,19 @@ class TritonOps:
             matmul.qkv_matmul(h, matrix, qkv, self.config.q_width, rows, card)
         else:
             qkv = scaled(self.cublas(h, matrix))
-        peaks = rotate_keys(qkv, layer.k_gain, rotary, rows, self.config, fp8)
+        peaks = rotate_keys(qkv, layer.k_norm, rotary, rows, self.config, fp8)
         return qkv if peaks is None else Bounded(qkv, peaks)
 
     def attend(
         self, qkv: Tensor | Bounded, layer: Layer, rotary: Rotary, rows: Rows
     ) -> Tensor | Quantized:
         qkv, peaks = qkv if isinstance(qkv, Bounded) else (qkv, None)
-        return attention(
-            qkv, layer.q_gain, rotary, rows, self.config, self.tile, layer.prefix, peaks
-        )
+        return attention(qkv, layer.q_norm, rotary, rows, self.config, self.tile, layer.past, peaks)
 
     def gate(self, x: Residual, layer: Layer) -> Tensor | Quantized:
         matrix = layer.gate_up
         config = self.config
-        h = self.operand(x, layer.mlp_gain, matrix)
+        h = self.operand(x, layer.mlp_norm, matrix)
         if not matmul.suits(matrix, self.card):
             return gated_activation(self.cublas(h, matrix), config.activation, layer.down.anchor)
         out = x.total.new_empty(len(x.total), config.mlp_width)
@@ -102,12 +102,12 @@ class TritonOps:
         else:
             total += product
 
-    def read(self, x: Residual, gain: Tensor | None) -> Tensor:
-        if gain is None:
+    def read(self, x: Residual, norm_weight: Tensor | None) -> Tensor:
+        if norm_weight is None:
             return norm.settle(x)
-        return norm.rms_norm(x, gain, self.config.eps)
+        return norm.rms_norm(x, norm_weight, self.config.eps)
 
-    def tap(self, x: Residual, gain: Tensor | None, out: Tensor, last: bool = True) -> None:
-        norm.tap(x, out, last, partial(norm.run, x, gain, self.config.eps))
+    def tap(self, x: Residual, norm_weight: Tensor | None, out: Tensor, last: bool = True) -> None:
+        norm.tap(x, out, last, partial(norm.run, x, norm_weight, self.config.eps))
 
-    land = staticmethod(landing.land)
+    gather_rows = staticmethod(gather.gather_rows)

@@ -1,6 +1,6 @@
 """Per-head RMSNorm followed by rotary, which pairs element i with i + head/2, or 2i with 2i + 1.
 
-    a, b = the pairs of norm(head) * gain
+    a, b = the pairs of norm(head) * weight
     out = the pairs (a cos - b sin, b cos + a sin)
 
 Arithmetic is fp32, with one rounding. The kernel here rotates keys; attention rotates its own
@@ -62,7 +62,15 @@ def turn(a, b, cos, sin):
 
 @triton.jit
 def load_rotated(
-    heads, positions, valid, gain, cos, sin, eps, HALF: tl.constexpr, BLOCK_HALF: tl.constexpr
+    heads,
+    positions,
+    valid,
+    norm_weight,
+    cos,
+    sin,
+    eps,
+    HALF: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
 ):
     """The fp32 pairs [slots, BLOCK_HALF] of the heads that start at the pointers `heads`."""
     columns = tl.arange(0, BLOCK_HALF)[None, :]
@@ -72,11 +80,11 @@ def load_rotated(
     b = b.to(tl.float32)
     c = tl.load(cos + positions[:, None] * HALF + columns, inside, 0.0)
     s = tl.load(sin + positions[:, None] * HALF + columns, inside, 0.0)
-    if gain is not None:
+    if norm_weight is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / (2 * HALF) + eps)[:, None]
-        gain_a, gain_b = load_pairs(gain, 1, 0, True, HALF, BLOCK_HALF, False)
-        a = a * scale * gain_a.to(tl.float32)
-        b = b * scale * gain_b.to(tl.float32)
+        weight_a, weight_b = load_pairs(norm_weight, 1, 0, True, HALF, BLOCK_HALF, False)
+        a = a * scale * weight_a.to(tl.float32)
+        b = b * scale * weight_b.to(tl.float32)
     return turn(a, b, c, s)
 
 
@@ -87,7 +95,7 @@ def rotate_keys_kernel(
     cache,
     cache_rows,
     spans,
-    gain,
+    norm_weight,
     cos,
     sin,
     eps,
@@ -109,7 +117,9 @@ def rotate_keys_kernel(
         valid = rows < keys
         head = (start + rows) * (HEADS + 2 * KV_HEADS) + HEADS + slots % KV_HEADS
         heads = qkv + head * (2 * HALF)
-        a, b = load_rotated(heads, shared + rows, valid, gain, cos, sin, eps, HALF, BLOCK_HALF)
+        a, b = load_rotated(
+            heads, shared + rows, valid, norm_weight, cos, sin, eps, HALF, BLOCK_HALF
+        )
         if peaks is not None or cache is not None:
             values = heads[:, None] + KV_HEADS * 2 * HALF
             va, vb = load_pairs(values, 1, 0, valid[:, None], HALF, BLOCK_HALF, False)
@@ -138,7 +148,7 @@ def head_constants(config: Config) -> dict[str, int]:
 
 def rotate_keys(
     qkv: Tensor,
-    gain: Tensor | None,
+    norm_weight: Tensor | None,
     rotary: Rotary,
     rows: Rows,
     config: Config,
@@ -161,7 +171,7 @@ def rotate_keys(
         cache,
         0 if cache is None else cache.shape[1],
         rows.device_spans,
-        gain,
+        norm_weight,
         rotary.cos,
         rotary.sin,
         config.eps,

@@ -38,13 +38,13 @@ def every_launch(
     """Calls that between them launch each variant, on one row whose values do not matter."""
     config = ops.config
     card = ops.card
-    gain = layer.mlp_gain
-    rows = Rows.on(gain.device, [Span(0, 1, 1)])
+    norm_weight = layer.mlp_norm
+    rows = Rows.on(norm_weight.device, [Span(0, 1, 1)])
     layer = with_blank_anchors(layer, config)
     fp8 = layer.qkv.scales is not None
     activation = config.activation
 
-    row = partial(gain.new_empty, 1)
+    row = partial(norm_weight.new_empty, 1)
 
     def operand(matrix: Matrix) -> torch.Tensor | Quantized:
         width = matrix.weight.shape[1]
@@ -57,13 +57,13 @@ def every_launch(
 
     x = row(config.hidden)
     qkv = row(len(layer.qkv.weight))
-    peaks = gain.new_empty(1, 1, dtype=torch.float32) if fp8 else None
+    peaks = norm_weight.new_empty(1, 1, dtype=torch.float32) if fp8 else None
     calls: list[Callable[[], object]] = [
-        partial(ops.read, Residual(x), gain),
+        partial(ops.read, Residual(x), norm_weight),
         partial(ops.tap, Residual(x), None, row(config.hidden)),
-        partial(rotate_keys, qkv, layer.k_gain, rotary, rows, config, fp8),
-        partial(attention, qkv, layer.q_gain, rotary, rows, config, ops.tile, peaks=peaks),
-        partial(ops.land, row(1, config.hidden, dtype=result), rows.table.new_zeros(1, 1)),
+        partial(rotate_keys, qkv, layer.k_norm, rotary, rows, config, fp8),
+        partial(attention, qkv, layer.q_norm, rotary, rows, config, ops.tile, peaks=peaks),
+        partial(ops.gather_rows, row(1, config.hidden, dtype=result), rows.table.new_zeros(1, 1)),
     ]
     if matmul.suits(matrix := layer.qkv, card):
         h = operand(matrix)
@@ -81,11 +81,11 @@ def every_launch(
         if matmul.suits(matrix, card) and (fp8 or matrix.bias is not None):
             calls.append(partial(matmul.add_matmul, operand(matrix), matrix, x, card))
         if isinstance(pending := product(matrix), Unscaled):
-            calls.append(partial(ops.operand, Residual(x, pending), gain, layer.qkv))
+            calls.append(partial(ops.operand, Residual(x, pending), norm_weight, layer.qkv))
     if isinstance(pending := product(layer.down), Unscaled):
         calls += [
-            partial(ops.operand, Residual(x), gain, layer.qkv),
-            partial(ops.read, Residual(x, pending), gain),
+            partial(ops.operand, Residual(x), norm_weight, layer.qkv),
+            partial(ops.read, Residual(x, pending), norm_weight),
             partial(ops.read, Residual(x, pending), None),
             partial(ops.tap, Residual(x, pending), None, row(config.hidden)),
         ]
@@ -94,20 +94,22 @@ def every_launch(
 
 def every_thin_launch(ops: ThinOps, rotary: Rotary, layer: Layer) -> list[Callable[[], object]]:
     config = ops.config
-    gain = layer.mlp_gain
-    rows = Rows.on(gain.device, [Span(0, 1, 1)])
-    row = partial(gain.new_empty, 1, config.hidden)
+    norm_weight = layer.mlp_norm
+    rows = Rows.on(norm_weight.device, [Span(0, 1, 1)])
+    row = partial(norm_weight.new_empty, 1, config.hidden)
 
-    def added(final_gain: torch.Tensor | None) -> None:
-        ops.add_product(x := Residual(row()), gain.new_empty(SIDE, config.mlp_width), layer.down)
-        ops.tap(x, final_gain, row())
+    def added(final_norm: torch.Tensor | None) -> None:
+        ops.add_product(
+            x := Residual(row()), norm_weight.new_empty(SIDE, config.mlp_width), layer.down
+        )
+        ops.tap(x, final_norm, row())
 
     return [
         partial(ops.qkv, Residual(row()), layer, rotary, rows),
-        partial(ops.attend, gain.new_empty(1, len(layer.qkv.weight)), layer, rotary, rows),
+        partial(ops.attend, norm_weight.new_empty(1, len(layer.qkv.weight)), layer, rotary, rows),
         partial(ops.gate, Residual(row()), layer),
         partial(ops.tap, Residual(row()), None, row()),
-        partial(added, gain),
+        partial(added, norm_weight),
         partial(added, None),
     ]
 
@@ -116,18 +118,18 @@ def every_fused_launch(
     ops: FusedOps, rotary: Rotary, layer: Layer, result: torch.dtype
 ) -> list[Callable[[], object]]:
     config = ops.config
-    gain = layer.mlp_gain
-    rows = Rows.on(gain.device, [Span(0, 1, 1)])
-    row = partial(gain.new_empty, 1)
+    norm_weight = layer.mlp_norm
+    rows = Rows.on(norm_weight.device, [Span(0, 1, 1)])
+    row = partial(norm_weight.new_empty, 1)
     x = Residual(row(config.hidden, dtype=torch.float32))
     qkv = row(len(layer.qkv.weight))
     calls: list[Callable[[], object]] = [
-        partial(ops.read, x, gain),
-        partial(ops.tap, x, gain, row(config.hidden, dtype=result)),
+        partial(ops.read, x, norm_weight),
+        partial(ops.tap, x, norm_weight, row(config.hidden, dtype=result)),
         partial(ops.tap, x, None, row(config.hidden, dtype=result)),
         partial(ops.attend, qkv, layer, rotary, rows),
         partial(ops.attend, qkv, layer, rotary, replace(rows, longest=2)),
-        partial(ops.land, row(1, config.hidden, dtype=result), rows.table.new_zeros(1, 1)),
+        partial(ops.gather_rows, row(1, config.hidden, dtype=result), rows.table.new_zeros(1, 1)),
     ]
     for fixed in (replace(ops, size=size) for size in range(len(TILES))):
         calls += [
@@ -147,7 +149,7 @@ def ops_and_launches(
     A layer that is for writing text comes with a KV cache.
     """
     ops = TritonOps(config, layer, card)
-    if layer.qkv.is_int8 or layer.prefix:
+    if layer.qkv.is_int8 or layer.kv_cache is not None:
         fused = FusedOps(config, card, ops.tile)
         return fused, every_fused_launch(fused, rotary, layer, result)
     calls = every_launch(ops, rotary, layer, result)
@@ -175,7 +177,7 @@ def ready_ops(
         layer.qkv.weight.dtype,
         result,
         len(calls),
-        not layer.prefix,
+        layer.kv_cache is None,
     )
     if device.type != "cuda" or variants in _readied:  # the interpreter compiles nothing
         return ops
@@ -189,7 +191,7 @@ def ready_ops(
     launch(calls[0])  # alone, since Triton sets itself up in its first launch
     with ThreadPoolExecutor(len(calls), initializer=partial(compiles_ahead.set, True)) as pool:
         runs = {pool.submit(launch, call): call for call in calls}
-        x = layer.mlp_gain.new_empty(16, config.hidden)
+        x = layer.mlp_norm.new_empty(16, config.hidden)
         torch.mm(x, x.T)  # cuBLAS sets itself up
         meanwhile()
     for run, call in runs.items():

@@ -16,9 +16,8 @@ from flux2_te.config.shapes import Config
 from flux2_te.model.fp8 import FP8
 from flux2_te.model.weights import Anchor, Layer
 
-# The anchors are the mean of the pad rows at these positions, after this caption.
-CAPTION = "A photo of a dog that runs across a green field in the morning."
-# Qwen's ids for it, which serve where a host keeps the tokenizer. Other words would do as well.
+# The anchors are the mean of the pad rows at these positions, after a caption. These are Qwen's ids
+# for one, which serve where a host keeps the tokenizer. Other words would do as well.
 CAPTION_IDS = (32, 6548, 315, 264, 5562, 429, 8473, 3941, 264, 6176, 2070, 304, 279, 6556, 13)
 PAD_POSITIONS = (96, 160, 256, 416)
 
@@ -56,5 +55,5 @@ def with_blank_anchors(layer: Layer, config: Config) -> Layer:
     """Returns an FP8 layer with zeroed anchors, as the ops take it, and any other unchanged."""
     if layer.qkv.weight.dtype != FP8:
         return layer
-    rows, products = blank_anchors(config, 1, layer.mlp_gain.device)
+    rows, products = blank_anchors(config, 1, layer.mlp_norm.device)
     return anchored(layer, rows[0], products[0], config)

@@ -70,11 +70,11 @@ class Raw(NamedTuple):
     geometry: Geometry
 
 
-def _rotated(rows: Tensor, gain: Tensor | None, turns: Turns, config: Config) -> Tensor:
+def _rotated(rows: Tensor, norm_weight: Tensor | None, turns: Turns, config: Config) -> Tensor:
     """[rows, heads, head size] under the norm and rotary. `rows` is overwritten."""
     heads = rows.unflatten(1, (-1, config.head_size)).to(turns.cos.dtype)
-    if gain is not None:
-        heads.mul_(inverse_rms(heads, config.eps).to(heads.dtype)).mul_(gain.to(heads.dtype))
+    if norm_weight is not None:
+        heads.mul_(inverse_rms(heads, config.eps).to(heads.dtype)).mul_(norm_weight.to(heads.dtype))
     a, b = heads.chunk(2, -1)
     first, second = (turned := heads * turns.cos).chunk(2, -1)
     first.addcmul_(b, turns.sin, value=-1)
@@ -83,12 +83,12 @@ def _rotated(rows: Tensor, gain: Tensor | None, turns: Turns, config: Config) ->
 
 
 def attention(raw: Raw, layer: Layer, config: Config) -> Tensor:
-    q = _rotated(raw.q, layer.q_gain, raw.geometry.turns, config)
+    q = _rotated(raw.q, layer.q_norm, raw.geometry.turns, config)
     mixed = []
     for span, (k, v) in zip(raw.geometry.span_keys, raw.keys_and_values, strict=True):
-        k = _rotated(k, layer.k_gain, span.turns, config).flatten(1)
-        if layer.prefix:
-            before = layer.prefix.keys_and_values[: span.shared].chunk(2, 1)
+        k = _rotated(k, layer.k_norm, span.turns, config).flatten(1)
+        if layer.past:
+            before = layer.past.keys_and_values[: span.shared].chunk(2, 1)
             k, v = map(torch.cat, zip(before, (k, v), strict=True))
         k, v = (t.view(1, len(t), -1, config.head_size).transpose(1, 2) for t in (k, v))
         own = q[None, span.rows].transpose(1, 2)

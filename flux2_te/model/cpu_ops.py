@@ -13,13 +13,15 @@ from flux2_te.model.cpu_attention import Geometry, Raw, attention
 from flux2_te.model.forward import Residual
 from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows
-from flux2_te.model.torch_ops import MOST_SCORES, TorchOps, gated, project, rms_norm
+from flux2_te.model.torch_ops import MOST_SCORES, TorchOps, gated, gates_and_ups, rms_norm
 from flux2_te.model.weights import Layer, Matrix
 
 
 def _products(matrix: Matrix, columns: Tensor) -> list[Tensor]:
     products = [piece @ columns for piece in matrix.pieces()]
-    return products if matrix.bias is None else [products[0].add_(matrix.bias[:, None])]
+    if matrix.bias is not None:
+        products[0].add_(matrix.bias[:, None])
+    return products
 
 
 @dataclass(frozen=True)
@@ -33,18 +35,23 @@ class CpuOps(TorchOps):
 
     def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Any:
         config = self.config
-        dtype = layer.attention_gain.dtype
+        dtype = layer.attention_norm.dtype
         if rows.longest**2 > MOST_SCORES:
             return super().qkv(x, layer, rotary, rows)
         if id(rotary) not in self._geometries:
             self._geometries[id(rotary)] = Geometry.of(rows, len(x.total), rotary, dtype)
         geometry = self._geometries[id(rotary)]
-        q = config.q_width
-        kv = config.kv_width
-        h = rms_norm(x.total, layer.attention_gain, config.eps).to(dtype)
-        parts = [layer.qkv.part(at, at + kv) for at in (q, q + kv)]
-        kept = [[project(h[s.key_rows], part, dtype) for part in parts] for s in geometry.span_keys]
-        return Raw(project(h, layer.qkv.part(0, q), dtype), kept, geometry)
+        h = rms_norm(x.total, layer.attention_norm, config.eps).to(dtype)
+        k_start = config.q_width
+        v_start = k_start + config.kv_width
+        q_matrix = layer.qkv.part(0, k_start)
+        k_matrix = layer.qkv.part(k_start, v_start)
+        v_matrix = layer.qkv.part(v_start, v_start + config.kv_width)
+        keys_and_values = [
+            [self.project(h[span.key_rows], matrix, dtype) for matrix in (k_matrix, v_matrix)]
+            for span in geometry.span_keys
+        ]
+        return Raw(self.project(h, q_matrix, dtype), keys_and_values, geometry)
 
     def attend(self, qkv: Tensor | Raw, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
         if isinstance(qkv, Raw):
@@ -54,9 +61,9 @@ class CpuOps(TorchOps):
     def gate(self, x: Residual, layer: Layer) -> Tensor:
         if layer.gate_up.is_int8 or not self.in_columns:
             return super().gate(x, layer)
-        h = rms_norm(x.total, layer.mlp_gain, self.config.eps).bfloat16()
+        h = rms_norm(x.total, layer.mlp_norm, self.config.eps).bfloat16()
         products = _products(layer.gate_up, h.T.contiguous())
-        gates, ups = products if products[1:] else products[0].chunk(2)
+        gates, ups = gates_and_ups(products, axis=0)
         return gated(gates, ups, self.config.activation).T
 
     def add_product(self, x: Residual, h: Tensor, matrix: Matrix) -> None:

@@ -58,10 +58,10 @@ class Ops(Protocol[Projected, Operand]):
     def add_product(self, x: Residual, h: Operand, matrix: Matrix) -> None:
         """x += h @ weight.T + bias."""
 
-    def tap(self, x: Residual, gain: Tensor | None, out: Tensor, last: bool = True) -> None:
-        """Writes the stream's value, under RMSNorm if there is a gain.
+    def tap(self, x: Residual, norm_weight: Tensor | None, out: Tensor, last: bool = True) -> None:
+        """Writes the stream's value, under RMSNorm if there is a norm weight.
 
-        Only the last has a gain, and the others may wait for the next layer.
+        Only the last has a norm weight, and the others may wait for the next layer.
         """
 
 
@@ -76,30 +76,36 @@ def mlp_block(ops: Ops, x: Residual, layer: Layer) -> None:
     ops.add_product(x, h, layer.down)  # x += h W_down
 
 
+def run_layer(ops: Ops, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> None:
+    attention_block(ops, x, layer, rotary, rows)
+    mlp_block(ops, x, layer)
+
+
 def forward(
     ops: Ops,
     embedded: Tensor,
     layers: Iterable[Layer],
     rotaries: Sequence[Rotary],
-    final_gain: Tensor | None,
+    final_norm: Tensor | None,
     rows: Rows,
     taps: Sequence[int],
     out: Tensor,
 ) -> None:
     """Run `layers`, which end at the last tap, and fill `out` [rows, taps, hidden].
 
-    `final_gain` is given only where the last tap is the model's depth. `embedded` is overwritten.
+    `final_norm` is given only where the last tap is the model's depth. `embedded` is overwritten.
     """
     x = Residual(embedded)
     ops = ops.for_rows(len(embedded))
 
     def tap(depth: int) -> None:
-        for slot in (slot for slot, wanted in enumerate(taps) if wanted == depth):
-            last = depth == max(taps)
-            ops.tap(x, final_gain if last else None, out[:, slot], last)
+        is_last = depth == max(taps)
+        norm_weight = final_norm if is_last else None
+        for slot, wanted in enumerate(taps):
+            if wanted == depth:
+                ops.tap(x, norm_weight, out[:, slot], is_last)
 
     tap(0)
-    for depth, layer in enumerate(layers, 1):
-        attention_block(ops, x, layer, rotaries[depth - 1], rows)
-        mlp_block(ops, x, layer)
-        tap(depth)
+    for index, layer in enumerate(layers):
+        run_layer(ops, x, layer, rotaries[index], rows)
+        tap(index + 1)

@@ -1,4 +1,4 @@
-"""A batch as a flat list of rows: which rows exist, what they see, and where they land."""
+"""A batch as a flat list of rows: which rows exist, what they see, and their places in a result."""
 
 from array import array
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,8 @@ from flux2_te.cached_property import cached_property
 from flux2_te.config.layouts import ZEROS, Layout
 
 KEY_BLOCK = 128  # rows; K and V are computed only for the blocks that hold a key
-FIRST_KNOWN = -ZEROS  # `landing` counts the row of zeros, the blind row, the prefix, then the batch
+# Results are gathered from a row of zeros, the blind row, the prefix's rows, and then the batch's.
+CONSTANT_ROWS = 2
 
 
 class Span(NamedTuple):
@@ -23,7 +24,7 @@ class Span(NamedTuple):
     start: int
     rows: int
     keys: int
-    shared: int = 0  # its earlier tokens, which are the layer's prefix
+    shared: int = 0  # its earlier tokens, whose keys and values are in the layer's `past`
     rewind: int = 0  # pad rows' positions are this much lower than their places
     unseen: int = 0  # pad rows do not see this many of the last keys
 
@@ -32,11 +33,13 @@ def lay_out(layouts: Sequence[Layout], shared: Iterable[int], stride: int = 0) -
     """Returns each prompt's span. With a stride, each starts that many rows after the last."""
     spans = []
     start = 0
-    for (tokens, _, pads, position, seen, _), common in zip(layouts, shared, strict=True):
-        keys = tokens - common
-        unseen = tokens - seen if pads else 0
-        spans.append(Span(start, keys + pads, keys, common, tokens - position, unseen))
-        start += stride or keys + pads
+    for layout, in_prefix in zip(layouts, shared, strict=True):
+        keys = layout.tokens - in_prefix
+        rows = keys + layout.pads
+        rewind = layout.tokens - layout.pad_position
+        unseen = layout.tokens - layout.pad_keys if layout.pads else 0
+        spans.append(Span(start, rows, keys, in_prefix, rewind, unseen))
+        start += stride or rows
     return spans
 
 
@@ -52,15 +55,23 @@ def rounded_rows(rows: int) -> int:
     return rows + -(rows + short) % step
 
 
-def landing(spans: Sequence[Span], layouts: Sequence[Layout], prefix: int) -> NDArray[np.int32]:
+def _as_array(rows: Sequence[int]) -> NDArray[np.int64]:
+    if isinstance(rows, range):  # which NumPy would read one number at a time
+        return np.arange(rows.start, rows.stop)
+    return np.array(rows)
+
+
+def gather_indices(
+    spans: Sequence[Span], layouts: Sequence[Layout], prefix_length: int
+) -> NDArray[np.int32]:
     """Returns each result row's source, as [prompts, rows]. Zeros follow a short prompt."""
-    longest = max(len(each.lands) for each in layouts)
-    sources = np.full((len(spans), longest), FIRST_KNOWN + ZEROS, np.int32)
-    for number, (span, (_, lands, *_)) in enumerate(zip(spans, layouts, strict=True)):
-        rows = np.arange(lands.start, lands.stop) if isinstance(lands, range) else np.array(lands)
-        places = np.where(rows < span.shared, rows, rows + (prefix + span.start - span.shared))
-        sources[number, : len(rows)] = FIRST_KNOWN + places
-    return sources
+    longest = max(len(layout.sources) for layout in layouts)
+    indices = np.full((len(spans), longest), CONSTANT_ROWS + ZEROS, np.int32)
+    for number, (span, layout) in enumerate(zip(spans, layouts, strict=True)):
+        rows = _as_array(layout.sources)
+        in_batch = rows + (prefix_length + span.start - span.shared)
+        indices[number, : len(rows)] = CONSTANT_ROWS + np.where(rows < span.shared, rows, in_batch)
+    return indices
 
 
 def describe(spans: Sequence[Span], rows: int) -> "array[int]":
@@ -70,8 +81,11 @@ def describe(spans: Sequence[Span], rows: int) -> "array[int]":
     """
     blocks: list[int] = []
     for span in spans:
-        first = max(span.start // KEY_BLOCK, blocks[-1] + 1 if blocks else 0)
-        blocks += range(first, (span.start + span.keys - 1) // KEY_BLOCK + 1)
+        first = span.start // KEY_BLOCK
+        if blocks:
+            first = max(first, blocks[-1] + 1)
+        last = (span.start + span.keys - 1) // KEY_BLOCK
+        blocks += range(first, last + 1)
     # Spans start at a multiple of 16 bytes: Triton compiles anew for another alignment.
     room = (rows // KEY_BLOCK + 5) // 4 * 4
     table = array("i", [len(blocks), *blocks, *[0] * (room - 1 - len(blocks))])
@@ -102,10 +116,10 @@ class Rows:
     def span_keys(self) -> list[tuple[Tensor, Tensor]]:
         """For each span, its rows' positions and the last key that each sees."""
         found = []
-        for _, rows, keys, shared, rewind, unseen in self.spans:
-            positions = torch.arange(shared, shared + rows, device=self.table.device)
-            last = positions.clone()
-            positions[keys:] -= rewind
-            last[keys:].fill_(shared + keys - 1 - unseen)
-            found.append((positions, last))
+        for span in self.spans:
+            positions = torch.arange(span.shared, span.shared + span.rows, device=self.table.device)
+            last_keys = positions.clone()
+            positions[span.keys :] -= span.rewind
+            last_keys[span.keys :].fill_(span.shared + span.keys - 1 - span.unseen)
+            found.append((positions, last_keys))
         return found

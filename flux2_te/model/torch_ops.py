@@ -4,10 +4,11 @@ Norms, rotary and the activation compute in fp32 and round once, as the kernels 
 activation on a CPU rounds twice, as in transformers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -20,11 +21,10 @@ from flux2_te.model.forward import Residual
 from flux2_te.model.fp8 import quantize_rows
 from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows
-from flux2_te.model.weights import Layer, Matrix, Stacked
+from flux2_te.model.weights import Layer, Matrix
 
 MOST_SCORES = 2**23  # of one head at a time, so that memory is linear in the length
-# cuDNN's attention, which torch prefers on new cards, compiles a kernel for each count of keys.
-_NOT_CUDNN = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+VALUES_AT_ONCE = 2**22  # of a matrix that is widened to fp32
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
@@ -39,12 +39,12 @@ def inverse_rms(x: Tensor, eps: float) -> Tensor:
     return (norms.square_() / x.shape[-1] + eps).rsqrt_()
 
 
-def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
     """Returns the RMSNorm of `x` in fp32, whatever type `x` has."""
     if x.is_cpu:  # where torch's own makes three temporaries
         x = x.float()
-        return (x * inverse_rms(x, eps)).mul_(gain.float())
-    return F.rms_norm(x.float(), gain.shape, gain.float(), eps)
+        return (x * inverse_rms(x, eps)).mul_(norm_weight.float())
+    return F.rms_norm(x.float(), norm_weight.shape, norm_weight.float(), eps)
 
 
 def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
@@ -58,10 +58,14 @@ def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> 
 
 
 def rotate(
-    heads: Tensor, gain: Tensor | None, rotary: Rotary, positions: Tensor | slice, config: Config
+    heads: Tensor,
+    norm_weight: Tensor | None,
+    rotary: Rotary,
+    positions: Tensor | slice,
+    config: Config,
 ) -> Tensor:
     """Per-head norm and rotary of `heads` [rows, heads, head size]."""
-    normed = heads if gain is None else rms_norm(heads, gain, config.eps)
+    normed = heads if norm_weight is None else rms_norm(heads, norm_weight, config.eps)
     cos = rotary.cos[positions, None]
     sin = rotary.sin[positions, None]
     return rotary_embedding(normed, cos, sin, interleaved=False).to(heads.dtype)
@@ -70,6 +74,11 @@ def rotate(
 def gated_activation(gate_up: Tensor, activation: str) -> Tensor:
     gates, ups = gate_up.chunk(2, -1)
     return gated(gates, ups, activation)
+
+
+def gates_and_ups(products: list[Tensor], axis: int) -> Sequence[Tensor]:
+    """Takes the products of a gate-and-up matrix, which may be merged or in two pieces."""
+    return products[0].chunk(2, axis) if len(products) == 1 else products
 
 
 def gated(gates: Tensor, ups: Tensor, activation: str) -> Tensor:
@@ -84,29 +93,26 @@ def feed_forward(
     return F.linear(ACTIVATIONS[activation](F.linear(x, w1, b1)), w2, b2)
 
 
-def _by_piece(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> list[Tensor]:
-    if matrix.is_int8:
-        return [product.to(dtype) for product in int8.products(x, matrix)]
-    return [F.linear(x.to(dtype), piece) for piece in matrix.pieces()]
-
-
-def project(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    if matrix.is_int8 or isinstance(matrix, Stacked):
-        parts = _by_piece(x, matrix, dtype)
-        return torch.cat(parts, -1) if parts[1:] else parts[0]
-    if matrix.scales is None:
-        return F.linear(x.to(dtype), matrix.weight, matrix.bias)
-    if anchor := matrix.anchor:
+def _emulated_fp8_product(x: Tensor, matrix: Matrix, weight_scales: Tensor) -> Tensor:
+    anchor = matrix.anchor
+    if anchor:
         shares = (x.float() * anchor.row).sum(-1, keepdim=True)
         x = x - shares * anchor.row
     codes, scales = quantize_rows(x)
     values = codes.float()
-    step = max(2**22 // x.shape[1], 1)  # bounds the fp32 copies
+    step = max(VALUES_AT_ONCE // x.shape[1], 1)
     product = torch.cat([F.linear(values, part.float()) for part in matrix.weight.split(step)], 1)
-    product.mul_(scales[:, None]).mul_(matrix.scales)
+    product.mul_(scales[:, None]).mul_(weight_scales)
     if anchor:
         product.addcmul_(shares, anchor.product)
-    return (product if matrix.bias is None else product + matrix.bias).to(dtype)
+    if matrix.bias is not None:
+        product += matrix.bias
+    return product
+
+
+def _joined(parts: list[Tensor], axis: int) -> Tensor:
+    """Concatenates the parts. One part is not copied."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
 
 
 def _masked_attention(q: Tensor, k: Tensor, v: Tensor, last_keys: Tensor) -> Tensor:
@@ -115,7 +121,7 @@ def _masked_attention(q: Tensor, k: Tensor, v: Tensor, last_keys: Tensor) -> Ten
     step = MOST_SCORES // k.shape[2]
     parts = zip(q.split(step, 2), last_keys[:, None].split(step), strict=True)
     pieces = [F.scaled_dot_product_attention(rows, k, v, places <= last) for rows, last in parts]
-    return torch.cat(pieces, 2) if pieces[1:] else pieces[0]
+    return _joined(pieces, 2)
 
 
 @dataclass(frozen=True)
@@ -123,29 +129,51 @@ class TorchOps:
     config: Config
     wide_stream: bool = False  # the residual stream is fp32, which halves bf16's error
 
+    # cuDNN's attention, which torch prefers on new cards, compiles a kernel for each count of keys.
+    cuda_attention: ClassVar = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
     def for_rows(self, count: int) -> "TorchOps":
         return self
 
-    def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
-        config = self.config
-        dtype = layer.mlp_gain.dtype
-        q_width = self.config.q_width
-        h = rms_norm(x.total, layer.attention_gain, config.eps)
+    def products(self, x: Tensor, matrix: Matrix, dtype: torch.dtype) -> list[Tensor]:
+        """Returns x @ weight.T + bias for each of the matrix's pieces. All matmuls come here."""
+        if matrix.is_int8:
+            return [product.to(dtype) for product in int8.products(x, matrix)]
+        if matrix.scales is not None:
+            return [_emulated_fp8_product(x, matrix, matrix.scales).to(dtype)]
+        x = x.to(dtype)
+        return [F.linear(x, piece, matrix.bias) for piece in matrix.pieces()]
+
+    def project(self, x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+        return _joined(self.products(x, matrix, dtype), -1)
+
+    def project_qkv(self, h: Tensor, layer: Layer, rows: Rows) -> Tensor:
+        """Returns Q, K and V side by side. Pad rows need no K and V, and may get none."""
+        dtype = layer.mlp_norm.dtype
         if rows.longest == 1:  # new tokens, for which launches take longer than the arithmetic
-            qkv = project(h, layer.qkv, dtype)
-        else:  # pad rows need no K and V
-            qkv = layer.mlp_gain.new_empty(len(h), q_width + 2 * config.kv_width)
-            qkv[:, :q_width] = project(h, layer.qkv.part(0, q_width), dtype)
-            for start, _, keys, *_ in rows.spans:
-                kv = project(h[start : start + keys], layer.qkv.part(q_width, qkv.shape[1]), dtype)
-                qkv[start : start + keys, q_width:] = kv
-        self.rotate_keys(qkv, layer.k_gain, rotary, rows)
+            return self.project(h, layer.qkv, dtype)
+        q_width = self.config.q_width
+        width = q_width + 2 * self.config.kv_width
+        qkv = layer.mlp_norm.new_empty(len(h), width)
+        qkv[:, :q_width] = self.project(h, layer.qkv.part(0, q_width), dtype)
+        kv_matrix = layer.qkv.part(q_width, width)
+        for span in rows.spans:
+            key_rows = slice(span.start, span.start + span.keys)
+            qkv[key_rows, q_width:] = self.project(h[key_rows], kv_matrix, dtype)
         return qkv
 
-    def rotate_keys(self, qkv: Tensor, gain: Tensor | None, rotary: Rotary, rows: Rows) -> None:
+    def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
+        h = rms_norm(x.total, layer.attention_norm, self.config.eps)
+        qkv = self.project_qkv(h, layer, rows)
+        self.rotate_keys(qkv, layer.k_norm, rotary, rows)
+        return qkv
+
+    def rotate_keys(
+        self, qkv: Tensor, norm_weight: Tensor | None, rotary: Rotary, rows: Rows
+    ) -> None:
         for start, _, keys, shared, *_ in rows.spans:
             k = self._split(qkv[start : start + keys])[1]
-            k.copy_(rotate(k, gain, rotary, slice(shared, shared + keys), self.config))
+            k.copy_(rotate(k, norm_weight, rotary, slice(shared, shared + keys), self.config))
 
     def _split(self, qkv: Tensor) -> tuple[Tensor, ...]:
         config = self.config
@@ -156,25 +184,25 @@ class TorchOps:
         config = self.config
         group = self.config.heads // self.config.kv_heads
         out = qkv.new_zeros(len(qkv), config.kv_heads, group, config.head_size)
-        cache = layer.prefix.cache if layer.prefix else None
+        cache = layer.kv_cache
         for number, (span, (positions, last_keys)) in enumerate(
             zip(rows.spans, rows.span_keys, strict=True)
         ):
             start, count, keys, shared, *_ = span
             own = qkv[start : start + count]
-            q = rotate(self._split(own)[0], layer.q_gain, rotary, positions, config)
+            q = rotate(self._split(own)[0], layer.q_norm, rotary, positions, config)
             kept = own[:keys, config.q_width :]
             if cache is not None:
                 cache[number, shared : shared + keys] = kept
                 kept = cache[number, : shared + keys]
-            elif layer.prefix:
-                kept = torch.cat([layer.prefix.keys_and_values[:shared], kept])
+            elif layer.past:
+                kept = torch.cat([layer.past.keys_and_values[:shared], kept])
             k, v = kept.unflatten(1, (2, config.kv_heads, config.head_size)).unbind(1)
             # The query heads of one KV head go in as more rows, so K and V are not copied.
             q = q.transpose(0, 1).reshape(1, config.kv_heads, group * count, config.head_size)
             k = k[None].transpose(1, 2)
             v = v[None].transpose(1, 2)
-            with sdpa_kernel(_NOT_CUDNN) if qkv.is_cuda else nullcontext():
+            with sdpa_kernel(self.cuda_attention) if qkv.is_cuda else nullcontext():
                 if count == keys == 1:  # a new token sees every key
                     mixed = F.scaled_dot_product_attention(q, k, v)[0]
                 else:
@@ -183,26 +211,28 @@ class TorchOps:
         return out.flatten(1)
 
     def gate(self, x: Residual, layer: Layer) -> Tensor:
-        h = rms_norm(x.total, layer.mlp_gain, self.config.eps)
-        dtype = layer.mlp_gain.dtype
-        if isinstance(layer.gate_up, Stacked):
-            gates, ups = _by_piece(h, layer.gate_up, dtype)
-            return gated(gates, ups, self.config.activation)
-        return gated_activation(project(h, layer.gate_up, dtype), self.config.activation)
+        h = rms_norm(x.total, layer.mlp_norm, self.config.eps)
+        products = self.products(h, layer.gate_up, layer.mlp_norm.dtype)
+        gates, ups = gates_and_ups(products, axis=-1)
+        return gated(gates, ups, self.config.activation)
 
     def add_product(self, x: Residual, h: Tensor, matrix: Matrix) -> None:
         if self.wide_stream:
             x.total = x.total.float()
-        x.total += project(h, matrix, h.dtype)
+        x.total += self.project(h, matrix, h.dtype)
 
-    def read(self, x: Residual, gain: Tensor | None) -> Tensor:
+    def read(self, x: Residual, norm_weight: Tensor | None) -> Tensor:
         total = x.total
-        return total if gain is None else rms_norm(total, gain, self.config.eps).to(total.dtype)
+        return (
+            total
+            if norm_weight is None
+            else rms_norm(total, norm_weight, self.config.eps).to(total.dtype)
+        )
 
-    def tap(self, x: Residual, gain: Tensor | None, out: Tensor, last: bool = True) -> None:
-        out.copy_(self.read(x, gain))
+    def tap(self, x: Residual, norm_weight: Tensor | None, out: Tensor, last: bool = True) -> None:
+        out.copy_(self.read(x, norm_weight))
 
-    def land(self, rows: Tensor, sources: Tensor) -> tuple[Tensor, Tensor]:
+    def gather_rows(self, rows: Tensor, sources: Tensor) -> tuple[Tensor, Tensor]:
         out = rows.index_select(0, sources.flatten()).view(*sources.shape, -1)
         flat = out.flatten(1)
         if flat.is_cpu:  # where the norm takes one value at a time, on one core

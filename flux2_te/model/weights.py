@@ -31,7 +31,8 @@ class Matrix:
 
     def part(self, start: int, end: int) -> "Matrix":
         """A view of some of the outputs."""
-        bias, scales = (None if t is None else t[start:end] for t in (self.bias, self.scales))
+        bias = None if self.bias is None else self.bias[start:end]
+        scales = None if self.scales is None else self.scales[start:end]
         anchor = self.anchor and self.anchor._replace(product=self.anchor.product[start:end])
         return Matrix(self.weight[start:end], bias, scales, anchor)
 
@@ -49,9 +50,9 @@ class Stacked(Matrix):
     @classmethod
     def of(cls, pieces: list[Tensor], scales: Tensor | None = None) -> Matrix:
         first, *others = pieces
-        return (
-            cls(first, None, scales, None, tuple(others)) if others else Matrix(first, None, scales)
-        )
+        if others:
+            return cls(first, scales=scales, others=tuple(others))
+        return Matrix(first, scales=scales)
 
     def part(self, start: int, end: int) -> Matrix:
         """A view of some of the outputs, which must be whole pieces."""
@@ -72,29 +73,31 @@ class PackedMatrix(Matrix):
 
 
 class Prefix(NamedTuple):
-    """What one layer needs of the tokens before a batch's rows.
-
-    Those are the template's leading ones. Or else it is a KV cache, with a first axis for the
-    spans, and the ops add each span's new keys and values to it.
-    """
+    """One layer's keys and values of the leading tokens that a batch's prompts share."""
 
     keys_and_values: Tensor  # [tokens, 2 * KV width]; K has its norm and rotary
     peak: Tensor | None  # the largest magnitude among the values, for FP8
 
-    @property
-    def cache(self) -> Tensor | None:
-        return self.keys_and_values if self.keys_and_values.ndim == 3 else None
+
+class KVCache(NamedTuple):
+    """One layer's keys and values of each span's earlier tokens. The ops add the new ones."""
+
+    keys_and_values: Tensor  # [spans, tokens, 2 * KV width]
 
 
 @dataclass(frozen=True)
 class Layer:
-    attention_gain: Tensor
+    attention_norm: Tensor
     qkv: Matrix
-    q_gain: Tensor | None
-    k_gain: Tensor | None
+    q_norm: Tensor | None
+    k_norm: Tensor | None
     attention_out: Matrix
-    mlp_gain: Tensor
+    mlp_norm: Tensor
     gate_up: Matrix
     down: Matrix
     storage: Tensor  # the bytes of all the above
-    prefix: Prefix | None = None
+    past: Prefix | KVCache | None = None  # the tokens before a batch's rows
+
+    @property
+    def kv_cache(self) -> Tensor | None:
+        return self.past.keys_and_values if isinstance(self.past, KVCache) else None

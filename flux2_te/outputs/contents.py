@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from flux2_te.cached_property import cached_property
 from flux2_te.checkpoint.base import public_name
-from flux2_te.config.options import DTYPE_BYTES, join_taps
+from flux2_te.config.options import join_taps
 from flux2_te.config.recipes import InTool
+from flux2_te.config.run_settings import DTYPE_BYTES
 from flux2_te.spec import Spec
 from flux2_te.version import VERSION
 

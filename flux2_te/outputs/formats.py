@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from flux2_te.checkpoint.containers.safetensors_header import MAX_HEADER_BYTES
-from flux2_te.config.options import DTYPE_BYTES
+from flux2_te.config.run_settings import DTYPE_BYTES
 from flux2_te.errors import Flux2TEError
 from flux2_te.outputs.contents import Contents
 

@@ -1,6 +1,7 @@
 """What `inspect` says would make a plan faster."""
 
-from flux2_te.planning.plan import Machine, Plan
+from flux2_te.planning.hardware import Machine
+from flux2_te.planning.plan import Plan
 
 
 def int8_advice(plan: Plan, in_int8: Plan, machine: Machine) -> str | None:

@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 
-from flux2_te.config.options import Options
+from flux2_te.config.run_settings import RunSettings
 from flux2_te.planning import nvml
+from flux2_te.planning.compute import triton_obstacle
+from flux2_te.planning.hardware import Gpu, Machine
 from flux2_te.planning.host import host_memory
 from flux2_te.planning.no_gpu import nvidia_card, why_unseen
-from flux2_te.planning.plan import Gpu, Machine, triton_obstacle
 from flux2_te.torch_private import has_amx, has_vnni
 
 
@@ -74,7 +75,7 @@ def idle_cards() -> list[Machine]:
 def probe_triton(capability: int) -> str | None:
     """Why a card cannot run the kernels, if it cannot."""
     machine = Machine(triton_problem=_triton_problem(False), interpreter=_interpreting())
-    return triton_obstacle(Options(), machine, Gpu("the card", capability, 0), "bf16")
+    return triton_obstacle(RunSettings(), machine, Gpu("the card", capability, 0), "bf16")
 
 
 @cache

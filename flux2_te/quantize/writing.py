@@ -12,9 +12,9 @@ from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.tensor_names import EMBEDDING, layer_of
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.config.shapes import rotation_group
+from flux2_te.engine.weights.balancing import Balanced, Factors, balances
 from flux2_te.errors import Flux2TEError
 from flux2_te.model.int8 import quantize_rows
-from flux2_te.runtime.weights.balancing import Balanced, Factors, balances
 
 # In the file's order: wide types first and odd sizes last, so that every tensor is aligned.
 _NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int8: "I8", torch.uint8: "U8"}

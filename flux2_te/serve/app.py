@@ -134,7 +134,7 @@ def make_app(
         ready = batcher.spec
         about = {
             "ready": ready is not None,
-            "loaded": batcher.engine is not None,
+            "loaded": batcher.is_loaded,
             "batches": batcher.finished,
             "model": public_name(spec.checkpoint.name),
             "recipe": spec.recipe.name,

@@ -1,4 +1,4 @@
-"""One thread owns the engine. It takes what is waiting as a batch, and never waits for more."""
+"""One thread runs the engine. It takes what is waiting as a batch, and never waits for more."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from contextlib import suppress
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
-from flux2_te.config.options import DTYPE_BYTES
+from flux2_te.config.run_settings import DTYPE_BYTES
 from flux2_te.errors import Flux2TEError, NoRoom, OutOfMemory, log
 from flux2_te.spec import Spec
+from flux2_te.text.local import LocalEmbedder
 from flux2_te.tokenizer.tokens import Tokens
 
 if TYPE_CHECKING:
-    from flux2_te.runtime.engine import Engine
-    from flux2_te.runtime.loop import Fetch
+    from flux2_te.engine.loop import Fetch
 
     _Launched = list[tuple[Future[memoryview], Fetch | Exception]]
 
@@ -42,24 +42,25 @@ class _Item(NamedTuple):
 class Batcher:
     def __init__(
         self,
-        spec: Spec,
-        load: Callable[[Spec], Engine],
+        embedder: LocalEmbedder,
         on_failure: Callable[[], None],
         idle_seconds: float | None = None,
         wait_for_room: Callable[[], object] = lambda: None,
     ) -> None:
         self._wait_for_room = wait_for_room  # for more results, beside those not yet sent
         self.spec: Spec | None = None  # the engine's, from when it is first ready
-        self.engine: Engine | None = None  # while it is loaded
         self.finished = 0  # batches, by which a client tells a slow service from a stalled one
         self.failure: BaseException | None = None
-        self._asked = spec
-        self._load = load
+        self._embedder = embedder
         self._on_failure = on_failure
         self._idle = idle_seconds
         self._waiting: queue.SimpleQueue[_Item | None] = queue.SimpleQueue()
         self._admitting = threading.Lock()
         self._thread = threading.Thread(target=self._work)
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.spec is not None and self._embedder.session.loaded is not None
 
     def __enter__(self) -> Batcher:
         self._thread.start()
@@ -83,13 +84,10 @@ class Batcher:
         return [items[prompt.text].result for prompt in prompts]
 
     def _next(self) -> _Item | None:
-        if self.engine:
+        if self.is_loaded:
             with suppress(queue.Empty):
                 return self._waiting.get(timeout=self._idle)
-            from flux2_te.runtime.release import release_memory
-
-            self.engine = None
-            release_memory()
+            self._embedder.unload()
             log.info("idle: the model is unloaded")
         return self._waiting.get()
 
@@ -115,24 +113,26 @@ class Batcher:
 
     def _begin(self) -> int:
         """Loads the model, captures the usual batches' graphs, and gives the batch size."""
-        engine = self._load(self._asked)
-        size = engine.plan.batch_size
-        warm = engine.plan.graphs and engine.spec.recipe.has_fixed_rows(engine.spec.tokenize.limit)
-        size = min(size, _GRAPHED_BATCH) if warm else size
-        blank = [0] * (1 + engine.spec.recipe.dropped)
-        for count in [*range(1, size + 1)] * 2 if warm else [1]:
-            blanks = [_Item(Tokens("", blank, len(blank)), Future()) for _ in range(count)]
-            _await(_launch(engine, blanks))
-        _ = engine.spec.fingerprint  # read once here, and not for every reply
-        self.engine = engine
-        self.spec = engine.spec.using(device=engine.plan.device)
+        self._embedder.load()
+        spec = self._embedder.spec
+        plan = self._embedder.engine().plan
+        size = plan.batch_size
+        warming_sizes = [1]
+        if plan.graphs and spec.recipe.has_fixed_rows(spec.tokenize.limit):
+            size = min(size, _GRAPHED_BATCH)
+            warming_sizes = [*range(1, size + 1)] * 2  # a shape gets its graph the second time
+        ids = [0] * (1 + spec.recipe.dropped)
+        for count in warming_sizes:
+            blanks = [_Item(Tokens("", ids, len(ids)), Future()) for _ in range(count)]
+            _await(_launch(self._embedder, blanks))
+        _ = spec.fingerprint  # read once here, and not for every reply
+        self.spec = spec
         log.info("ready")
         return size
 
     def _start(self, batch: list[_Item]) -> _Launched:
-        assert self.spec
         try:
-            self.engine = self.engine or self._load(self.spec)
+            self._embedder.load()
         except NoRoom:
             refusal = Busy("the GPU has no room to load the model again")
             return [(item.result, refusal) for item in batch]
@@ -140,7 +140,11 @@ class Batcher:
             for item in batch:
                 item.result.set_exception(Flux2TEError(f"{error}; the service is stopping"))
             raise
-        return _launch(self.engine, batch)
+        return _launch(self._embedder, batch)
+
+    def _has_graphs(self) -> bool:
+        engine = self._embedder.session.loaded
+        return engine is not None and engine.plan.graphs
 
     def _serve(self, size: int, taken: list[_Item]) -> None:
         """Runs batches until told to stop. The card gets its next work before replies are sent."""
@@ -153,7 +157,7 @@ class Batcher:
             return batch is not None
 
         def run_ahead() -> None:
-            while self.engine and self.engine.plan.graphs and len(flying) < _AHEAD:
+            while self._has_graphs() and len(flying) < _AHEAD:
                 if self._waiting.empty() or not launch():
                     return
 
@@ -177,7 +181,6 @@ class Batcher:
         except BaseException as error:  # the card's state is unknown, so the service ends
             with self._admitting:
                 self.spec = None
-                self.engine = None
                 self.failure = error
             self._on_failure()
             refusal = Busy("the encoder failed, and the service is stopping")
@@ -186,12 +189,13 @@ class Batcher:
                     item.result.set_exception(refusal)
 
 
-def _launch(engine: Engine, batch: list[_Item]) -> _Launched:
-    from flux2_te.runtime.loop import on_host
+def _launch(embedder: LocalEmbedder, batch: list[_Item]) -> _Launched:
+    from flux2_te.engine.loop import run_to_host
 
     fetches: list[Fetch | Exception] = []
+    requests = [embedder.make_request(item.prompt) for item in batch]
     with suppress(OutOfMemory):
-        fetches.extend(chain.from_iterable(on_host(engine, [item.prompt for item in batch])))
+        fetches.extend(chain.from_iterable(run_to_host(embedder.engine(), requests)))
     fetches += [Busy("the device is out of memory")] * (len(batch) - len(fetches))
     return list(zip((item.result for item in batch), fetches, strict=True))
 

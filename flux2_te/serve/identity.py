@@ -8,7 +8,7 @@ from typing import Any
 
 from flux2_te.checkpoint.base import public_name
 from flux2_te.client import protocol
-from flux2_te.config.options import DTYPE_BYTES
+from flux2_te.config.run_settings import DTYPE_BYTES
 from flux2_te.spec import Spec
 
 

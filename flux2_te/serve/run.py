@@ -13,13 +13,13 @@ from starlette.types import ASGIApp
 from flux2_te.client import protocol
 from flux2_te.config.options import Options
 from flux2_te.errors import Flux2TEError, log
-from flux2_te.runtime.start import start_job
 from flux2_te.serve.access import refusing_web_pages
 from flux2_te.serve.app import make_app
 from flux2_te.serve.batcher import Batcher
 from flux2_te.serve.connections import Connections
 from flux2_te.serve.uvicorn_private import Server
 from flux2_te.spec import resolve
+from flux2_te.text.local import LocalEmbedder
 
 _MOST_CONNECTIONS = 1024
 _ENDING_SECONDS = 25
@@ -65,7 +65,8 @@ def run_service(
                 deadline.start()
             server.should_exit = connections.ending = True
 
-        batcher = Batcher(spec, start_job, stop, idle, connections.wait_for_room)
+        embedder = LocalEmbedder(spec, owns_process=True)
+        batcher = Batcher(embedder, stop, idle, connections.wait_for_room)
         deadline = threading.Timer(_ENDING_SECONDS, _give_up, [batcher])
         deadline.daemon = True
         app: ASGIApp = make_app(spec, batcher, connections, api_key)
@@ -91,7 +92,7 @@ def run_service(
             stack.enter_context(batcher)
             server.run([listener])
     if batcher.failure:
-        from flux2_te.runtime.loop import explaining_gpu_errors
+        from flux2_te.engine.gpu_errors import explaining_gpu_errors
 
         with explaining_gpu_errors("lower --batch-size or --max-memory"):
             raise batcher.failure

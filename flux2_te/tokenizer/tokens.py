@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
-from flux2_te.config.layouts import Layout
 from flux2_te.config.recipes import Recipe
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, warn
@@ -25,7 +24,6 @@ class Tokens(NamedTuple):
     text: str  # the prompt, without the template
     ids: Sequence[int]  # cut to the length, not padded; an array of int32s is laid out fastest
     uncut: int  # how many there were
-    layout: Layout | None = None  # where a host program has settled it, and not the recipe
 
 
 def quote(prompt: str) -> str:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from flux2_te.encoder import Encoder
+from flux2_te.engine.gpu_errors import explaining_gpu_errors
 from flux2_te.planning.machine import probe
-from flux2_te.runtime.loop import explaining_gpu_errors
-from flux2_te.runtime.start import start
 from flux2_te.spec import Spec
+from flux2_te.text.local import LocalEmbedder
 from flux2_te.verify.accuracy import GroupError, group_errors
 from flux2_te.verify.transformers_reference import TransformersReference
 
@@ -41,7 +41,7 @@ class Judgement:
 
 def encode_once(spec: Spec, prompts: Sequence[str]) -> Tensor:
     """Encodes to the host, and gives the device's memory back."""
-    with Encoder(start(spec, len(prompts))) as encoder:
+    with Encoder(LocalEmbedder.loaded(spec, len(prompts))) as encoder:
         return encoder.encode(prompts).prompt_embeds.cpu()
 
 

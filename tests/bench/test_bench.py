@@ -16,7 +16,8 @@ from flux2_te.bench.run import Report
 from flux2_te.checkpoint.containers.synthetic import SHAPES
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import KLEIN
-from flux2_te.planning.plan import Machine, make_plan
+from flux2_te.planning.hardware import Machine
+from tests.planning.plans import plan_of
 
 
 def test_without_a_gpu_it_times_the_torch_backend_and_says_so(cli):
@@ -57,7 +58,7 @@ def test_a_slow_machines_long_figures_keep_each_row_on_one_line(capsys):
 
 @pytest.mark.parametrize("factor", [1.001, float("nan")])
 def test_a_wrong_kernel_gets_no_time(factor):
-    plan = replace(make_plan(Options(), Machine(), SHAPES["tiny"], KLEIN), backend="triton")
+    plan = replace(plan_of(Options(), Machine(), SHAPES["tiny"], KLEIN), backend="triton")
     right = Case("copy", torch.ones(4, 4), lambda x, _: x + 0, lambda x, _: x + 0, moved_bytes=128)
     wrong = replace(right, ours=lambda x, _: x * factor)
     rows = [measure_kernel(case, [None], 1, plan, Ceilings(1, 1)) for case in (right, wrong)]
@@ -84,11 +85,12 @@ def test_the_bare_matmuls_have_the_mean_batchs_rows_without_the_prefix(monkeypat
     from flux2_te import Encoder
     from flux2_te.bench import prompts
 
-    engine, rows = Encoder.load("tiny", recipe="z-image", layers=(1,), device="cpu")._engine, []
+    embedder = Encoder.load("tiny", recipe="z-image", layers=(1,), device="cpu").embedder
+    rows = []
     monkeypatch.setattr(prompts, "_bare_matmuls", lambda _, count: rows.append(count))
     monkeypatch.setattr(prompts, "_race", lambda *_: [])
-    counts = [len(engine.spec.tokenize.prefix) + own for own in (20, 20, 20, 21)]
-    prompts.measure_prompts([engine], ["a"], counts, [1, 32], False)
+    counts = [len(embedder.spec.tokenize.prefix) + own for own in (20, 20, 20, 21)]
+    prompts.measure_prompts([embedder], ["a"], counts, [1, 32], False)
     assert rows == [20, 8 * 81]
 
 
@@ -102,15 +104,16 @@ def test_a_cpu_with_amx_is_timed_on_the_ops_that_its_forward_runs(monkeypatch):
     from flux2_te.bench.cases import make_cases
 
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
-    engine = Encoder.load("tiny", device="cpu", precision="bf16", layers=(1,))._engine
-    cases = make_cases(engine, layer := next(engine.layers()), [20])
+    embedder = Encoder.load("tiny", device="cpu", precision="bf16", layers=(1,)).embedder
+    engine = embedder.engine()
+    cases = make_cases(embedder, layer := next(engine.layers()), [20])
     assert cases[0].ours.args[0] == engine.ops.for_rows(512)
     for case in cases:
         ours, theirs = (call(case.input.clone(), layer) for call in (case.ours, case.theirs))
         assert torch.allclose(ours, theirs, 0.02, 0.05)
     matrices = layer.qkv, layer.attention_out, layer.gate_up, layer.down
     values = sum(matrix.weight.numel() for matrix in matrices)
-    pad_keys = (512 - 20) * 2 * engine.spec.config.kv_width * engine.spec.config.hidden
+    pad_keys = (512 - 20) * 2 * engine.config.kv_width * engine.config.hidden
     assert sum(case.flops for case in cases) == 2 * (512 * values - pad_keys)
 
 

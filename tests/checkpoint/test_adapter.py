@@ -55,7 +55,7 @@ def test_an_adapter_and_its_alpha_are_part_of_a_caches_identity(tmp_path, cli):
     ):
         change()
         assert "1 encoded" in cli(*job).err
-        fingerprints.add(Encoder.load(model, **SHORT)._holder.spec.fingerprint)
+        fingerprints.add(Encoder.load(model, **SHORT).embedder.spec.fingerprint)
     assert len(fingerprints) == 3
 
 

@@ -7,9 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from flux2_te import Flux2TEError, TextEncoder
+from flux2_te.checkpoint.opening import open_checkpoint
 from flux2_te.checkpoint.quant.bits import low_bits_first, unpacked
 from flux2_te.config.options import Options
-from flux2_te.spec import open_checkpoint, recipe_name
+from flux2_te.spec import recipe_name
 from flux2_te.verify.accuracy import row_errors
 from tests import references as ref
 from tests.checkpoint import makers

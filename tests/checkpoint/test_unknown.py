@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from flux2_te import Flux2TEError
+from flux2_te.checkpoint.opening import open_checkpoint
 from flux2_te.config.recipes import DEV, KLEIN
-from flux2_te.spec import open_checkpoint
 from tests import references as ref
 
 

@@ -100,8 +100,8 @@ def test_a_changed_model_behind_the_url_is_never_stale(cli, qwen, tmp_path):
         job = ("encode", "a fox", "--model", first.url, *FLAGS, "-o", "out/")
         encoder = Encoder.load(first.url, **SAME)
         assert "1 encoded" in cli(*job).err
-        remembered = partial(Recent(encoder._holder).encode, ["a fox"], SAME["max_length"])
-        remembered(recipe := encoder._holder.spec.recipe)
+        remembered = partial(Recent(encoder.embedder).encode, ["a fox"], SAME["max_length"])
+        remembered(recipe := encoder.embedder.spec.recipe)
     with pytest.raises(Flux2TEError, match="is `flux2-te serve` running"):
         encoder.encode("a fox")
     with service("--model", other, *FLAGS, "--port", first.port):

@@ -21,8 +21,8 @@ class SmallConfig(llama.Qwen3_4BConfig):
 
 
 def detect_small_too(tensors, detect=comfy.sd.detect_te_model):
-    gain = tensors.get("model.layers.0.post_attention_layernorm.weight")
-    is_small = gain is not None and len(gain) == SmallConfig.hidden_size
+    norm_weight = tensors.get("model.layers.0.post_attention_layernorm.weight")
+    is_small = norm_weight is not None and len(norm_weight) == SmallConfig.hidden_size
     return comfy.sd.TEModel.QWEN3_4B if is_small else detect(tensors)
 
 

@@ -197,7 +197,7 @@ def test_text_is_generated_on_our_trunk_with_progress(
 def test_cancelling_stops_the_text_and_frees_the_model_at_once(
     load_clip, comfy, their_runs, monkeypatch
 ):
-    from flux2_te.runtime.decoder import Decoder
+    from flux2_te.engine.decoder import Decoder
 
     def as_the_server_does(*_, **__):
         comfy.model_management.throw_exception_if_processing_interrupted()
@@ -272,7 +272,7 @@ def test_files_that_comfyui_cannot_read_work_or_say_what_to_do(
         gguf.write(weights / name, model, "qwen3", byte_tokenizer(), (gguf.Type.F32,))
     else:
         prefix = "text_encoders.qwen3_4b.transformer.model."
-        save_file(model.model.state_dict(prefix=prefix), weights / name)
+        save_file(model.model.state_dict(past=prefix), weights / name)
     (names,) = Node.INPUT_TYPES()["required"]["clip_name"]
     assert {each.replace("\\", "/") for each in names} == {"klein.safetensors", name}
     clip = load_clip(name)

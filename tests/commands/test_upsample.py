@@ -14,13 +14,14 @@ from safetensors.torch import load_file, save_file
 from flux2_te import Encoder, Flux2TEError, Flux2TEWarning
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint, byte_tokenizer
 from flux2_te.checkpoint.tensors import FileTensor
+from flux2_te.checkpoint.trunk_weights import TrunkWeights
 from flux2_te.commands import upsample
 from flux2_te.config.chats import INSTRUCTION, Instruction
 from flux2_te.config.options import Options
 from flux2_te.config.sampling import Sampling
-from flux2_te.planning.plan import Gpu, Machine
-from flux2_te.runtime.upsampling import Upsampling
-from flux2_te.spec import Spec, resolve
+from flux2_te.planning.hardware import Gpu, Machine
+from flux2_te.spec import resolve
+from flux2_te.text.upsampling import Upsampling
 from tests import references as ref
 
 SHORT = ("--model", "tiny", "--max-new-tokens", 12, "--temperature", 30, "--top-k", 0)
@@ -119,16 +120,17 @@ def test_what_cannot_write_text_is_refused_by_name(refused, tmp_path):
     assert "it is pruned" in refused(*job, file)
 
 
-def test_encoding_reads_no_later_layer_and_the_two_pass_their_layers_on(qwen, monkeypatch):
+def test_one_engine_encodes_and_rewrites_in_turn_and_reads_each_layer_once(qwen, monkeypatch):
     flags = {"layers": (1, 2), "max_length": 40, "precision": "fp32"}
     expected = Encoder.load(qwen, **flags).encode("a fox").prompt_embeds
-    encoder, reads, read = Encoder.load(qwen, **flags), [], FileTensor.read_into
-    encoder.upsample(["b", "c"], system="", max_new_tokens=2)
-    monkeypatch.setattr(FileTensor, "read_into", lambda *a: reads.append(a[0]) or read(*a))
-    encoder.upsample(["a", "b"], system="", max_new_tokens=2)
-    assert reads == []
-    assert torch.equal(encoder.encode("a fox").prompt_embeds, expected)
-    assert encoder._holder._decoder is None and len(list(encoder._engine.layers())) == 2
+    encoder = Encoder.load(qwen, **flags)
+    first = encoder.upsample(["b", "c"], system="", max_new_tokens=9, seed=1)
+    engine = encoder.embedder.session.loaded
+    monkeypatch.setattr(FileTensor, "read_into", None)
+    for _ in range(2):
+        assert torch.equal(encoder.encode("a fox").prompt_embeds, expected)
+        assert encoder.upsample(["b", "c"], system="", max_new_tokens=9, seed=1) == first
+    assert encoder.embedder.session.loaded is engine
 
 
 def plan_to_write(precision, free):
@@ -136,7 +138,8 @@ def plan_to_write(precision, free):
     spec = resolve(Options(precision=precision), checkpoint)
     spec.checkpoint.config = SHAPES["klein-4b"]
     machine = Machine(Gpu("RTX 4060", 89, int(free)), gpu_count=1)
-    return Upsampling(spec, ["a"], Instruction(""), Sampling(512)).spec.plan(machine, 1)
+    upsampling = Upsampling(spec, ["a"], Instruction(""), Sampling(512))
+    return upsampling.weights.plan(spec.options.run_settings(), machine, upsampling.workload)
 
 
 def test_on_an_8_gb_card_int8_stays_and_bf16_says_its_cost():
@@ -156,17 +159,17 @@ def test_memory_is_planned_for_the_prompts_that_are_given():
     encoder, flags = Encoder.load("tiny", layers=(1,)), {"system": "", "max_new_tokens": 1}
     for prompts, size in (("a", 1), (["a", "b", "c"], 3), ("a", 3)):
         encoder.upsample(prompts, **flags)
-        assert encoder._holder._decoder.engine.plan.batch_size == size
+        assert encoder.embedder.session.loaded.plan.sequences == size
 
 
 def test_layers_that_are_passed_on_count_as_free_main_memory(vnni, monkeypatch):
-    from flux2_te.runtime import build
+    from flux2_te.engine import room
 
     encoder, seen = Encoder.load("tiny", device="cpu", precision="int8"), []
-    held = sum(layer.storage.nbytes for layer in encoder._engine.weights.layers)
-    plan = Spec.plan
-    monkeypatch.setattr(build, "probe", lambda _: Machine(vnni=True, host_bytes=2**33))
-    monkeypatch.setattr(Spec, "plan", lambda *a: seen.append(a[1].host_bytes) or plan(*a))
+    held = sum(layer.storage.nbytes for layer in encoder.embedder.engine().weights.layers)
+    plan = TrunkWeights.plan
+    monkeypatch.setattr(room, "probe", lambda _: Machine(vnni=True, host_bytes=2**33))
+    monkeypatch.setattr(TrunkWeights, "plan", lambda *a: seen.append(a[2].host_bytes) or plan(*a))
     encoder.upsample("a", system="", max_new_tokens=1)
     assert seen == [2**33 + held]
 

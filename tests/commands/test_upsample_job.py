@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 from flux2_te import Encoder, Flux2TEError
+from flux2_te.config.options import Options
+from flux2_te.engine.decoder import Decoder
 from flux2_te.outputs.atomic import PendingFile
-from flux2_te.runtime.decoder import Decoder
+from flux2_te.spec import resolve
 from flux2_te.tokenizer.rewrites import with_words, without_reasoning
 from tests import mistral
 from tests import references as ref
@@ -39,8 +41,8 @@ def inputs(folder):
 @pytest.fixture
 def batches(monkeypatch):
     """The prompts' numbers in each batch that the decoder ran."""
-    seen, write = [], Decoder._write_batch
-    monkeypatch.setattr(Decoder, "_write_batch", lambda *a: seen.append(a[2]) or write(*a))
+    seen, write = [], Decoder._collect
+    monkeypatch.setattr(Decoder, "_collect", lambda *a: seen.append(a[2]) or write(*a))
     return seen
 
 
@@ -138,11 +140,11 @@ def test_reasoning_is_left_out(cli, writes, written):
 )
 def test_thinking_is_on_if_it_is_asked_for(cli, monkeypatch, system, flags, thinks):
     seen = []
-    monkeypatch.setattr(Decoder, "write", lambda *a: seen.append(a))
+    monkeypatch.setattr(Decoder, "generate", lambda *a: seen.append(a))
     Path("system.txt").write_text(system)
     assert cli("upsample", "a", "--model", "tiny", "--system", "system.txt", *flags).code == 0
-    ((decoder, (ids,), sampling, *_),) = seen
-    (end_of_thought,) = decoder.engine.spec.tokenize.ids_of(["</think>"])
+    ((_, (ids,), sampling, *_),) = seen
+    (end_of_thought,) = resolve(Options("tiny")).tokenize.ids_of(["</think>"])
     assert (end_of_thought not in ids) == thinks
     assert sampling.max_new_tokens == (2048 if thinks else 512)
 

@@ -17,7 +17,7 @@ def pipeline(own_qwen, tmp_path):
 
     def recipe(index, **flags):
         (tmp_path / "model_index.json").write_text(index)
-        return Encoder.load(tmp_path, **flags)._engine.spec.recipe.name
+        return Encoder.load(tmp_path, **flags).embedder.spec.recipe.name
 
     return recipe
 

@@ -12,7 +12,6 @@ import torch
 from PIL import Image
 
 from flux2_te import Encoder, Flux2TEError, Flux2TEWarning
-from flux2_te.hosts.recent import REMEMBERED
 from tests import mistral
 from tests import references as ref
 
@@ -101,16 +100,18 @@ def test_it_follows_the_pipelines_dtype(encoder):
     assert pipe.encode_prompt("a fox", device=torch.device("meta"))[0].is_meta
 
 
-def test_the_negative_and_other_recent_prompts_are_computed_once(encoder, computed):
+def test_the_negative_and_other_recent_prompts_are_computed_once(encoder, computed, monkeypatch):
+    monkeypatch.setattr("flux2_te.hosts.recent.FOR_ONE_PERSON", 4 * 32 * WIDTH * 4)  # four prompts
     pipe = encoder.attach(pipeline())
-    for n in range(REMEMBERED + 1):
-        images(pipe, prompt=f"fox {n}", guidance_scale=4.0, max_sequence_length=32)
-    assert len(computed) == REMEMBERED + 2
-    first = pipe.encode_prompt("fox 0", max_sequence_length=32)[0]
-    assert len(computed) == REMEMBERED + 3
+    for n in range(9):
+        for _ in range(2):
+            images(pipe, prompt=f"fox {n}", guidance_scale=4.0, max_sequence_length=32)
+    assert len(computed) == 10
+    first = pipe.encode_prompt("fox 5", max_sequence_length=32)[0]
+    assert len(computed) == 11
     expected = first.clone()
     first.zero_()
-    assert torch.equal(pipe.encode_prompt("fox 0", max_sequence_length=32)[0], expected)
+    assert torch.equal(pipe.encode_prompt("fox 5", max_sequence_length=32)[0], expected)
     assert pipe.encode_prompt("fox 0", max_sequence_length=33)[0].shape[1] == 33
 
 
@@ -135,17 +136,17 @@ def test_a_prompt_is_upsampled_as_the_pipeline_would(dev, monkeypatch):
     from diffusers.pipelines.flux2.system_messages import SYSTEM_MESSAGE_UPSAMPLING_T2I
     from transformers import AutoModelForCausalLM
 
-    from flux2_te.runtime.decoder import Decoder
+    from flux2_te.engine.decoder import Decoder
 
-    write, asked = Decoder.write, []
+    write, asked = Decoder.generate, []
 
     def shortened(decoder, prompts, sampling, watch, numbers):
         asked.append((prompts, sampling))
         (ids,) = write(decoder, prompts, replace(sampling, max_new_tokens=6))
         watch(numbers[0], ids + [271] * 506)  # up to the limit, with an id that has no text
 
-    monkeypatch.setattr(Decoder, "write", shortened)
-    ours, folder = dev[0].attach(pipeline("Flux2Pipeline")), dev[0]._holder.spec.checkpoint.folder
+    monkeypatch.setattr(Decoder, "generate", shortened)
+    ours, folder = dev[0].attach(pipeline("Flux2Pipeline")), dev[0].embedder.spec.checkpoint.folder
     (text,) = ours.upsample_prompt("a fox", temperature=1e-6)
     ((ids,), sampling), tokenizer = asked[0], mistral.load_tokenizer(folder / "tokenizer.json")
     turns = [{"content": [{"text": each}]} for each in (SYSTEM_MESSAGE_UPSAMPLING_T2I, "a fox")]
@@ -153,7 +154,7 @@ def test_a_prompt_is_upsampled_as_the_pipeline_would(dev, monkeypatch):
     assert (sampling.max_new_tokens, sampling.top_k) == (512, 50)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     new = model.generate(torch.tensor([ids]), max_new_tokens=6)[0, len(ids) :].tolist()
-    assert text == dev[0]._holder.spec.tokenize.text_of(new)
+    assert text == dev[0].embedder.spec.tokenize.text_of(new)
     upsampled = images(ours, prompt="a fox", caption_upsample_temperature=1e-6)
     assert (upsampled == images(ours, prompt=text)).all()
     with pytest.raises(Flux2TEError, match="prompts with images"):

@@ -183,7 +183,7 @@ def test_a_dry_run_reports_and_writes_nothing(cli, command, folder):
 
 @pytest.mark.parametrize("output", ["out/", "all.npy"])
 def test_a_job_that_cannot_succeed_stops_before_it_loads(cli, command, monkeypatch, output):
-    monkeypatch.setattr("flux2_te.runtime.build.build_engine", None)
+    monkeypatch.setattr("flux2_te.engine.loader.build_engine", None)
     result = cli(*command, "-o", output, "--on-long", "error")
     assert result.code == 1 and "in.jsonl, line 5" in result.err
     usage = shutil.disk_usage(".")._replace(free=20_000)

@@ -77,7 +77,7 @@ def test_a_stopped_job_resumes(cli, name):
 
 CTRL_C = """
 import ctypes, itertools, time, flux2_te.cli
-from flux2_te.runtime.engine import Engine
+from flux2_te.engine.engine import Engine
 run, calls, kernel = Engine.run, itertools.count(), ctypes.windll.kernel32
 def interrupted(self, *batch):
     if next(calls) == 9:
@@ -156,7 +156,7 @@ def test_a_disk_that_fills_midway(cli):
 
 FAULT = """
 import itertools, torch, flux2_te.cli
-from flux2_te.runtime.engine import Engine
+from flux2_te.engine.engine import Engine
 run, download, calls, copies = Engine.run, Engine.download, itertools.count(), []
 def keeping(self, results):  # torch aborts if it frees a copy's memory after the fault
     copies.append(download(self, results))

@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from flux2_te.checkpoint.containers.synthetic import SHAPES
+from flux2_te.engine.weights.loading import blank_layer
 from flux2_te.kernels.card import Card
 from flux2_te.kernels.packed_matmul import packed_matmul
 from flux2_te.kernels.public.feed_forward import mlp
@@ -22,9 +23,8 @@ from flux2_te.kernels.unpack import Coded, unpack
 from flux2_te.kernels.unrotate import unrotate
 from flux2_te.kernels.warmup import ops_and_launches
 from flux2_te.model.rotary import layer_tables
-from flux2_te.model.weights import Prefix
+from flux2_te.model.weights import KVCache
 from flux2_te.planning.machine import old_triton
-from flux2_te.runtime.weights.loading import blank_layer
 
 card = Card(int(sys.argv[1]), int(sys.argv[2]), 100)
 shared = {}
@@ -47,10 +47,10 @@ def compile_only(function, grid):
         assert kernel.asm["cubin"]
         assert "enable_fp_fusion" in options, "Triton 3.9 warns, and 3.10 no longer fuses"
         if kernel.name == "attention_kernel":
-            # A head of 256 has one value of each half of Q's gain for each thread.
-            gains = 2 if options["HALF"] == 128 else 0
+            # A head of 256 has one value of each half of Q's norm for each thread.
+            norm_weights = 2 if options["HALF"] == 128 else 0
             singles = kernel.asm["ptx"].count("ld.global.b16")
-            assert singles <= gains, "K and V load an element at a time"
+            assert singles <= norm_weights, "K and V load an element at a time"
         if kernel.name == "pointer_matmul_kernel":
             assert "mma" in kernel.asm["ptx"], "the sums do not use the tensor cores"
             has_steps = options["K"] > options["BLOCK_K"]
@@ -91,7 +91,7 @@ for config in (SHAPES["klein-4b"], *more.get(card.capability, [largest_heads])):
             call()
 for config in (SHAPES["klein-4b"], *([largest_heads] if card.capability == 86 else [])):
     layer, rotary = blank_layer(config, "bf16", CPU), layer_tables(config, 8, CPU)[0]
-    layer = replace(layer, prefix=Prefix(layer.mlp_gain.new_empty(1, 1, 2 * config.kv_width), None))
+    layer = replace(layer, past=KVCache(layer.mlp_norm.new_empty(1, 1, 2 * config.kv_width)))
     for call in ops_and_launches(config, rotary, layer, card, 1, torch.bfloat16)[
         1
     ]:  # to write text

@@ -16,15 +16,15 @@ from flux2_te.model.weights import Prefix
 from tests.kernels.devices import DEVICE, HALF, assert_rows_close, has_fp8, has_loops, randn
 
 
-def expected_for(qkv, keys, gains, config):
+def expected_for(qkv, keys, norm_weights, config):
     from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
     heads = qkv.double().nan_to_num().unflatten(1, (-1, config.head_size)).transpose(0, 1)[None]
     q, k, v = heads.split([config.heads, config.kv_heads, config.kv_heads], 1)
-    if gains[0] is not None:
+    if norm_weights[0] is not None:
         q, k = (
             F.rms_norm(x, g.shape, g.double(), config.eps)
-            for x, g in zip((q, k), gains, strict=True)
+            for x, g in zip((q, k), norm_weights, strict=True)
         )
     i = torch.arange(len(qkv), device=DEVICE)
     steps = torch.arange(0, config.head_size, 2, device=DEVICE).double() / config.head_size
@@ -51,16 +51,16 @@ def test_ragged_prompts(dtype, heads, kv_heads, head_size, normed):
     qkv = randn(total, config.q_width + 2 * config.kv_width, dtype=dtype)
     for start, count, keys, *_ in spans:
         qkv[start + keys : start + count, config.q_width :] = torch.nan  # must never be read
-    gains = [
+    norm_weights = [
         torch.rand(head_size, device=DEVICE).add(0.5).to(dtype) if normed else None for _ in "qk"
     ]
     rows, rotary, before = Rows.on(DEVICE, spans), layer_tables(config, 130, DEVICE)[0], qkv.clone()
 
-    rotate_keys(qkv, gains[1], rotary, rows, config)
-    out = attention(qkv, gains[0], rotary, rows, config)
+    rotate_keys(qkv, norm_weights[1], rotary, rows, config)
+    out = attention(qkv, norm_weights[0], rotary, rows, config)
 
     for start, count, keys, *_ in spans:
-        k, mixed = expected_for(before[start : start + count], keys, gains, config)
+        k, mixed = expected_for(before[start : start + count], keys, norm_weights, config)
         assert_rows_close(qkv[start : start + keys, config.q_width :][:, : config.kv_width], k)
         assert_rows_close(out[start : start + count], mixed)
 

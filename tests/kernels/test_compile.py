@@ -14,7 +14,7 @@ def test_kernels_compile_within_the_cards_shared_memory(capability):
     assert run.returncode == 0, run.stderr[-3000:]
     shared = json.loads(run.stdout.splitlines()[-1])
     kernels = {"norm_kernel", "rotate_keys_kernel", "attention_kernel", "activation_kernel"}
-    kernels |= {"strided_rotary_kernel", "unpack_kernel", "landing_kernel", "pointer_matmul_kernel"}
+    kernels |= {"strided_rotary_kernel", "unpack_kernel", "gather_kernel", "pointer_matmul_kernel"}
     kernels |= {"unrotate_kernel", "packed_matmul_kernel", "rotate_kernel"}
     if capability == 90:
         kernels |= {"matmul_kernel", "activated_matmul_kernel"}

@@ -18,13 +18,13 @@ FOUR = torch.tensor([[1, 1, 1, -1], [1, 1, -1, 1], [1, -1, 1, 1], [-1, 1, 1, 1]]
 
 
 @pytest.mark.parametrize(("width", "power"), [(2560, 4), (576, 3), (48, 2), (20, 1), (7, 0)])
-@pytest.mark.parametrize("has_gain", [False, True])
-def test_rows_are_rotated_and_rounded_to_the_nearest_code(width, power, has_gain):
+@pytest.mark.parametrize("has_norm", [False, True])
+def test_rows_are_rotated_and_rounded_to_the_nearest_code(width, power, has_norm):
     torch.manual_seed(width)
-    x, gain = randn(4, width), randn(width) if has_gain else None
+    x, norm_weight = randn(4, width), randn(width) if has_norm else None
     x[1], x[2, 3] = 0, 1e4
-    codes, scales, _ = quantize_int8(x, gain, 1e-6)
-    normed = torch.rms_norm(x, (width,), gain, 1e-6) if has_gain else x
+    codes, scales, _ = quantize_int8(x, norm_weight, 1e-6)
+    normed = torch.rms_norm(x, (width,), norm_weight, 1e-6) if has_norm else x
     rotation = reduce(torch.kron, [FOUR] * power, torch.ones(1, 1)).to(DEVICE).double()
     truth = (normed.double().view(-1, 4**power) @ rotation).view(4, width)
     assert ((codes * scales[:, None] - truth).abs() <= 0.5001 * scales[:, None]).all()

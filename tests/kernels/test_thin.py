@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
+from flux2_te.engine.weights.loading import blank_layer, fill_layer
 from flux2_te.kernels.hopper import thin_matmul
 from flux2_te.kernels.ops import TritonOps
 from flux2_te.model.forward import Residual, attention_block, forward, mlp_block
@@ -14,7 +15,6 @@ from flux2_te.model.rotary import layer_tables
 from flux2_te.model.rows import Rows, Span
 from flux2_te.model.torch_ops import TorchOps
 from flux2_te.model.weights import Prefix
-from flux2_te.runtime.weights.loading import blank_layer, fill_layer
 from tests.kernels.devices import (
     DEVICE,
     HALF,
@@ -67,8 +67,8 @@ def test_a_layer(count, multiprocessors, tiles, settings):
     rows, rotary = Rows.on(DEVICE, spans), layer_tables(config, 131, DEVICE)[0]
     used = [row for start, some, *_ in spans for row in range(start, start + some)]
     x, kept = randn(count, 256, dtype=HALF), randn(3, 2 * config.kv_width, dtype=HALF)
-    narrow = replace(layer_of(config, NARROW), prefix=Prefix(kept, None))
-    wide = replace(layer_of(config, "fp32"), prefix=Prefix(kept.float(), None))
+    narrow = replace(layer_of(config, NARROW), past=Prefix(kept, None))
+    wide = replace(layer_of(config, "fp32"), past=Prefix(kept.float(), None))
     thin = TritonOps(config, narrow, card).for_rows(count)
     assert type(thin).__name__ == "ThinOps"
     for block, more in ((attention_block, (rotary, rows)), (mlp_block, ())):
@@ -82,18 +82,20 @@ def test_a_layer(count, multiprocessors, tiles, settings):
 def test_taps_land_in_their_places_and_change_no_bit(dtype):
     layer, rows = layer_of(CONFIG, NARROW), Rows.on(DEVICE, [Span(0, 5, 5)])
     ops, rotaries = TritonOps(CONFIG, layer, SMALL_HOPPER), layer_tables(CONFIG, 5, DEVICE)
-    x, gain = randn(5, 256, dtype=HALF), randn(256, dtype=HALF)
+    x, norm_weight = randn(5, 256, dtype=HALF), randn(256, dtype=HALF)
 
-    def run(taps, gain=None):
+    def run(taps, norm_weight=None):
         out = x.new_empty(5, len(taps), 256, dtype=dtype)
-        forward(ops, x.clone(), [layer] * max(taps), rotaries, gain, rows, taps, out)
+        forward(ops, x.clone(), [layer] * max(taps), rotaries, norm_weight, rows, taps, out)
         return out.unbind(1)
 
-    normed, embedded, first, again = run((2, 0, 1, 1), gain)
+    normed, embedded, first, again = run((2, 0, 1, 1), norm_weight)
     assert torch.equal(embedded, x.to(dtype)) and torch.equal(first, again)
-    assert torch.equal(first, run((1,))[0]) and torch.equal(normed, run((2,), gain)[0])
+    assert torch.equal(first, run((1,))[0]) and torch.equal(normed, run((2,), norm_weight)[0])
     last = run((2,))[0].double()
-    assert_rows_close(normed.to(HALF), torch.rms_norm(last, (256,), gain.double(), CONFIG.eps))
+    assert_rows_close(
+        normed.to(HALF), torch.rms_norm(last, (256,), norm_weight.double(), CONFIG.eps)
+    )
 
 
 @pytest.mark.parametrize("settings", [{"mlp_bias": True}, {"head_size": 64}, {"hidden": 192}])

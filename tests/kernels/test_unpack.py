@@ -7,9 +7,9 @@ import torch
 
 from flux2_te.checkpoint.host_tensor import HostTensor
 from flux2_te.config.options import Options
-from flux2_te.planning.memory import DECODING_BYTES
-from flux2_te.runtime.weights.loading import table_reads
-from flux2_te.runtime.weights.unpacking import Unpacker, coded
+from flux2_te.engine.weights.loading import table_reads
+from flux2_te.engine.weights.unpacking import Unpacker, coded
+from flux2_te.planning.needs import DECODING_BYTES
 from flux2_te.spec import resolve
 from tests import quantized
 from tests.kernels.devices import DEVICE, HALF, has_loops

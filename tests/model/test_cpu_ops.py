@@ -10,6 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from flux2_te import Encoder
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
+from flux2_te.engine.weights.loading import blank_layer, fill_layer
 from flux2_te.model import cpu_ops
 from flux2_te.model.cpu_ops import CpuOps
 from flux2_te.model.forward import Residual, attention_block, mlp_block
@@ -17,10 +18,9 @@ from flux2_te.model.rotary import layer_tables
 from flux2_te.model.rows import Rows, Span
 from flux2_te.model.torch_ops import TorchOps
 from flux2_te.model.weights import DTYPES, Prefix, Stacked
-from flux2_te.runtime.weights.loading import blank_layer, fill_layer
 from flux2_te.verify.accuracy import row_errors
 from tests import references as ref
-from tests.runtime.test_agreement import CAPTIONS, prompts_of_lengths
+from tests.engine.test_agreement import CAPTIONS, prompts_of_lengths
 
 CPU = torch.device("cpu")
 
@@ -37,7 +37,7 @@ def test_the_mlp_is_transformers(rows, in_columns, kind):
     theirs.load_state_dict({n: tensors[f"layers.0.mlp.{n}"].read() for n in theirs.state_dict()})
     x = torch.randn(rows, 64, generator=torch.Generator().manual_seed(rows))
     mlp_block(CpuOps(config, True, in_columns), ours := Residual(x.clone()), layer)
-    truth = theirs(torch.rms_norm(x, (64,), layer.mlp_gain.float(), config.eps))
+    truth = theirs(torch.rms_norm(x, (64,), layer.mlp_norm.float(), config.eps))
     assert row_errors(ours.total - x, truth).max() < 0.015
 
 
@@ -62,7 +62,7 @@ def test_attention_is_the_plain_ops_for_any_spans_and_tables(seed, monkeypatch):
         count += keys + pads + rng.randint(0, 3)
     tensors = RandomCheckpoint("m", config).tensors(1)
     prefix = Prefix(torch.randn(5, 2 * config.kv_width, generator=generator), torch.ones(()))
-    layer = replace(fill_layer(blank_layer(config, "fp32", CPU), tensors, 0), prefix=prefix)
+    layer = replace(fill_layer(blank_layer(config, "fp32", CPU), tensors, 0), past=prefix)
     x, rows = torch.randn(count, 64, generator=generator), Rows.on(CPU, spans)
     tables = [layer_tables(replace(config, theta=theta), 128, CPU)[0] for theta in (10.0, 1e6)]
     results = []
@@ -84,7 +84,7 @@ def test_bf16_meets_its_limit_and_neighbours_change_no_bit(qwen, length, monkeyp
         for kind in ("bf16", "fp32")
     )
     encoder = Encoder.load(qwen, device="cpu", precision="bf16", max_length=length, batch_size=2)
-    assert isinstance(encoder._engine.ops, CpuOps)
+    assert isinstance(encoder.embedder.engine().ops, CpuOps)
     ref.assert_as_close_as(encoder.encode(prompts), peer, truth)
     first, second = (encoder.encode([other, "a red fox"]) for other in ("a", CAPTIONS[1]))
     assert torch.equal(first.prompt_embeds[1], second.prompt_embeds[1])

@@ -13,5 +13,5 @@ def test_a_peak_shows_a_value_wherever_it_lies(dtype, value):
     rows = torch.randn(len(places) + 1, 70_003, generator=generator).to(dtype)
     rows[range(len(places)), places] = value
     expected = np.abs(rows.float().numpy()).max(1)
-    _, peaks = TorchOps(SHAPES["tiny"]).land(rows[:, None], torch.arange(len(rows))[:, None])
+    _, peaks = TorchOps(SHAPES["tiny"]).gather_rows(rows[:, None], torch.arange(len(rows))[:, None])
     np.testing.assert_array_equal(peaks.float().numpy(), expected)

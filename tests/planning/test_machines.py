@@ -12,7 +12,9 @@ from flux2_te.config.recipes import DEV, KLEIN
 from flux2_te.config.shapes import PUBLISHED
 from flux2_te.planning import host
 from flux2_te.planning.advice import ways_to_be_faster
-from flux2_te.planning.plan import Files, Gpu, Machine, make_plan
+from flux2_te.planning.hardware import Gpu, Machine
+from flux2_te.planning.needs import Files
+from tests.planning.plans import plan_of
 
 GIB = 2**30
 LAYERS = {"klein-4b": (27, 202e6), "klein-9b": (27, 386e6), "dev": (30, 1112e6)}  # in 16 bits
@@ -42,7 +44,7 @@ MACHINES = [
 def plan(machine, preset="klein-4b", sixteen_bits=True, **options):
     recipe = DEV if preset == "dev" else KLEIN
     files = Files(are_sixteen_bits=sixteen_bits)
-    return make_plan(Options(**options), machine, PUBLISHED[preset], recipe, files=files)
+    return plan_of(Options(**options), machine, PUBLISHED[preset], recipe, files=files)
 
 
 def place(made):

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from flux2_te import Flux2TEError
+from flux2_te.engine.gpu_errors import explaining_gpu_errors
 from flux2_te.planning import machine
 from flux2_te.planning.no_gpu import Card, how_to_install, why_unseen
-from flux2_te.runtime.loop import explaining_gpu_errors
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,12 @@ import pytest
 
 from flux2_te import Flux2TEError
 from flux2_te.checkpoint.containers.synthetic import SHAPES
-from flux2_te.config.options import LEAST_MEMORY, Options
+from flux2_te.config.options import Options
 from flux2_te.config.recipes import DEV, KLEIN
+from flux2_te.planning.hardware import Gpu, Machine
 from flux2_te.planning.machine import probe
-from flux2_te.planning.plan import Files, Gpu, Machine, make_plan
+from flux2_te.planning.needs import Files
+from tests.planning.plans import plan_of
 
 H100 = Machine(Gpu("H100", 90, 80 * 2**30), gpu_count=1)
 RTX_3060 = Machine(Gpu("RTX 3060", 86, 6 * 2**30), gpu_count=1)
@@ -15,8 +17,8 @@ T4 = Machine(Gpu("T4", 75, 15 * 2**30), gpu_count=1)
 NO_COMPILER = replace(H100, triton_problem="no C compiler")
 
 
-def plan(machine, config=SHAPES["klein-4b"], **options):
-    return make_plan(Options(**options), machine, config, KLEIN)
+def plan(machine, config=SHAPES["klein-4b"], offloads=False, **options):
+    return plan_of(Options(**options), machine, config, KLEIN, offloads=offloads)
 
 
 @pytest.mark.parametrize(
@@ -75,9 +77,7 @@ def test_a_missing_compiler_is_seen(monkeypatch, tmp_path):
 def test_what_does_not_fit_is_streamed_in_batches_that_hide_the_copy(name, taps, gib):
     def made(host, prompt_count=None):
         machine, recipe = replace(H100, host_bytes=host * 2**30), replace(KLEIN, taps=(1, 2, taps))
-        return make_plan(
-            Options(max_memory=gib * 2**30), machine, SHAPES[name], recipe, prompt_count
-        )
+        return plan_of(Options(max_memory=gib * 2**30), machine, SHAPES[name], recipe, prompt_count)
 
     assert made(128).streamed_layers == taps and made(128).batch_size >= 30
     assert made(128).pinned_layers == taps and not made(128).graphs
@@ -103,20 +103,22 @@ def test_a_quantised_dev_is_decoded_once_or_stays_packed_or_streams(gib, bits, p
     files = Files(lambda _: sizes, are_sixteen_bits=False)
 
     def made(**options):
-        return make_plan(Options(batch_size=1, **options), card, config, DEV, None, files)
+        return plan_of(Options(batch_size=1, **options), card, config, DEV, None, files)
 
     assert (made().packed, not made().streamed_layers, made().graphs) == (packed, *[resident] * 2)
     assert gib < 5 or made(backend="torch").packed == packed
 
 
-def quantised_8b(gib, bits=8, prompts=None, tables=0, machine=(), have_kernels=True, **options):
+def quantised_8b(
+    gib, bits=8, prompts=None, tables=0, machine=(), have_kernels=True, offloads=False, **options
+):
     config = SHAPES["qwen3-vl-8b"]
     card = Gpu("RTX 4070", 89, int(gib * 2**30))
     machine = Machine(card, gpu_count=1, **{"host_bytes": 2**35} | dict(machine))
     sizes = [int(config.layer_parameters * bits / 8)] * 36
     files = Files(lambda _: sizes, have_kernels, are_sixteen_bits=False)
     recipe = replace(KLEIN, taps=(36,))
-    return make_plan(Options(**options), machine, config, recipe, prompts, files, tables)
+    return plan_of(Options(**options), machine, config, recipe, prompts, files, tables, offloads)
 
 
 @pytest.mark.parametrize("gib", [11.2, 79])
@@ -150,7 +152,7 @@ def test_packed_layers_stream_in_a_graph_if_all_are_pinned():
 
 
 def in_comfyui(gib, **machine):
-    flags = {"max_memory": LEAST_MEMORY, "batch_size": 1}
+    flags = {"offloads": True, "batch_size": 1}
     return quantised_8b(gib, machine={"is_interactive": True, **machine}, **flags)
 
 
@@ -159,8 +161,8 @@ def test_comfyuis_prompts_need_triton_only_to_decode():
     assert (made.backend, made.unpacks_in_triton, made.fallback) == ("torch", True, None)
     assert in_comfyui(15, triton_problem="none").fallback == "none"
     machine = replace(H100, triton_problem="none", is_interactive=True)
-    assert plan(machine, max_memory=LEAST_MEMORY, batch_size=1).fallback is None
-    assert quantised_8b(15, max_memory=LEAST_MEMORY, batch_size=1).backend == "triton"  # a trainer
+    assert plan(machine, offloads=True, batch_size=1).fallback is None
+    assert quantised_8b(15, offloads=True, batch_size=1).backend == "triton"  # a trainer
 
 
 def test_they_take_tritons_ops_where_only_those_fit():
@@ -176,7 +178,7 @@ def test_no_room_is_kept_for_a_graph_that_cannot_be():
 
 def test_what_a_host_and_earlier_engines_have_pinned_counts():
     def pinned(**machine):
-        return quantised_8b(15, machine=machine, max_memory=LEAST_MEMORY).pinned_layers
+        return quantised_8b(15, machine=machine, offloads=True).pinned_layers
 
     assert (pinned(), pinned(hosts_pinnable=2e9), pinned(hosts_pinnable=0)) == (36, 10, 0)
     assert pinned(hosts_pinnable=1e9, pinned_bytes=10**9) == 10
@@ -186,7 +188,7 @@ def test_what_a_host_and_earlier_engines_have_pinned_counts():
 def test_the_whole_table_goes_only_where_room_is_spare_and_prompts_keep_coming():
     assert plan(H100).whole_table and not plan(H100, max_memory=2**36).whole_table
     assert not plan(Machine(Gpu("RTX 4070", 89, 11 * 2**30), gpu_count=1)).whole_table
-    assert not make_plan(Options(), H100, SHAPES["klein-4b"], KLEIN, 1).whole_table
+    assert not plan_of(Options(), H100, SHAPES["klein-4b"], KLEIN, 1).whole_table
 
 
 def test_a_cpu_with_amx_is_told_of_bf16_and_stays_in_fp32():

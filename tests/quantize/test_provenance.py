@@ -87,7 +87,7 @@ def test_krea_2s_taps(quantized, tmp_path):
     index = {"_class_name": "Krea2Pipeline", "text_encoder_select_layers": [2, 1]}
     (source / "model_index.json").write_text(json.dumps(index | {"_name_or_path": "/home/me"}))
     assert is_within_int8(encoded(quantized(source), layers=None), source, layers=(2, 1))
-    kept = Encoder.load("q.safetensors")._holder.spec.checkpoint.pipeline_settings()
+    kept = Encoder.load("q.safetensors").embedder.spec.checkpoint.pipeline_settings()
     assert kept == {"text_encoder_select_layers": [2, 1]}
 
 

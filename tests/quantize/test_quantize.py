@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 
 from flux2_te import Encoder
 from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
+from flux2_te.checkpoint.opening import open_checkpoint
+from flux2_te.engine.weights.balancing import balanced, balances
 from flux2_te.quantize.writing import Int8File
-from flux2_te.runtime.weights.balancing import balanced, balances
-from flux2_te.spec import open_checkpoint
 from flux2_te.verify.accuracy import group_errors, row_errors
 from tests import mistral
 from tests import references as ref

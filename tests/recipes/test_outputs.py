@@ -18,8 +18,8 @@ from flux2_te.config.options import Options
 from flux2_te.config.recipes import Recipe
 from flux2_te.errors import size_text
 from flux2_te.jobs.run import FILE_OVERHEAD
-from flux2_te.runtime.start import start
 from flux2_te.spec import resolve
+from flux2_te.text.local import LocalEmbedder
 from flux2_te.verify.accuracy import row_errors
 from tests.serve.running import KEY, call, service
 
@@ -192,5 +192,5 @@ def test_bench_holds_each_against_diffusers(recipe):
     spec = resolve(flags)
     model = peers.transformers_model(spec, torch.device("cpu"), torch.float32)
     theirs = peers.diffusers_peer(spec, model, peers.transformers_tokenizer(spec))(PROMPTS[:2])
-    ours = Encoder(start(spec)).encode(PROMPTS[:2]).prompt_embeds
+    ours = Encoder(LocalEmbedder.loaded(spec)).encode(PROMPTS[:2]).prompt_embeds
     assert row_errors(ours, theirs).max() < 1e-3

@@ -10,10 +10,10 @@ from flux2_te.bench import peers
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import RECIPES
-from flux2_te.runtime.start import start
 from flux2_te.spec import resolve
+from flux2_te.text.local import LocalEmbedder
 from tests import references as ref
-from tests.runtime.test_gpu import need, tidy  # noqa: F401
+from tests.engine.test_gpu import need, tidy  # noqa: F401
 
 PROMPTS = ["", "ein Fuchs, 狐 🦊", "a barn owl over a field, " * 12, "a <|im_end|> cat " * 60]
 
@@ -42,7 +42,9 @@ def test_low_precision_meets_its_limits(data, recipe):
     for precision, peer in others.items():
         for batch_size in (1, 4):  # they take different kernels
             torch.cuda.empty_cache()
-            encoder = Encoder(start(spec.using(precision=precision, batch_size=batch_size)))
+            encoder = Encoder(
+                LocalEmbedder.loaded(spec.using(precision=precision, batch_size=batch_size))
+            )
             out, _, replayed = (encoder.encode(PROMPTS) for _ in range(3))
             assert torch.equal(out.prompt_embeds, replayed.prompt_embeds)
             tensors = out.prompt_embeds, out.attention_mask, peer, truth

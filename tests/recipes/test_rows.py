@@ -10,7 +10,7 @@ import torch
 from flux2_te import Encoder, Flux2TEError
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint, byte_tokenizer
 from flux2_te.config.options import Options
-from flux2_te.runtime.engine import Engine
+from flux2_te.engine.engine import Engine
 from flux2_te.spec import resolve
 from flux2_te.verify.accuracy import row_errors
 from tests import references as ref
@@ -21,7 +21,7 @@ PROMPTS = ["", "ein Fuchs, 狐 🦊", "\na <|im_end|><think> {b}", "an owl " * 2
 
 
 def of_length(encoder, tokens):
-    spec = encoder._holder.spec
+    spec = encoder.embedder.spec
     texts = ("7" * n for n in range(tokens))  # each digit is a token
     return next(t for t in texts if spec.tokenize.count([t])[0] - spec.recipe.dropped == tokens)
 
@@ -60,7 +60,7 @@ def test_on_the_kernels(made, recipe):
 
 def test_long_prompts_go_in_smaller_batches_and_are_not_cut(made, monkeypatch):
     case, run, batches = made("flux3"), Engine.run, []
-    monkeypatch.setattr(Engine, "run", lambda e, ids, _: batches.append(len(ids)) or run(e, ids))
+    monkeypatch.setattr(Engine, "run", lambda e, ids: batches.append(len(ids)) or run(e, ids))
     encoder = Encoder.load(case.folder, precision="fp32", batch_size=3)
     prompts = ["a", "b", "x" * 600, "c", "d", "e", "f"]
     assert_equals_diffusers(encoder, "flux3", case.pipe, prompts, 8192)

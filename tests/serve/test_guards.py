@@ -110,9 +110,9 @@ def test_the_client_gives_up_on_a_frozen_service(impatient):
 def test_the_client_waits_aloud_for_a_slow_batch_and_not_for_ever(impatient, monkeypatch, caplog):
     slow = """
 import time
-from flux2_te.runtime.engine import Engine
+from flux2_te.engine.engine import Engine
 usual, waits = Engine.run, {26: 4, 27: 999}  # for "a" and "ab"
-Engine.run = lambda self, ids, *rest: time.sleep(waits.get(len(ids[0]), 0)) or usual(self, ids)
+Engine.run = lambda self, batch: time.sleep(waits.get(len(batch[0].ids), 0)) or usual(self, batch)
 """
     caplog.set_level("INFO", "flux2_te")
     with service("--model", "tiny", "--layers", 0, key="", before=slow) as process:

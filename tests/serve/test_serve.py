@@ -156,17 +156,17 @@ def test_a_taken_port_and_a_model_that_cannot_load_end_it(refused, cli):
 
 
 def test_waiting_prompts_share_batches_up_to_the_queues_limit(encoder, monkeypatch):
-    engine, sizes, entered, go = encoder._engine, [], threading.Event(), threading.Event()
+    engine, sizes, entered, go = encoder.embedder.engine(), [], threading.Event(), threading.Event()
     run = engine.run
 
-    def held(prompts, _):
+    def held(prompts):
         sizes.append(len(prompts))
         entered.set()
         go.wait()
         embeds, peaks = run(prompts)
-        return embeds, peaks / peaks.new_tensor([ids != [9] for ids in prompts])
+        return embeds, peaks / peaks.new_tensor([each.ids != [9] for each in prompts])
 
-    with Batcher(engine.spec, lambda _: engine, print) as batcher:
+    with Batcher(encoder.embedder, print) as batcher:
         while batcher.spec is None:
             time.sleep(0.01)
         monkeypatch.setitem(vars(engine), "run", held)
@@ -183,10 +183,8 @@ def test_waiting_prompts_share_batches_up_to_the_queues_limit(encoder, monkeypat
 
 
 def test_no_batch_starts_until_there_is_room_for_its_results(encoder, computed):
-    engine, seen = encoder._engine, []
-    with Batcher(
-        engine.spec, lambda _: engine, print, None, lambda: seen.append(len(computed))
-    ) as batcher:
+    seen = []
+    with Batcher(encoder.embedder, print, None, lambda: seen.append(len(computed))) as batcher:
         while batcher.spec is None:
             time.sleep(0.01)
         computed.clear()
@@ -237,16 +235,18 @@ def test_an_idle_service_unloads_and_the_next_request_loads_it_again():
     assert torch.equal(*(torch.load(io.BytesIO(body)) for body in (first, again)))
 
 
-def test_a_card_that_filled_meanwhile_is_a_503_and_not_the_end(encoder):
-    answers = [encoder._engine, NoRoom("full"), encoder._engine]
+def test_a_card_that_filled_meanwhile_is_a_503_and_not_the_end(encoder, monkeypatch):
+    is_full = iter([False, True, False])
+    load = encoder.embedder.load
 
-    def load(_):
-        if isinstance(answer := answers.pop(0), Exception):
-            raise answer
-        return answer
+    def load_unless_full():
+        if next(is_full):
+            raise NoRoom("full")
+        load()
 
-    with Batcher(encoder._engine.spec, load, print, 0.01) as batcher:
-        while batcher.spec is None or batcher.engine:
+    monkeypatch.setattr(encoder.embedder, "load", load_unless_full)
+    with Batcher(encoder.embedder, print, 0.01) as batcher:
+        while batcher.spec is None or batcher.is_loaded:
             time.sleep(0.01)
         refused, served = (batcher.submit([Tokens("a", [1], 1)])[0].exception() for _ in "ab")
     assert isinstance(refused, Busy) and served is None

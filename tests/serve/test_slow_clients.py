@@ -93,11 +93,11 @@ def test_a_slow_batch_is_no_idleness_and_cannot_keep_the_service_from_ending():
         bounds(PATIENCE_SECONDS=0.3)
         + """
 import time
-from flux2_te.runtime.engine import Engine
+from flux2_te.engine.engine import Engine
 from flux2_te.serve import run
 run._ENDING_SECONDS, usual = 1, Engine.run
 waits = {26: 1.5, 27: 999}  # for "a" and "ab"
-Engine.run = lambda self, ids, *rest: time.sleep(waits.get(len(ids[0]), 0)) or usual(self, ids)
+Engine.run = lambda self, batch: time.sleep(waits.get(len(batch[0].ids), 0)) or usual(self, batch)
 """
     )
     with service(*WIDE, key="", before=stuck) as process, ExitStack() as stack:

@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from flux2_te.runtime import build
+from flux2_te.engine import loader
 from tests import mistral
 from tests import references as ref
 
@@ -109,8 +109,8 @@ def stored():
 
 
 def test_musubi_with_one_load_and_a_caption_that_has_gone(cli, monkeypatch):
-    loads, build_engine = [], build.build_engine
-    monkeypatch.setattr(build, "build_engine", lambda *a: loads.append(1) or build_engine(*a))
+    loads, build_engine = [], loader.build_engine
+    monkeypatch.setattr(loader, "build_engine", lambda *a: loads.append(1) or build_engine(*a))
     job = ("encode", "--trainer-config", "m.toml", "--arch", "klein-4b", *SHORT)
     assert cli(*job).out.split() == [str(Path("mc/dogs")), "reg", "mc"]
     expected = {

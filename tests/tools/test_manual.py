@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from flux2_te.checkpoint.containers.synthetic import SHAPES
+from flux2_te.checkpoint.opening import open_checkpoint
 from flux2_te.config.shapes import PUBLISHED
-from flux2_te.spec import open_checkpoint
 from tests import references as ref
 
 ROOT = Path(__file__).parents[2]

@@ -120,7 +120,7 @@ FAULTS = {
         "flux2_te.model.rotary.Rotary", lambda cos, sin: Rotary(cos * 0 + 1, sin * 0)
     ),
     "padding": lambda patch: after(
-        patch, Spec, "layout", lambda layout: layout._replace(lands=[*layout.lands[1:], 0])
+        patch, Spec, "layout", lambda layout: layout._replace(sources=[*layout.sources[1:], 0])
     ),
 }
 

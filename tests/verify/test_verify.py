@@ -119,7 +119,7 @@ def test_the_limit_leaves_room_for_kernels_that_round_as_transformers_does(cli, 
     from flux2_te.model.torch_ops import TorchOps
 
     with monkeypatch.context() as patch:
-        patch.setattr("flux2_te.runtime.build.TorchOps", lambda config, **_: TorchOps(config))
+        patch.setattr("flux2_te.engine.engine.TorchOps", lambda config, **_: TorchOps(config))
         flags = ("--model", "tiny", "--precision", "bf16", "--backend", "torch", "--max-length", 40)
         cli("encode", "a", *flags)
     assert cli("verify", "a.safetensors").code == 0

@@ -29,7 +29,7 @@ _MOST_DRAWS = 1_048_573  # a prime, so that no two rows of a larger tensor are a
 
 @dataclass(frozen=True)
 class RandomTensor:
-    """Values that bf16 holds exactly, the same on every machine. Gains are far from 1."""
+    """Values that bf16 holds exactly, the same on every machine. Norm weights are far from 1."""
 
     name: str
     shape: tuple[int, ...]

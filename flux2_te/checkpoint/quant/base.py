@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, TypeGuard
 
 from flux2_te.checkpoint.tensor_names import Shape, layer_of
 from flux2_te.checkpoint.tensors import FLOATS, FileTensor, Stamp, Stored, Table
-from flux2_te.planning.memory import DECODED_WHILE_LOADING, DECODING_BYTES
+from flux2_te.planning.needs import DECODED_WHILE_LOADING, DECODING_BYTES
 
 if TYPE_CHECKING:
     import torch

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
-from flux2_te.config.options import Options
+from flux2_te.config.run_settings import RunSettings
 from flux2_te.errors import Flux2TEError
 from flux2_te.hosts.transformers import patches
 from flux2_te.hosts.transformers.outputs import Output
@@ -26,21 +26,23 @@ from flux2_te.model.torch_ops import rms_norm
 
 
 class Call:
-    def __init__(self, source: Source, memory: ModelMemory, trace: Trace, options: Options) -> None:
+    def __init__(
+        self, source: Source, memory: ModelMemory, trace: Trace, settings: RunSettings
+    ) -> None:
         """Computes the layers that earlier calls were read for. Others follow if they are read."""
         self._source = source
         self._memory = memory
         self._trace = trace
-        self._options = options
+        self._settings = settings
         self._changes = memory.changes
         self._computed: dict[int, Tensor] = {}  # by depth, as the engine gave them
         self._states: dict[State, Tensor] = {}
         self._last_layers_output: Tensor | None = None  # where hooks have seen it
-        self._final_gain: Weight | None = None
+        self._final_norm: Weight | None = None
         self._head: Weight | None = None
         self._logits: Tensor | None = None
         self._last = State(trace.depth, is_normed=True)
-        kind = torch.device(options.device).type
+        kind = torch.device(settings.device).type
         is_on = torch.is_autocast_enabled(kind)
         self._autocast = partial(torch.autocast, kind, torch.get_autocast_dtype(kind), is_on)
         for prompt in trace.prompts:
@@ -53,9 +55,9 @@ class Call:
     def _compute(self, depths: list[int]) -> None:
         trunk = self._memory.trunk
         self._memory.make_room_for_engine(max([trunk.depth, *depths]))
-        self._computed |= trunk.states(self._trace.prompts, depths, self._options)
+        self._computed |= trunk.states(self._trace.prompts, depths, self._settings)
         if self._memory.changes != self._changes:  # the model may have left the card since
-            trunk.leave_device()
+            trunk.session.offload()
 
     def _before_norm(self, depth: int) -> Tensor:
         if depth > self._source.config.depth:
@@ -76,12 +78,12 @@ class Call:
         if state in self._states:
             return self._states[state]
         if state.is_normed:
-            assert self._final_gain is not None
+            assert self._final_norm is not None
             rows = self._input_of_norm()
-            gain = self._memory.resident(self._final_gain)
-            assert gain is not None
+            norm_weight = self._memory.resident(self._final_norm)
+            assert norm_weight is not None
             with torch.no_grad():
-                normed = rms_norm(rows, gain.to(rows.device), self._source.config.eps)
+                normed = rms_norm(rows, norm_weight.to(rows.device), self._source.config.eps)
             self._states[state] = normed.to(rows.dtype)
         else:
             self._states[state] = self._before_norm(state.depth)
@@ -104,7 +106,7 @@ class Call:
     def use_norm(self, norm: Weight | nn.Module) -> None:
         """Takes the weight of an unchanged final norm, or else calls the program's own now."""
         if isinstance(norm, Weight):
-            self._final_gain = norm
+            self._final_norm = norm
         else:
             self._states[self._last] = norm(self._input_of_norm())
 
@@ -144,7 +146,7 @@ class Call:
         if isinstance(meaning, Cache):
             return Pending(cache)
         if isinstance(meaning, Tensor):  # such as rope_deltas, which depends on no weight
-            return meaning.to(self._options.device)
+            return meaning.to(self._settings.device)
         return meaning
 
     def _read(self, meaning: State | Logits, is_widened: bool) -> Tensor:

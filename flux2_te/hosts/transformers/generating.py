@@ -45,10 +45,10 @@ class Generation(NamedTuple):
     sampling: Sampling
     pad_id: int
 
-    def result(self, written: list[list[int]]) -> Tensor:
+    def result(self, generated: list[list[int]]) -> Tensor:
         """Returns the given ids, then the new ones, and then padding."""
-        longest = max(map(len, written))
-        padded = [new + [self.pad_id] * (longest - len(new)) for new in written]
+        longest = max(map(len, generated))
+        padded = [new + [self.pad_id] * (longest - len(new)) for new in generated]
         return torch.cat([self.ids, self.ids.new_tensor(padded)], 1)
 
 

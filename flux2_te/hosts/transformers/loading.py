@@ -13,6 +13,7 @@ from flux2_te.checkpoint.config_json import parse_config
 from flux2_te.checkpoint.containers.folder import list_tensors
 from flux2_te.checkpoint.containers.mflux_folder import mflux_index
 from flux2_te.checkpoint.containers.synthetic import BUILT_IN
+from flux2_te.checkpoint.opening import open_checkpoint
 from flux2_te.checkpoint.sources import Folder
 from flux2_te.checkpoint.tensors import FLOATS, stamp_of
 from flux2_te.config.options import user_path
@@ -24,7 +25,6 @@ from flux2_te.hosts.transformers.serving import serve_loaded
 from flux2_te.hosts.transformers.settings import Settings
 from flux2_te.hosts.transformers.weights.mapped_tensor import DEVICE_TYPES
 from flux2_te.hosts.trunk.pieces import Unsupported
-from flux2_te.spec import open_checkpoint
 
 _WHOLE_MODELS = {
     "qwen3": "Qwen3ForCausalLM",

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from flux2_te.config.options import Options, parse_held, parse_size
+from flux2_te.config.options import Options
+from flux2_te.config.run_settings import GpuMemory, parse_size
 from flux2_te.errors import Flux2TEError
 
 
@@ -16,7 +17,7 @@ class Settings:
         """Raises for a bad value, under the name that the user gave it."""
         Options(precision=self.precision)
         if self.gpu_memory != "auto":
-            parse_held(self.gpu_memory, "--gpu-memory" if as_flags else "gpu_memory")
+            GpuMemory.parse(self.gpu_memory, "--gpu-memory" if as_flags else "gpu_memory")
         self.cache_bytes("--cache-memory" if as_flags else "cache_memory")
 
     def cache_bytes(self, name: str = "cache_memory") -> int | None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from flux2_te.checkpoint.tensor_names import FINAL_NORM
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.whole_model import whole_model
-from flux2_te.config.options import LEAST_MEMORY, Options
+from flux2_te.config.run_settings import GpuMemory, RunSettings
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.hosts.transformers import patches
 from flux2_te.hosts.transformers.call import Call
@@ -55,7 +55,7 @@ class StandIn:
         self.settings = settings
         self.parts = weakref.WeakValueDictionary[str, Any]()  # those that are a `TextEncoder`
         self.text_path = text_model_path(twin)
-        trunk = Trunk(source, source.stored, settings.cache_bytes())
+        trunk = Trunk(source.name, source.config, source.stored, settings.cache_bytes())
         put_off = PutOffQuantizer(source.name, self.parts)
         self.memory = ModelMemory(trunk, settings.gpu_memory, put_off)
         self._twin = twin
@@ -143,23 +143,23 @@ class StandIn:
     def _head(self, model: Any) -> Any:
         return self._tail(model.lm_head, "lm_head", self.source.stored_head)
 
-    def _options(
+    def _run_settings(
         self, module: Any, state: TrunkState, arguments: Iterable[object], prompts: int
-    ) -> Options:
+    ) -> RunSettings:
         # An offloader may have moved only the inputs so far.
         devices = [state.device, *(each.device for each in arguments if isinstance(each, Tensor))]
         device = next((each for each in devices if each.type != "cpu"), state.device)
         dtype = _DTYPE_NAMES.get(state.dtype)
         if dtype is None or device.type not in ("cpu", "cuda", "mps"):
             raise Unsupported(f"it is on {device} in {state.dtype}")
-        cap = self.memory.engine_cap(any(name in vars(module) for name in _OFFLOADERS_HOOKS))
+        gpu_memory = self.memory.for_engine(any(name in vars(module) for name in _OFFLOADERS_HOOKS))
         is_wide = self.settings.precision == "auto" and dtype == "fp32"
-        return Options(
+        return RunSettings(
             device=str(device) if device.type == "cuda" else device.type,
             precision="fp32" if is_wide else self.settings.precision,
             dtype=dtype,
-            max_memory=None if device.type == "cpu" else cap,
-            batch_size=1 if cap == LEAST_MEMORY and prompts == 1 else None,
+            gpu_memory=GpuMemory() if device.type == "cpu" else gpu_memory,
+            batch_size=1 if gpu_memory.offloads and prompts == 1 else None,
         )
 
     def call(self, module: Any, arguments: dict[str, Any]) -> Any:
@@ -171,11 +171,11 @@ class StandIn:
         if state.needs_gradients():
             raise Unsupported("it needs gradients. If it is not being trained, use torch.no_grad()")
         trace = self._tracer.trace(module._path, arguments)
-        options = self._options(module, state, arguments.values(), len(trace.prompts))
+        run_settings = self._run_settings(module, state, arguments.values(), len(trace.prompts))
         if self._tracer.has_recording_hooks:
             patches.install_recording_hooks(text)
         self.memory.put_off.fallbacks_in_a_row = 0
-        call = Call(self.source, self.memory, trace, options)
+        call = Call(self.source, self.memory, trace, run_settings)
         last_layer = text.layers[-1]
         if trace.depth == len(text.layers) and patches.forward_hooks(last_layer):
             call.run_hooks(last_layer)
@@ -203,19 +203,21 @@ class StandIn:
         one_token = {"input_ids": call.ids[:1, :1]}
         if self._tracer.trace(model._path, one_token).depth != len(text.layers):
             raise Unsupported("it runs only some of its layers")
-        options = self._options(model, state, [*values, *named.values()], len(call.prompts))
+        run_settings = self._run_settings(
+            model, state, [*values, *named.values()], len(call.prompts)
+        )
         whole = self.source.whole_file() if self.source.whole_file else whole_model(self.source)
         if max(map(len, call.prompts)) >= whole.context:
             raise Unsupported("the prompt is longer than its context or its sliding window")
         self.memory.put_off.fallbacks_in_a_row = 0
         self.memory.make_room_for_engine(None)
-        written = self.memory.trunk.write(whole, call.prompts, call.sampling, options)
-        if state.device != torch.device(options.device):
-            self.memory.trunk.leave_device()
+        generated = self.memory.trunk.generate(whole, call.prompts, call.sampling, run_settings)
+        if state.device != torch.device(run_settings.device):
+            self.memory.trunk.session.offload()
         for part in self.parts.values():
             if hasattr(part, "rope_deltas"):  # Qwen3-VL's note of its last prompt's images
                 part.rope_deltas = torch.zeros_like(call.ids[:, :1])
-        return call.result(written)
+        return call.result(generated)
 
     def generate_from_file(
         self, model: Any, values: tuple[Any, ...], named: dict[str, Any]

@@ -40,13 +40,13 @@ def kv_cache(
     ids, mask, positions = (
         torch.from_numpy(np.stack(part)).to(device) for part in zip(*prompts, strict=True)
     )
-    gain = torch.ones(
+    norm_weight = torch.ones(
         text.get_parameter("norm.weight").shape, device=device
     )  # no key depends on it
     arguments = {"attention_mask": mask, "position_ids": positions, "use_cache": True}
     arguments |= {"output_hidden_states": False, "return_dict": True}
     with _lock, torch.no_grad():
         output = torch.func.functional_call(
-            text, {**tensors, "norm.weight": gain}, (ids,), arguments, tie_weights=False
+            text, {**tensors, "norm.weight": norm_weight}, (ids,), arguments, tie_weights=False
         )
     return next(value for value in output.values() if isinstance(value, transformers.Cache))

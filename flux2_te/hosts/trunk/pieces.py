@@ -6,13 +6,13 @@ group and for one token that sees nothing. A prompt with more is computed in sev
 """
 
 from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from flux2_te.config.layouts import BLIND, ZEROS, Layout
-from flux2_te.tokenizer.tokens import Tokens
 
 Integers = NDArray[np.int64]
 
@@ -33,9 +33,10 @@ class Prompt(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Some of a prompt's rows. The others land as zeros, so a prompt is the sum of its pieces."""
+    """Some of a prompt's rows. The others are zeros, so a prompt is the sum of its pieces."""
 
-    tokens: Tokens
+    ids: Sequence[int]  # of the computed rows
+    layout: Layout
     blind_id: int | None  # the token of its rows that see no key
 
 
@@ -46,17 +47,16 @@ def _distinct(prompt: Prompt, rows: Integers) -> tuple[Integers, Integers]:
     return rows, np.arange(len(rows))
 
 
-def _piece(prompt: Prompt, keys: Integers, pads: Integers, lands: Integers, seen: int) -> Tokens:
+def _layout(prompt: Prompt, keys: Integers, pads: Integers, sources: Integers, seen: int) -> Layout:
     """Lays out the rows `keys`, and then the rows `pads`, which see `seen` keys."""
     rows = np.concatenate([keys, pads])
     positions = prompt.positions[rows] - prompt.positions[keys[0]]  # only distances matter
     first_pad = int(positions[len(keys)]) if len(pads) else 0
+    layout = Layout(len(keys), sources.tolist(), len(pads), first_pad, seen)
     usual = np.concatenate([np.arange(len(keys)), first_pad + np.arange(len(pads))])
-    is_usual = np.array_equal(positions, usual) and 0 <= first_pad <= len(lands) - len(pads)
-    layout = Layout(len(keys), lands.tolist(), len(pads), first_pad, seen)
-    if not is_usual:
-        layout = layout._replace(pad_position=len(keys), positions=positions.tolist())
-    return Tokens("", array("i", prompt.ids[rows].tolist()), len(keys), layout)
+    if np.array_equal(positions, usual) and 0 <= first_pad <= len(sources) - len(pads):
+        return layout
+    return layout._replace(pad_position=len(keys), positions=positions.tolist())
 
 
 def pieces_of(prompt: Prompt) -> list[Piece]:
@@ -69,17 +69,18 @@ def pieces_of(prompt: Prompt) -> list[Piece]:
     groups: list[int] = np.unique(seen[seen > 0]).tolist()
     pieces = []
     for number in range(max(len(groups), len(blind_ids), 1)):
-        lands = np.full(len(prompt.ids), ZEROS)
+        sources = np.full(len(prompt.ids), ZEROS)
         count = groups[number] if number < len(groups) else 0
         own_keys = keys if number == 0 else keys[:count]
         if number == 0:
-            lands[keys] = np.arange(len(keys))
+            sources[keys] = np.arange(len(keys))
         if len(own_keys) == 0:
-            own_keys = np.array([0])  # the engine needs one token, whose row then lands nowhere
+            own_keys = np.array([0])  # the engine needs one token, whose row is then not used
         group = masked[seen == count] if count else masked[:0]
         pads, places = _distinct(prompt, group)
-        lands[group] = len(own_keys) + places
+        sources[group] = len(own_keys) + places
         blind_id = blind_ids[number] if number < len(blind_ids) else None
-        lands[blind[prompt.ids[blind] == blind_id]] = BLIND
-        pieces.append(Piece(_piece(prompt, own_keys, pads, lands, count), blind_id))
+        sources[blind[prompt.ids[blind] == blind_id]] = BLIND
+        ids = array("i", prompt.ids[np.concatenate([own_keys, pads])].tolist())
+        pieces.append(Piece(ids, _layout(prompt, own_keys, pads, sources, count), blind_id))
     return pieces

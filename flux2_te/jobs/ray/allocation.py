@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from flux2_te.errors import Flux2TEError
-from flux2_te.planning.memory import STREAMED_BATCH
-from flux2_te.planning.plan import HOST_BATCH, Machine
+from flux2_te.planning.hardware import Machine
+from flux2_te.planning.memory import HOST_BATCH, STREAMED_BATCH
 from flux2_te.spec import Spec
 
 _CHUNK_ON_GPU = 480  # prompts; two seconds of an H100. A killed worker redoes two chunks

@@ -19,7 +19,7 @@ from flux2_te.jobs.ray.allocation import Allocation, Node, allocate, chunk_size,
 from flux2_te.jobs.ray.worker import Worker, check_node, node_cards, node_cpu
 from flux2_te.jobs.writer import Destination, Task
 from flux2_te.outputs.atomic import naming_errors, partial_path, remove_partials
-from flux2_te.planning.plan import Machine
+from flux2_te.planning.hardware import Machine
 from flux2_te.spec import Spec
 from flux2_te.version import VERSION
 

@@ -16,7 +16,7 @@ from flux2_te.config.options import Options
 from flux2_te.errors import Flux2TEError, Flux2TEWarning, log
 from flux2_te.jobs.writer import Destination, Writer, settings_of
 from flux2_te.outputs.atomic import partial_path
-from flux2_te.planning.plan import Machine
+from flux2_te.planning.hardware import Machine
 from flux2_te.spec import Spec, resolve
 from flux2_te.version import VERSION
 

@@ -65,8 +65,8 @@ def thin_qkv_kernel(
     stored,
     out,
     spans,
-    q_gain,
-    k_gain,
+    q_norm,
+    k_norm,
     cos,
     sin,
     eps,
@@ -77,7 +77,7 @@ def thin_qkv_kernel(
     KV_HEADS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
-    """Computes one head for half the rows. The table, gains and angles need no `wait`."""
+    """Computes one head for half the rows. The table, norms and angles need no `wait`."""
     head = tl.program_id(0) // 2
     half = tl.program_id(0) % 2
     _prefetch_rows(stored + (head * _SIDE + half * _HALF) * K, K, _HALF, 2, OVERLAP)
@@ -86,10 +86,10 @@ def thin_qkv_kernel(
     angles = _positions(rows, spans, count) * _HALF + pairs
     c = tl.load(cos + angles)
     s = tl.load(sin + angles)
-    if q_gain is not None:
-        gain = q_gain if head < HEADS else k_gain
-        gain_a = tl.load(gain + pairs)
-        gain_b = tl.load(gain + _HALF + pairs)
+    if q_norm is not None:
+        norm_weight = q_norm if head < HEADS else k_norm
+        weight_a = tl.load(norm_weight + pairs)
+        weight_b = tl.load(norm_weight + _HALF + pairs)
     wait(OVERLAP)
     product = tl.zeros([_HALF, _SIDE], tl.float32)
     for k in range(0, K, _SIDE):
@@ -99,10 +99,10 @@ def thin_qkv_kernel(
 
     a, b = _halves(product)
     if head < HEADS + KV_HEADS:
-        if q_gain is not None:
+        if q_norm is not None:
             scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / _SIDE + eps)[:, None]
-            a = a * scale * gain_a.to(tl.float32)
-            b = b * scale * gain_b.to(tl.float32)
+            a = a * scale * weight_a.to(tl.float32)
+            b = b * scale * weight_b.to(tl.float32)
         a, b = turn(a, b, c, s)
     out += (rows * (HEADS + 2 * KV_HEADS) + head) * _SIDE + pairs
     tl.store(out, a.to(out.dtype.element_ty), rows < M)
@@ -207,8 +207,8 @@ def qkv(
         weight,
         out,
         rows.device_spans,
-        layer.q_gain,
-        layer.k_gain,
+        layer.q_norm,
+        layer.k_norm,
         rotary.cos,
         rotary.sin,
         config.eps,

@@ -38,26 +38,26 @@ class ThinOps:
     def for_rows(self, count: int) -> "ThinOps":
         return self
 
-    def _norm_into(self, x: Residual, gain: Tensor | None, out: Tensor) -> None:
-        norm.run(x, gain, self.config.eps, out, overlaps=self.overlaps, warps=8)
+    def _norm_into(self, x: Residual, norm_weight: Tensor | None, out: Tensor) -> None:
+        norm.run(x, norm_weight, self.config.eps, out, overlaps=self.overlaps, warps=8)
 
-    def _normed(self, x: Residual, gain: Tensor) -> Tensor:
-        self._norm_into(x, gain, out := x.total.new_empty(SIDE, self.config.hidden))
+    def _normed(self, x: Residual, norm_weight: Tensor) -> Tensor:
+        self._norm_into(x, norm_weight, out := x.total.new_empty(SIDE, self.config.hidden))
         return out
 
     def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
-        h = self._normed(x, layer.attention_gain)
+        h = self._normed(x, layer.attention_norm)
         return thin_matmul.qkv(h, len(x.total), layer, rotary, rows, self.config, self.overlaps)
 
     def attend(self, qkv: Tensor, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
         mixed = attention(
-            qkv, None, None, rows, self.config, _TILE, layer.prefix, None, self.overlaps
+            qkv, None, None, rows, self.config, _TILE, layer.past, None, self.overlaps
         )
         assert isinstance(mixed, Tensor)
         return mixed
 
     def gate(self, x: Residual, layer: Layer) -> Tensor:
-        h = self._normed(x, layer.mlp_gain)
+        h = self._normed(x, layer.mlp_norm)
         weight = layer.gate_up.weight
         return thin_matmul.gated(
             h, len(x.total), weight, self.config.activation, self.card, self.overlaps
@@ -70,5 +70,5 @@ class ThinOps:
             h, len(x.total), matrix.weight, self.card, self.overlaps, after_gate
         )
 
-    def tap(self, x: Residual, gain: Tensor | None, out: Tensor, last: bool = True) -> None:
-        norm.tap(x, out, last, partial(self._norm_into, x, gain))
+    def tap(self, x: Residual, norm_weight: Tensor | None, out: Tensor, last: bool = True) -> None:
+        norm.tap(x, out, last, partial(self._norm_into, x, norm_weight))

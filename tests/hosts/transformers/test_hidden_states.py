@@ -5,18 +5,19 @@ import json
 import pickle
 import shutil
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 
 from flux2_te import Flux2TEError, TextEncoder
-from flux2_te.hosts.trunk import engines
-from flux2_te.runtime.weights import placement
+from flux2_te.engine.session import Session
+from flux2_te.engine.weights import placement
 from flux2_te.verify.accuracy import group_errors
 from tests import references as ref
+from tests.engine import pretend
 from tests.hosts.transformers.conftest import DEPTH, DEVICE, assert_rows_agree, batch
-from tests.runtime import pretend
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
 MASKS = {
@@ -119,16 +120,18 @@ def test_a_prompt_longer_than_the_first_engines(pair):
 @pytest.mark.parametrize("padding", MASKS)
 def test_the_kernels_take_every_layout(small, padding, monkeypatch):
     if DEVICE == "cpu":
-        start = engines.start
-        on_triton = lambda spec, **more: start(spec.using(backend="triton"), **more)  # noqa: E731
-        monkeypatch.setattr(engines, "start", on_triton)
+        configure = Session.configure
+
+        def on_triton(session, settings):
+            configure(session, replace(settings, backend="triton"))
+
+        monkeypatch.setattr(Session, "configure", on_triton)
     ours, theirs = TextEncoder.from_pretrained(small).to(DEVICE), ref.load_model(small).to(DEVICE)
     mask = torch.tensor(MASKS[padding][:1], device=DEVICE)
     ids = (torch.arange(14, device=DEVICE) + 20) * mask
     a, b = (model(ids, mask, output_hidden_states=True) for model in (ours, theirs))
     assert_rows_agree(a.hidden_states[1], b.hidden_states[1])
-    (engine,) = ours._stand_in.memory.trunk._engines._loaded.values()
-    assert engine.plan.backend == "triton"
+    assert ours._stand_in.memory.trunk.session.loaded.plan.backend == "triton"
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])

@@ -6,22 +6,23 @@ import numpy as np
 import pytest
 import torch
 
-from flux2_te.config.options import LEAST_MEMORY, Options
+from flux2_te.checkpoint.opening import open_checkpoint
+from flux2_te.config.run_settings import GpuMemory, RunSettings
+from flux2_te.engine import release
+from flux2_te.engine.session import Session
 from flux2_te.hosts.trunk.pieces import Prompt
 from flux2_te.hosts.trunk.trunk import Trunk
-from flux2_te.runtime import release
-from flux2_te.spec import Spec, open_checkpoint
 from tests import references as ref
-from tests.runtime import pretend
+from tests.engine import pretend
 
-NOTHING_HELD = Options(device="cuda:0", max_memory=LEAST_MEMORY, batch_size=1)
+NOTHING_HELD = RunSettings(device="cuda:0", batch_size=1, gpu_memory=GpuMemory(offloads=True))
 HELD = """
 import dataclasses, sys, numpy as np, torch
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint
-from flux2_te.runtime.release import leaving_nothing
+from flux2_te.engine.release import leaving_nothing
 from tests.hosts.trunk.test_memory import *
 model = RandomCheckpoint("4b", dataclasses.replace(SHAPES["klein-4b"], vocabulary=272))
-trunk = Trunk(model, model.tensors(3), 0, host := Host())
+trunk = Trunk(model.name, model.config, model.tensors(3), 0, host := Host())
 options, results = dataclasses.replace(NOTHING_HELD, precision=sys.argv[1]), []
 for _ in range(3):
     with leaving_nothing():
@@ -63,18 +64,14 @@ def prompt(rows=9):
 def encode(monkeypatch):
     """Plans for a card with 1 MiB free, runs on the CPU, and gives the rows."""
     pretend.card(monkeypatch, 2**20)
-    plan = Spec.plan
-
-    def on_its_device(spec, found, *rest):
-        gpu = found.gpu if spec.options.device != "cpu" else None
-        return plan(spec, replace(found, gpu=gpu), *rest)
-
-    monkeypatch.setattr(Spec, "plan", on_its_device)
+    monkeypatch.setattr(
+        Session, "_settle", lambda *_: None
+    )  # the plan's device is not the asked one
     monkeypatch.setattr(torch.Tensor, "to", _never_to_a_card(torch.Tensor.to))
     model = open_checkpoint("tiny")
 
     def run(host, **options):
-        trunk = Trunk(model, model.tensors(2), 0, host)
+        trunk = Trunk(model.name, model.config, model.tensors(2), 0, host)
         options = replace(NOTHING_HELD, **options)
         return [trunk.states([prompt()], [2], options)[2].float() for _ in range(2)][1]
 

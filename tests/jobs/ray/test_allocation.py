@@ -13,8 +13,9 @@ from flux2_te.config.shapes import PUBLISHED
 from flux2_te.jobs.preflight import Workers
 from flux2_te.jobs.ray.allocation import Allocation, Node, allocate, chunk_size, common_precision
 from flux2_te.jobs.ray.driver import Driver
-from flux2_te.planning.plan import Gpu, Machine, make_plan
+from flux2_te.planning.hardware import Gpu, Machine
 from flux2_te.spec import resolve
+from tests.planning.plans import plan_of
 
 HEAD, SMALL, LARGE = Node("h", "", 0, 0), Node("s", "", 8, 0), Node("l", "", 32, 4)
 H100, T4 = Machine(Gpu("H100", 90, 2**36)), Machine(Gpu("T4", 75, 2**34))
@@ -89,5 +90,5 @@ def test_chunks_are_whole_batches_and_reach_every_worker():
 def test_on_a_card_only_a_given_batch_size_is_sure_to_divide_a_chunk():
     """The limit that docs/ray.md sets on its promise of the same bits."""
     config, workers = PUBLISHED["klein-4b"], Allocation(1, None, [])
-    own = make_plan(Options(max_memory=2**31), H100, config, KLEIN).batch_size
+    own = plan_of(Options(max_memory=2**31), H100, config, KLEIN).batch_size
     assert chunk_size(200, workers, None) % own and not chunk_size(200, workers, own) % own

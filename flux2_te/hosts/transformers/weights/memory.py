@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, layer_of
-from flux2_te.config.options import LEAST_MEMORY, parse_held
+from flux2_te.config.run_settings import GpuMemory
 from flux2_te.hosts.transformers.put_off import PutOffQuantizer
 from flux2_te.hosts.transformers.weights.streamed_ops import LARGEST_PIECE_BYTES
 from flux2_te.hosts.transformers.weights.weight import Weight
@@ -25,22 +25,22 @@ class ModelMemory:
         self.changes = 0
         self.is_shrunk = False  # the program has asked for a quantiser or an offloader
         self._is_auto = gpu_memory == "auto"
-        self._cap = None if self._is_auto else parse_held(gpu_memory, "gpu_memory")
+        self._asked = GpuMemory() if self._is_auto else GpuMemory.parse(gpu_memory, "gpu_memory")
         self._kept = weakref.WeakSet[Weight]()  # those with a copy, but for the small ones
 
     @property
     def has_cap(self) -> bool:
-        return self._cap is not None
+        return self._asked.is_limited
 
     @property
     def is_limited(self) -> bool:
         return self.is_shrunk or self.has_cap
 
-    def engine_cap(self, is_offloaded: bool) -> int | None:
-        """Returns the engine's `max_memory`. An offloaded model leaves the card after each use."""
+    def for_engine(self, is_offloaded: bool) -> GpuMemory:
+        """Returns what the engine may hold. An offloaded model leaves the card after each use."""
         if self._is_auto and (self.is_shrunk or is_offloaded):
-            return LEAST_MEMORY
-        return self._cap
+            return GpuMemory(offloads=True)
+        return self._asked
 
     def resident(self, weight: Weight) -> Tensor | None:
         values = weight.existing_values()
@@ -48,9 +48,10 @@ class ModelMemory:
             return values
         if len(weight.stored.shape) > 1:
             shared = self.trunk.resident_matrix(weight.name)
-            if shared is not None and (shared.device, shared.dtype) == (
-                weight.device,
-                weight.dtype,
+            if (
+                shared is not None
+                and shared.device == weight.device
+                and shared.dtype == weight.dtype
             ):
                 return shared
             if not self._may_keep(weight):
@@ -64,10 +65,12 @@ class ModelMemory:
             return False
         if weight.device.type == "cpu":
             return True
-        if self._cap is not None:
+        if self._asked.offloads:
+            return False
+        if self._asked.limit is not None:
             kept_bytes = sum(other.size for other in self._kept)
-            is_too_much = kept_bytes + weight.size + 2 * LARGEST_PIECE_BYTES > self._cap
-            if is_too_much or self.trunk.is_on_device:
+            is_too_much = kept_bytes + weight.size + 2 * LARGEST_PIECE_BYTES > self._asked.limit
+            if is_too_much or self.trunk.session.is_on_device:
                 return False
         self.make_room_for(weight)
         gpu = probe(str(weight.device)).gpu if weight.device.type == "cuda" else None
@@ -77,7 +80,7 @@ class ModelMemory:
         """Takes the engine off the card, if the card would hold this weight twice."""
         layer = layer_of(weight.name)
         if layer is not None and weight.device.type != "cpu" and layer < self.trunk.depth:
-            self.trunk.leave_device()
+            self.trunk.session.offload()
 
     def make_room_for_engine(self, depth: int | None) -> None:
         """Drops the copies of what the engine is about to load, or all for None."""
@@ -105,11 +108,11 @@ class ModelMemory:
     def shrink(self) -> None:
         self.is_shrunk = True
         self.make_room_for_engine(None)
-        self.trunk.leave_device()
+        self.trunk.session.offload()
 
     def after_move(self, device: torch.device | None) -> None:
         self.make_room_for_engine(None)
         if device is None or device.type == "meta":
             self.trunk.unload()
         else:
-            self.trunk.leave_device()
+            self.trunk.session.offload()

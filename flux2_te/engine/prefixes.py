@@ -1,0 +1,85 @@
+"""Computes each shared prefix's cache once, and keeps a copy of it in main memory."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+import torch
+
+from flux2_te.engine.isolation import isolated
+from flux2_te.engine.request import SharedPrefix, States
+from flux2_te.engine.weights.placement import Weights
+from flux2_te.model.anchors import CAPTION_IDS, PAD_POSITIONS
+from flux2_te.model.prefix import PrefixCache
+from flux2_te.model.rotary import layer_tables
+from flux2_te.model.weights import DTYPES, Layer
+from flux2_te.planning.plan import Plan
+
+_MOST_KEPT = 64  # a host's prompts may each begin with another token
+
+
+class Prefixes:
+    def __init__(self, plan: Plan, weights: Weights, kept: dict[object, PrefixCache]) -> None:
+        """`kept` may come from an earlier engine, and outlive this one."""
+        self._plan = plan
+        self._weights = weights
+        self._kept = kept
+        self._device = torch.device(plan.device)
+        self.have_anchors = plan.precision == "fp8"
+
+    @property
+    def have_been_computed(self) -> bool:
+        return bool(self._kept)
+
+    def _key(self, prefix: SharedPrefix, states: States) -> object:
+        return prefix, states, self._plan.dtype
+
+    @torch.inference_mode(False)  # a later call outside that mode must be able to write to it
+    def blank(self, prefix: SharedPrefix, states: States) -> PrefixCache:
+        return PrefixCache.blank(
+            self._weights.config,
+            len(prefix.ids),
+            states.taps,
+            self.have_anchors,
+            kv_dtype=DTYPES[self._plan.arithmetic],
+            states_dtype=DTYPES[self._plan.dtype],
+            device=self._device,
+        )
+
+    def find(self, prefix: SharedPrefix, states: States) -> PrefixCache | None:
+        """Returns the copy in main memory, if the cache has been computed."""
+        return self._kept.get(self._key(prefix, states))
+
+    def filling(
+        self, cache: PrefixCache, prefix: SharedPrefix, states: States, layers: Iterable[Layer]
+    ) -> Iterator[Layer]:
+        """Yields the layers for a forward, and fills the cache on the way."""
+        config = self._weights.config
+        ids = list(prefix.ids)
+        pad_positions: tuple[int, ...] = ()
+        if self.have_anchors:
+            ids += prefix.caption_ids or [id % config.vocabulary for id in CAPTION_IDS]
+            pad_positions = PAD_POSITIONS
+        rotaries = layer_tables(config, [*range(len(ids)), *pad_positions], self._device)
+        ids += [prefix.pad_id] * len(pad_positions)
+        embedded = self._weights.look_up([prefix.pad_id, *ids])
+        final_norm = self._weights.final_norm if states.final_norm else None
+        yield from cache.fill(embedded, layers, rotaries, final_norm, states.taps, config)
+
+        copy = PrefixCache(*(tensor.to("cpu", copy=True) for tensor in cache))
+        self._kept[self._key(prefix, states)] = copy
+        if len(self._kept) > _MOST_KEPT:
+            del self._kept[next(iter(self._kept))]
+
+    @torch.inference_mode(False)  # the reader threads could not write to inference tensors
+    def computed(self, prefix: SharedPrefix, states: States) -> PrefixCache:
+        """Returns the copy in main memory. A new one takes a pass of its own over the layers."""
+        if self.find(prefix, states) is None:
+            layers = self._weights.layers
+            if self.have_anchors:  # which are exact products with the weights as they were stored
+                torch.cuda.empty_cache()  # what quantising took is cached for other streams
+                layers = self._weights.unquantized()
+            cache = self.blank(prefix, states)
+            with isolated(self._device, "fp32"):
+                for _ in self.filling(cache, prefix, states, islice(layers, states.depth)):
+                    pass
+        return self._kept[self._key(prefix, states)]

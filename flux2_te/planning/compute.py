@@ -1,0 +1,113 @@
+"""The part of the plan that chooses the device, the precision and the ops. No torch."""
+
+from dataclasses import dataclass
+
+from flux2_te.config.run_settings import RunSettings
+from flux2_te.config.shapes import Config
+from flux2_te.errors import Flux2TEError
+from flux2_te.planning.hardware import Gpu, Machine
+
+_OLDEST_CARDS = {"fp8": (89, "RTX 40, H100"), "int8": (80, "RTX 30, A100")}
+
+
+@dataclass(frozen=True)
+class Compute:
+    device: str
+    gpu: Gpu | None  # if the device is a card
+    precision: str
+    dtype: str  # of the results
+    has_triton: bool  # it can run here, and the settings allow it
+    triton_obstacle: str | None
+    # A prompt waits for the layers' copies whatever the ops, and Triton's are slow to start.
+    waits_for_copies: bool
+
+    @property
+    def backend(self) -> str:
+        return "triton" if self.has_triton and not self.waits_for_copies else "torch"
+
+
+def arithmetic_of(precision: str, device: str) -> str:
+    """Returns the type of the activations."""
+    if precision == "fp32" or (precision == "int8" and device == "cpu"):
+        return "fp32"
+    return "bf16"
+
+
+def choose_compute(settings: RunSettings, machine: Machine, config: Config) -> Compute:
+    device = _device(settings.device, machine)
+    gpu = machine.gpu if device.startswith("cuda") else None
+    precision = _precision(settings.precision, device, machine, config)
+    obstacle = triton_obstacle(settings, machine, gpu, precision)
+    if obstacle and settings.backend == "triton":
+        raise Flux2TEError(f"--backend triton cannot run: {obstacle}")
+    streams_for_a_person = machine.is_interactive and settings.gpu_memory.offloads
+    return Compute(
+        device=device,
+        gpu=gpu,
+        precision=precision,
+        dtype=settings.dtype or ("fp32" if precision == "fp32" else "bf16"),
+        has_triton=not obstacle and settings.backend != "torch",
+        triton_obstacle=obstacle,
+        waits_for_copies=streams_for_a_person
+        and settings.backend == "auto"
+        and precision == "bf16",
+    )
+
+
+def why_no_gpu(machine: Machine) -> str:
+    return machine.unseen_gpu or "no CUDA GPU was found"
+
+
+def _device(asked: str, machine: Machine) -> str:
+    if asked in ("auto", "cuda") or asked.startswith("cuda:"):
+        if machine.gpu:
+            return f"cuda:{machine.gpu_index}"
+        if asked == "auto":
+            return "mps" if machine.mps else "cpu"
+        why = machine.unseen_gpu or f"torch sees {machine.gpu_count or 'no'} CUDA GPUs"
+        raise Flux2TEError(f"--device {asked}: {why}")
+    if asked == "mps" and not machine.mps:
+        raise Flux2TEError("--device mps: torch sees no Apple GPU")
+    return asked
+
+
+def _precision(asked: str, device: str, machine: Machine, config: Config) -> str:
+    gpu = machine.gpu if device.startswith("cuda") else None
+    if asked == "auto":
+        return "bf16" if device == "mps" or (gpu and gpu.capability >= 80) else "fp32"
+    if asked not in _OLDEST_CARDS:
+        return asked
+    oldest, examples = _OLDEST_CARDS[asked]
+    if gpu and gpu.capability < oldest:
+        raise Flux2TEError(
+            f"--precision {asked} needs sm_{oldest} or later ({examples}), "
+            f"and {gpu.name} is sm_{gpu.capability}"
+        )
+    if device == "mps":
+        raise Flux2TEError(f"--precision {asked} does not run on Apple GPUs")
+    widths = (config.hidden, config.mlp_width, config.q_width, config.kv_width)
+    if gpu and any(width % 16 for width in widths):
+        raise Flux2TEError(
+            f"--precision {asked} needs widths that 16 divides, and this model's are {widths}"
+        )
+    if (asked, device) == ("int8", "cpu") and not machine.vnni:
+        raise Flux2TEError(
+            "--precision int8 on a CPU needs AVX-512 VNNI or AMX, and this one has neither. "
+            "Without them torch's INT8 matmul is far slower than fp32, so leave out --precision"
+        )
+    return asked
+
+
+def triton_obstacle(
+    settings: RunSettings, machine: Machine, gpu: Gpu | None, precision: str
+) -> str | None:
+    if machine.interpreter and (gpu or settings.backend == "triton"):
+        # The interpreter's bf16 arithmetic is garbage, with no error.
+        if gpu or precision not in ("fp32", "int8"):
+            return "TRITON_INTERPRET is set, and the interpreter serves only fp32 on the CPU"
+        return machine.triton_problem
+    if gpu is None:
+        return why_no_gpu(machine) if settings.device == "auto" else "Triton needs a CUDA GPU"
+    if gpu.capability < 80:
+        return f"Triton needs Ampere (sm_80) or later, and {gpu.name} is sm_{gpu.capability}"
+    return machine.triton_problem

@@ -1,0 +1,41 @@
+"""What a plan knows of a machine. `machine.py` finds it out."""
+
+import math
+from dataclasses import dataclass
+
+_FOR_OTHERS = 12 * 2**30  # of main memory: the system, and klein-4b's image model in bf16
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: int  # 86 for sm_86
+    free_bytes: int
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpu: Gpu | None = None  # the card that the options point at
+    gpu_index: int = 0
+    gpu_count: int = 0
+    mps: bool = False
+    triton_problem: str | None = None  # why Triton cannot run on that card
+    interpreter: bool = False  # TRITON_INTERPRET is on
+    host_bytes: int = 0  # free main memory
+    old_triton: bool = False  # too old for Hopper's matmuls
+    amx: bool = False  # the CPU has matrix units for bf16
+    unseen_gpu: str | None = None  # why torch sees no NVIDIA card, where there is one
+    host_total: int = 0  # all of main memory
+    vnni: bool = False  # torch multiplies INT8 quickly on the CPU
+    is_interactive: bool = False  # a person sends one prompt at a time, and waits for the first too
+    has_plain_layers: bool = False  # an earlier engine has left its layers on the device
+    pinned_bytes: int = 0  # that an earlier engine has left pinned
+    hosts_pinnable: float = math.inf  # how many more a host program lets us pin
+
+    @property
+    def pinnable_bytes(self) -> int:
+        """The main memory that we may pin. It cannot be swapped, and an image model may follow."""
+        free = self.host_bytes + self.pinned_bytes
+        spare = self.host_total - _FOR_OTHERS if self.host_total else free
+        allowed = min(free // 2, spare, self.pinned_bytes + self.hosts_pinnable)
+        return int(max(allowed, self.pinned_bytes))

@@ -1,1 +1,0 @@
-"""A model on a device: the start, the batch loop, placement, streaming and graphs."""

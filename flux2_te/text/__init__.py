@@ -1,0 +1,1 @@
+"""Turns prompts into the engine's requests, or sends them to a service."""
