@@ -9,8 +9,8 @@ from typing import Any
 from flux2_te.config.recipes import RECIPES
 from flux2_te.errors import Flux2TEError, naming_read_errors
 from flux2_te.outputs import directory
-from flux2_te.outputs.journal import CachePart, caches_in
 from flux2_te.outputs.stored import StoredEmbeddings, open_embeddings
+from flux2_te.outputs.tool_caches import CachePart, caches_in
 from flux2_te.tools.known import TOOLS
 
 _BINS = 8
@@ -74,9 +74,9 @@ def _folder(root: Path, record: directory.Record) -> dict[str, Any]:
 
 
 def _cache(cache: CachePart) -> dict[str, Any]:
-    tool, _, paths, changed = cache
-    about: dict[str, Any] = {"kind": f"cache for {tool}", "files": len(paths)}
-    about |= {"stored_bytes": _size(paths), "changed_since": changed or None}
+    paths = cache.paths
+    about: dict[str, Any] = {"kind": f"cache for {cache.tool}", "files": len(paths)}
+    about |= {"stored_bytes": _size(paths), "changed_since": cache.changed or None}
     tokens = list[int]()
     cut = 0
     named = {key: set[str]() for key in ("model", "recipe", "precision")}

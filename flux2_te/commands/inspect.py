@@ -16,8 +16,8 @@ from flux2_te.commands.describe_store import describe_store
 from flux2_te.commands.flags import switch, with_model_flags
 from flux2_te.config.options import Options, is_url, user_path
 from flux2_te.errors import Flux2TEError, printable, size_text
-from flux2_te.outputs.journal import in_a_journal
 from flux2_te.outputs.stored import open_embeddings
+from flux2_te.outputs.tool_caches import in_a_cache
 from flux2_te.prompts.kinds import IMAGES
 from flux2_te.tools.known import TOOLS
 
@@ -133,7 +133,7 @@ def _not_for_inspect(path: Path, held: str) -> Flux2TEError:
 
 def _describe_weights(options: Options) -> dict[str, Any]:
     path = user_path(options.model_name)
-    if path.is_file() and in_a_journal(path, TOOLS):
+    if path.is_file() and in_a_cache(path, TOOLS):
         raise Flux2TEError(f"{path} says nothing about itself. Inspect its folder instead")
     if path.is_file() and path.suffix.lower() in _TEXT_ENDINGS:
         raise _not_for_inspect(path, "prompts")

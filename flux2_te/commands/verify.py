@@ -11,8 +11,8 @@ from flux2_te.commands.flags import flag, switch, with_model_flags
 from flux2_te.config.options import Options
 from flux2_te.errors import Flux2TEError, naming_read_errors, need_extra, printable
 from flux2_te.outputs.directory import read_record
-from flux2_te.outputs.journal import caches_in
 from flux2_te.outputs.replacing import open_report
+from flux2_te.outputs.tool_caches import caches_in
 from flux2_te.spec import resolve
 from flux2_te.text.local import settle_precision
 from flux2_te.tools.known import TOOLS
@@ -63,7 +63,7 @@ def _sample(path: Path, options: Options) -> Sample:
         return from_folder(path, record, options)
     for cache in caches_in(path, TOOLS):
         if cache.paths and cache.tool == SIMPLETUNER.name:
-            return from_pickles(path, cache.journal, options)
+            return from_pickles(path, cache, options)
         if cache.paths:
             return from_cache(path, cache.paths, options)
     raise Flux2TEError(

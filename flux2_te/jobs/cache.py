@@ -14,12 +14,14 @@ from typing import Any
 
 from flux2_te.config.recipes import InTool
 from flux2_te.errors import Flux2TEError
-from flux2_te.outputs.atomic import naming_errors, remove_partials
+from flux2_te.outputs.atomic import delete, naming_errors, remove_partials
 from flux2_te.outputs.checksums import Findings, is_whole_archive, opens
 from flux2_te.outputs.directory import file_names
-from flux2_te.outputs.journal import Journal, Note
+from flux2_te.outputs.ledger import Ledger
+from flux2_te.outputs.ledger_formats import Note
 from flux2_te.outputs.names import name_problem
 from flux2_te.outputs.stored import stored_prompts
+from flux2_te.outputs.tool_caches import survey
 from flux2_te.prompts.prompt import Collector, Prompt
 from flux2_te.tools.tool import Tool
 
@@ -76,10 +78,11 @@ class Cache:
         self._model = model
         self._inputs = frozenset(filter(None, inputs))  # stdin and a PROMPT have no name
         self._exists = cache(os.path.lexists)
-        self.journal = Journal(root, tool.name)
+        self.ledger = Ledger(root, tool.name)
+        self._ours, self._changed = survey(self.ledger)
         self._follow_changes_of_case()
         if tool.beside_images:
-            self._take_from_other_journals()
+            self._take_from_other_ledgers()
         self.keys: dict[str, str] = {}  # for each listed file, a hash of its caption and settings
         self.todo: list[str] = []  # listed files to write
         self.stale: set[str] = set()  # of those, the ones that are there, but outdated or damaged
@@ -90,23 +93,23 @@ class Cache:
     def _follow_changes_of_case(self) -> None:
         """Renames notes where only a name's case changed, or pruning would delete the new file."""
         wanted = {name.casefold(): name for name in self.prompts}
-        for notes in (self.journal.ours, self.journal.changed):
+        for notes in (self._ours, self._changed):
             for old in notes.keys() - self.prompts.keys():
                 new = wanted.get(old.casefold())
                 with suppress(OSError):
                     if new and (self.root / old).samefile(self.root / new):
                         notes.setdefault(new, notes.pop(old)._replace(name=new))
 
-    def _take_from_other_journals(self) -> None:
+    def _take_from_other_ledgers(self) -> None:
         """Takes notes from jobs on folders inside or around this one, which share its files."""
         root = self.root.resolve()
-        ours = self.journal.ours
+        ours = self._ours
         unnoted = {root / name: name for name in self.prompts if name not in ours}
         folders: set[Path] = set()
         for parent in {path.parent for path in unnoted}:
             folders.update(parent.parents)
         for folder in folders - {root}:
-            for note in Journal(folder, self._tool.name).ours.values():
+            for note in survey(Ledger(folder, self._tool.name)).ours.values():
                 name = unnoted.get(folder / note.name)
                 if name:
                     ours[name] = note._replace(name=name)
@@ -116,7 +119,7 @@ class Cache:
 
     def inputs_of(self, name: str) -> frozenset[str]:
         """The inputs that need a listed file, once this job is done."""
-        note = self.journal.ours.get(name)
+        note = self._ours.get(name)
         if self._tool.names_by_id:
             own = self._inputs & {self.prompts[name].source}
             if note and note.key == self.keys[name]:
@@ -137,7 +140,7 @@ class Cache:
         self, settings: dict[str, Any], overwrite: bool, check: bool, findings: Findings
     ) -> None:
         """Works out what to write and to delete. With `check`, every listed file is read."""
-        ours = self.journal.ours
+        ours = self._ours
         texts = (prompt.text for prompt in self.prompts.values())
         self.keys = dict(zip(self.prompts, file_names(settings, texts, ""), strict=True))
         damaged = self._find_damage(check, findings)
@@ -154,7 +157,7 @@ class Cache:
 
     def _sort_unlisted(self, overwrite: bool) -> None:
         """Puts each of our files that this job does not list into `dropped` or `others`."""
-        ours = self.journal.ours
+        ours = self._ours
         listed = [ours[name] for name in self.prompts if name in ours]
         # Inputs that have gone, or were never noted, some of whose files this job takes over.
         replaced = {note.inputs for note in listed if not self._rivals(note)}
@@ -179,9 +182,9 @@ class Cache:
                 self.others.append(name)
 
     def _find_damage(self, check: bool, findings: Findings) -> set[str]:
-        """The listed files that are ours and damaged. The journal then counts them as ours."""
-        ours = self.journal.ours
-        changed = self.journal.changed
+        """The listed files that are ours and damaged. They then count as ours."""
+        ours = self._ours
+        changed = self._changed
         suspects = [ours[name] for name in self.prompts if check and name in ours]
         for name in filter(changed.__contains__, self.prompts):
             path = self.root / name
@@ -200,7 +203,7 @@ class Cache:
     def _is_the_trainers(self, name: str) -> bool:
         """Whether a file that we did not note is whole, and is the trainer's for this caption."""
         path = self.root / name
-        note = self.journal.changed.get(name)
+        note = self._changed.get(name)
         if note and not note.checksum and note.size == path.stat().st_size:
             return False  # it may be ours, copied without its modification time
         if not (self._tool.is_own and opens(path)) or _is_signed(path):
@@ -208,7 +211,7 @@ class Cache:
         return self._tool.is_own(path, self.prompts[name].text)
 
     def _leave_the_trainers_files(self) -> None:
-        unnoted = [name for name in self.todo if name not in self.journal.ours]
+        unnoted = [name for name in self.todo if name not in self._ours]
         present = [name for name in unnoted if os.path.lexists(self.root / name)]
         self.theirs = set(filter(self._is_the_trainers, present))
         self.todo = [name for name in self.todo if name not in self.theirs]
@@ -216,7 +219,7 @@ class Cache:
         if not unknown:
             return
         advice = "--overwrite replaces them"
-        if unknown[0] in self.journal.changed:
+        if unknown[0] in self._changed:
             advice += ", and --check those that are damaged"
         raise Flux2TEError(
             f"files that may be stale or damaged are in the way ({len(unknown):,}), such as "
@@ -229,7 +232,7 @@ class Cache:
         return stored_prompts(self.root / name) == [self.prompts[name].text]
 
     def _refuse_other_inputs_files(self, outdated: list[str]) -> None:
-        ours = self.journal.ours
+        ours = self._ours
 
         def may_replace(name: str) -> bool:
             is_own = bool(ours[name].inputs & self._inputs) or self._has_same_caption(name)
@@ -251,8 +254,10 @@ class Cache:
     def begin(self, unwanted: Collection[str]) -> None:
         """Deletes stale files first, so that the tool cannot find one after an interrupted job."""
         for name in self.stale.union(unwanted):
-            self.journal.delete(name)
-        self.journal.save()
+            delete(self.root / name)
+            self._ours.pop(name, None)
+            self._changed.pop(name, None)
+        self.ledger.save([*self._changed.values(), *self._ours.values()])
         for folder in {(self.root / name).parent for name in self.todo} - {self.root}:
             with naming_errors(folder):
                 folder.mkdir(parents=True, exist_ok=True)

@@ -17,7 +17,7 @@ from flux2_te.jobs.run import FILE_OVERHEAD, running
 from flux2_te.jobs.writer import Destination, Task, settings_of
 from flux2_te.outputs.checksums import Findings
 from flux2_te.outputs.contents import Contents
-from flux2_te.outputs.journal import write_noted
+from flux2_te.outputs.ledger import write_noted
 from flux2_te.prompts.prompt import Prompt
 from flux2_te.spec import ServedSpec, Spec, resolve
 from flux2_te.tools.tool import Tool
@@ -84,7 +84,7 @@ def _store(
     parts = tool.serialize(contents, data, model)
     for path, inputs in zip(task.names, task.inputs, strict=True):
         root = next(root for root in roots if path.startswith(root))
-        write_noted(Path(root), tool.name, path.removeprefix(root), task.key, inputs, parts)
+        write_noted(Path(root), tool.name, path.removeprefix(root), parts, task.key, inputs)
 
 
 def _prefix(cache: Cache) -> str:
@@ -97,7 +97,7 @@ def _tasks(caches: list[Cache], tokens: Mapping[str, int]) -> list[Task]:
         prefix = _prefix(cache)
         for name in cache.todo:
             files = sharing.setdefault((cache.prompts[name].text, cache.keys[name]), [])
-            files.append((prefix + name, cache.journal.noted(cache.inputs_of(name))))
+            files.append((prefix + name, cache.ledger.noted(cache.inputs_of(name))))
     return [
         Task(text, tokens[text], [name for name, _ in some], key, [inputs for _, inputs in some])
         for (text, key), files in sharing.items()
@@ -135,12 +135,12 @@ def encode_export(job: Job, export: Export) -> None:
             Cache(tool, model, root, placed[root], {prompt.source for prompt in prompts})
             for root, prompts in export.caches.items()
         ]
-        digests = {k: v for cache in caches for k, v in cache.journal.weights.items()}
+        digests = {k: v for cache in caches for k, v in cache.ledger.weights.items()}
         spec = _with_tools_dev(spec, tool)
         settings = settings_of(spec, digests)
         findings = Findings()
         for cache in caches:
-            cache.journal.weights = digests
+            cache.ledger.weights = digests
             cache.settle(settings, job.overwrite, job.check, findings)
         findings.report()
 
@@ -177,7 +177,7 @@ def encode_export(job: Job, export: Export) -> None:
             to = Destination(caches[0].root, partial(_store, tool, model, roots), settings, digests)
             executor.encode(spec, to, tasks, begin)
             for cache in caches:
-                cache.journal.gather()
+                cache.ledger.gather()
         else:
             begin()
     log.info(f"{len(prompts):,} files: {count:,} written, {len(prompts) - count:,} already there")

@@ -1,6 +1,5 @@
 """Prompts to a dataset folder, encoding only what is not there yet."""
 
-import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -10,24 +9,20 @@ from flux2_te.errors import Flux2TEError, log, size_text
 from flux2_te.jobs.preflight import Job, Preflight
 from flux2_te.jobs.run import FILE_OVERHEAD, running
 from flux2_te.jobs.writer import Destination, Task, settings_of
-from flux2_te.outputs.atomic import PendingFile, delete, naming_errors
-from flux2_te.outputs.checksum_list import ChecksumList, add_entry
-from flux2_te.outputs.checksums import Findings, checksum
+from flux2_te.outputs.atomic import delete
+from flux2_te.outputs.checksums import Findings
 from flux2_te.outputs.contents import Contents, Parts
 from flux2_te.outputs.directory import Directory, Listed, file_names
 from flux2_te.outputs.formats import FORMATS, Format
 from flux2_te.outputs.inputs import located, noted
+from flux2_te.outputs.ledger import Ledger, State, write_noted
 from flux2_te.prompts.prompt import ARGUMENT, Prompt
 from flux2_te.spec import resolve
 
 
 def _store(kind: Format, root: Path, task: Task, contents: Contents, data: memoryview) -> None:
-    path = root / task.names[0]
     parts: Parts = [*kind.preamble(contents), data]
-    with naming_errors(path), PendingFile(path) as pending:
-        pending.file.writelines(parts)
-        pending.file.flush()
-        add_entry(path, checksum(parts), os.fstat(pending.file.fileno()))
+    write_noted(root, tool=None, name=task.names[0], parts=parts)
 
 
 def encode_folder(job: Job, root: Path) -> None:
@@ -35,7 +30,7 @@ def encode_folder(job: Job, root: Path) -> None:
     options = replace(job.options, dtype=kind.choose_dtype(job.options.dtype))
     with running(job, resolve(options), root) as (spec, executor):
         folder = Directory(root)
-        sums = ChecksumList(root)
+        ledger = Ledger(root)
         record = folder.record
         listed = folder.manifest()
         if not job.overwrite:
@@ -51,7 +46,7 @@ def encode_folder(job: Job, root: Path) -> None:
         tokens.update(zip(new, spec.tokenize.count([texts[name] for name in new]), strict=True))
         stored = folder.stored_names()
         present = [name for name in texts if name in stored]
-        damaged = _damaged(job, folder, sums, present, kind, lambda name: size_for(tokens[name]))
+        damaged = _damaged(job, folder, ledger, present, kind, lambda name: size_for(tokens[name]))
         todo = [name for name in texts if name not in stored or name in damaged]
         unlisted = [root / name for name in sorted(folder.claimed(stored.difference(texts)))]
         unlisted = [p for p in unlisted if FORMATS[p.suffix[1:]].data_size(str(p)) is not None]
@@ -72,15 +67,15 @@ def encode_folder(job: Job, root: Path) -> None:
                 delete(*unlisted)
             delete(*(root / name for name in damaged))  # before their checksums go
             folder.claim(todo)
-            sums.save(stored - damaged)
+            _save_notes(ledger, stored - damaged)
 
         if todo:
             tasks = [Task(texts[name], tokens[name], (name,)) for name in todo]
             destination = Destination(root, partial(_store, kind), record.settings, record.weights)
             executor.encode(spec, destination, tasks, begin)
-            sums.gather()
+            ledger.gather()
         else:
-            sums.save(stored)
+            _save_notes(ledger, stored)
         folder.finish(
             {
                 "id": prompt.id,
@@ -101,6 +96,11 @@ def encode_folder(job: Job, root: Path) -> None:
             log.info(f"deleted {what}")
         elif unlisted:
             log.info(f"{what} are not in the manifest; --prune deletes them")
+
+
+def _save_notes(ledger: Ledger, names: Collection[str]) -> None:
+    """Saves the notes of these files, and drops all others."""
+    ledger.save(note for name, notes in ledger.notes.items() if name in names for note in notes)
 
 
 def _noted_inputs(prompts: Sequence[Prompt], root: Path) -> list[str]:
@@ -145,29 +145,30 @@ def _refuse_another_inputs_folder(
 def _damaged(
     job: Job,
     folder: Directory,
-    sums: ChecksumList,
+    ledger: Ledger,
     names: Collection[str],
     kind: Format,
     data_size: Callable[[str], int],
 ) -> set[str]:
     """The damaged files. Without --check, only those with a new size or time are read."""
     root = folder.root
-    findings = Findings()
-    changed = {}
-    for name in names:
-        status = folder.status(name)
-        if job.check or not sums.is_untouched(name, status):
-            changed[name] = status
-    bad = findings.check({root / name: sums.checksums(name) for name in changed})
+    statuses = ((name, folder.status(name)) for name in names)
+    examined = ledger.examine(statuses, trust_times=not job.check)
+    touched = [file for file in examined if file.state is not State.UNTOUCHED]
+    changed = [file.name for file in touched if file.state is State.CHANGED]
+    findings = Findings(read=len(touched) - len(changed))
+    # A name here is a hash of the settings, so a file with no checksum is right if it is whole.
+    bad = findings.check({root / name: ledger.checksums(name) for name in changed})
     damaged = set()
-    ours = folder.claimed(changed)
-    for name, status in changed.items():
+    ours = folder.claimed(file.name for file in touched)
+    for file in touched:
+        name = file.name
         size = kind.data_size(f"{root}/{name}")
         if root / name not in bad and size == data_size(name):
-            sums.note_sound(name, status)
+            ledger.renew(file)
             continue
         like_ours = size is not None and size <= data_size(name)
-        like_ours = like_ours or sums.has_size(name, status.st_size)
+        like_ours = like_ours or ledger.has_size(name, file.status.st_size)
         if not (job.overwrite or (name in ours and (like_ours or job.check))):
             raise Flux2TEError(
                 f"{root / name} is damaged, or is not a file that flux2-te wrote. "

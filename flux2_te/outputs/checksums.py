@@ -13,6 +13,7 @@ from flux2_te.checkpoint.containers.safetensors_header import read_shard
 from flux2_te.errors import Flux2TEError, log, shortened, warn
 from flux2_te.outputs.stored import StoredEmbeddings, open_embeddings
 
+READER_THREADS = 8
 _TAIL_BYTES = 4096
 
 
@@ -30,11 +31,6 @@ def checksum_of(path: Path) -> str | None:
             return checksum(iter(partial(file.read, 2**20), b""))
     except OSError:
         return None
-
-
-def same_time(one: int, other: int) -> bool:
-    """Whether two modification times in nanoseconds agree, as finely as NTFS keeps them."""
-    return one // 100 == other // 100
 
 
 def of_embeddings(each: Iterable[str]) -> str:
@@ -91,7 +87,7 @@ class Findings:
         def sound(path: Path) -> bool:
             return checksum_of(path) in sums[path] if sums[path] else _looks_whole(path)
 
-        with ThreadPoolExecutor(8) as pool:
+        with ThreadPoolExecutor(READER_THREADS) as pool:
             bad = {path for path, ok in zip(sums, pool.map(sound, sums), strict=True) if not ok}
         self.read += len(sums)
         self.damaged += sorted(bad)

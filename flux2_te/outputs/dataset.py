@@ -14,9 +14,9 @@ from flux2_te.checkpoint.containers.safetensors_header import read_shard_and_met
 from flux2_te.config.recipes import RECIPES, Recipe
 from flux2_te.errors import Flux2TEError
 from flux2_te.outputs import directory
-from flux2_te.outputs.checksum_list import ChecksumList
 from flux2_te.outputs.checksums import checksum
 from flux2_te.outputs.directory import MANIFEST, Listed
+from flux2_te.outputs.ledger import Ledger
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -118,5 +118,6 @@ def load(folder: str | os.PathLike[str]) -> EmbeddingFolder:
             raise ValueError(f"{stray[0]} is not a name that flux2-te gives")
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Flux2TEError(f"cannot read {root / MANIFEST}: {error!r}") from None
-    sums = ChecksumList(root)
-    return EmbeddingFolder(root, recipe, rows, {row.file: sums.checksums(row.file) for row in rows})
+    ledger = Ledger(root)
+    sums = {row.file: ledger.checksums(row.file) for row in rows}
+    return EmbeddingFolder(root, recipe, rows, sums)

@@ -19,7 +19,7 @@ from flux2_te.outputs.atomic import PendingFile, naming_errors, remove_partials
 
 MANIFEST = "manifest.jsonl"
 RECORD = "flux2-te.json"
-LEDGER = ".flux2-te-files"  # every name that a job here set out to write
+CLAIMS = ".flux2-te-files"  # every name that a job here set out to write
 FOLDER_VERSION = 2
 FILE_NAME = re.compile(r"[0-9a-f]{32}\.(safetensors|npy)")
 
@@ -107,12 +107,12 @@ class Directory:
             raise Flux2TEError(f"cannot read {self.root / name}: {cause_of(error)}") from None
 
     def claim(self, names: Iterable[str]) -> None:
-        with naming_errors(self.root / LEDGER), (self.root / LEDGER).open("ab") as file:
+        with naming_errors(self.root / CLAIMS), (self.root / CLAIMS).open("ab") as file:
             file.writelines(b"\n" + name.encode() for name in names)
 
     def claimed(self, names: Iterable[str]) -> set[str]:
         """Those of `names` that a job here wrote. No other file is ever replaced or deleted."""
-        path = self.root / LEDGER
+        path = self.root / CLAIMS
         wanted = set(names)
         if not (wanted and path.exists()):
             return set()

@@ -16,8 +16,8 @@ from flux2_te.errors import Flux2TEError
 from flux2_te.outputs.atomic import PendingFile, naming_errors, open_output
 from flux2_te.outputs.directory import FILE_NAME, RECORD
 from flux2_te.outputs.inputs import noted
-from flux2_te.outputs.journal import in_a_journal
 from flux2_te.outputs.stored import StoredEmbeddings, open_embeddings
+from flux2_te.outputs.tool_caches import in_a_cache
 from flux2_te.prompts.prompt import Prompt
 from flux2_te.spec import Spec
 
@@ -109,7 +109,7 @@ def refuse_replacing_others(
     if _is_free(path):
         return
     in_a_dataset = FILE_NAME.fullmatch(path.name) and (path.parent / RECORD).exists()
-    if in_a_dataset or in_a_journal(path, tools):
+    if in_a_dataset or in_a_cache(path, tools):
         raise _refusal("-o", path, "is a part of the cache in its folder")
     try:
         why = _why_kept(path, spec, prompts)

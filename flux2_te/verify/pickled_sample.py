@@ -1,7 +1,7 @@
 """A few files of SimpleTuner's cache, which say nothing about themselves.
 
-Their captions are read again from the inputs that the journal names. Their settings are those
-that give the journal's hash.
+Their captions are read again from the inputs that the ledger names. Their settings are those
+that give the ledger's hash.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,8 @@ from flux2_te.errors import Flux2TEError
 from flux2_te.jobs.writer import settings_of
 from flux2_te.outputs.checksums import is_whole_archive
 from flux2_te.outputs.directory import file_names
-from flux2_te.outputs.journal import Journal, Note
+from flux2_te.outputs.ledger_formats import Note
+from flux2_te.outputs.tool_caches import CachePart
 from flux2_te.prompts.prompt import Collector, Prompt
 from flux2_te.prompts.read import read_prompts
 from flux2_te.prompts.sidecars import files_in, other_endings
@@ -73,10 +74,10 @@ def _captions_by_name(notes: Sequence[Note], root: Path, options: Options) -> di
     return {name: prompt.text for name, prompt in placed}
 
 
-def from_pickles(root: Path, journal: Journal, options: Options) -> Sample:
+def from_pickles(root: Path, part: CachePart, options: Options) -> Sample:
     options = replace(options, model=options.model or usual_model(root))
-    captions = _captions_by_name(list(journal.ours.values()), root, options)
-    names = sorted(journal.ours.keys() & captions.keys(), key=lambda name: len(captions[name]))
+    captions = _captions_by_name(list(part.notes.values()), root, options)
+    names = sorted(part.notes.keys() & captions.keys(), key=lambda name: len(captions[name]))
     if not any(captions[name] for name in names):  # the empty one's file is always known
         raise Flux2TEError(
             f"nothing was verified, since the files in {root} do not hold their captions, and "
@@ -85,8 +86,9 @@ def from_pickles(root: Path, journal: Journal, options: Options) -> Sample:
     longest = _load(root / names[-1])
     length = longest[cache.FLUX2.tensor].shape[1]
     for spec in _likely_specs(resolve(options, local=True), length):
-        keys = file_names(settings_of(spec, journal.weights), map(captions.__getitem__, names), "")
-        if made := [n for n, key in zip(names, keys, strict=True) if journal.ours[n].key == key]:
+        keys = file_names(settings_of(spec, part.weights), map(captions.__getitem__, names), "")
+        made = [name for name, key in zip(names, keys, strict=True) if part.notes[name].key == key]
+        if made:
             break
     else:
         raise Flux2TEError(
@@ -100,5 +102,5 @@ def from_pickles(root: Path, journal: Journal, options: Options) -> Sample:
         stored = _load(root / name)
         rows = stored[model.tensor][0].flatten(1)
         embeds.append(rows[stored[model.mask][0]] if spec.recipe.varies else rows)
-    what = f"{len(prompts)} of the {len(journal.ours):,} files in {root}"
+    what = f"{len(prompts)} of the {len(part.notes):,} files in {root}"
     return Sample(spec, prompts, embeds, spec.options.precision, what)

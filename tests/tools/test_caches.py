@@ -170,7 +170,7 @@ def test_a_file_is_written_again_when_its_name_would_hide_a_change(export, expec
 
 
 def test_an_interrupted_job_leaves_nothing_stale_and_resumes(export, monkeypatch):
-    from flux2_te.outputs.journal import write_noted
+    from flux2_te.outputs.ledger import write_noted
 
     dataset(**{f"{n}_dot_{end}": f"old {n}" for n in range(6) for end in ("png", "txt")})
     export(*MUSUBI)
