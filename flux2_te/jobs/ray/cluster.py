@@ -31,11 +31,6 @@ _PRIVATE_RAY = {
     "RAY_enable_metrics_collection": "0",  # nothing would read these two
     "RAY_task_events_report_interval_ms": "0",
 }
-# Ray Data's loop takes 4% of a core at its own 0.1 s, which CPU workers on this machine would lose.
-_POLL = (
-    "ray.data._internal.execution.streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S",
-    0.4,
-)
 NO_TPUS = {"TPU": 0}  # given a TPU, Ray asks Google's metadata service about it
 
 
@@ -77,8 +72,7 @@ def _connected(address: str, **settings: Any) -> Iterator[None]:
         context.memory_usage_poll_interval_s = None  # it walks a worker's page tables each second
         context.execution_no_progress_timeout_s = -1  # a CPU, or a wait for GPUs, can take longer
         context.max_consecutive_actor_init_deaths = MOST_STARTS
-        with patch(*_POLL, create=True):
-            yield
+        yield
     finally:
         ray.shutdown()
 
