@@ -4,14 +4,12 @@ Ray's workers outlive its shutdown by seconds, and its agents outlive a killed d
 This file also runs as that program, which waits until its input closes.
 """
 
-import os
 import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from unittest.mock import patch
 
 import psutil
 
@@ -21,6 +19,9 @@ _MARK = "FLUX2_TE_RAY_FOLDER"  # inherited, so that even an orphan is known by i
 @contextmanager
 def cleaning_up(folder: str) -> Iterator[None]:
     """Ends every process that descends from one started in the block, and removes `folder`."""
+    # Not at the top: run as a program, this file cannot import a package that is not installed.
+    from flux2_te.overriding import overriding_environment
+
     child = subprocess.Popen(
         [sys.executable, __file__, folder],
         stdin=subprocess.PIPE,
@@ -30,7 +31,7 @@ def cleaning_up(folder: str) -> Iterator[None]:
     )
     try:
         # Without SPT_NOENV, a process that sets its title overwrites what others see of the mark.
-        with patch.dict(os.environ, {_MARK: folder, "SPT_NOENV": "1"}):
+        with overriding_environment({_MARK: folder, "SPT_NOENV": "1"}):
             yield
     finally:
         child.communicate()

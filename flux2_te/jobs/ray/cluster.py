@@ -10,11 +10,11 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 from flux2_te.errors import Flux2TEError
 from flux2_te.jobs.ray.cleanup import cleaning_up
 from flux2_te.jobs.ray.worker import MOST_STARTS
+from flux2_te.overriding import overriding, overriding_environment
 
 _ANY_RAY = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # it would upload the working folder
@@ -34,6 +34,10 @@ _PRIVATE_RAY = {
 NO_TPUS = {"TPU": 0}  # given a TPU, Ray asks Google's metadata service about it
 
 
+def _start_nothing(*args: object, **kwargs: object) -> None:
+    pass
+
+
 @contextmanager
 def kept_private(token: str) -> Iterator[None]:
     """Keeps the Ray nodes that start in this block from talking to any other machine.
@@ -42,13 +46,16 @@ def kept_private(token: str) -> Iterator[None]:
     metadata services where it is. No setting stops that, so that process is never started. If a
     later Ray renames what is patched here, the patch fails and nothing starts.
     """
-    with (
-        patch.dict(os.environ, _ANY_RAY | _PRIVATE_RAY, RAY_AUTH_TOKEN=token),
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        patch("ray._private.node.Node.start_api_server"),
-        patch("ray._private.node.Node.start_log_monitor"),  # it polls logs that we do not show
-    ):
-        yield
+    with overriding_environment(_ANY_RAY | _PRIVATE_RAY | {"RAY_AUTH_TOKEN": token}):
+        from ray._private import ray_constants
+        from ray._private.node import Node
+
+        with (
+            overriding(ray_constants, "ENABLE_RAY_CLUSTER", False),  # if Ray was imported earlier
+            overriding(Node, "start_api_server", _start_nothing),
+            overriding(Node, "start_log_monitor", _start_nothing),  # we do not show those logs
+        ):
+            yield
 
 
 @contextmanager
@@ -110,5 +117,5 @@ def joined(address: str) -> Iterator[None]:
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         except (OSError, UnicodeError) as error:
             raise Flux2TEError(f"no Ray answers at {address}: {error}") from None
-    with patch.dict(os.environ, _ANY_RAY), _connected(address):
+    with overriding_environment(_ANY_RAY), _connected(address):
         yield
