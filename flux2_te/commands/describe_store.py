@@ -56,7 +56,8 @@ def _folder(root: Path, record: directory.Record) -> dict[str, Any]:
     settings = record.settings
     about: dict[str, Any] = {"kind": "dataset folder", "finished": record.complete}
     about |= {"files": len(names), "stored_bytes": _size([root / name for name in names])}
-    if not (rows := folder.manifest()):
+    rows = folder.manifest()
+    if not rows:
         return about
     tokens = [row.tokens for row in rows]
     recipe = settings["recipe"][0]
@@ -97,9 +98,12 @@ def describe_store(root: Path) -> dict[str, Any] | None:
         return None
     with naming_read_errors():
         try:
-            if record := directory.read_record(root):
+            record = directory.read_record(root)
+            if record:
                 return _folder(root, record)
             caches = list(map(_cache, caches_in(root, TOOLS)))
         except (KeyError, TypeError, ValueError) as error:
             raise Flux2TEError(f"{root} holds a damaged file or record ({error!r})") from None
-    return {"kind": "caches", "caches": caches} if caches[1:] else next(iter(caches), None)
+    if len(caches) > 1:
+        return {"kind": "caches", "caches": caches}
+    return next(iter(caches), None)

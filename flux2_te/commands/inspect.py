@@ -142,7 +142,8 @@ def _describe_weights(options: Options) -> dict[str, Any]:
     except NoConfig as error:
         if not path.is_dir():
             raise
-        if weights := [*path.glob("*.gguf"), *path.glob("*.safetensors")]:
+        weights = [*path.glob("*.gguf"), *path.glob("*.safetensors")]
+        if weights:
             advice = f"To inspect one file there, name it, as in {weights[0]}"
             raise Flux2TEError(
                 f"{error}, and no embeddings that flux2-te wrote. {advice}"

@@ -59,7 +59,8 @@ def verify(
 def _sample(path: Path, options: Options) -> Sample:
     if not path.is_dir():
         return from_file(path, options)
-    if record := read_record(path):
+    record = read_record(path)
+    if record:
         return from_folder(path, record, options)
     for cache in caches_in(path, TOOLS):
         if cache.paths and cache.tool == SIMPLETUNER.name:

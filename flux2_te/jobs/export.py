@@ -172,7 +172,8 @@ def encode_export(job: Job, export: Export) -> None:
                     f"such as {obsolete[0]}, since {tool.name} would go on training with them"
                 )
 
-        if tasks := _tasks(caches, tokens):
+        tasks = _tasks(caches, tokens)
+        if tasks:
             roots = sorted(map(_prefix, caches), key=len, reverse=True)
             to = Destination(caches[0].root, partial(_store, tool, model, roots), settings, digests)
             executor.encode(spec, to, tasks, begin)
@@ -181,7 +182,8 @@ def encode_export(job: Job, export: Export) -> None:
         else:
             begin()
     log.info(f"{len(prompts):,} files: {count:,} written, {len(prompts) - count:,} already there")
-    if theirs := sum(len(cache.theirs) for cache in caches):
+    theirs = sum(len(cache.theirs) for cache in caches)
+    if theirs:
         log.info(f"{tool.name} wrote {theirs:,} of those itself; --overwrite replaces them")
     if prunable and job.prune:
         log.info(f"deleted {len(prunable):,} files of earlier jobs")
@@ -201,13 +203,20 @@ def _obsolete(tool: Tool, cache: Cache) -> list[str]:
 
 def _prunable(job: Job, tool: Tool, cache: Cache) -> list[str]:
     """The files that --prune deletes besides."""
-    own = [] if tool.keeps_using_files else cache.dropped
-    return own + cache.others if job.prune and job.overwrite else own
+    names = []
+    if not tool.keeps_using_files:
+        names += cache.dropped
+    if job.prune and job.overwrite:
+        names += cache.others
+    return names
 
 
 def _tell_of_others(tool: Tool, caches: list[Cache]) -> None:
     others = [(cache, name) for cache in caches for name in cache.others]
-    if tool.keeps_using_files and (used := [c.root / n for c, n in others if c.is_this_models(n)]):
+    used = []
+    if tool.keeps_using_files:
+        used = [cache.root / name for cache, name in others if cache.is_this_models(name)]
+    if used:
         warn(
             f"the cache also holds files that are not from this input ({len(used):,}), such as "
             f"{used[0]}. They are left as they are, and {tool.name} trains on them too"

@@ -85,7 +85,9 @@ class Findings:
         """Reads each file, given the checksums that were stored with it, and gives the damaged."""
 
         def sound(path: Path) -> bool:
-            return checksum_of(path) in sums[path] if sums[path] else _looks_whole(path)
+            if sums[path]:
+                return checksum_of(path) in sums[path]
+            return _looks_whole(path)
 
         with ThreadPoolExecutor(READER_THREADS) as pool:
             bad = {path for path, ok in zip(sums, pool.map(sound, sums), strict=True) if not ok}

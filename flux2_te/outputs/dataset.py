@@ -73,7 +73,9 @@ class EmbeddingFolder(Sequence[Any]):
 
         if isinstance(key, slice):
             return EmbeddingFolder(self._root, self._recipe, self._rows[key], self._sums)
-        id, prompt, name, tokens = self._rows[self._positions[key] if isinstance(key, str) else key]
+        if isinstance(key, str):
+            key = self._positions[key]
+        id, prompt, name, tokens = self._rows[key]
         embeds = self._read(id, prompt, name)
         mask = torch.from_numpy(self._recipe.mask([tokens], len(embeds) + self._recipe.dropped)[0])
         return {"id": id, "prompt": prompt, "prompt_embeds": embeds, "attention_mask": mask}
@@ -114,7 +116,8 @@ def load(folder: str | os.PathLike[str]) -> EmbeddingFolder:
                 f"{root / MANIFEST} is not the one that its job wrote: it is cut short or edited. "
                 "Delete it, and run the job again"
             )
-        if stray := [name for _, _, name, _ in rows if not directory.FILE_NAME.fullmatch(name)]:
+        stray = [row.file for row in rows if not directory.FILE_NAME.fullmatch(row.file)]
+        if stray:
             raise ValueError(f"{stray[0]} is not a name that flux2-te gives")
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Flux2TEError(f"cannot read {root / MANIFEST}: {error!r}") from None

@@ -49,7 +49,8 @@ def read_manifest(path: Path, known: Collection[str]) -> tuple[str, list[Listed]
         digest = hashlib.sha256()
         for line in file:
             digest.update(line)
-        if (found := digest.hexdigest()) not in known:
+        found = digest.hexdigest()
+        if found not in known:
             return found, None
         file.seek(0)
         rows = map(json.loads, file)

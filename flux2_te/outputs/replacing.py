@@ -92,7 +92,8 @@ def _why_kept(path: Path, spec: Spec, prompts: Sequence[Prompt]) -> str | None:
             return "was not written by `flux2-te encode -o FILE`"
         if set(stored.prompts) <= {prompt.text for prompt in prompts}:
             return None
-    if (input := input_hash(prompts, path.parent)) and _is_from(stored, input):
+    input = input_hash(prompts, path.parent)
+    if input and _is_from(stored, input):
         return None
     if stored.tensor is None and not _has_an_embeddings_shape(stored, spec):
         return "exists and is no embedding"
