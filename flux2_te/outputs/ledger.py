@@ -18,6 +18,8 @@ from flux2_te.outputs.contents import Parts
 from flux2_te.outputs.inputs import located, noted
 from flux2_te.outputs.ledger_formats import UNKNOWN, Note, format_of
 
+_FILES_PER_TASK = 32  # handing a thread one small file takes longer than reading it
+
 
 class State(Enum):
     UNTOUCHED = auto()  # it has a note's size and modification time
@@ -93,11 +95,20 @@ class Ledger:
                 yield Examined(name, status, State.UNTOUCHED, note)
             else:
                 touched.append((name, status))
+        starts = range(0, len(touched), _FILES_PER_TASK)
+        batches = [touched[start : start + _FILES_PER_TASK] for start in starts]
         with ThreadPoolExecutor(READER_THREADS) as pool:
-            matches = list(pool.map(lambda file: self._match_by_checksum(*file), touched))
-        for (name, status), note in zip(touched, matches, strict=True):
+            results = list(pool.map(self._read, batches))
+        for result in results:
+            yield from result
+
+    def _read(self, files: Iterable[tuple[str, os.stat_result]]) -> list[Examined]:
+        examined = []
+        for name, status in files:
+            note = self._match_by_checksum(name, status)
             state = State.COPIED if note else State.CHANGED
-            yield Examined(name, status, state, note)
+            examined.append(Examined(name, status, state, note))
+        return examined
 
     def _match_by_time(self, name: str, status: os.stat_result) -> Note | None:
         for note in reversed(self.notes.get(name, ())):

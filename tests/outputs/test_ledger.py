@@ -64,6 +64,12 @@ def test_damage_that_keeps_the_time_is_found_where_times_are_not_trusted(tmp_pat
     assert states(Ledger(tmp_path, tool), trust_times=False) == {"a": State.CHANGED}
 
 
+def test_every_one_of_many_files_is_read(tmp_path):
+    names = [f"file{number}" for number in range(100)]
+    write(tmp_path, None, **dict.fromkeys(names, b"fox"))
+    assert states(Ledger(tmp_path), trust_times=False) == dict.fromkeys(names, State.COPIED)
+
+
 @both_kinds
 def test_a_note_whose_file_never_got_its_name_hides_no_earlier_one(tmp_path, tool):
     write(tmp_path, tool, a=b"fox")
