@@ -196,26 +196,47 @@ def test_encoding_imports_no_reference(folder, qwen):
     assert not modules & {"transformers", "diffusers", "triton", "huggingface_hub"}
 
 
+def command_reference(helps):
+    """A page of each command's help, in which a flag that several share is described once."""
+    page = "# Commands\n\nThis page is made from each command's `--help`. "
+    page += "A shared flag is described under the first command that takes it.\n"
+    owners = {}
+    for name, text in helps.items():
+        text, shared = text.partition("\n  Examples:")[0], {}
+        for entry in re.findall(r"(?m)^  -.*\n(?:   .*\n)*", text):
+            flag = entry.split()[0].rstrip(",")
+            owner = owners.setdefault("".join(entry.split()), name)
+            if owner != name or flag == "--help":
+                text = text.replace(entry, "")
+            if owner != name and flag != "--help":
+                shared.setdefault(owner, []).append(f"`{flag}`")
+        text = re.sub(r"(?m)^[A-Z][a-z ]+:\n(\n|\Z)", "", text).strip()  # groups left empty
+        page += f"\n## {name}\n\n```text\n{text}\n```\n"
+        for owner, flags in shared.items():
+            page += f"\nIt shares these flags with [{owner}](#{owner}): {', '.join(flags)}.\n"
+    return page
+
+
 def test_the_command_reference_is_current(cli, monkeypatch):
     """Run with FLUX2_TE_WRITE_DOCS=1 to write it anew."""
     from flux2_te.commands.app import app
 
     monkeypatch.setenv("COLUMNS", "80")
-    page = "# Commands\n\nThis page is made from each command's `--help`.\n"
-    for command in app.registered_commands:
-        name = command.callback.__name__.replace("_", "-")
-        page += f"\n## {name}\n\n```text\n{cli(name, '--help').out}```\n"
+    names = [command.callback.__name__.replace("_", "-") for command in app.registered_commands]
+    helps = {name: cli(name, "--help").out for name in names}
+    page = command_reference(helps)
     path = Path(__file__).parents[1] / "docs/commands.md"
     if os.environ.get("FLUX2_TE_WRITE_DOCS"):
         path.write_text(page)
 
-    def options(text):  # typer's releases differ in wrapping, and in how they show arguments
-        return [
-            "".join(part.split("```")[0].split())
-            for part in re.split(r"(?m)^(?!Arguments)[A-Z][a-z ]+:$", text)[1:]
-        ]
+    def words(text):  # typer's releases differ in wrapping, and in how they show arguments
+        return "".join(re.sub(r"(?m)^(Usage|Arguments):.*\n(?: .*\n)*", "", text).split())
 
-    assert options(path.read_text()) == options(page) != []
+    assert words(path.read_text()) == words(page)
+    for text, section in zip(helps.values(), page.split("\n## ")[1:], strict=True):
+        assert set(re.findall(r"(?m)^  (-[\w-]+)", text)) - {"--help"} <= set(
+            re.findall(r"(?m)(?:^  |`)(-[\w-]+)", section)
+        )
 
 
 def test_help_cuts_no_summary_and_groups_every_flag_of_encode(cli, monkeypatch):
