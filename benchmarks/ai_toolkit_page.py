@@ -2,6 +2,12 @@
 
 Run it with ai-toolkit's Python. klein 4B and Ideogram 4 each train with their own encoder and with
 ours, from one seed. Each job has a process, and the processes take their steps one at a time.
+
+The models are random. Both networks are to be quantised to FP8, and images have 512, 768 and 1024
+pixels a side. Unlike the page, a job has 12 steps, one sample of two steps at each end, and no LoRA
+for Ideogram's unconditional pass. Main memory is the process's own peak, and then that with its
+mapped files. klein's GPU peak is 9.48 GiB even with no encoder, and its training steps reserve 7.3
+GiB.
 """
 
 import json

@@ -1,6 +1,10 @@
 """A job's first thousand prompts against its steady rate: captures.py TOKENIZER PROMPT_FILE...
 
 Z-Image's batches have many counts of rows, and each would need a CUDA graph of its own.
+
+The first 1,008 prompts of a newly loaded encoder are set against the quickest later round of as
+many. Google Research's PartiPrompts have about 20 tokens each, so in batches the captures are most
+of their time.
 """
 
 import sys

@@ -1,6 +1,8 @@
 """One prompt on the CPU in each precision: cpu_int8.py FOLDER INT8_FILE PROMPTS [LLAMA_BENCH GGUF].
 
 The GGUF file has only the layers that we run, and llama.cpp processes 512 tokens.
+In the stored run it is the copy in llama-cpp-python 0.3.38, built for AVX-512 VNNI, which was
+faster than conda-forge's build. INT8 runs from its own file.
 """
 
 import json

@@ -1,6 +1,10 @@
 """Writing text at Qwen3-4B's shape: decoding.py TOKENIZER PROMPT_FILE.
 
 Each call reads 300 new tokens and samples 200, and its whole time is divided by those 200.
+
+Sampling has a temperature, top-k, top-p, min-p and a repetition penalty. The time is the median of
+three calls. The first row is loaded first, so it also pays for opening the card. In the stored run,
+Triton's cache held some of our kernels.
 """
 
 import statistics

@@ -2,6 +2,8 @@
 
 Each encoder gets prompts that ask for a KV cache, which our layers do not give. Then it gets plain
 prompts and such ones in turn. Every prompt is new, and is padded as klein's are.
+
+Times are medians of nine, and a peak is the most that torch had allocated, with the call's outputs.
 """
 
 import gc

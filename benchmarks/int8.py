@@ -1,6 +1,10 @@
 """INT8 at klein-4b's shape beside our other precisions and torchao: int8.py TOKENIZER PROMPT_FILE.
 
 The method is that of `flux2-te bench`. The time in the matmuls is their kernels', by the profiler.
+
+"As on other cards" has the tiles and the shared memory of an RTX 40 card. torchao runs under
+transformers and torch.compile as one CUDA graph, without the search for tiles that it would turn
+on. The time outside the matmuls is that of the whole call, less theirs.
 """
 
 import sys

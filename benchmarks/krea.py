@@ -2,6 +2,9 @@
 
 FOLDER holds the random encoder under the workflow's name for it, and klein-4b-image.safetensors,
 which takes the image model's place on the card between prompts. The rest is as in comfyui.py.
+
+The card has 16 GB. Our first prompt includes loading and compiling, and our later time is the
+median of three. Load CLIP is timed on one prompt, after a short one that loads it.
 """
 
 import json

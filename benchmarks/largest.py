@@ -3,6 +3,8 @@
 That is 50 layers of Qwen3-VL-32B in NVFP4, as FOLDER/32b-nvfp4.safetensors, on a 12 GB card that an
 image model has filled. ComfyUI 0.29 has no class for it, so the node's trunk is given token ids.
 The plan is told that the machine has 32 GiB of main memory.
+
+Each prompt has 128 ids, and klein 4B samples between prompts.
 """
 
 import statistics

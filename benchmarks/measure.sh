@@ -3,6 +3,12 @@
 #   benchmarks/measure.sh DATA RESULTS NAME...
 # Each NAME is a case below, and is written to RESULTS/NAME.json. DATA is the folder of reference data
 # that CONTRIBUTING.md describes. The models are written to build/, and take up to 130 GB.
+#
+# Each script's docstring has its method. `klein` is `flux2-te bench`, in which the encoders take turns
+# in a changing order, so that a card that heats up slows them all alike. The card is idle for 0.1 s
+# before each single prompt. A job includes any capture of CUDA graphs. The bare matmuls are bf16 cuBLAS,
+# and "compiled" is transformers' first 27 layers under torch.compile, each replayed as one CUDA graph.
+# A public kernel is timed as a caller runs it: 50 calls and then one wait, with no CUDA graph.
 set -euo pipefail
 tokenizer=$1/qwen3-tokenizer prompts=$1/prompts/dpg-bench.jsonl parti=$1/prompts/PartiPrompts.tsv
 results=$2 model=build/klein-4b int8=build/int8.safetensors

@@ -1,6 +1,9 @@
 """A quantised file under a memory cap: packed.py SIZE TOKENIZER PROMPT_FILE FILE[=PRECISION]...
 
 It times one new prompt beside copying the file's needed layers to the card from pinned memory.
+
+A few layers stay on the card under the cap, so a ratio can be below 1. A CUDA graph holds the
+copies and the kernels, so a slow CPU does not set the pace.
 """
 
 import sys

@@ -1,4 +1,8 @@
-"""Time and memory of 10,000 and 100,000 prompts on a small model (Linux): scaling.py FOLDER."""
+"""Time and memory of 10,000 and 100,000 prompts on a small model (Linux): scaling.py FOLDER.
+
+It runs one layer of `tiny` at 48 rows, to show what a job's own bookkeeping costs, and then runs
+the job again with nothing to do.
+"""
 
 import os
 import sys

@@ -1,6 +1,9 @@
 """diffusers' own prompt function on a GPU, with each encoder: stand_in.py MODEL PROMPTS.
 
 The encoders take turns. Each prompt is new, and the card is idle before it.
+
+The time is the median of 30 calls. `TextEncoder` loads its layers and compiles its kernels for the
+first prompt.
 """
 
 import statistics

@@ -1,7 +1,8 @@
 """Rewrites the docs' tables and chart from `results/`: python -m benchmarks.tables.
 
 A table stands between `<!-- table: NAME -->` and `<!-- end -->`. NAME is a file in `results/`, or
-one of the tables below that are put together from the reports of `flux2-te bench`.
+one of the tables below that are put together from such files. The pages leave out the columns in
+`LEFT_OUT`, which the files still hold.
 """
 
 import json
@@ -36,9 +37,7 @@ def klein() -> Rows:
         {
             "klein-4b": name,
             "One prompt, ms": ms(times[name, 1]),
-            "Times the matmuls": times[name, 1]["times_matmuls"],
             "In a job, ms a prompt": ms(times[name, 16]),
-            "Times the job's matmuls": times[name, 16]["times_matmuls"],
         }
         for name in ("diffusers", "compiled", MATMULS, OURS, "flux2-te fp8")
     ]
@@ -50,6 +49,7 @@ def library() -> Rows:
         {"Call, in microseconds": row["name"]}
         | {title: row[key] and row[key] * 1e6 for title, key in columns.items()}
         for row in result("klein")["library"]["bf16"]
+        if "BHSD" not in row["name"]  # the order of the axes hardly changes the time
     ]
 
 
@@ -87,18 +87,60 @@ def headline() -> Rows:
 def int8() -> Rows:
     """Leaves the times in bf16 and FP8 to `klein`, and gives ratios to this run's."""
     _, bf16, _, *rows = result("int8")["rows"]
-    table = []
-    for row in rows:
-        table.append({"klein-4b": row["klein-4b"]})
-        for case in ("One prompt", "A job"):
-            table[-1][f"{case}, times our bf16"] = row[f"{case}, ms"] / bf16[f"{case}, ms"]
-            table[-1] |= {
-                key: row[key] for key in row if key.startswith(case) and ", ms" not in key
-            }
+    return [
+        {"klein-4b": row["klein-4b"]}
+        | {
+            f"{case}, times our bf16": row[f"{case}, ms"] / bf16[f"{case}, ms"]
+            for case in ("One prompt", "A job")
+        }
+        for row in rows
+    ]
+
+
+def comfyui() -> Rows:
+    """Leaves out the ratios, and two files that behave as the others do."""
+    table, file = [], ""
+    for row in result("comfyui")["rows"]:
+        file = row["File"] or file
+        if file not in ("Qwen3-VL-8B, FP8", "Qwen3-VL-8B, bf16"):
+            table.append({key: re.sub(r" \(.*", "", cell(value)) for key, value in row.items()})
     return table
 
 
-JOINED = {"klein": klein, "int8": int8, "library": library, "headline": headline}
+def cpu_int8() -> Rows:
+    cpus = {"cpu_int8": "AMD EPYC, 2 cores", "cpu_amx": "Xeon, 16 cores", "cpu_vnni": "Without AMX"}
+    seconds = {
+        title: {row["Encoder"]: row["Seconds"] for row in result(name)["rows"]}
+        for name, title in cpus.items()
+    }
+    return [
+        {"One prompt, s": encoder} | {title: times.get(encoder) for title, times in seconds.items()}
+        for encoder in seconds[cpus["cpu_int8"]]
+    ]
+
+
+JOINED = {make.__name__: make for make in (klein, int8, library, headline, comfyui, cpu_int8)}
+LEFT_OUT = {
+    "recipes": ("The job's bare matmuls",),
+    "decoding": ("Times the reading", "Peak under a cap of 6.5 GiB"),
+    "krea": ("Rows of its conditioning", "Times as fast"),
+    "start": ("Relative to the first row",),
+    "memory": ("With the embedding table",),
+    "packed": ("Times the copy",),
+    "ai_toolkit": ("First step, s",),
+    "ai_toolkit_page": ("With mapped files, GiB",),
+    "stand_in": ("Relative to the first row",),
+    "fallback": ("A plain call and such a one, ms", "Their GPU peak, GiB"),
+    "comfyui": (
+        "The slowest of those, s",
+        "To its latent, s",
+        "Main memory, GiB",
+        "The first 32 tokens, s",
+    ),
+    "largest": ("The first prompt, s", "With the image model", "Its copy, s", "Times the copy"),
+    "dataset": ("Prompts a second",),
+    "workers": ("After the last, s",),
+}
 
 
 def cell(value: object) -> str:
@@ -109,12 +151,13 @@ def cell(value: object) -> str:
 
 def table(name: str) -> str:
     rows = JOINED[name]() if name in JOINED else result(name)["rows"]
-    source = result("klein" if name in ("library", "headline") else name)
+    rows = [{key: row[key] for key in row if key not in LEFT_OUT.get(name, ())} for row in rows]
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(cell, row.values()) for row in rows)]
     text = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    if "Measured on" in rows[0]:
+    if name in ("headline", "cpu_int8"):  # their columns name the machines
         return text
-    return f"{text}\nMeasured on {source['device']}, with torch {source['versions']['torch']}.\n"
+    source = "klein" if name == "library" else name
+    return f"{text}\nMeasured by `{source}` on {result(source)['device']}.\n"
 
 
 def with_tables(page: str) -> str:
