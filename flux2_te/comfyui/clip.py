@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import comfy.model_management
 import comfy.sd
 
 from flux2_te.comfyui.stand_in import StandIn, reason_of
 from flux2_te.errors import Flux2TEError
+from flux2_te.overriding import overriding
 
 
 class Clip(comfy.sd.CLIP):
@@ -23,7 +23,7 @@ class Clip(comfy.sd.CLIP):
         """Takes the file's mapped tensors as they are, as ComfyUI does only with dynamic VRAM."""
         if any(tensor.is_meta for tensor in tensors.values()):
             return [], []
-        with patch.object(self.patcher, "is_dynamic", lambda: True):
+        with overriding(self.patcher, "is_dynamic", lambda: True):
             missing, unexpected = super().load_sd(tensors, *values, **named)
         self.has_weights = not any("layers." in name and "visual" not in name for name in missing)
         return missing, unexpected
@@ -47,13 +47,13 @@ class Clip(comfy.sd.CLIP):
         """Does ComfyUI's `work` on our trunk, or else on its own."""
         assert self.stand_in
         try:
-            with self.stand_in.serving(self, tokens), patch.object(self, "_is_on_ours", True):
+            with self.stand_in.serving(self, tokens), overriding(self, "_is_on_ours", True):
                 return checked(work())
         except (Flux2TEError, comfy.model_management.InterruptProcessingException):
             raise
         except Exception as reason:  # what we know that we cannot do, or a change in ComfyUI
             request = reason_of(reason)
-        with patch.object(self, "_request", request):
+        with overriding(self, "_request", request):
             return work()
 
     def encode_from_tokens(self, tokens: Any, *values: Any, **named: Any) -> Any:
@@ -71,5 +71,5 @@ class Clip(comfy.sd.CLIP):
 @contextmanager
 def building_lazily() -> Iterator[None]:
     """Makes ComfyUI's loaders build our subclass. It runs nodes one at a time."""
-    with patch.object(comfy.sd, "CLIP", Clip):
+    with overriding(comfy.sd, "CLIP", Clip):
         yield

@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from operator import attrgetter
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ from flux2_te.comfyui.their_trunk import TheirTrunk, understood
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.hosts.trunk.pending import PendingTuple
 from flux2_te.hosts.trunk.pieces import Unsupported
+from flux2_te.overriding import overriding
 
 
 def reason_of(error: Exception) -> str:
@@ -96,12 +96,12 @@ class StandIn:
             # Loading would apply this clone's object patches, and undo those of another.
             for path, value in (patcher.object_patches_backup | patcher.object_patches).items():
                 owner, _, name = f"cond_stage_model.{path}".rpartition(".")
-                stack.enter_context(patch.object(attrgetter(owner)(clip), name, value, create=True))
-            stack.enter_context(patch.object(trunk.module.embed_tokens, "forward", embed))
-            stack.enter_context(patch.object(trunk.module, "forward", forward))
+                stack.enter_context(overriding(attrgetter(owner)(clip), name, value, create=True))
+            stack.enter_context(overriding(trunk.module.embed_tokens, "forward", embed))
+            stack.enter_context(overriding(trunk.module, "forward", forward))
             for model in clip.cond_stage_model.modules():
                 if trunk.module in model.children() and hasattr(model, "generate"):
-                    stack.enter_context(patch.object(model, "generate", partial(generate, model)))
+                    stack.enter_context(overriding(model, "generate", partial(generate, model)))
             yield
 
     def hand_over(self, request: str, has_weights: bool) -> None:

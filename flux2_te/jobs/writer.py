@@ -21,7 +21,7 @@ class Task(NamedTuple):
     tokens: int
     names: Sequence[str]
     key: str = ""  # a hash of the text and the settings, where the names are not one
-    inputs: Sequence[Sequence[str]] = ()  # that need each name, for a journal
+    inputs: Sequence[Sequence[str]] = ()  # that need each name, for a ledger
 
 
 # Writes a task's files under a folder, given the embedding's bytes. It must pickle.
