@@ -34,7 +34,7 @@ def run(path: str) -> dict[str, float]:
     from flux2_te.checkpoint.opening import open_checkpoint
     from flux2_te.comfyui.sources import FileSource
     from flux2_te.config.run_settings import GpuMemory, RunSettings
-    from flux2_te.hosts.trunk.pieces import Prompt
+    from flux2_te.hosts.trunk.prompt import Prompt
 
     checkpoint = open_checkpoint(path)
     depth = checkpoint.config.depth

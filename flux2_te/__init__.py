@@ -11,6 +11,7 @@ TYPE_CHECKING = False  # type checkers know this name, and `typing` is slow to i
 if TYPE_CHECKING:
     from flux2_te.encoder import Embeddings, Encoder
     from flux2_te.errors import Flux2TEError, Flux2TEWarning
+    from flux2_te.hosts.pipeline import attach
     from flux2_te.hosts.ray_data import BatchEncoder
     from flux2_te.hosts.transformers.text_encoder import TextEncoder
     from flux2_te.outputs.dataset import load
@@ -23,6 +24,7 @@ __all__ = [
     "Flux2TEWarning",
     "TextEncoder",
     "__version__",
+    "attach",
     "load",
 ]
 _MODULES = {
@@ -32,6 +34,7 @@ _MODULES = {
     "Flux2TEError": "errors",
     "Flux2TEWarning": "errors",
     "TextEncoder": "hosts.transformers.text_encoder",
+    "attach": "hosts.pipeline",
     "kernels": "kernels",
     "load": "outputs.dataset",
 }

@@ -82,6 +82,10 @@ class Checkpoint(Protocol):
         """The checked output head, if one is stored."""
         return None
 
+    def outside_trunk(self, ending: str, shape: tuple[int, ...]) -> Stored | None:
+        """The checked tensor whose name has this ending, such as one of a vision tower's."""
+        return None
+
     def settings(self, name: str) -> dict[str, Any]:
         """A JSON file that transformers keeps beside the weights, or nothing if there is none."""
         return {}

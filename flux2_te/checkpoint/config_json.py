@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from flux2_te.checkpoint.quant.known import FORMATS, READ
-from flux2_te.config.shapes import QWENS, Config
+from flux2_te.config.shapes import FAMILIES, Config
 from flux2_te.errors import Flux2TEError
 
-FAMILIES = ("qwen3", "qwen3_vl", "llama", "mistral")
-_TEXT_MODELS = {"mistral3": "mistral", "qwen3_vl": "qwen3_vl"}
+_TEXT_MODELS = {"mistral3": "mistral", "qwen3_vl": "qwen3_vl", "qwen2_5_vl": "qwen2_5_vl"}
+_FIXED_SCALINGS = ("yarn", "linear", "llama3")  # whose frequencies do not depend on the length
 MAX_HEAD_SIZE = 256  # attention holds whole heads on chip
 
 ACTIVATION_NAMES = {  # transformers' names, and ours
@@ -33,17 +33,23 @@ def text_section(raw: dict[str, Any]) -> dict[str, Any]:
     if kind in tuple(_TEXT_MODELS) and isinstance(text, dict):
         outer = {"quantization_config": raw.get("quantization_config")}
         raw = {"model_type": _TEXT_MODELS[str(kind)], **outer, **text}
-    return raw | {"model_type": "qwen3_vl"} if raw.get("model_type") == "qwen3_vl_text" else raw
+    kind = raw.get("model_type")
+    if kind in ("qwen3_vl_text", "qwen2_5_vl_text"):
+        return raw | {"model_type": kind.removesuffix("_text")}
+    return raw
 
 
 def describes_trunk(raw: dict[str, Any]) -> bool:
-    return text_section(raw).get("model_type") in FAMILIES
+    return text_section(raw).get("model_type") in tuple(FAMILIES)
 
 
-def parse_config(raw: dict[str, Any], origin: str) -> Config:
-    """The trunk that `raw` describes. Errors begin with `origin`, the file's name."""
+def parse_config(raw: dict[str, Any], origin: str, may_scale_rope: bool = False) -> Config:
+    """The trunk that `raw` describes. Errors begin with `origin`, the file's name.
+
+    With `may_scale_rope`, the caller must give the result its `frequencies`.
+    """
     try:
-        _refuse_unimplemented(text_section(raw))
+        _refuse_unimplemented(text_section(raw), may_scale_rope)
         return _parse(text_section(raw))
     except ValueError as error:
         raise Flux2TEError(f"{origin}: {error}") from None
@@ -80,16 +86,24 @@ def _nested(rope: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return {kind: value for kind, value in rope.items() if isinstance(value, dict)}
 
 
+def unscaled_positions(raw: dict[str, Any]) -> int | None:
+    """Ministral 3 scales its queries from this position on, which is not implemented."""
+    rope = _section(text_section(raw), "rope_parameters")
+    return (
+        rope.get("original_max_position_embeddings") if rope.get("llama_4_scaling_beta") else None
+    )
+
+
 def has_nested_rope(raw: dict[str, Any]) -> bool:
     rope = _section(text_section(raw), "rope_parameters")
     return bool(rope.keys() & _LAYER_TYPES or _nested(rope))
 
 
-def _refuse_unimplemented(raw: dict[str, Any]) -> None:
+def _refuse_unimplemented(raw: dict[str, Any], may_scale_rope: bool) -> None:
     for key in _EXPERT_KEYS:
         if raw.get(key):
             raise ValueError(f"mixture-of-experts (MoE) models are not implemented ({key} is set)")
-    if raw.get("model_type") not in FAMILIES:
+    if raw.get("model_type") not in tuple(FAMILIES):
         raise ValueError(
             f"model_type {raw.get('model_type')!r} is not implemented; "
             f"the types read are {', '.join(FAMILIES)}"
@@ -104,7 +118,8 @@ def _refuse_unimplemented(raw: dict[str, Any]) -> None:
     ropes |= {f"rope_parameters.{k}": v for k, v in _nested(ropes["rope_parameters"]).items()}
     for key, rope in ropes.items():
         kind = rope.get("rope_type", rope.get("type", "default"))
-        if kind != "default":
+        is_plain = kind in ("default", "mrope")  # the second is an older name
+        if not (is_plain or (may_scale_rope and kind in _FIXED_SCALINGS)):
             raise ValueError(f"rope scaling is not implemented ({key} has type {kind!r})")
     for section in (raw, *ropes.values()):
         if section.get("partial_rotary_factor") not in (None, 1):
@@ -129,13 +144,14 @@ def _windows(raw: dict[str, Any], depth: int) -> tuple[tuple[int, int], ...]:
         if kind not in _LAYER_TYPES:
             raise ValueError(f"layer_types holds {kind!r}, which is not implemented")
     family = raw["model_type"]
-    slides = family == "mistral" or (family == "qwen3" and raw.get("use_sliding_window"))
+    is_optional = family in ("qwen3", "qwen2_5_vl")
+    slides = raw.get("use_sliding_window") if is_optional else family in ("mistral", "ministral3")
     if not slides or raw.get("sliding_window", 4096) is None:
         return ()
     window = _positive(raw, "sliding_window", 4096)
     if kinds:
         return tuple((i, window) for i, kind in enumerate(kinds) if kind == "sliding_attention")
-    first = raw.get("max_window_layers", 28) if family == "qwen3" else 0
+    first = raw.get("max_window_layers", 28) if is_optional else 0
     if type(first) is not int:
         raise ValueError(f"max_window_layers must be a whole number, not {first!r}")
     return tuple((i, window) for i in range(first, depth))
@@ -176,7 +192,7 @@ def _parse(raw: dict[str, Any]) -> Config:
     heads = _positive(raw, "num_attention_heads")
     depth = _positive(raw, "num_hidden_layers")
     kv_heads = _positive(raw, "num_key_value_heads", heads)
-    head_size = _positive(raw, "head_dim", 128 if family in QWENS else hidden // heads)
+    head_size = _positive(raw, "head_dim", 128 if FAMILIES[family].qk_norm else hidden // heads)
     if heads % kv_heads:
         raise ValueError(f"num_key_value_heads ({kv_heads}) must divide the {heads} heads")
     if head_size % 2 or head_size > MAX_HEAD_SIZE:
@@ -192,7 +208,7 @@ def _parse(raw: dict[str, Any]) -> Config:
         head_size=head_size,
         vocabulary=_positive(raw, "vocab_size"),
         eps=float(_positive(raw, "rms_norm_eps", 1e-6, whole=False)),
-        attention_bias=family != "mistral" and bool(raw.get("attention_bias")),
+        attention_bias=family in ("qwen3", "qwen3_vl", "llama") and bool(raw.get("attention_bias")),
         mlp_bias=family == "llama" and bool(raw.get("mlp_bias")),
         windows=windows,
         activation=ACTIVATION_NAMES[raw.get("hidden_act", "silu")],

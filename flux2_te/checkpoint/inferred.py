@@ -9,6 +9,18 @@ from flux2_te.config.shapes import TRUNKS, Config
 from flux2_te.errors import Flux2TEError, warn
 
 
+def _likeliest_trunk(names: Collection[str], prefix: str, widths: tuple[int, int]) -> Config:
+    """Returns a known trunk of the file's family, for its rope theta and eps."""
+    has_tower = any("visual." in name for name in names)
+    if f"{prefix}layers.0.self_attn.q_norm.weight" in names:
+        return TRUNKS["qwen3-vl-4b" if has_tower else "klein-4b"]
+    for trunk in (TRUNKS["qwen2.5-vl-7b"], TRUNKS["ministral-3-3b"]):
+        if widths == (trunk.hidden, trunk.mlp_width):
+            return trunk
+    has_qkv_bias = f"{prefix}layers.0.self_attn.k_proj.bias" in names
+    return TRUNKS["qwen2.5-vl-7b" if has_qkv_bias and has_tower else "dev"]
+
+
 def infer_config(
     origin: str,
     names: Collection[str],
@@ -22,16 +34,15 @@ def infer_config(
     """
     layer = re.compile(re.escape(prefix) + r"layers\.(\d{1,6})\.")
     depth = 1 + max((int(m[1]) for m in map(layer.match, names) if m), default=0)
-    qwen = f"{prefix}layers.0.self_attn.q_norm.weight" in names
-    sees = any("visual." in name for name in names)
-    family = TRUNKS["dev" if not qwen else "qwen3-vl-4b" if sees else "klein-4b"]
-    head = length("layers.0.self_attn.q_norm.weight") if qwen else family.head_size
+    widths = length("layers.0.input_layernorm.weight"), length("layers.0.mlp.gate_proj.weight")
+    family = _likeliest_trunk(names, prefix, widths)
+    head = length("layers.0.self_attn.q_norm.weight") if family.qk_norm else family.head_size
     q, k = (length(f"layers.0.self_attn.{name}_proj.weight") for name in "qk")
     raw = {
         "model_type": family.family,
         "vocab_size": length(EMBEDDING),
-        "hidden_size": length("layers.0.input_layernorm.weight"),
-        "intermediate_size": length("layers.0.mlp.gate_proj.weight"),
+        "hidden_size": widths[0],
+        "intermediate_size": widths[1],
         "num_hidden_layers": depth,
         "num_attention_heads": q // max(head, 1),
         "num_key_value_heads": k // max(head, 1),
@@ -42,12 +53,11 @@ def infer_config(
         "attention_bias": f"{prefix}layers.0.self_attn.o_proj.bias" in names,
     }
     unknown = None
-    widths = (raw["hidden_size"], raw["intermediate_size"])
     if not head or q % head or k % head:
         unknown = f"its heads are not {head} wide"
-    elif not qwen and widths == (5120, 14336):
+    elif not family.is_qwen and widths == (5120, 14336):
         unknown = "it is Mistral NeMo, not Mistral Small"
-    elif not qwen and not is_usual and widths != (family.hidden, family.mlp_width):
+    elif not family.is_qwen and not is_usual and widths != (family.hidden, family.mlp_width):
         unknown = "it is neither Qwen3 nor Mistral Small, so its shapes do not tell its rope theta"
     if unknown:
         is_gguf = origin.lower().endswith(".gguf")

@@ -1,5 +1,7 @@
 """Opens whatever --model names: a preset, a hub id, a folder or a file."""
 
+import warnings
+
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.containers.folder import FolderCheckpoint, NoConfig
 from flux2_te.checkpoint.containers.gguf_file import GgufFile
@@ -9,7 +11,7 @@ from flux2_te.checkpoint.containers.synthetic import BUILT_IN, RandomCheckpoint
 from flux2_te.checkpoint.sources import Folder, Source, open_source
 from flux2_te.config.options import is_url, user_path
 from flux2_te.config.recipes import PRESETS
-from flux2_te.errors import Flux2TEError
+from flux2_te.errors import Flux2TEError, Flux2TEWarning, naming_read_errors
 
 
 def _open_folder(source: Source) -> Checkpoint:
@@ -34,3 +36,10 @@ def open_checkpoint(model: str) -> Checkpoint:
     if path.suffix.lower() in (".bin", ".pt", ".pth", ".ckpt", ".pkl"):
         raise Flux2TEError(f"{path} is a pickle, which is never loaded; use .safetensors or .gguf")
     return GgufFile(path) if path.suffix.lower() == ".gguf" else open_safetensors(path)
+
+
+def open_for_its_shape(name: str) -> Checkpoint:
+    """For a host that has the model's config, so that our guesses at its settings do not matter."""
+    with naming_read_errors(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", Flux2TEWarning)
+        return open_checkpoint(name)

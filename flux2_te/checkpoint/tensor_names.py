@@ -44,9 +44,9 @@ def layer_shapes(config: Config) -> dict[str, Shape]:
     if config.qk_norm:
         shapes["self_attn.q_norm.weight"] = shapes["self_attn.k_norm.weight"] = (config.head_size,)
     for name, shape, bias in (
-        ("self_attn.q_proj", (config.q_width, hidden), config.attention_bias),
-        ("self_attn.k_proj", (config.kv_width, hidden), config.attention_bias),
-        ("self_attn.v_proj", (config.kv_width, hidden), config.attention_bias),
+        ("self_attn.q_proj", (config.q_width, hidden), config.qkv_bias),
+        ("self_attn.k_proj", (config.kv_width, hidden), config.qkv_bias),
+        ("self_attn.v_proj", (config.kv_width, hidden), config.qkv_bias),
         ("self_attn.o_proj", (hidden, config.q_width), config.attention_bias),
         ("mlp.gate_proj", (mlp, hidden), config.mlp_bias),
         ("mlp.up_proj", (mlp, hidden), config.mlp_bias),

@@ -3,13 +3,12 @@
 from typing import NamedTuple
 
 from flux2_te.checkpoint.base import Checkpoint
-from flux2_te.checkpoint.config_json import text_section
+from flux2_te.checkpoint.config_json import text_section, unscaled_positions
 from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, HEAD
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.config.options import LONGEST_LENGTH
+from flux2_te.config.shapes import FAMILIES
 from flux2_te.errors import Flux2TEError, naming_read_errors
-
-_WIDEST_TIED = 2560  # Qwen3 and Qwen3-VL up to 4B use their embedding table as the head
 
 
 class WholeModel(NamedTuple):
@@ -33,7 +32,7 @@ def _head(checkpoint: Checkpoint, table: Stored, is_tied: object) -> Stored:
     config = checkpoint.config
     if stored := checkpoint.head():
         return table if is_tied and stored.sample() == table.sample() else stored
-    if is_tied or (is_tied is None and config.qk_norm and config.hidden <= _WIDEST_TIED):
+    if is_tied or (is_tied is None and config.hidden <= FAMILIES[config.family].widest_tied):
         return table
     raise Flux2TEError(
         f"{checkpoint.name} cannot write text: it has no output head ({HEAD}), which encoding "
@@ -54,6 +53,6 @@ def whole_model(checkpoint: Checkpoint) -> WholeModel:
         settings = text_section(outer)
         is_tied = outer.get("tie_word_embeddings", settings.get("tie_word_embeddings"))
         head = _head(checkpoint, tensors[EMBEDDING], is_tied)
-    limits = [LONGEST_LENGTH, settings.get("max_position_embeddings")]
+    limits = [LONGEST_LENGTH, settings.get("max_position_embeddings"), unscaled_positions(outer)]
     limits += [window for _, window in config.windows]  # which is not implemented
     return WholeModel(checkpoint.name, tensors, head, min(n for n in limits if isinstance(n, int)))

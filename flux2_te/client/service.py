@@ -81,7 +81,9 @@ class Service:
             self.tag = str(about["tag"])
             self.name = about["model"]
             self.notice = about["warning"]
-            self.config = Config(*(_tuples(about["config"][each.name]) for each in fields(Config)))
+            sizes = {name: _tuples(value) for name, value in about["config"].items()}
+            known = {each.name for each in fields(Config)}  # another release may have other ones
+            self.config = Config(**{name: sizes[name] for name in known & sizes.keys()})
             self.taps = tuple(about["layers"])
             dropped = int(about["dropped_tokens"])
             self.recipe = replace(RECIPES[about["recipe"]], taps=self.taps, dropped=dropped)

@@ -7,17 +7,21 @@ import comfy.utils
 
 from flux2_te.config.sampling import Sampling
 from flux2_te.engine.decoder import Watch
+from flux2_te.hosts.trunk.prompt import Prompt, Unsupported
 
-Generate = Callable[[list[int], Sampling, Watch], list[int]]
+Generate = Callable[[Prompt, Sampling, Watch], list[int]]
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty")
 # Of the language model's `generate`. Any other argument must be None, False or empty.
 UNDERSTOOD = {*_SAMPLING, "embeds", "do_sample", "max_length", "seed", "stop_tokens"}
 
 
 def generate(
-    ids: list[int], arguments: Mapping[str, Any], config: Any, on_ours: Generate
+    prompt: Prompt, arguments: Mapping[str, Any], config: Any, on_ours: Generate
 ) -> list[int]:
     """Returns the new tokens. Without sampling, ComfyUI applies no penalty either."""
+    positions = arguments.get("position_ids")
+    if positions is not None and positions[:, -1].min() != positions[:, -1].max():
+        raise Unsupported("text is generated straight after an image")
     chosen = {}
     if arguments["do_sample"] and arguments["temperature"]:
         given = {name: arguments.get(name) for name in (*_SAMPLING, "seed")}
@@ -25,4 +29,4 @@ def generate(
     stops = config.stop_tokens if arguments["stop_tokens"] is None else arguments["stop_tokens"]
     sampling = Sampling(arguments["max_length"], stops=tuple(stops), as_comfyui=True, **chosen)
     bar = comfy.utils.ProgressBar(sampling.max_new_tokens)
-    return on_ours(ids, sampling, lambda *_: bar.update(1))  # which raises once the user cancels
+    return on_ours(prompt, sampling, lambda *_: bar.update(1))  # which raises once the user cancels

@@ -47,8 +47,13 @@ def clip_types() -> list[str]:
     return list(more[0]["options"] if choices == "COMBO" else choices)
 
 
-class Memory:
-    """The memory that ComfyUI's models hold: on the card, and pinned in main memory."""
+class ComfyUI:
+    """The engine's `HostProgram`: the memory that ComfyUI's models hold, and its Cancel button."""
+
+    def check_cancelled(self) -> None:
+        import comfy.model_management
+
+        comfy.model_management.throw_exception_if_processing_interrupted()
 
     def evictable_bytes(self, device: str) -> int:
         """With dynamic VRAM, weights fill the card, and go as soon as anyone allocates."""

@@ -33,7 +33,9 @@ def _clip_type(recipe: str) -> str:
 
 class Flux2TELoader:
     CATEGORY = "model/loaders"
-    DESCRIPTION = "Load CLIP for Qwen3, Qwen3-VL and Mistral, which leaves the GPU to the model."
+    DESCRIPTION = (
+        "Load CLIP for Qwen and Mistral encoders, which leaves the GPU to the image model."
+    )
     FUNCTION = "load_clip"
     RETURN_TYPES = ("CLIP",)
 

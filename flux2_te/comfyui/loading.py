@@ -1,6 +1,5 @@
 """Has ComfyUI build its own CLIP without reading the weights, and gives that our trunk."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -11,20 +10,20 @@ import torch
 from torch import Tensor
 
 from flux2_te.checkpoint.base import Checkpoint
-from flux2_te.checkpoint.opening import open_checkpoint
+from flux2_te.checkpoint.opening import open_for_its_shape
 from flux2_te.checkpoint.tensor_names import needed_shapes
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.client.service import Service
 from flux2_te.comfyui import host
-from flux2_te.comfyui.clip import building_lazily
+from flux2_te.comfyui.clip import building_lazily, with_reports
 from flux2_te.comfyui.sources import FileSource, ServedSource
 from flux2_te.comfyui.stand_in import StandIn, reason_of
 from flux2_te.comfyui.their_trunk import find_trunk
 from flux2_te.config.recipes import DEV
 from flux2_te.config.run_settings import RunSettings
 from flux2_te.config.shapes import Config
-from flux2_te.errors import Flux2TEError, Flux2TEWarning, log, naming_read_errors
-from flux2_te.hosts.trunk.pieces import Unsupported
+from flux2_te.errors import Flux2TEError, log, naming_read_errors
+from flux2_te.hosts.trunk.prompt import Unsupported
 from flux2_te.tokenizer.files import to_tekken
 
 
@@ -60,23 +59,19 @@ def _mapped(path: str, inputs: NodeInputs) -> Any:
 def _described(config: Config, tokenizer: Callable[[], bytes], inputs: NodeInputs) -> Any:
     """Returns ComfyUI's CLIP with no weights, from the names and shapes that it goes by."""
     shapes = {f"model.{name}": s for name, s in needed_shapes(config, config.depth).items()}
-    if config.family == "qwen3_vl":
+    if inputs.clip_type == "minimax":  # H3's file has its tower under another name
+        shapes["visual.deepstack_merger_list.0.norm.weight"] = (1,)
+    elif config.family == "qwen3_vl":
         shapes["model.visual.deepstack_merger_list.0.norm.weight"] = (1,)
         shapes["model.visual.merger.linear_fc2.weight"] = (config.hidden, 1)
     blank = partial(torch.empty, dtype=torch.bfloat16, device="meta")
     tensors: dict[str, Tensor] = {name: blank(shape) for name, shape in shapes.items()}
-    if not config.qk_norm:  # Mistral's tokenizer does not come with ComfyUI
+    if not config.is_qwen:  # Mistral's tokenizer does not come with ComfyUI
         tekken = bytearray(to_tekken(tokenizer()))
         tensors["tekken_model"] = torch.frombuffer(tekken, dtype=torch.uint8)
     arguments = inputs.arguments(initial_device=torch.device("meta"))
     with building_lazily():
         return comfy.sd.load_text_encoder_state_dicts([tensors], **arguments)
-
-
-def _open(path: str) -> Checkpoint:
-    with naming_read_errors(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", Flux2TEWarning)  # of guesses that ComfyUI's config replaces
-        return open_checkpoint(path)
 
 
 def _with_our_trunk(
@@ -104,20 +99,38 @@ def _without_comfyuis_weights(
         ) from error
 
 
+def _comfyuis_own(path: str, inputs: NodeInputs, reason: str) -> Any:
+    clip = comfy.sd.load_clip([path], **inputs.arguments())
+    log.warning("flux2-te: ComfyUI's own encoder is used for %s, since %s", path, reason)
+    return with_reports(clip, reason)
+
+
+def _is_gguf(path: str) -> bool:
+    return path.lower().endswith(".gguf")
+
+
 def from_file(path: str, inputs: NodeInputs, is_chosen: bool) -> Any:
     """Returns the CLIP of a file. `is_chosen` says that the user named its type."""
-    is_gguf = path.lower().endswith(".gguf")
     try:
-        checkpoint = _open(path)
-        tensors = checkpoint.tensors(checkpoint.config.depth)
+        checkpoint = open_for_its_shape(path)
     except Flux2TEError as error:
-        if is_gguf:
+        if _is_gguf(path):
             raise
-        log.warning("flux2-te: ComfyUI's own encoder is used, since %s", error)
-        return comfy.sd.load_clip([path], **inputs.arguments())
+        return _comfyuis_own(path, inputs, str(error))
     if checkpoint.config.family == "qwen3_vl" and not is_chosen:
         raise Flux2TEError(f"{path} is Qwen3-VL, which several models use: choose a recipe")
-    if is_gguf:
+    return from_checkpoint(path, checkpoint, inputs)
+
+
+def from_checkpoint(path: str, checkpoint: Checkpoint, inputs: NodeInputs) -> Any:
+    try:
+        with naming_read_errors():
+            tensors = checkpoint.tensors(checkpoint.config.depth)
+    except Flux2TEError as error:
+        if _is_gguf(path):
+            raise
+        return _comfyuis_own(path, inputs, str(error))
+    if _is_gguf(path):
         return _without_comfyuis_weights(checkpoint, tensors, inputs)
     try:
         return _with_our_trunk(_mapped(path, inputs), checkpoint, tensors, inputs)
@@ -126,11 +139,9 @@ def from_file(path: str, inputs: NodeInputs, is_chosen: bool) -> Any:
     except Exception as error:  # anything else may be a change in ComfyUI
         reason = reason_of(error)
     try:
-        clip = comfy.sd.load_clip([path], **inputs.arguments())
+        return _comfyuis_own(path, inputs, reason)
     except (KeyError, RuntimeError):  # this ComfyUI does not know its format, or its shapes
         return _without_comfyuis_weights(checkpoint, tensors, inputs)
-    log.warning("flux2-te: ComfyUI's own encoder is used for %s, since %s", path, reason)
-    return clip
 
 
 def from_service(service: Service, inputs: NodeInputs) -> Any:

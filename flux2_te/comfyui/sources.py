@@ -7,25 +7,28 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from flux2_te.checkpoint.base import Checkpoint
-from flux2_te.checkpoint.tensor_names import FINAL_NORM, layer_of
+from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, layer_of
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.whole_model import whole_model
 from flux2_te.client.service import Service
-from flux2_te.comfyui.host import Memory
+from flux2_te.comfyui.host import ComfyUI
 from flux2_te.comfyui.their_trunk import Weights
+from flux2_te.comfyui.tower import make_room_for_tower, ready_towers
 from flux2_te.config.options import Options, join_taps
 from flux2_te.config.run_settings import RunSettings
 from flux2_te.config.sampling import Sampling
 from flux2_te.config.shapes import Config
-from flux2_te.engine.decoder import Ids, Watch
+from flux2_te.engine.decoder import Watch
 from flux2_te.engine.release import leaving_nothing
+from flux2_te.engine.token_vectors import take_rows
 from flux2_te.errors import Flux2TEError
 from flux2_te.hosts.result_cache import FOR_ONE_PERSON
-from flux2_te.hosts.trunk.pieces import Prompt, Unsupported
+from flux2_te.hosts.trunk.prompt import Prompt, Unsupported
 from flux2_te.hosts.trunk.trunk import Trunk
 from flux2_te.model.weights import DTYPES
 
@@ -37,12 +40,19 @@ class Source(Protocol):
 
     def weights(self, device: torch.device) -> Weights: ...
 
+    def look_up(self, ids: list[int]) -> Tensor:
+        """Returns these tokens' embeddings, on the host."""
+        raise Unsupported("the prompt has an image or an embedding")
+
+    def ready_for_images(self, clip: Any) -> None:
+        raise Unsupported("the prompt has an image")
+
     def check_generating(self) -> None:
         """Raises if these weights cannot write text, on our trunk or on ComfyUI's."""
         return None
 
     def generate(
-        self, device: torch.device, ids: Ids, sampling: Sampling, watch: Watch
+        self, device: torch.device, prompt: Prompt, sampling: Sampling, watch: Watch
     ) -> list[int]:
         raise Unsupported("a node generates text")
 
@@ -65,11 +75,13 @@ class FileSource(Source):
     ) -> None:
         """`config` is the checkpoint's, with ComfyUI's settings."""
         self.name = checkpoint.name
+        self._checkpoint = checkpoint
         self._tensors = tensors
+        self._table = cache(tensors[EMBEDDING].table)
         self._settings = settings
         self._depth = len({layer_of(name) for name in tensors} - {None})
         config = replace(config, depth=self._depth)
-        self._trunk = Trunk(self.name, config, tensors, FOR_ONE_PERSON, Memory())
+        self._trunk = Trunk(self.name, config, tensors, FOR_ONE_PERSON, ComfyUI())
         self._whole = cache(partial(whole_model, checkpoint))
 
     def _settings_on(self, device: torch.device) -> RunSettings:
@@ -86,15 +98,29 @@ class FileSource(Source):
     def weights(self, device: torch.device) -> Weights:
         return Weights(partial(self._states, self._settings_on(device)), self._final_norm)
 
+    def look_up(self, ids: list[int]) -> Tensor:
+        self._check_tokens(max(ids, default=0))
+        return take_rows(self._table(), ids, for_cuda=False)
+
+    def _check_tokens(self, largest: int) -> None:
+        if largest >= self._trunk.vocabulary:
+            raise Flux2TEError(f"the prompt has a token that {self.name} lacks")
+
+    def ready_for_images(self, clip: Any) -> None:
+        ready_towers(clip.cond_stage_model, clip.patcher, self._checkpoint)
+        device = clip.patcher.load_device
+        if device.type == "cuda":
+            make_room_for_tower(device, ComfyUI().evictable_bytes(self._settings_on(device).device))
+
     def check_generating(self) -> None:
         self._whole()
 
     def generate(
-        self, device: torch.device, ids: Ids, sampling: Sampling, watch: Watch
+        self, device: torch.device, prompt: Prompt, sampling: Sampling, watch: Watch
     ) -> list[int]:
         settings = self._settings_on(device)
         with self._cleaning_up(is_thorough=True):  # loading's threads may have multiplied too
-            return self._own_trunk().generate(self._whole(), [ids], sampling, settings, watch)[0]
+            return self._own_trunk().generate(self._whole(), [prompt], sampling, settings, watch)[0]
 
     def cleaning_up(self) -> AbstractContextManager[None]:
         # The threads that make INT8 weights multiply, and each takes a workspace of its own.
@@ -114,8 +140,7 @@ class FileSource(Source):
     ) -> Mapping[int, Tensor]:
         if max(taps) > self._depth:
             raise Flux2TEError(f"{self.name} is pruned: it has {self._depth} layers")
-        if max(prompt.ids.max() for prompt in prompts) >= self._trunk.vocabulary:
-            raise Flux2TEError(f"the prompt has a token that {self.name} lacks")
+        self._check_tokens(max(prompt.ids.max() for prompt in prompts))
         return self._own_trunk().states(prompts, taps, settings)
 
 
@@ -139,6 +164,9 @@ class ServedSource(Source):
         raise Unsupported("the final norm is asked for")
 
     def _states(self, prompts: list[Prompt], taps: Collection[int]) -> Mapping[int, Tensor]:
+        for prompt in prompts:
+            if prompt.inputs is not None or not self._has_recipes_positions(prompt):
+                raise Unsupported("its positions are not those of the recipe that is served")
         served = self._service.taps
         is_normed = self._service.recipe.final_norm and self._service.config.whole_depth in taps
         if is_normed or not set(taps) <= set(served):
@@ -148,6 +176,15 @@ class ServedSource(Source):
             )
         rows = torch.stack([self._rows(prompt) for prompt in prompts])
         return dict(zip(served, rows.chunk(len(served), -1), strict=True))
+
+    def _has_recipes_positions(self, prompt: Prompt) -> bool:
+        count = int(prompt.mask.sum())
+        layout = self._service.recipe.lay_out(count, self._service.limit)
+        pads = prompt.positions[count:]
+        expected_pads = layout.pad_position + np.minimum(np.arange(len(pads)), layout.pads - 1)
+        known = min(len(pads), max(len(layout.sources) - count, 0)) if layout.pads else 0
+        has_text = np.array_equal(prompt.positions[:count], np.arange(count))
+        return has_text and np.array_equal(pads[:known], expected_pads[:known])
 
     def _text(self, ids: list[int]) -> str:
         recipe = self._service.recipe

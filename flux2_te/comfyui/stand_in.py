@@ -7,15 +7,14 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from flux2_te.comfyui import generating
+from flux2_te.comfyui.embedding import MarkedIds, RealEmbeddings
+from flux2_te.comfyui.prompts import prompts_of
 from flux2_te.comfyui.sources import Source
 from flux2_te.comfyui.their_trunk import TheirTrunk, understood
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.hosts.trunk.pending import PendingTuple
-from flux2_te.hosts.trunk.pieces import Unsupported
+from flux2_te.hosts.trunk.prompt import Unsupported
 from flux2_te.overriding import overriding
 
 
@@ -26,12 +25,16 @@ def reason_of(error: Exception) -> str:
     return f"ComfyUI does something that flux2-te does not expect ({repr(error)[:200]})"
 
 
-def _check_tokens(tokens: dict[str, Any]) -> None:
+def _kinds_besides_ids(tokens: dict[str, Any]) -> set[str]:
+    """Returns what else a prompt holds, such as "image" or "embedding"."""
+    kinds = set()
     sections = (section for some in tokens.values() if isinstance(some, list) for section in some)
     for token, *_ in (entry for section in sections for entry in section):
-        if not isinstance(token, numbers.Integral):
-            kind = token.get("type") if isinstance(token, dict) else "embedding"
-            raise Unsupported(f"the prompt has an {kind}")
+        if isinstance(token, dict):
+            kinds.add(str(token.get("type")))
+        elif not isinstance(token, numbers.Integral):
+            kinds.add("embedding")
+    return kinds
 
 
 def _check_unpatched(patcher: Any, trunk: TheirTrunk) -> None:
@@ -48,16 +51,11 @@ def _check_unpatched(patcher: Any, trunk: TheirTrunk) -> None:
             raise Unsupported("a node has hooked its layers")
 
 
-def _digits(ids: Tensor) -> Tensor:
-    """Returns [prompts, rows, 3], which stands for the embeddings, and is exact even in bf16."""
-    return torch.stack([ids >> 16, (ids >> 8) & 255, ids & 255], -1).float()
-
-
 class StandIn:
     def __init__(self, source: Source, trunk: TheirTrunk) -> None:
         self._source = source
         self._trunk = trunk
-        self._said = set[str]()
+        self._reported_reasons: set[str] = set()
         self.checked = source.checked
         self.check_generating = source.check_generating
 
@@ -66,31 +64,25 @@ class StandIn:
         """Replaces the trunk within the block, or raises `Unsupported`. ComfyUI does the rest."""
         patcher = clip.patcher
         trunk = self._trunk
-        looked_up = list[Tensor]()
-        _check_tokens(tokens)
         _check_unpatched(patcher, trunk)
         weights = self._source.weights(patcher.load_device)
-
-        def embed(ids: Tensor, *_: object, **__: object) -> Tensor:
-            looked_up.append(ids.cpu())
-            return _digits(ids)
-
-        def ids_in(arguments: dict[str, Any]) -> Tensor:
-            ids = torch.cat(looked_up)
-            looked_up.clear()
-            if not torch.equal(arguments["embeds"].float().cpu(), _digits(ids)):
-                raise Unsupported("the prompt's embeddings are changed")
-            return ids
+        kinds = _kinds_besides_ids(tokens)
+        if kinds - {"embedding"}:
+            if not trunk.image_arguments:
+                raise Unsupported("its layers take images in another way than ours")
+            self._source.ready_for_images(clip)
+        embed = RealEmbeddings(self._source.look_up) if kinds else MarkedIds()
 
         def forward(*values: Any, **named: Any) -> PendingTuple:
             arguments = trunk.arguments(*values, **named)
-            return trunk.output(ids_in(arguments), arguments, weights)
+            return trunk.output(embed.tokens_in(arguments["embeds"]), arguments, weights)
 
         def generate(model: Any, *values: Any, **named: Any) -> list[int]:
-            arguments = understood(type(model).generate, generating.UNDERSTOOD, values, named)
-            (ids,) = ids_in(arguments)
+            names = {*generating.UNDERSTOOD, *trunk.image_arguments}
+            arguments = understood(type(model).generate, names, values, named)
+            (prompt,) = prompts_of(trunk.module, embed.tokens_in(arguments["embeds"]), arguments)
             on_ours = partial(self._source.generate, patcher.load_device)
-            return generating.generate(ids.tolist(), arguments, trunk.module.config, on_ours)
+            return generating.generate(prompt, arguments, trunk.module.config, on_ours)
 
         with self._source.cleaning_up(), ExitStack() as stack:
             # Loading would apply this clone's object patches, and undo those of another.
@@ -104,14 +96,14 @@ class StandIn:
                     stack.enter_context(overriding(model, "generate", partial(generate, model)))
             yield
 
-    def hand_over(self, request: str, has_weights: bool) -> None:
+    def hand_over(self, reason: str, has_weights: bool) -> None:
         """Says once why ComfyUI's own encoder is used, or raises if there can be none."""
         if not has_weights:
             raise Flux2TEError(
-                f"only ComfyUI's own encoder can do this, since {request}, and it cannot read "
+                f"only ComfyUI's own encoder can do this, since {reason}, and it cannot read "
                 f"{self._source.name}. Give the node that encoder's own .safetensors file, "
                 "or leave this out of the workflow"
             )
-        if request not in self._said:
-            self._said.add(request)
-            log.warning("flux2-te: ComfyUI's own encoder is used, since %s", request)
+        if reason not in self._reported_reasons:
+            self._reported_reasons.add(reason)
+            log.warning("flux2-te: ComfyUI's own encoder is used, since %s", reason)

@@ -6,17 +6,17 @@ from functools import cache, partial
 from inspect import signature
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from flux2_te.checkpoint.containers.synthetic import RandomCheckpoint
 from flux2_te.checkpoint.tensor_names import FINAL_NORM
-from flux2_te.config.options import LONGEST_LENGTH
+from flux2_te.comfyui.prompts import IMAGE_ARGUMENTS, Tokens, prompts_of
 from flux2_te.config.run_settings import RunSettings
 from flux2_te.config.shapes import Config
+from flux2_te.engine.request import NO_TOKEN
 from flux2_te.hosts.trunk.pending import Pending, PendingTuple
-from flux2_te.hosts.trunk.pieces import Prompt, Unsupported
+from flux2_te.hosts.trunk.prompt import Prompt, Unsupported
 from flux2_te.hosts.trunk.trunk import Trunk
 from flux2_te.model.torch_ops import rms_norm
 
@@ -52,16 +52,21 @@ def understood(
 class TheirTrunk:
     module: Any
     config: Config  # the file's sizes, with ComfyUI's depth, theta and eps
+    image_arguments: Collection[str] = ()  # those that are known to mean what we take them for
 
     def arguments(self, *values: Any, **named: Any) -> dict[str, Any]:
         """Returns a call's arguments by their names, or raises if it asks for more than states."""
-        return understood(type(self.module).forward, _UNDERSTOOD, values, named)
+        return understood(
+            type(self.module).forward, {*_UNDERSTOOD, *self.image_arguments}, values, named
+        )
 
-    def output(self, ids: Tensor, arguments: Mapping[str, Any], weights: Weights) -> PendingTuple:
+    def output(
+        self, tokens: Tokens, arguments: Mapping[str, Any], weights: Weights
+    ) -> PendingTuple:
         """Returns what the module's forward would: the last state, and the chosen ones."""
         depth = self.config.depth
         device = arguments["embeds"].device
-        prompts = _prompts(ids, arguments["attention_mask"])
+        prompts = prompts_of(self.module, tokens, arguments)
 
         def normed(rows: Tensor) -> Tensor:
             if self.module.norm is None:
@@ -87,48 +92,58 @@ class TheirTrunk:
         return PendingTuple([Pending(lambda: normed(states([depth])[0])), Pending(chosen)])
 
 
-def _prompts(ids: Tensor, mask: Tensor | None) -> list[Prompt]:
-    if not 0 < ids.shape[1] <= LONGEST_LENGTH:
-        raise Unsupported(f"the prompt has {ids.shape[1]:,} tokens")
-    values = np.ones(ids.shape) if mask is None else mask.cpu().float().numpy()
-    keys = values == 1
-    if values.shape != ids.shape or values[~keys].any():
-        raise Unsupported("the attention mask is unusual")
-    prompts = []
-    for line, own in zip(ids.numpy(), keys, strict=True):
-        # ComfyUI lets a row with no key attend to the pads. For prompt weights it encodes a line of
-        # pads alone, whose rows are all equal, as they are with no mask.
-        if not own.any() and not np.ptp(line):
-            own = ~own
-        if not own[0]:
-            raise Unsupported("the prompt is padded on the left")
-        prompts.append(Prompt(line, own, np.arange(len(line))))
-    return prompts
+class _Miniature:
+    """A small random trunk of ComfyUI's class and settings, and ours on the same weights."""
 
+    def __init__(self, trunk: TheirTrunk) -> None:
+        import comfy.ops
 
-def _check_in_miniature(trunk: TheirTrunk) -> None:
-    """Raises unless a small random trunk of ComfyUI's class and settings agrees with ours."""
-    import comfy.ops
+        config = replace(trunk.config, hidden=16, mlp_width=16, depth=2, vocabulary=8)
+        sizes = {
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_hidden_layers": 2,
+            "vocab_size": 8,
+        }
+        settings = replace(trunk.module.config, **sizes)
+        self._theirs = type(trunk.module)(settings, "cpu", torch.float32, comfy.ops.manual_cast)
+        tensors = RandomCheckpoint("miniature", config).tensors(config.depth)
+        values = {name: tensor.read().float() for name, tensor in tensors.items()}
+        self._theirs.load_state_dict(values, strict=False, assign=True)
+        ours = Trunk("miniature", config, tensors, is_quiet=True)
+        states = partial(ours.states, settings=RunSettings(device="cpu", precision="fp32"))
+        self._weights = Weights(states, cache(tensors[FINAL_NORM].read))
+        self._trunk = TheirTrunk(self._theirs, config, IMAGE_ARGUMENTS)
 
-    config = replace(trunk.config, hidden=16, mlp_width=16, depth=2, vocabulary=8)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "vocab_size": 8}
-    settings = replace(trunk.module.config, **sizes)
-    small = type(trunk.module)(settings, "cpu", torch.float32, comfy.ops.manual_cast)
-    tensors = RandomCheckpoint("miniature", config).tensors(config.depth)
-    values = {name: tensor.read().float() for name, tensor in tensors.items()}
-    small.load_state_dict(values, strict=False, assign=True)
-    ours = Trunk("miniature", config, tensors, is_quiet=True)
-    states = partial(ours.states, settings=RunSettings(device="cpu", precision="fp32"))
-    weights = Weights(states, cache(tensors[FINAL_NORM].read))
-    ids = torch.tensor([[1, 5, 2, 7, 0, 0], [0] * 6])
-    trunk = TheirTrunk(small, config)
-    for asked, has_norm in (([2, 0, 1], False), (-2, False), (1, True)):
-        named = {"attention_mask": (ids > 0).long(), "embeds": small.embed_tokens(ids)}
+    def _agrees(self, tokens: Tokens, asked: object, has_norm: bool, **named: Any) -> bool:
         named |= {"intermediate_output": asked, "final_layer_norm_intermediate": has_norm}
-        output = trunk.output(ids, trunk.arguments(None, **named), weights)
-        for a, b in zip(output, small(None, **named), strict=True):
-            if a.shape != b.shape or not (a - b).norm() < 1e-4 * b.norm():
-                raise Unsupported("its layers compute something else than ours")
+        ours = self._trunk.output(tokens, self._trunk.arguments(None, **named), self._weights)
+        pairs = list(zip(ours, self._theirs(None, **named), strict=True))
+        return all(a.shape == b.shape and (a - b).norm() < 1e-4 * b.norm() for a, b in pairs)
+
+    def agrees_on_text(self) -> bool:
+        ids = torch.tensor([[1, 5, 2, 7, 0, 0], [0] * 6])
+        named = {"attention_mask": (ids > 0).long(), "embeds": self._theirs.embed_tokens(ids)}
+        tokens = Tokens(ids, are_embedded=False)
+        cases = (([2, 0, 1], False), (-2, False), (1, True))
+        return all(self._agrees(tokens, asked, has_norm, **named) for asked, has_norm in cases)
+
+    def agrees_on_images(self) -> bool:
+        """Gives it embeddings, positions on as many axes as it has, and DeepStack's additions."""
+        generator = torch.Generator().manual_seed(0)
+        axes = 3 if self._theirs.config.rope_dims else 1
+        named = {
+            "embeds": torch.randn(1, 5, 16, generator=generator),
+            "position_ids": torch.randint(40, (axes, 5), generator=generator),
+            "deepstack_embeds": [torch.randn(2, 16, generator=generator)],
+            "visual_pos_masks": torch.tensor([[False, True, True, False, False]]),
+            "embeds_info": [{"type": "image", "index": 1, "size": 2, "extra": None}],
+        }
+        tokens = Tokens(torch.full((1, 5), NO_TOKEN), are_embedded=True)
+        try:
+            return self._agrees(tokens, [1, 2], False, **named)
+        except Exception:  # whatever another ComfyUI raises. Text may still be ours.
+            return False
 
 
 def find_trunk(encoder: nn.Module, ours: Config) -> TheirTrunk:
@@ -151,5 +166,9 @@ def find_trunk(encoder: nn.Module, ours: Config) -> TheirTrunk:
     theta = theirs.rope_theta
     trunk = TheirTrunk(module, replace(ours, depth=depth, eps=eps, theta=theta))
     with torch.no_grad():
-        _check_in_miniature(trunk)
+        miniature = _Miniature(trunk)
+        if not miniature.agrees_on_text():
+            raise Unsupported("its layers compute something else than ours")
+        if miniature.agrees_on_images():
+            return replace(trunk, image_arguments=IMAGE_ARGUMENTS)
     return trunk

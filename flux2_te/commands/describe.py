@@ -19,6 +19,8 @@ from flux2_te.planning.advice import int8_advice, ways_to_be_faster
 from flux2_te.planning.needs import layer_bytes
 from flux2_te.spec import needed_tensors, settle_recipe
 
+_UNSHOWN = ("windows", "frequencies")  # of a config
+
 
 def describe_service(url: str) -> dict[str, Any]:
     service = Service(url)
@@ -47,7 +49,7 @@ def describe_model(options: Options) -> dict[str, Any]:
         "kind": "model",
         "model": checkpoint.name,
         "published_shape": config.published,
-        "config": {key: value for key, value in asdict(config).items() if key != "windows"},
+        "config": {key: value for key, value in asdict(config).items() if key not in _UNSHOWN},
         "recipe": recipe.name,
         "layers": list(taps),
         "max_length": options.length_for(recipe),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import typer
 
-from flux2_te.commands.run import CACHE_MEMORY, GPU_MEMORY, PRECISION
+from flux2_te.commands.run import CACHE_MEMORY, GPU_MEMORY, MODEL, PRECISION, weight_file
 from flux2_te.config.options import user_path
 from flux2_te.errors import Flux2TEError, printable
 from flux2_te.hosts.transformers.settings import Settings
@@ -21,12 +21,18 @@ if find_spec("flux2_te") is None:
 else:
     from flux2_te.hosts.transformers.replacing import activate
 
-    activate(precision={precision!r}, gpu_memory={gpu_memory!r}, cache_memory={cache_memory!r})
+    activate(
+        precision={precision!r},
+        gpu_memory={gpu_memory!r},
+        cache_memory={cache_memory!r},
+        model={model!a},
+    )
 """
 
 
 def install_ai_toolkit(
     folder: str = typer.Argument(..., metavar="FOLDER", help="ai-toolkit's, which has run.py."),
+    model: str | None = MODEL,
     precision: str = PRECISION,
     gpu_memory: str = GPU_MEMORY,
     cache_memory: str = CACHE_MEMORY,
@@ -37,6 +43,7 @@ def install_ai_toolkit(
     """
     settings = Settings(precision, gpu_memory, cache_memory)
     settings.check(as_flags=True)
+    extension = _EXTENSION.format(model=weight_file(model), **asdict(settings))
     root = user_path(folder)
     if not all(Path.exists(root / name) for name in ("run.py", "toolkit", "extensions")):
         raise Flux2TEError(
@@ -47,5 +54,5 @@ def install_ai_toolkit(
         if file.exists() and not file.read_bytes().startswith(_FIRST_LINE.strip().encode()):
             raise Flux2TEError(f"{file} was not written by flux2-te, and is not replaced")
         file.parent.mkdir(exist_ok=True)
-        file.write_text(_FIRST_LINE + _EXTENSION.format(**asdict(settings)), encoding="utf-8")
+        file.write_text(_FIRST_LINE + extension, encoding="utf-8")
     print(printable(str(file.parent)))

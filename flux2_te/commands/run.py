@@ -10,7 +10,8 @@ import typer
 
 from flux2_te.commands.flags import flag
 from flux2_te.commands.programs import become, find_program, run_as_child
-from flux2_te.config.options import PRECISIONS
+from flux2_te.config.options import PRECISIONS, user_path
+from flux2_te.errors import Flux2TEError
 from flux2_te.hosts.transformers import replacing, startup
 from flux2_te.hosts.transformers.settings import Settings
 
@@ -31,6 +32,23 @@ CACHE_MEMORY = flag(
     "eighth of what is free. A caption of klein 4B takes 7.5MiB.",
     default="auto",
 )
+MODEL = flag(
+    "FILE",
+    "A weight file that you have, in place of the program's download. It must have the same shape.",
+)
+
+
+def weight_file(model: str | None) -> str:
+    """Returns the path that any process can open, once the file is known to be a text encoder."""
+    if model is None:
+        return ""
+    from flux2_te.checkpoint.opening import open_for_its_shape
+
+    path = user_path(model).absolute()
+    if not path.exists():
+        raise Flux2TEError(f"--model takes a weight file or its folder, and {model} does not exist")
+    open_for_its_shape(str(path))
+    return str(path)
 
 
 def run(
@@ -41,11 +59,12 @@ def run(
     ),
     arguments: list[str] = typer.Argument(None, metavar="[ARGS]...", help="Its own arguments."),
     is_module: bool = typer.Option(False, "-m", help="SCRIPT names a module, as for python -m."),
+    model: str | None = MODEL,
     precision: str = PRECISION,
     gpu_memory: str = GPU_MEMORY,
     cache_memory: str = CACHE_MEMORY,
 ) -> None:
-    """Run a program in which transformers' Qwen3, Qwen3-VL and Mistral encoders are ours.
+    """Run a program in which transformers' Qwen and Mistral encoders are ours.
 
     Our flags go before SCRIPT. Any Python process that the program starts is covered too.
     """
@@ -57,6 +76,7 @@ def run(
     is_child = found.is_shell_script or sys.platform == "win32"
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        replacing.MODEL: weight_file(model),
         replacing.PRECISION: precision,
         replacing.GPU_MEMORY: gpu_memory,
         replacing.CACHE_MEMORY: cache_memory,

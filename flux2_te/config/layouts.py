@@ -16,14 +16,10 @@ class Layout(NamedTuple):
     pads: int = 0  # rows that are no keys; they hold the pad token, unless the ids go on
     pad_position: int = 0  # of the first; the others count on
     pad_keys: int = 0  # how many of the tokens they see
-    # Each computed row's position, where they follow neither rule. Such a prompt runs alone.
-    positions: Sequence[int] = ()
 
     @property
     def position_count(self) -> int:
-        """How many positions from 0 it takes from the common rotary table."""
-        if self.positions:
-            return 0
+        """How many positions from 0 it takes from a rotary table."""
         return max(self.tokens, self.pad_position + self.pads)
 
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from flux2_te.config.recipes import CHOICES, DEV, KLEIN, RECIPES, Recipe
-from flux2_te.config.shapes import Config
+from flux2_te.config.shapes import FAMILIES, Config
 from flux2_te.errors import Flux2TEError
 
 _UNASKED = {"qwen3": KLEIN, "mistral": DEV}  # for a checkpoint that names no pipeline
@@ -32,8 +32,17 @@ def _made_for(family: str) -> str:
     return " or ".join(name for name, recipe in CHOICES.items() if recipe.family == family)
 
 
+def _refuse_without_recipes(family: str) -> None:
+    if not FAMILIES[family].has_recipes:
+        raise Flux2TEError(
+            f"a {family} encoder has no recipe. It runs inside ComfyUI, under `flux2-te run`, "
+            "and in a pipeline with flux2_te.attach"
+        )
+
+
 def check_trunk(recipe: Recipe, config: Config, origin: str) -> None:
     """Raises unless the trunk can serve the recipe. FLUX.2's take any plain text model."""
+    _refuse_without_recipes(config.family)
     if recipe.name == KLEIN.name and config.family == "qwen3_vl":
         return  # it has klein's sizes, and is never chosen unasked
     needed = recipe.trunk or ("" if config.family != "qwen3_vl" else recipe.tokenizer_from)
@@ -50,6 +59,7 @@ def check_trunk(recipe: Recipe, config: Config, origin: str) -> None:
 
 def choose_recipe(family: str, clue: Clue | None) -> Recipe:
     """The recipe that the clue names. With no clue, Qwen3 is klein and Mistral is dev."""
+    _refuse_without_recipes(family)
     choices = _made_for(family) or "klein"
     if clue:
         for recipe in recipes_known_as(clue.name):

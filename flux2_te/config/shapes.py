@@ -3,7 +3,26 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-QWENS = ("qwen3", "qwen3_vl")  # for text alone, Qwen3-VL's three rotary axes are equal
+
+@dataclass(frozen=True)
+class Family:
+    """How one kind of trunk differs from Llama's. For text, a VL model's rotary axes are equal."""
+
+    is_qwen: bool = False  # which decides its tokenizer, and the order of Q's rows in GGUF
+    qk_norm: bool = False
+    qkv_bias: bool = False  # whatever the config says
+    widest_tied: int = 0  # published models up to this width use their table as the output head
+    has_recipes: bool = True  # otherwise it runs only inside a host
+
+
+FAMILIES = {
+    "qwen3": Family(is_qwen=True, qk_norm=True, widest_tied=2560),
+    "qwen3_vl": Family(is_qwen=True, qk_norm=True, widest_tied=2560),
+    "qwen2_5_vl": Family(is_qwen=True, qkv_bias=True, widest_tied=2048, has_recipes=False),
+    "llama": Family(),
+    "mistral": Family(),
+    "ministral3": Family(widest_tied=3072, has_recipes=False),
+}
 
 
 def rotation_group(width: int) -> int:
@@ -29,6 +48,7 @@ class Config:
     activation: str = "silu"
     named_thetas: tuple[tuple[str, float], ...] = ()  # of layer types that differ from `theta`
     layer_types: tuple[str, ...] = ()  # given with those
+    frequencies: tuple[float, ...] = ()  # of a scaled rotary, as a host has worked them out
 
     @property
     def variations(self) -> dict[str, Any]:
@@ -42,7 +62,15 @@ class Config:
 
     @property
     def qk_norm(self) -> bool:
-        return self.family in QWENS
+        return FAMILIES[self.family].qk_norm
+
+    @property
+    def qkv_bias(self) -> bool:
+        return self.attention_bias or FAMILIES[self.family].qkv_bias
+
+    @property
+    def is_qwen(self) -> bool:
+        return FAMILIES[self.family].is_qwen
 
     @property
     def q_width(self) -> int:
@@ -87,4 +115,6 @@ PUBLISHED = {
 TRUNKS = PUBLISHED | {
     "qwen3-vl-4b": replace(PUBLISHED["klein-4b"], family="qwen3_vl", theta=5e6),
     "qwen3-vl-8b": replace(PUBLISHED["klein-9b"], family="qwen3_vl", theta=5e6),
+    "qwen2.5-vl-7b": Config("qwen2_5_vl", 3584, 18944, 28, 28, 4, 128, 152064, eps=1e-6, theta=1e6),
+    "ministral-3-3b": Config("ministral3", 3072, 9216, 26, 32, 8, 128, 131072, eps=1e-5, theta=1e6),
 }

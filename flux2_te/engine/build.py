@@ -1,5 +1,6 @@
 """Builds an engine from a plan, and readies its ops while the weights load."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -62,7 +63,13 @@ def _ready_ops(engine: Engine, workload: Workload) -> None:
 
 
 @torch.inference_mode(False)  # the reader threads could not write to inference tensors
-def build_engine(stored: TrunkWeights, plan: Plan, retained: Retained, gpu: Gpu | None) -> Engine:
+def build_engine(
+    stored: TrunkWeights,
+    plan: Plan,
+    retained: Retained,
+    gpu: Gpu | None,
+    check_cancelled: Callable[[], None],
+) -> Engine:
     """Raises `TritonFailed` if the plan's kernels cannot run, or give wrong values on `gpu`."""
     if plan.precision == "int8" and plan.device == "cpu" and not cpu_sums_are_exact():
         raise Flux2TEError(
@@ -70,7 +77,7 @@ def build_engine(stored: TrunkWeights, plan: Plan, retained: Retained, gpu: Gpu 
             "ONEDNN_MAX_CPU_ISA keeps it from VNNI. Unset that variable, or leave out --precision"
         )
     with explaining_gpu_errors(LOADING_ADVICE):
-        with loading_weights(stored, plan, retained) as weights:
+        with loading_weights(stored, plan, retained, check_cancelled) as weights:
             engine = Engine(plan, weights, Prefixes(plan, weights, retained.prefixes))
             _ready_ops(engine, plan.workload)
         check_on_this_card(engine, plan.workload, gpu)

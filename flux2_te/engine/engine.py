@@ -9,7 +9,6 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import islice
 from typing import Protocol
 
 import torch
@@ -26,6 +25,7 @@ from flux2_te.model.cpu_ops import CpuOps
 from flux2_te.model.forward import Ops, forward
 from flux2_te.model.prefix import PrefixCache
 from flux2_te.model.rotary import layer_tables
+from flux2_te.model.row_inputs import DeepStack
 from flux2_te.model.rows import gather_indices
 from flux2_te.model.torch_ops import TorchOps
 from flux2_te.model.weights import DTYPES, Layer
@@ -84,7 +84,7 @@ class Engine:
             self._grow_for(requests)
             batch = pack(requests, self.vectors, self.plan.workload.rows)
             compute = partial(self.compute, batch)
-            graphs = None if first.layout.positions else self.graphs
+            graphs = self.graphs if first.inputs is None else None
             # A graph of the batch that fills the prefix cache would fill it at every replay.
             is_filled = self._cached_prefix is not None
             rows = self.run_as_graph(graphs, compute, batch.shape, batch.packed, is_filled)
@@ -99,22 +99,33 @@ class Engine:
         states = request.states
         cache = self._prefix_cache
         assert cache is not None
-        rotaries = self.rotaries
-        if request.layout.positions:  # a table of its own, with a line for each row
-            rotaries = layer_tables(self.config, request.layout.positions, self.device)
         layers = self.layers()
         arithmetic = self.plan.arithmetic
         if self._cached_prefix is None:
-            plain_layers = islice(self.weights.layers, states.depth)
+            plain_layers = self.weights.first_layers(states.depth)
             layers = self.prefixes.filling(cache, request.prefix, states, plain_layers)
             arithmetic = "fp32"
         final_norm = self.weights.final_norm if states.final_norm else None
 
         x, rows = batch.unpack(packed, self.vectors)
+        rotaries = self.rotaries
+        deepstack = DeepStack()
+        if request.inputs is not None:
+            inputs = request.inputs.to(self.device)
+            if inputs.rotary is not None:  # the prefix cache has its first token at position 0
+                own_table = inputs.rotary.aligned(0, rotaries[0].take(slice(1)))
+                rotaries = [own_table] * states.depth
+            unshared = inputs.take(slice(batch.spans[0].shared, None))
+            if unshared.embeddings is not None:
+                x[: len(unshared.embeddings)] = unshared.embeddings
+            deepstack = unshared.deepstack
+
         cached_rows = len(cache.states)
-        out = cache.states.new_empty(cached_rows + len(x), len(states.taps), self.config.hidden)
+        taps = states.taps
+        out = cache.states.new_empty(cached_rows + len(x), len(taps), self.config.hidden)
+        own_out = out[cached_rows:]
         with isolated(self.device, arithmetic):
-            forward(self.ops, x, layers, rotaries, final_norm, rows, states.taps, out[cached_rows:])
+            forward(self.ops, x, layers, rotaries, final_norm, rows, taps, own_out, deepstack)
         out[:cached_rows] = cache.states
         self._cached_prefix = request.prefix
         return out
@@ -124,7 +135,7 @@ class Engine:
         cache = self._prefix_cache
         assert cache is not None
         depth = len(cache.keys_and_values)
-        return cache.attach(islice(self.weights.layers, depth), self.config)
+        return cache.attach(self.weights.first_layers(depth), self.config)
 
     def use_prefix(self, prefix: SharedPrefix, states: States) -> None:
         """Puts a prefix into the cache. A new one is left for the next batch, except in FP8."""

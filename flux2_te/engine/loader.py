@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -13,7 +14,7 @@ from flux2_te.engine.build import build_engine, ready_to_encode
 from flux2_te.engine.engine import Engine
 from flux2_te.engine.fallback import TritonFailed
 from flux2_te.engine.retained import Retained
-from flux2_te.engine.room import HostMemory, machine_for, make_room_to_generate
+from flux2_te.engine.room import HostProgram, machine_for, make_room_to_generate
 from flux2_te.engine.weights.pinning import PinnedLayers
 from flux2_te.errors import NoRoom, log
 from flux2_te.kernels import head_start
@@ -24,13 +25,15 @@ from flux2_te.planning.plan import Plan
 class Loader:
     """It serves one device and precision, and keeps what outlives an engine."""
 
-    def __init__(self, host: HostMemory | None, is_quiet: bool) -> None:
+    def __init__(self, host: HostProgram | None, is_quiet: bool) -> None:
         self._host = host
         self._has_reported = is_quiet
         self._triton_problem: str | None = None  # so that a broken Triton is tried once
         self._gpu: Gpu | None = None
         self.retained = Retained()
+        self._check_cancelled: Callable[[], None] = lambda: None
         if host is not None:
+            self._check_cancelled = host.check_cancelled
             self.retained.pinned = PinnedLayers(host.count_pinned)
 
     def load(self, weights: TrunkWeights, settings: RunSettings, workload: Workload) -> Engine:
@@ -79,9 +82,8 @@ class Loader:
         self, weights: TrunkWeights, settings: RunSettings, workload: Workload, machine: Machine
     ) -> Engine:
         plan = weights.plan(settings, machine, workload)
-        engine = build_engine(
-            weights.first_layers(workload.depth), plan, self.retained, machine.gpu
-        )
+        stored = weights.first_layers(workload.depth)
+        engine = build_engine(stored, plan, self.retained, machine.gpu, self._check_cancelled)
         if plan.slow_tokens:
             log.warning("%s", plan.slow_tokens)
         if not self._has_reported:

@@ -38,12 +38,12 @@ class Batch(NamedTuple):
         return vectors.values.index_select(0, places), Rows(self.spans, table, self.shape.longest)
 
 
-def _shared_count(prefix: Sequence[int], keys: Sequence[int]) -> int:
-    """Counts the keys that match the prefix. A prompt keeps at least one row of its own."""
-    if len(keys) > len(prefix) and keys[: len(prefix)] == prefix:
-        return len(prefix)
-    matches = map(operator.eq, prefix, keys[:-1])
-    return sum(itertools.takewhile(bool, matches))
+def shared_count(prefix: Sequence[int], ids: Sequence[int], keys: int) -> int:
+    """Counts a prompt's keys that match the prefix. It keeps at least one row of its own."""
+    if ids[: len(prefix)] == prefix:
+        return min(len(prefix), keys - 1)
+    matches = itertools.takewhile(bool, map(operator.eq, prefix, ids))
+    return min(sum(matches), keys - 1)
 
 
 def _stride(layouts: Sequence[Layout], usual_rows: int) -> int:
@@ -74,7 +74,7 @@ def pack(requests: Sequence[Request], vectors: TokenVectors, usual_rows: int) ->
     vectors.send({prefix.pad_id}.union(*(request.ids for request in requests)))
     prefix_ids = array("i", prefix.ids)
     layouts = [request.layout for request in requests]
-    shared = [_shared_count(prefix_ids, each.ids[: each.layout.tokens]) for each in requests]
+    shared = [shared_count(prefix_ids, each.ids, each.layout.tokens) for each in requests]
     stride = _stride(layouts, usual_rows)
     spans = lay_out(layouts, shared, stride)
     if stride:

@@ -74,12 +74,12 @@ class Prefixes:
     def computed(self, prefix: SharedPrefix, states: States) -> PrefixCache:
         """Returns the copy in main memory. A new one takes a pass of its own over the layers."""
         if self.find(prefix, states) is None:
-            layers = self._weights.layers
+            layers = self._weights.first_layers(states.depth)
             if self.have_anchors:  # which are exact products with the weights as they were stored
                 torch.cuda.empty_cache()  # what quantising took is cached for other streams
-                layers = self._weights.unquantized()
+                layers = islice(self._weights.unquantized(), states.depth)
             cache = self.blank(prefix, states)
             with isolated(self._device, "fp32"):
-                for _ in self.filling(cache, prefix, states, islice(layers, states.depth)):
+                for _ in self.filling(cache, prefix, states, layers):
                     pass
         return self._kept[self._key(prefix, states)]

@@ -1,9 +1,15 @@
 """What the engine is asked to compute. A recipe makes these, and so does a host's call."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from flux2_te.config.layouts import Layout
+
+if TYPE_CHECKING:
+    from flux2_te.model.row_inputs import RowInputs
+
+
+NO_TOKEN = -1  # in place of the id of a row whose embedding is not the table's
 
 
 class SharedPrefix(NamedTuple):
@@ -34,6 +40,9 @@ class Request(NamedTuple):
     prefix: SharedPrefix
     states: States
     name: str = "a prompt"  # for messages
+    # With its own embeddings, its ids are only those that it shares with the prefix. With its own
+    # rotary table, its pad rows' positions go on from the tokens'. It runs alone, with no graph.
+    inputs: "RowInputs | None" = None
 
     @property
     def rows(self) -> int:
@@ -43,6 +52,6 @@ class Request(NamedTuple):
 
     def can_join(self, other: "Request") -> bool:
         """Whether the two can be in one batch."""
-        if self.layout.positions or other.layout.positions:
+        if self.inputs is not None or other.inputs is not None:
             return False
         return self.prefix == other.prefix and self.states == other.states

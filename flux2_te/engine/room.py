@@ -13,7 +13,7 @@ from flux2_te.planning.hardware import Machine
 from flux2_te.planning.machine import probe
 
 
-class HostMemory(Protocol):
+class HostProgram(Protocol):
     """An interactive program that fills the card with weights of its own, and can take them off."""
 
     def evictable_bytes(self, device: str) -> int:
@@ -27,8 +27,11 @@ class HostMemory(Protocol):
     def count_pinned(self, change: int) -> None:
         """Adds what we pin or free to its own count."""
 
+    def check_cancelled(self) -> None:
+        """Raises once its user has cancelled the work."""
 
-def machine_for(device: str, retained: Retained, host: HostMemory | None) -> Machine:
+
+def machine_for(device: str, retained: Retained, host: HostProgram | None) -> Machine:
     """Looks at the machine. A plan is for all layers, so those that are loaded count as free."""
     machine = replace(
         probe(device),
@@ -49,7 +52,7 @@ def machine_for(device: str, retained: Retained, host: HostMemory | None) -> Mac
 
 
 def make_room_to_generate(
-    host: HostMemory,
+    host: HostProgram,
     weights: TrunkWeights,
     settings: RunSettings,
     workload: Workload,

@@ -20,7 +20,7 @@ from flux2_te.planning.plan import Plan
 if TYPE_CHECKING:
     from flux2_te.engine.engine import Engine
     from flux2_te.engine.loader import Loader
-    from flux2_te.engine.room import HostMemory
+    from flux2_te.engine.room import HostProgram
 
 
 def _serves(plan: Plan, wanted: Workload) -> bool:
@@ -29,7 +29,7 @@ def _serves(plan: Plan, wanted: Workload) -> bool:
     if wanted.generates:
         has_context = planned.context >= wanted.context
         return has_context and (planned.sequences or 0) >= (wanted.sequences or 0)
-    if planned.states < wanted.states:
+    if planned.states < wanted.states or plan.batch_size * planned.rows < wanted.rows:
         return False
     if planned.generates:
         return plan.holds_every_layer
@@ -43,7 +43,7 @@ def _grown(plan: Plan, wanted: Workload) -> Workload:
     planned = plan.workload
     if wanted.generates or not (planned.generates and plan.holds_every_layer):
         return wanted
-    return replace(planned, states=wanted.states)
+    return replace(planned, states=wanted.states, rows=wanted.rows)
 
 
 class Session:
@@ -54,7 +54,7 @@ class Session:
         weights: TrunkWeights,
         settings: RunSettings,
         *,
-        host: HostMemory | None = None,
+        host: HostProgram | None = None,
         is_quiet: bool = False,
         owns_process: bool = False,
     ) -> None:

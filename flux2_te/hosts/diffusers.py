@@ -21,6 +21,8 @@ from flux2_te.errors import Flux2TEError, log
 from flux2_te.hosts.blocks import calls, hide, with_blocks
 from flux2_te.hosts.recent import Recent
 from flux2_te.hosts.transformers.generating import sampling_from
+from flux2_te.hosts.transformers.settings import Settings
+from flux2_te.spec import ServedSpec
 from flux2_te.text.embedder import Embedder
 from flux2_te.tokenizer.tokens import NO_IMAGES, check_prompt
 
@@ -145,9 +147,7 @@ class _ZImageOmni(_ZImage):
         if prompt_embeds is not None:
             return prompt_embeds
         if num_condition_images:
-            raise Flux2TEError(
-                "prompts with images are not implemented: Omni has another template for them"
-            )
+            raise Flux2TEError(NO_IMAGES)
         return [[rows] for rows in super().__call__(prompt, device, None, max_sequence_length)]
 
 
@@ -239,6 +239,20 @@ _METHODS: list[tuple[str, str, str, type[_Embed]]] = [  # diffusers' module and 
 ]
 
 
+def _attach_weights_alone(embedder: Embedder, pipe: Any) -> None:
+    """For a pipeline with no recipe, which keeps its own tokenizer, template and layers."""
+    from flux2_te.hosts.pipeline import attach_weights
+
+    spec = embedder.spec
+    if isinstance(spec, ServedSpec):
+        raise Flux2TEError(
+            "a service encodes only for the pipelines of FLUX.2, FLUX.3, Z-Image, Krea 2 and "
+            f"Qwen-Image 2.1, and not for a {type(pipe).__name__}"
+        )
+    attach_weights(pipe, spec.checkpoint, Settings(spec.options.precision))
+    embedder.unload()  # the card is to hold these weights once
+
+
 def attach(embedder: Embedder, pipe: Any) -> None:
     kind = type(pipe).__name__
     recipe = embedder.spec.recipe
@@ -250,10 +264,8 @@ def attach(embedder: Embedder, pipe: Any) -> None:
         and calls(part, method)
     ]
     if not places:
-        raise Flux2TEError(
-            f"attach needs a FLUX.2 pipeline that encodes text, not a {kind}. It also takes "
-            "those of Z-Image, FLUX.3, Krea 2 and Qwen-Image 2.1"
-        )
+        _attach_weights_alone(embedder, pipe)
+        return
     if (wanted := places[0][2]) != recipe.name.removesuffix("-right"):
         raise Flux2TEError(f"a {kind} needs an encoder for {wanted}, and this is for {recipe.name}")
     _check_width(pipe, embedder)

@@ -80,6 +80,9 @@ class FusedOps:
         operand = norm.quantize_int8(h, None, self.config.eps) if matrix.is_int8 else h
         matmul(operand, matrix, _stream(x), self._tile(ADDING_TILES, h, matrix), add=True)
 
+    def settled(self, x: Residual) -> Tensor:
+        return _stream(x)
+
     def read(self, x: Residual, norm_weight: Tensor | None) -> Tensor:
         if norm_weight is None:
             return x.total

@@ -102,6 +102,9 @@ class TritonOps:
         else:
             total += product
 
+    def settled(self, x: Residual) -> Tensor:
+        return norm.settle(x)
+
     def read(self, x: Residual, norm_weight: Tensor | None) -> Tensor:
         if norm_weight is None:
             return norm.settle(x)

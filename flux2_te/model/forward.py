@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from torch import Tensor
 
 from flux2_te.model.rotary import Rotary
+from flux2_te.model.row_inputs import DeepStack
 from flux2_te.model.rows import Rows
 from flux2_te.model.weights import Layer, Matrix
 
@@ -58,6 +59,9 @@ class Ops(Protocol[Projected, Operand]):
     def add_product(self, x: Residual, h: Operand, matrix: Matrix) -> None:
         """x += h @ weight.T + bias."""
 
+    def settled(self, x: Residual) -> Tensor:
+        """Returns the stream itself, with no addition pending, so that it may be changed."""
+
     def tap(self, x: Residual, norm_weight: Tensor | None, out: Tensor, last: bool = True) -> None:
         """Writes the stream's value, under RMSNorm if there is a norm weight.
 
@@ -90,6 +94,7 @@ def forward(
     rows: Rows,
     taps: Sequence[int],
     out: Tensor,
+    deepstack: DeepStack = DeepStack(),
 ) -> None:
     """Run `layers`, which end at the last tap, and fill `out` [rows, taps, hidden].
 
@@ -98,14 +103,24 @@ def forward(
     x = Residual(embedded)
     ops = ops.for_rows(len(embedded))
 
-    def tap(depth: int) -> None:
+    def tap(depth: int, may_wait: bool = True) -> None:
         is_last = depth == max(taps)
         norm_weight = final_norm if is_last else None
         for slot, wanted in enumerate(taps):
             if wanted == depth:
-                ops.tap(x, norm_weight, out[:, slot], is_last)
+                ops.tap(x, norm_weight, out[:, slot], is_last or not may_wait)
+
+    def add(addition: Tensor) -> None:
+        ops.settled(x)[: len(addition)].add_(addition)
 
     tap(0)
     for index, layer in enumerate(layers):
         run_layer(ops, x, layer, rotaries[index], rows)
-        tap(index + 1)
+        if index >= len(deepstack.additions):
+            tap(index + 1)
+        elif deepstack.follows_taps:
+            tap(index + 1, may_wait=False)
+            add(deepstack.additions[index])
+        else:
+            add(deepstack.additions[index])
+            tap(index + 1)

@@ -19,6 +19,21 @@ class Rotary(NamedTuple):
     cos: Tensor  # fp32 [positions, head size / 2]
     sin: Tensor
 
+    def take(self, rows: slice | Tensor) -> "Rotary":
+        return Rotary(self.cos[rows], self.sin[rows])
+
+    def to(self, device: torch.device) -> "Rotary":
+        return Rotary(self.cos.to(device), self.sin.to(device))
+
+    def aligned(self, row: int, target: "Rotary") -> "Rotary":
+        """Adds one angle to all rows, so that this row gets the angles of `target`'s only row.
+
+        Attention depends only on the differences between angles, so it stays as it is.
+        """
+        cos = target.cos * self.cos[row] + target.sin * self.sin[row]
+        sin = target.sin * self.cos[row] - target.cos * self.sin[row]
+        return Rotary(self.cos * cos - self.sin * sin, self.sin * cos + self.cos * sin)
+
 
 def _places(positions: object) -> Tensor:
     if isinstance(positions, Tensor):
@@ -29,6 +44,11 @@ def _places(positions: object) -> Tensor:
         with suppress(TypeError, ValueError):
             return torch.tensor(positions, dtype=torch.float64, device="cpu")
     raise Flux2TEError(f"positions must be a count, a list or a tensor, not {positions!r:.80}")
+
+
+def _table(positions: Tensor, frequencies: Tensor, device: torch.device | str) -> Rotary:
+    angles = positions[..., None] * frequencies
+    return Rotary(angles.cos().float().to(device), angles.sin().float().to(device))
 
 
 def rotary_tables(
@@ -56,11 +76,9 @@ def rotary_tables(
     places = _places(positions)
     exponents = torch.arange(0, head_dim, 2, dtype=torch.float64, device="cpu") / head_dim
 
-    def build(theta: float) -> Rotary:
-        angles = places[..., None] * float(theta) ** -exponents
-        return Rotary(angles.cos().float().to(device), angles.sin().float().to(device))
-
-    built = {value: build(value) for value in set(thetas.values())}
+    built = {
+        value: _table(places, float(value) ** -exponents, device) for value in set(thetas.values())
+    }
     return {name: built[value] for name, value in thetas.items()}
 
 
@@ -68,6 +86,9 @@ def layer_tables(
     config: Config, positions: int | Sequence[int], device: torch.device | str
 ) -> list[Rotary]:
     """Returns each layer's table: the one that its type names, or else the default one."""
+    if config.frequencies:
+        frequencies = torch.tensor(config.frequencies, dtype=torch.float64, device="cpu")
+        return [_table(_places(positions), frequencies, device)] * config.depth
     named = dict(config.named_thetas)
     tables = rotary_tables(config.head_size, positions, config.theta, named, device=device)
     kinds = config.layer_types or (DEFAULT,) * config.depth

@@ -221,6 +221,9 @@ class TorchOps:
             x.total = x.total.float()
         x.total += self.project(h, matrix, h.dtype)
 
+    def settled(self, x: Residual) -> Tensor:
+        return x.total
+
     def read(self, x: Residual, norm_weight: Tensor | None) -> Tensor:
         total = x.total
         return (

@@ -15,7 +15,10 @@ from flux2_te.errors import Flux2TEError, warn
 from flux2_te.tokenizer.definition import MOVED_BYTES
 
 _BYTES = {shown: byte for byte, shown in MOVED_BYTES.items()}
-NO_IMAGES = "prompts with images are not implemented: they need the vision tower"
+NO_IMAGES = (
+    "recipes take only text. For prompts with images use ComfyUI, `flux2-te run`, or "
+    "flux2_te.attach on a pipeline that has its text encoder"
+)
 _LONGEST_WORD = 24  # in characters
 _CHARACTERS_AT_ONCE = 2**21  # `tokenizers` takes a few hundred bytes of memory for each token
 

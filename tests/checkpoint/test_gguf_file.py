@@ -67,7 +67,7 @@ def write(path, model, arch, definition, kinds=(Type.Q8_0,), extra=lambda writer
 def write_cow(path, model, tekken=None, arch="cow", prefix="model", **more):
     """As gguf-org's converter writes them. It leaves `model` holding the decoded values."""
     writer = gguf.GGUFWriter(path, arch)
-    for name, weight in model.model.named_parameters(past=prefix):
+    for name, weight in model.model.named_parameters(prefix=prefix):
         kind = Type.Q8_0 if weight.ndim == 2 else Type.F32
         writer.add_tensor(name, values := quantize(weight.float().numpy(), kind), raw_dtype=kind)
         weight.data = torch.tensor(gguf.dequantize(values, kind))

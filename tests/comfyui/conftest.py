@@ -1,5 +1,7 @@
+import json
 import os
 import sys
+from functools import wraps
 from importlib import import_module
 from pathlib import Path
 
@@ -7,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from flux2_te.comfyui import NODE_CLASS_MAPPINGS
+from flux2_te.comfyui import NODE_CLASS_MAPPINGS, switch
 from tests import references as ref
 
 
@@ -24,7 +26,8 @@ def comfy(comfyui_folder):
     sys.path.insert(0, str(comfyui_folder))
     import_module("comfy.cli_args").args.cpu = True
     import_module("nodes")
-    import_module("tests.comfyui.small_qwen")
+    import_module("tests.comfyui.small_models")
+    switch.install()
     return sys.modules["comfy"]
 
 
@@ -44,7 +47,7 @@ def klein(tmp_path_factory, comfyui_folder):
 
 
 @pytest.fixture
-def weights(comfy, klein, tmp_path, monkeypatch):
+def weights(comfy, klein, settings, tmp_path, monkeypatch):
     """ComfyUI's text_encoders folder, with klein.safetensors. No hub can be reached."""
     import folder_paths
 
@@ -61,15 +64,17 @@ def weights(comfy, klein, tmp_path, monkeypatch):
 @pytest.fixture
 def their_runs(comfy, monkeypatch):
     """The trunks whose own layers ComfyUI has run, but for our check on a miniature."""
-    trunk_class, runs = comfy.text_encoders.llama.Llama2_, []
-    tables = trunk_class.compute_freqs_cis
+    trunk_class = comfy.text_encoders.llama.Llama2_
+    forward = trunk_class.forward
+    runs = []
 
-    def noting(trunk, *arguments):
+    @wraps(forward)
+    def noting(trunk, *values, **named):
         if trunk.config.vocab_size > 8:
             runs.append(trunk)
-        return tables(trunk, *arguments)
+        return forward(trunk, *values, **named)
 
-    monkeypatch.setattr(trunk_class, "compute_freqs_cis", noting)
+    monkeypatch.setattr(trunk_class, "forward", noting)
     return runs
 
 
@@ -91,7 +96,30 @@ def their_clip(weights):
     import nodes
 
     @torch.inference_mode()
-    def load(kind="flux2"):
-        return nodes.CLIPLoader().load_clip("klein.safetensors", kind)[0]
+    def load(kind="flux2", clip_name="klein.safetensors"):
+        return nodes.CLIPLoader().load_clip(clip_name, kind)[0]
 
     return load
+
+
+@pytest.fixture
+def settings(comfy, tmp_path, monkeypatch):
+    """Saves flux2-te's settings as ComfyUI's page does. There are none to begin with."""
+    import folder_paths
+
+    monkeypatch.setattr(folder_paths, "user_directory", str(tmp_path / "user"))
+    file = tmp_path / "user/default/comfy.settings.json"
+    file.parent.mkdir(parents=True)
+
+    def save(**chosen):
+        file.write_text(json.dumps({f"flux2-te.{name}": value for name, value in chosen.items()}))
+
+    return save
+
+
+@pytest.fixture
+def reports(monkeypatch):
+    """The lines that are sent to ComfyUI's page."""
+    lines = []
+    monkeypatch.setattr("flux2_te.comfyui.reports._send", lambda text, **_: lines.append(text))
+    return lines

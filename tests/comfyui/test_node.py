@@ -153,8 +153,6 @@ def with_positions(clip, _):
 
 
 REQUESTS = {
-    "an image": with_token({"type": "image"}),
-    "an embedding": with_token(torch.ones(48)),
     "padded on the left": with_token(PAD),
     "a LoRA": with_lora,
     "or a merge": with_injection,
@@ -162,8 +160,35 @@ REQUESTS = {
     "a part of its trunk": with_another_mlp,
     "embeddings are changed": with_scaled_embeddings,
     "hooked its layers": with_a_hook,
-    "given position_ids": with_positions,
 }
+
+
+def with_pads_at_position_1(clip, _):
+    """As FLUX.3's encoder has them."""
+    model = encoder_of(clip).transformer
+
+    def forward(ids, attention_mask, **named):
+        positions = (attention_mask.cumsum(-1) - 1).masked_fill(attention_mask == 0, 1)
+        return model.model(ids, attention_mask, position_ids=positions, **named)
+
+    model.forward = forward
+
+
+@pytest.mark.parametrize(
+    "change", [with_positions, with_pads_at_position_1, with_token(torch.ones(3, 48))]
+)
+def test_positions_and_textual_inversions_run_on_our_trunk(
+    load_clip, their_clip, their_runs, change
+):
+    ours = load_clip()
+    theirs = their_clip()
+    tokens = ours.tokenize("a fox")
+    plain = encode(ours, tokens)
+    change(ours, tokens)
+    change(theirs, tokens)
+    changed = encode(ours, tokens)
+    assert_same(changed, encode(theirs, tokens))
+    assert their_runs == [trunk_of(theirs)] and not torch.equal(changed, plain)
 
 
 @pytest.mark.parametrize("request_", REQUESTS)
@@ -211,12 +236,12 @@ def test_cancelling_stops_the_text_and_frees_the_model_at_once(
     assert not any(type(each) is Decoder for each in gc.get_objects())
 
 
-def test_our_trunk_serves_again_after_text_for_an_image_and_a_lora_at_zero(
+def test_our_trunk_serves_again_after_a_fallback_and_with_a_lora_at_zero(
     load_clip, their_runs, caplog
 ):
     clip = load_clip(recipe="z-image")
-    tokens = {KEY: [[(7, 1.0), ({"type": "image"}, 1.0)]]}
-    assert generate(clip, tokens, max_length=1) and "has an image" in caplog.text
+    encode(clip, {KEY: [[(PAD, 1.0), (7, 1.0)]]})
+    assert "padded on the left" in caplog.text
     with_lora(clip, None, strength=0.0)
     encode(clip)
     assert their_runs == [trunk_of(clip)]
@@ -245,7 +270,7 @@ def test_another_comfyui_or_trunk_gets_comfyuis_own_clip(
         other = from_zero if change != "signature" else lambda *a, **k: own(*a, **k)
         monkeypatch.setattr(llama.Llama2_, "forward", other)
     clip = load_clip(recipe="z-image")
-    assert type(clip) is comfy.sd.CLIP and caplog.text.count(FELL_BACK) == 1
+    assert clip.stand_in is None and caplog.text.count(FELL_BACK) == 1
     assert torch.equal(encode(clip), encode(their_clip("lumina2")))
 
 
@@ -272,15 +297,13 @@ def test_files_that_comfyui_cannot_read_work_or_say_what_to_do(
         gguf.write(weights / name, model, "qwen3", byte_tokenizer(), (gguf.Type.F32,))
     else:
         prefix = "text_encoders.qwen3_4b.transformer.model."
-        save_file(model.model.state_dict(past=prefix), weights / name)
+        save_file(model.model.state_dict(prefix=prefix), weights / name)
     (names,) = Node.INPUT_TYPES()["required"]["clip_name"]
     assert {each.replace("\\", "/") for each in names} == {"klein.safetensors", name}
     clip = load_clip(name)
     assert_same(encode(clip), encode(their_clip()))
-    with pytest.raises(
-        Flux2TEError, match=r"has an image, and it cannot read .*\.safetensors file"
-    ):
-        generate(clip, {KEY: [[({"type": "image"}, 1.0)]]})
+    with pytest.raises(Flux2TEError, match=r"on the left, and it cannot read .*\.safetensors file"):
+        encode(clip, {KEY: [[(PAD, 1.0), (7, 1.0)]]})
 
 
 def quantise(file, model, kind, has_plain_table=True):
@@ -323,9 +346,9 @@ def test_a_file_that_this_comfyui_cannot_load_runs_on_our_trunk(
 
 
 def test_what_we_pin_counts_towards_comfyuis_limit(comfy, monkeypatch):
-    from flux2_te.comfyui.host import Memory
+    from flux2_te.comfyui.host import ComfyUI
 
-    management, memory = comfy.model_management, Memory()
+    management, memory = comfy.model_management, ComfyUI()
     assert management.MAX_PINNED_MEMORY < 0 == memory.pinnable_bytes()  # as with its flag
     monkeypatch.setattr(management, "MAX_PINNED_MEMORY", 100)
     monkeypatch.setattr(management, "TOTAL_PINNED_MEMORY", 30)

@@ -39,7 +39,7 @@ def run_workflow(comfyui_folder, klein, tmp_path, cli):
     for name in ("custom_nodes", "models/text_encoders", "page"):
         (base / name).mkdir(parents=True)
     shutil.copy(klein.with_name("klein.safetensors"), base / "models/text_encoders")
-    shutil.copy(Path(__file__).with_name("small_qwen.py"), base / "custom_nodes")
+    shutil.copy(Path(__file__).with_name("small_models.py"), base / "custom_nodes")
     assert cli("install-comfyui", base).code == 0
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

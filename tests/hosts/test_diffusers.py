@@ -128,7 +128,7 @@ def test_the_wrong_pipeline_is_refused_at_once(encoder, dev):
         encoder.attach(pipeline(width=192))
     with pytest.raises(Flux2TEError, match="Flux2Pipeline needs an encoder for dev"):
         encoder.attach(pipeline("Flux2Pipeline"))
-    with pytest.raises(Flux2TEError, match=r"needs a FLUX\.2 pipeline.*not a str"):
+    with pytest.raises(Flux2TEError, match=r"needs a diffusers pipeline .* this str has none"):
         encoder.attach("a pipeline")
 
 

@@ -94,7 +94,7 @@ def test_a_dataloader_with_workers(encoded):
 def test_with_nothing_to_do_no_weights_are_loaded_or_read(encoded, monkeypatch):
     encoded()
     before = manifest()
-    monkeypatch.setattr("flux2_te.jobs.writer.start_pipeline", None)
+    monkeypatch.setattr("flux2_te.jobs.writer.load_embedder", None)
     monkeypatch.setattr("flux2_te.checkpoint.tensors.FileTensor.digest", None)
     assert encoded() == 0 and manifest() == before
 

@@ -20,6 +20,7 @@ from flux2_te.config.options import Options
 from flux2_te.errors import NoRoom
 from flux2_te.serve.batcher import MAX_WAITING, Batcher, Busy
 from flux2_te.spec import resolve
+from flux2_te.text.local import LocalEmbedder
 from flux2_te.tokenizer.tokens import Tokens
 from flux2_te.verify.accuracy import row_errors
 from tests import mistral
@@ -69,7 +70,7 @@ def test_diffusers_client_step_with_dev_and_no_key(tmp_path, monkeypatch):
 
 def test_a_batch_takes_few_prompts_where_each_has_a_large_result():
     spec = resolve(Options("tiny-vl", recipe="flux3", layers=(0,) * 128, dtype="fp32"))
-    batcher = Batcher(spec, None, None)
+    batcher = Batcher(LocalEmbedder(spec), None)
     batcher.spec = spec
     batcher.submit([Tokens(str(n), [0] * 4000, 4000) for n in range(32)])  # 125 MiB each
     assert len(batcher._take(32)) == 3

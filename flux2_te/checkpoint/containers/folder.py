@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from flux2_te.cached_property import cached_property
 from flux2_te.checkpoint.adapter import ADAPTER_WEIGHTS, with_adapter
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.clues import clue_around, clue_in_pipeline, pipeline_index, pipeline_root
@@ -11,7 +12,7 @@ from flux2_te.checkpoint.config_json import describes_trunk, parse_config_file, 
 from flux2_te.checkpoint.containers.safetensors_header import read_shard, read_shard_and_metadata
 from flux2_te.checkpoint.hub import ADAPTER_CONFIG
 from flux2_te.checkpoint.sources import WEIGHT_LISTS, Folder, Source, read_json_object
-from flux2_te.checkpoint.tensor_names import FINAL_NORM, needed_shapes
+from flux2_te.checkpoint.tensor_names import FINAL_NORM, HEAD, Shape, needed_shapes
 from flux2_te.checkpoint.tensor_set import TensorSet
 from flux2_te.checkpoint.tensors import FileTensor, Stored
 from flux2_te.config.recipe_choice import Clue, recipes_known_as
@@ -107,6 +108,15 @@ class FolderCheckpoint(Checkpoint):
         single = listing.suffix == ".safetensors"
         metadata = read_shard_and_metadata(listing)[1] if single else {}
         return TensorSet(str(listing), files, open_tensor, metadata, self._quantization)
+
+    def outside_trunk(self, ending: str, shape: Shape) -> Stored | None:
+        if ending == HEAD:
+            return self.head()
+        return self._listed_once.outside_trunk(ending, shape)
+
+    @cached_property
+    def _listed_once(self) -> TensorSet:
+        return self.tensor_set()
 
     def head(self) -> Stored | None:
         refuse_adapted_head(self.source, self._folder)

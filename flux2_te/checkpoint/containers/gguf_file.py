@@ -23,7 +23,7 @@ from flux2_te.checkpoint.tensor_names import (
     needed_shapes,
 )
 from flux2_te.checkpoint.tensors import Stored
-from flux2_te.config.shapes import QWENS, Config
+from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, need_extra
 from flux2_te.tokenizer.definition import QWEN_SPLIT, byte_level_bpe
 from flux2_te.tokenizer.files import TEKKEN_SPLIT, from_tekken
@@ -56,7 +56,7 @@ _SETTINGS = {
     "sliding_window": "attention.sliding_window",
     "num_experts": "expert_count",
 }
-_QWENS = {"qwen3": "qwen3", "qwen3vl": "qwen3_vl"}
+_QWENS = {"qwen3": "qwen3", "qwen3vl": "qwen3_vl", "qwen2vl": "qwen2_5_vl"}
 _FLOATS = ("F32", "F16", "BF16")
 _HAVE_KERNELS = ("Q8_0", "Q6_K", "Q5_K", "Q4_K", "Q4_0")
 TYPES = (  # that `quant/gguf_blocks.py` decodes. It needs torch, and opening a file does not.
@@ -73,8 +73,9 @@ COPIED = ("cow", "pig")  # gguf-org's: a safetensors file's names and rows, and 
 def _gguf_name(name: str) -> str:
     if name in (EMBEDDING, FINAL_NORM):
         return "token_embd.weight" if name == EMBEDDING else "output_norm.weight"
-    _, index, part = name.removesuffix(".weight").split(".", 2)
-    return f"blk.{index}.{_NAMES[part]}.weight"
+    path, _, kind = name.rpartition(".")
+    _, index, part = path.split(".", 2)
+    return f"blk.{index}.{_NAMES[part]}.{kind}"
 
 
 class GgufTensor(Decoded):
@@ -171,7 +172,7 @@ class GgufFile(LoneFile):
                 {token: id for id, token in enumerate(tokens)},
                 [tuple(merge.split(" ")) for merge in merges or []],
                 [token for token, kind in zip(tokens, types, strict=True) if kind in _ADDED_TYPES],
-                QWEN_SPLIT if self.config.family in QWENS else TEKKEN_SPLIT,
+                QWEN_SPLIT if self.config.is_qwen else TEKKEN_SPLIT,
             )
         except (ValueError, TypeError, AttributeError) as error:
             raise Flux2TEError(
@@ -198,6 +199,10 @@ class GgufFile(LoneFile):
     def others(self, is_wanted: Callable[[str], bool]) -> dict[str, Stored]:
         return {HEAD: head} if is_wanted(HEAD) and (head := self.head()) else {}
 
+    def outside_trunk(self, ending: str, shape: Shape) -> Stored | None:
+        """llama.cpp keeps a vision tower in a file of its own, which is not read."""
+        return self.head() if ending == HEAD else None
+
     def head(self) -> Stored | None:
         if self._stored_name(HEAD) not in self._all:
             return None
@@ -218,7 +223,7 @@ class GgufFile(LoneFile):
             raise Flux2TEError(f"{what} is {kind.name}, which is not implemented")
         if len(shape) == 2:
             raw.refuse_zeros(self._stored_name(name))
-        reordered = self._prefix is None and self.config.family not in QWENS
+        reordered = self._prefix is None and not self.config.is_qwen
         permuted = reordered and name.endswith(("q_proj.weight", "k_proj.weight"))
         if permuted:
             return GgufTensor(f"gguf {kind.name} interleaved", shape, (raw,), self.config.head_size)

@@ -10,7 +10,7 @@ from flux2_te.checkpoint.containers.lone_file import LoneFile, with_siblings
 from flux2_te.checkpoint.containers.safetensors_header import read_shard_and_metadata
 from flux2_te.checkpoint.inferred import infer_config
 from flux2_te.checkpoint.sources import Folder, read_json_object
-from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, needed_shapes
+from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, Shape, needed_shapes
 from flux2_te.checkpoint.tensor_set import TensorSet
 from flux2_te.checkpoint.tensors import FileTensor, Stored
 from flux2_te.config.shapes import Config
@@ -68,6 +68,9 @@ class SafetensorsFile(LoneFile):
 
     def others(self, is_wanted: Callable[[str], bool]) -> dict[str, Stored]:
         return {name: tensor for name, tensor in self._all.items() if is_wanted(name)}
+
+    def outside_trunk(self, ending: str, shape: Shape) -> Stored | None:
+        return self._set.outside_trunk(ending, shape)
 
     def head(self) -> Stored | None:
         if self.folder:

@@ -15,7 +15,7 @@ from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.tensor_names import EMBEDDING, needed_shapes
 from flux2_te.checkpoint.tensors import Stamp, Stored, Table
 from flux2_te.config.recipes import KLEIN, Recipe
-from flux2_te.config.shapes import TRUNKS, Config
+from flux2_te.config.shapes import FAMILIES, TRUNKS, Config
 from flux2_te.tokenizer.definition import ALPHABET, byte_level_bpe
 
 if TYPE_CHECKING:
@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 
 _TINY = Config("qwen3", 64, 160, 28, 4, 2, 32, vocabulary=272, eps=1e-6, theta=1e6)
 BUILT_IN = {"tiny": _TINY, "tiny-vl": replace(_TINY, family="qwen3_vl", depth=36, theta=5e6)}
-SHAPES = BUILT_IN | TRUNKS
+SHAPES = BUILT_IN | {
+    name: each for name, each in TRUNKS.items() if FAMILIES[each.family].has_recipes
+}
 _MOST_DRAWS = 1_048_573  # a prime, so that no two rows of a larger tensor are alike
 
 

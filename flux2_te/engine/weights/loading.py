@@ -129,7 +129,7 @@ def _lay_out(
 
     layer = Layer(
         attention_norm=take(config.hidden),
-        qkv=matrix(config.q_width + 2 * config.kv_width, config.hidden, config.attention_bias),
+        qkv=matrix(config.q_width + 2 * config.kv_width, config.hidden, config.qkv_bias),
         q_norm=take(config.head_size) if config.qk_norm else None,
         k_norm=take(config.head_size) if config.qk_norm else None,
         attention_out=matrix(config.hidden, config.q_width, config.attention_bias),

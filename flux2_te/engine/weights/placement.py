@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, zip_longest
+from itertools import chain, islice, zip_longest
 
 import torch
 from torch import Tensor
@@ -54,6 +54,15 @@ class Weights:
     final_norm: Tensor | None
     example: Layer  # for its shapes and types; its values can be anything
     unquantized: Callable[[], Iterator[Layer]]  # reads the layers again, one at a time, in bf16
+    check_cancelled: Callable[[], None]  # raises once a host's user has cancelled
+
+    def first_layers(self, count: int) -> Iterator[Layer]:
+        is_cuda = self.example.storage.is_cuda
+        may_stop = not (is_cuda and torch.cuda.is_current_stream_capturing())
+        for layer in islice(self.layers, count):
+            if may_stop:
+                self.check_cancelled()
+            yield layer
 
     def look_up(self, ids: list[int]) -> Tensor:
         """Returns a few tokens' embeddings, on the device."""
@@ -119,7 +128,7 @@ class _Placer:
         self.table_reads: Reads = []
         self.layer_reads: Reads = []
 
-    def place(self) -> Weights:
+    def place(self, check_cancelled: Callable[[], None]) -> Weights:
         tensors = self._stored.tensors
         final_norm = None
         if FINAL_NORM in tensors:
@@ -132,7 +141,15 @@ class _Placer:
         embedding, head = self._tables()
         again = partial(_read_again, self._config, self._depth, self._sources, self._device)
         return Weights(
-            self._stored.name, self._config, embedding, head, layers, final_norm, example, again
+            name=self._stored.name,
+            config=self._config,
+            embedding=embedding,
+            head=head,
+            layers=layers,
+            final_norm=final_norm,
+            example=example,
+            unquantized=again,
+            check_cancelled=check_cancelled,
         )
 
     def _decode_on_the_card(self) -> None:
@@ -271,10 +288,12 @@ class _Placer:
 
 
 @contextmanager
-def loading_weights(stored: TrunkWeights, plan: Plan, retained: Retained) -> Iterator[Weights]:
+def loading_weights(
+    stored: TrunkWeights, plan: Plan, retained: Retained, check_cancelled: Callable[[], None]
+) -> Iterator[Weights]:
     """Reads the layers in other threads while the block runs. They are whole once it ends."""
     placer = _Placer(stored, plan, retained)
-    weights = placer.place()
+    weights = placer.place(check_cancelled)
     # In turns, so that pinned layers cross the bus while the tables are read from their file.
     in_turns = chain.from_iterable(zip_longest(placer.table_reads, placer.layer_reads))
     reads = [*placer.checks, *filter(None, in_turns)]
@@ -282,4 +301,5 @@ def loading_weights(stored: TrunkWeights, plan: Plan, retained: Retained) -> Ite
         running = [pool.submit(read) for read in reads]
         yield weights
         for read in running:
+            check_cancelled()
             read.result()

@@ -46,7 +46,7 @@ class Call:
         is_on = torch.is_autocast_enabled(kind)
         self._autocast = partial(torch.autocast, kind, torch.get_autocast_dtype(kind), is_on)
         for prompt in trace.prompts:
-            if not 0 <= prompt.ids.min() <= prompt.ids.max() < source.config.vocabulary:
+            if not prompt.has_only_tokens_below(source.config.vocabulary):
                 vocabulary = source.config.vocabulary
                 raise IndexError(f"a token id is outside the {vocabulary} of {source.name}")
         if memory.trunk.taps:

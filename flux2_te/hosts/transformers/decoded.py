@@ -17,7 +17,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.config_json import parse_config
-from flux2_te.checkpoint.containers.folder import FolderCheckpoint, refuse_adapted_head
+from flux2_te.checkpoint.containers.folder import FolderCheckpoint
 from flux2_te.checkpoint.host_tensor import HostTensor
 from flux2_te.checkpoint.tensors import FileTensor, Stamp, Stored, check_mapped_file, map_together
 from flux2_te.checkpoint.whole_model import whole_model
@@ -28,7 +28,7 @@ from flux2_te.hosts.transformers.settings import Settings
 from flux2_te.hosts.transformers.single_file import config_for, stop_ids, text_model_class
 from flux2_te.hosts.transformers.source import Source
 from flux2_te.hosts.transformers.trace import text_model_path
-from flux2_te.hosts.trunk.pieces import Unsupported
+from flux2_te.hosts.trunk.prompt import Unsupported
 
 
 class _Pruned:
@@ -81,6 +81,16 @@ def _mapped_where_plain(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
     return {**tensors, **{n: HostTensor(v, check) for n, v in zip(plain, mapped, strict=True)}}
 
 
+def _with_stand_ins_for_pruned(
+    model: nn.Module, tensors: Mapping[str, Stored], file: str
+) -> dict[str, Stored]:
+    found = _mapped_where_plain(tensors)
+    return {
+        name: found.get(name) or _Pruned(file, name, tuple(parameter.shape))
+        for name, parameter in model.named_parameters()
+    }
+
+
 def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
     return None if parameter.is_meta else nn.Parameter(parameter.data.to("meta"))
 
@@ -102,7 +112,7 @@ def set_config_dtype(model: nn.Module, dtype: torch.dtype) -> None:
             module.config.dtype = dtype
 
 
-def _refuse_other_arguments(arguments: Mapping[str, Any]) -> None:
+def refuse_other_arguments(arguments: Mapping[str, Any]) -> None:
     others = dict(arguments)
     others |= others.pop("adapter_kwargs", None) or {}  # an Auto class repeats some there
     for name, value in others.items():
@@ -113,17 +123,13 @@ def _refuse_other_arguments(arguments: Mapping[str, Any]) -> None:
 
 def from_one_file(request: Request, checkpoint: Checkpoint, settings: Settings) -> Any:
     """Returns transformers' text model, since such a file may lack a head or a vision tower."""
-    _refuse_other_arguments(request.arguments)
+    refuse_other_arguments(request.arguments)
     request = replace(request, model_class=text_model_class(checkpoint.config))
     config = config_for(checkpoint.config)
     dtype = request.dtype(config, torch.bfloat16)
     model = _without_weights(request, config, dtype)
     tensors = checkpoint.tensors(checkpoint.config.depth)
-    found = _mapped_where_plain(tensors)
-    stored: dict[str, Stored] = {
-        name: found.get(name) or _Pruned(request.name, name, tuple(parameter.shape))
-        for name, parameter in model.named_parameters()
-    }
+    stored = _with_stand_ins_for_pruned(model, tensors, request.name)
     source = Source(request.name, checkpoint.config, {}, _file_check(tensors))
     source.whole_file = partial(whole_model, checkpoint)
     source.stops = partial(stop_ids, checkpoint)
@@ -132,23 +138,40 @@ def from_one_file(request: Request, checkpoint: Checkpoint, settings: Settings) 
     return model.to(request.device(config))
 
 
-def _stored_parameters(model: Any, checkpoint: FlatFolder, depth: int) -> dict[str, Stored]:
+def _stored_parameters(model: Any, checkpoint: Checkpoint) -> dict[str, Stored]:
+    """Returns those of the model's parameters that the checkpoint has."""
     prefix = f"{text_model_path(model)}.".lstrip(".")
-    stored = {prefix + name: tensor for name, tensor in checkpoint.tensors(depth).items()}
-    tensors = checkpoint.tensor_set()
-    refuse_adapted_head(checkpoint.source)
+    in_trunk = checkpoint.tensors(checkpoint.config.depth)
+    stored = {}
     for name, parameter in model.named_parameters():
-        found = stored.get(name)
-        found = found or tensors.outside_trunk(name.removeprefix("model."), tuple(parameter.shape))
-        if found is None:
-            raise Unsupported(f"its files lack {name}")
-        stored[name] = found
+        if name.startswith(prefix):
+            found = in_trunk.get(name.removeprefix(prefix))
+        else:
+            found = checkpoint.outside_trunk(name.removeprefix("model."), tuple(parameter.shape))
+        if found is not None:
+            stored[name] = found
     return stored
+
+
+def from_other_weights(
+    request: Request, config: Any, checkpoint: Checkpoint, settings: Settings
+) -> Any:
+    """Returns the model of the request's class and config, around the checkpoint's weights."""
+    trunk = parse_config(config.to_dict(), "its config", may_scale_rope=True)
+    device = request.device(config)
+    dtype = request.dtype(config, torch.bfloat16)
+    vars(config).pop("quantization_config", None)  # which describes other files than these
+    model = _without_weights(request, config, dtype)
+    tensors = _stored_parameters(model, checkpoint)
+    source = Source(checkpoint.name, trunk, config.to_dict(), _file_check(tensors))
+    stored = _with_stand_ins_for_pruned(model, tensors, checkpoint.name)
+    serve(model, source, stored, dtype, settings, request.served_class)
+    return model.to(device)
 
 
 def from_quantized_folder(request: Request, settings: Settings) -> Any:
     config, other_arguments = request.config()
-    _refuse_other_arguments(other_arguments)
+    refuse_other_arguments(other_arguments)
     checkpoint = FlatFolder(request)
     trunk = parse_config(config.to_dict(), "its config")
     is_the_same = replace(trunk, depth=0, windows=()) == replace(
@@ -160,7 +183,11 @@ def from_quantized_folder(request: Request, settings: Settings) -> Any:
     dtype = request.dtype(config, torch.bfloat16)
     del config.quantization_config  # the parameters show decoded values, and are saved as those
     model = _without_weights(request, config, dtype)
-    stored = _stored_parameters(model, checkpoint, trunk.depth)
+    checkpoint.head()  # which refuses an adapter that changes it
+    stored = _stored_parameters(model, checkpoint)
+    for name, _ in model.named_parameters():
+        if name not in stored:
+            raise Unsupported(f"its files lack {name}")
     source = Source(request.name, trunk, config.to_dict(), _file_check(stored))
     serve(model, source, stored, dtype, settings, request.served_class)
     saved = checkpoint.settings("generation_config.json")

@@ -3,12 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from flux2_te.config.sampling import Sampling
+from flux2_te.engine.request import NO_TOKEN
 from flux2_te.errors import Flux2TEError
-from flux2_te.hosts.trunk.pieces import Unsupported
+from flux2_te.hosts.transformers.images import IMAGE_ARGUMENTS
+from flux2_te.hosts.transformers.trace import Trace
+from flux2_te.hosts.trunk.prompt import Prompt, Unsupported
 
 _SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}  # transformers' defaults
 _UNDERSTOOD = {
@@ -41,9 +45,30 @@ class Generation(NamedTuple):
     """A call of `generate`."""
 
     ids: Tensor
-    prompts: list[list[int]]  # without their padding
+    keys: Tensor  # True where they are no padding
+    images: dict[str, Any]  # the arguments that describe those, if any
     sampling: Sampling
     pad_id: int
+
+    def forward_arguments(self) -> dict[str, Any]:
+        """Returns a call of the forward that shows how deep the model is, and any images' rows."""
+        if not self.images:
+            return {"input_ids": self.ids[:1, :1]}
+        return {"input_ids": self.ids, "attention_mask": self.keys.long(), **self.images}
+
+    def prompts(self, trace: Trace) -> list[Prompt]:
+        """`trace` is that of `forward_arguments`."""
+        if not self.images:
+            lines = zip(self.ids, self.keys, strict=True)
+            return [Prompt.of_ids(ids[keys].tolist()) for ids, keys in lines]
+        if any(prompt.ids[-1] == NO_TOKEN for prompt in trace.prompts):
+            raise Unsupported("generate is given a prompt that ends with an image")
+        # The repetition penalty counts the images' tokens too. Only a first row's id is looked up.
+        prompts = []
+        for prompt, ids in zip(trace.prompts, self.ids.cpu().long().numpy(), strict=True):
+            is_first = np.arange(len(ids)) == prompt.mask.argmax()
+            prompts.append(prompt._replace(ids=np.where(is_first, prompt.ids, ids)))
+        return prompts
 
     def result(self, generated: list[list[int]]) -> Tensor:
         """Returns the given ids, then the new ones, and then padding."""
@@ -62,6 +87,10 @@ def read_generation(config: Any, values: tuple[Any, ...], named: Mapping[str, An
     """Reads a call, on top of the model's generation config, or raises `Unsupported`."""
     settings = {name: value for name, value in config.to_diff_dict().items() if value is not None}
     settings |= named
+    images = {}
+    if any(settings.get(name) is not None for name in IMAGE_ARGUMENTS):
+        names = (*IMAGE_ARGUMENTS, "mm_token_type_ids")
+        images = {name: settings.pop(name) for name in names if name in settings}
     for name in (n for n, value in settings.items() if n not in _UNDERSTOOD and _is_on(n, value)):
         raise Unsupported(f"generate is given {name}")
     ids = values[0] if values else settings.get("input_ids", settings.get("inputs"))
@@ -85,5 +114,4 @@ def read_generation(config: Any, values: tuple[Any, ...], named: Mapping[str, An
         raise Unsupported("generate is given prompts that are not padded on the left")
     if sampling.repetition_penalty != 1 and not keys.all():
         raise Unsupported("generate would penalise the padding's token too")
-    prompts = [line[own].tolist() for line, own in zip(ids, keys, strict=True)]
-    return Generation(ids, prompts, sampling, pad_id)
+    return Generation(ids, keys, images, sampling, pad_id)

@@ -24,12 +24,15 @@ from flux2_te.hosts.transformers.request import DTYPE, PLACING, QUANTIZING, Requ
 from flux2_te.hosts.transformers.serving import serve_loaded
 from flux2_te.hosts.transformers.settings import Settings
 from flux2_te.hosts.transformers.weights.mapped_tensor import DEVICE_TYPES
-from flux2_te.hosts.trunk.pieces import Unsupported
+from flux2_te.hosts.trunk.prompt import Unsupported
 
 _WHOLE_MODELS = {
     "qwen3": "Qwen3ForCausalLM",
     "qwen3_vl": "Qwen3VLForConditionalGeneration",
     "qwen3_vl_text": "Qwen3VLTextModel",
+    "qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration",
+    "qwen2_5_vl_text": "Qwen2_5_VLTextModel",
+    "ministral3": "Ministral3ForCausalLM",
     "mistral": "MistralForCausalLM",
     "mistral3": "Mistral3ForConditionalGeneration",
     "llama": "LlamaForCausalLM",
@@ -65,13 +68,11 @@ def _stored_dtype(request: Request, config: Any) -> torch.dtype | None:
     return getattr(torch, tensors.popitem()[1].kind)
 
 
-def _file_check(request: Request, config: Any) -> Callable[[], None]:
+def files_check(folder: str | Path | None, config: Any) -> Callable[[], None]:
     """Returns a check that no file that transformers may have mapped is rewritten in place."""
-    config_file = request.find("config.json")
     patterns = ["model*.safetensors", "pytorch_model*.bin"]
     patterns += filter(None, [getattr(config, "transformers_weights", None)])
-    folders = [config_file.parent] if config_file else []
-    files = [file for folder in folders for each in patterns for file in folder.glob(each)]
+    files = [file for pattern in patterns for file in Path(folder).glob(pattern)] if folder else []
     return partial(decoded.check_files, {file: stamp_of(file.stat()) for file in files})
 
 
@@ -87,7 +88,9 @@ def _from_plain_folder(request: Request, config: Any, settings: Settings) -> Any
     with torch.device("cpu"), torch.inference_mode(False):
         model = as_stored.load_theirs()
     dtype = model.dtype if stored_dtype is None else request.dtype(config, stored_dtype)
-    serve_loaded(model, request, _file_check(request, config), dtype, settings)
+    config_file = request.find("config.json")
+    check_files = files_check(config_file and config_file.parent, config)
+    serve_loaded(model, request, check_files, dtype, settings)
     decoded.set_config_dtype(model, dtype)
     return model.to(device)
 
@@ -100,7 +103,7 @@ def _load_quantized(request: Request, check_files: Callable[[], None]) -> Any:
 def _from_folder(request: Request, config: Any, settings: Settings) -> Any:
     for name in request.given(*_LEFT_TO_TRANSFORMERS):
         raise Unsupported(f"from_pretrained was given {name}")
-    parse_config(config.to_dict(), "its config")  # which refuses what is not implemented
+    parse_config(config.to_dict(), "its config", may_scale_rope=True)  # to refuse the rest
     is_stored_quantized = bool(getattr(config, "quantization_config", None))
     if is_stored_quantized:
         with torch.inference_mode(False):

@@ -20,7 +20,7 @@ from flux2_te.hosts.transformers.put_off import count_fallback
 from flux2_te.hosts.transformers.weights.mapped_tensor import MappedTensor, needs_gradient
 from flux2_te.hosts.transformers.weights.tracking import drop_values
 from flux2_te.hosts.transformers.weights.weight import Owner, Weight
-from flux2_te.hosts.trunk.pieces import Unsupported
+from flux2_te.hosts.trunk.prompt import Unsupported
 
 TRUNK_PARTS = ("embed_tokens", "layers", "rotary_emb")  # of the text model, beside its final norm
 _CHANGE_NO_VALUE = ("training", "gradient_checkpointing", "name_or_path")

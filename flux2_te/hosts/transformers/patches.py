@@ -16,6 +16,7 @@ _CAPTURING_MODULES = ("transformers.utils.output_capturing", "transformers.utils
 _IN_THE_MODELS_FILE = (
     *("apply_rotary_pos_emb", "rotate_half", "repeat_kv", "eager_attention_forward"),
     *("create_causal_mask", "create_sliding_window_causal_mask"),
+    *("apply_multimodal_rotary_pos_emb", "get_llama_4_attn_scale"),
 )
 _IN_TORCH = ("linear", "embedding", "silu", "scaled_dot_product_attention")
 

@@ -12,7 +12,7 @@ from transformers.utils import cached_file
 
 from flux2_te.errors import log
 from flux2_te.hosts.transformers.real_loading import real_loading
-from flux2_te.hosts.trunk.pieces import Unsupported
+from flux2_te.hosts.trunk.prompt import Unsupported
 
 FOR_THE_HUB = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 PLACING = ("device_map", "max_memory", "offload_folder", "offload_state_dict")

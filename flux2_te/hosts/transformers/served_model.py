@@ -13,7 +13,7 @@ from torch import nn
 
 from flux2_te.hosts.transformers.stand_in import StandIn
 from flux2_te.hosts.transformers.weights.mapped_tensor import moving_model
-from flux2_te.hosts.trunk.pieces import Unsupported
+from flux2_te.hosts.trunk.prompt import Unsupported
 
 _falling_back: ContextVar[StandIn | None] = ContextVar("falling_back", default=None)
 

@@ -1,6 +1,7 @@
 """Turns a model that transformers has built into a `TextEncoder`."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,12 +19,12 @@ from flux2_te.hosts.transformers.request import Request
 from flux2_te.hosts.transformers.served_model import ServedModel, adopt
 from flux2_te.hosts.transformers.settings import Settings
 from flux2_te.hosts.transformers.source import Source
-from flux2_te.hosts.transformers.stand_in import StandIn, paths_down_to
-from flux2_te.hosts.transformers.trace import text_model_path
+from flux2_te.hosts.transformers.stand_in import StandIn
+from flux2_te.hosts.transformers.trace import paths_down_to, text_model_path
 from flux2_te.hosts.transformers.twin import twin_of
 from flux2_te.hosts.transformers.weights.mapped_tensor import new_tensor
 from flux2_te.hosts.transformers.weights.weight import Weight
-from flux2_te.hosts.trunk.pieces import Unsupported
+from flux2_te.hosts.trunk.prompt import Unsupported
 
 _CPU = torch.device("cpu")
 
@@ -40,11 +41,18 @@ def _check_parts(text: Any, config: Config) -> None:
     check_attention(text)
 
 
-def _check_rotary(text: Any, config: Config) -> None:
+def _with_its_rotary(config: Config, text: Any) -> Config:
+    """Returns the config with the model's own frequencies, if its config scales them."""
+    rotary = text.rotary_emb
+    frequencies = rotary.inv_freq.float()
+    if config.named_thetas or getattr(rotary, "attention_scaling", 1) != 1:
+        raise Unsupported("its rotary differs between layers, or scales attention")
+    if getattr(rotary, "rope_type", "default") not in ("default", "mrope"):
+        return replace(config, frequencies=tuple(frequencies.tolist()))
     exponents = torch.arange(0, config.head_size, 2, device=_CPU) / config.head_size
-    frequencies = text.rotary_emb.inv_freq.float()
-    if config.named_thetas or not torch.allclose(frequencies, config.theta**-exponents, 1e-4, 0):
+    if not torch.allclose(frequencies, config.theta**-exponents, 1e-4, 0):
         raise Unsupported("its rotary frequencies are not those of its config")
+    return config
 
 
 def _check_plain(model: nn.Module) -> None:
@@ -82,7 +90,7 @@ def serve(
     path = text_model_path(model)
     text = model.get_submodule(path)
     _check_parts(text, source.config)
-    _check_rotary(text, source.config)
+    source.config = _with_its_rotary(source.config, text)
     by_parameter = {parameter: stored[name] for name, parameter in model.named_parameters()}
     names = {parameter: name for name, parameter in text.named_parameters()}
     buffers = dict(text.rotary_emb.named_buffers(remove_duplicate=False))
@@ -114,7 +122,7 @@ def serve_loaded(
     settings: Settings,
 ) -> None:
     """Serves a model from the tensors that transformers has loaded into it."""
-    config = parse_config(model.config.to_dict(), "its config")
+    config = parse_config(model.config.to_dict(), "its config", may_scale_rope=True)
     _check_plain(model)
     stored = {
         each: HostTensor(parameter.data.contiguous(), check_files)

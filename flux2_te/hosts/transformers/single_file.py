@@ -15,13 +15,17 @@ from flux2_te.errors import Flux2TEError, naming_read_errors
 _TEXT_MODELS = {
     "qwen3": "Qwen3Model",
     "qwen3_vl": "Qwen3VLTextModel",
+    "qwen2_5_vl": "Qwen2_5_VLTextModel",
     "mistral": "MistralModel",
     "llama": "LlamaModel",
 }
+_ROTARY_SECTIONS = {"qwen3_vl": [24, 20, 20], "qwen2_5_vl": [16, 24, 24]}
 
 
 def text_model_class(config: Config) -> Any:
     """Returns the class with no output head and no vision tower, which such files may lack."""
+    if config.family not in _TEXT_MODELS:
+        raise Flux2TEError(f"{config.family} must be loaded from its folder, whose config it needs")
     return getattr(transformers, _TEXT_MODELS[config.family])
 
 
@@ -29,8 +33,11 @@ def config_for(config: Config) -> Any:
     if config.named_thetas or config.windows:
         raise Flux2TEError("a model with several kinds of layer must be loaded from its folder")
     rope: dict[str, Any] = {"rope_type": "default"}
-    if config.family == "qwen3_vl":  # for text, any split among the three axes gives the same
-        rope["mrope_section"] = [config.head_size // 2, 0, 0]
+    if config.family in _ROTARY_SECTIONS:
+        # Another size of head can take only text, for which any split gives the same.
+        is_published = config.head_size == 128
+        for_text = [config.head_size // 2, 0, 0]
+        rope["mrope_section"] = _ROTARY_SECTIONS[config.family] if is_published else for_text
     if transformers.__version__.startswith("4."):
         rotary = {"rope_theta": config.theta, "rope_scaling": rope}
     else:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flux2_te.checkpoint.base import Checkpoint
+from flux2_te.checkpoint.config_json import unscaled_positions
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.whole_model import WholeModel
 from flux2_te.config.recipes import Recipe
@@ -24,6 +25,10 @@ class Source(Checkpoint):
     # transformers has no head and no generation config for one weight file, so these stand in.
     whole_file: Callable[[], WholeModel] | None = None
     stops: Callable[[], list[int]] | None = None
+
+    @property
+    def most_positions(self) -> int | None:
+        return unscaled_positions(self.config_json)
 
     def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
         raise Flux2TEError(f"the program that loaded {self.name} has its tokenizer")

@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -26,25 +26,25 @@ from flux2_te.hosts.transformers.model_state import (
 from flux2_te.hosts.transformers.put_off import PutOffQuantizer, Step, count_fallback
 from flux2_te.hosts.transformers.settings import Settings
 from flux2_te.hosts.transformers.source import Source
-from flux2_te.hosts.transformers.trace import Tracer, check_arguments, text_model_path
+from flux2_te.hosts.transformers.trace import (
+    Trace,
+    Tracer,
+    check_arguments,
+    paths_down_to,
+    text_model_path,
+)
 from flux2_te.hosts.transformers.twin import kv_cache, twin_of
 from flux2_te.hosts.transformers.weights.mapped_tensor import MappedTensor, needs_gradient
 from flux2_te.hosts.transformers.weights.memory import ModelMemory
 from flux2_te.hosts.transformers.weights.tracking import prepare_for_autograd, release
 from flux2_te.hosts.transformers.weights.weight import Weight
-from flux2_te.hosts.trunk.pieces import Unsupported
+from flux2_te.hosts.trunk.prompt import Unsupported
 from flux2_te.hosts.trunk.trunk import Trunk
 from flux2_te.model.weights import DTYPES
 from flux2_te.torch_private import has_global_forward_hooks
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_OFFLOADERS_HOOKS = ("_hf_hook", "_diffusers_hook")
-
-
-def paths_down_to(path: str) -> list[str]:
-    """Returns the model's own path, which is empty, and each one on the way to `path`."""
-    names = path.split(".") if path else []
-    return [".".join(names[:count]) for count in range(len(names) + 1)]
+OFFLOADERS_HOOKS = ("_hf_hook", "_diffusers_hook")
 
 
 class StandIn:
@@ -152,7 +152,7 @@ class StandIn:
         dtype = _DTYPE_NAMES.get(state.dtype)
         if dtype is None or device.type not in ("cpu", "cuda", "mps"):
             raise Unsupported(f"it is on {device} in {state.dtype}")
-        gpu_memory = self.memory.for_engine(any(name in vars(module) for name in _OFFLOADERS_HOOKS))
+        gpu_memory = self.memory.for_engine(any(name in vars(module) for name in OFFLOADERS_HOOKS))
         is_wide = self.settings.precision == "auto" and dtype == "fp32"
         return RunSettings(
             device=str(device) if device.type == "cuda" else device.type,
@@ -162,6 +162,13 @@ class StandIn:
             batch_size=1 if gpu_memory.offloads and prompts == 1 else None,
         )
 
+    def _trace(self, module: Any, text: Any, arguments: Mapping[str, Any]) -> Trace:
+        trace = self._tracer.trace(module, text, arguments)
+        most = self.source.most_positions
+        if most and max(prompt.positions.max() for prompt in trace.prompts) >= most:
+            raise Unsupported(f"its queries are scaled after position {most}")
+        return trace
+
     def call(self, module: Any, arguments: dict[str, Any]) -> Any:
         """Returns what the module's own forward would, or raises `Unsupported`."""
         self.source.check_files()
@@ -170,7 +177,7 @@ class StandIn:
         state = self._unchanged(text)
         if state.needs_gradients():
             raise Unsupported("it needs gradients. If it is not being trained, use torch.no_grad()")
-        trace = self._tracer.trace(module._path, arguments)
+        trace = self._trace(module, text, arguments)
         run_settings = self._run_settings(module, state, arguments.values(), len(trace.prompts))
         if self._tracer.has_recording_hooks:
             patches.install_recording_hooks(text)
@@ -182,7 +189,7 @@ class StandIn:
         call.use_norm(self._norm(text))
         if self._has_head(module):
             call.use_head(self._head(module))
-        cache = partial(kv_cache, self._twin, state.weights, trace.prompts, state.device)
+        cache = partial(kv_cache, self._twin, state.weights, trace, state.device)
         # Under mixed precision, accelerate's wrapper would widen each tensor of the output.
         return call.output(cache, is_widened="_original_forward" in vars(module))
 
@@ -200,22 +207,22 @@ class StandIn:
         if is_wrapped or has_hooks or patches.forward_hooks(text.layers[-1]):
             raise Unsupported("the program generates text through hooks")
         call = read_generation(model.generation_config, values, named)
-        one_token = {"input_ids": call.ids[:1, :1]}
-        if self._tracer.trace(model._path, one_token).depth != len(text.layers):
+        with torch.no_grad():
+            trace = self._trace(model, text, call.forward_arguments())
+        if trace.depth != len(text.layers):
             raise Unsupported("it runs only some of its layers")
-        run_settings = self._run_settings(
-            model, state, [*values, *named.values()], len(call.prompts)
-        )
+        prompts = call.prompts(trace)
+        run_settings = self._run_settings(model, state, [*values, *named.values()], len(prompts))
         whole = self.source.whole_file() if self.source.whole_file else whole_model(self.source)
-        if max(map(len, call.prompts)) >= whole.context:
+        if call.keys.sum(1).max() >= whole.context:
             raise Unsupported("the prompt is longer than its context or its sliding window")
         self.memory.put_off.fallbacks_in_a_row = 0
         self.memory.make_room_for_engine(None)
-        generated = self.memory.trunk.generate(whole, call.prompts, call.sampling, run_settings)
+        generated = self.memory.trunk.generate(whole, prompts, call.sampling, run_settings)
         if state.device != torch.device(run_settings.device):
             self.memory.trunk.session.offload()
         for part in self.parts.values():
-            if hasattr(part, "rope_deltas"):  # Qwen3-VL's note of its last prompt's images
+            if hasattr(part, "rope_deltas") and not call.images:  # its note of the last prompt
                 part.rope_deltas = torch.zeros_like(call.ids[:, :1])
         return call.result(generated)
 

@@ -2,7 +2,8 @@
 
 import threading
 import traceback
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -15,25 +16,40 @@ from flux2_te.checkpoint.whole_model import WholeModel
 from flux2_te.config.run_settings import RunSettings
 from flux2_te.config.sampling import Sampling
 from flux2_te.config.shapes import Config
-from flux2_te.config.workload import Workload
-from flux2_te.engine.decoder import Decoder, Ids, Watch
+from flux2_te.config.workload import USUAL_ROWS, Workload
+from flux2_te.engine.decoder import Decoder, Watch
 from flux2_te.engine.loop import Check, run_batches
 from flux2_te.engine.request import Request, SharedPrefix, States
-from flux2_te.engine.room import HostMemory
+from flux2_te.engine.room import HostProgram
 from flux2_te.engine.session import Session
 from flux2_te.errors import Flux2TEError, NoRoom, log
 from flux2_te.hosts.result_cache import ResultCache
-from flux2_te.hosts.trunk.pieces import Piece, Prompt, Unsupported, pieces_of
+from flux2_te.hosts.trunk.pieces import Piece, pieces_of
+from flux2_te.hosts.trunk.prompt import Prompt, Unsupported
+from flux2_te.model.row_inputs import RowInputs
 
 
 def _prefix_of(piece: Piece, precision: str) -> SharedPrefix:
     """A host's template is not known, so its prompts share only their first token."""
+    if not piece.ids:  # it begins with an embedding of its own, and shares nothing
+        return SharedPrefix((0,), piece.blind_id or 0)
     first_token = (piece.ids[0],)
     if piece.blind_id is not None:
         return SharedPrefix(first_token, piece.blind_id)
     if precision == "fp8" and piece.layout.pads:  # nothing else then depends on the pad token
         return SharedPrefix(first_token, piece.ids[-1])
     return SharedPrefix(first_token)
+
+
+@contextmanager
+def _letting_go_on_errors() -> Iterator[None]:
+    """A cancel's traceback would otherwise hold the engine, and with it the card's memory."""
+    try:
+        yield
+    except BaseException as error:
+        for each in filter(None, (error, error.__context__)):
+            traceback.clear_frames(each.__traceback__)
+        raise
 
 
 class Trunk:
@@ -45,7 +61,7 @@ class Trunk:
         config: Config,
         tensors: Mapping[str, Stored],
         cache_bytes: int | None = None,
-        host: HostMemory | None = None,
+        host: HostProgram | None = None,
         is_quiet: bool = False,
     ) -> None:
         names = [each for each in tensors if each == EMBEDDING or layer_of(each) is not None]
@@ -55,6 +71,8 @@ class Trunk:
         self.vocabulary = config.vocabulary
         self._results = ResultCache(cache_bytes)
         self._results_are_for: object = None
+        # A person's image is new or comes with a new prompt, and hashing it takes some time.
+        self._remembers_images = host is None and cache_bytes != 0
         self._lock = threading.Lock()
 
     @property
@@ -62,8 +80,14 @@ class Trunk:
         """How many layers the states that have been asked for need."""
         return max(self.taps, default=0)
 
-    def _workload(self) -> Workload:
-        return Workload(self.depth, states=max(len(self.taps), 1))
+    def _workload(self, rows: int = USUAL_ROWS) -> Workload:
+        rounded = rows + -rows % USUAL_ROWS
+        return Workload(self.depth, states=max(len(self.taps), 1), rows=rounded)
+
+    def _key(self, prompt: Prompt) -> Hashable:
+        if prompt.inputs is None or self._remembers_images:
+            return prompt.key()
+        return object()  # which is never found, and never kept
 
     def states(
         self, prompts: Sequence[Prompt], taps: Collection[int], settings: RunSettings
@@ -72,15 +96,15 @@ class Trunk:
 
         The prompts have one length. The tensors are views of a new one, on the settings' device.
         """
-        with self._lock, torch.no_grad():
+        with self._lock, torch.no_grad(), _letting_go_on_errors():
             self.taps = tuple(sorted({*self.taps, *taps}))
             decisive = (self.taps, settings.precision, settings.dtype)
             if decisive != self._results_are_for:
                 self._results.clear()
                 self._results_are_for = decisive
-            keys = [prompt.key() for prompt in prompts]
-            found: dict[bytes, Tensor] = {}
-            new: dict[bytes, Prompt] = {}
+            keys = [self._key(prompt) for prompt in prompts]
+            found: dict[Hashable, Tensor] = {}
+            new: dict[Hashable, Prompt] = {}
             for key, prompt in zip(keys, prompts, strict=True):
                 rows = self._results.get(key)
                 if rows is None:
@@ -93,15 +117,17 @@ class Trunk:
             return dict(zip(self.taps, joined.chunk(len(self.taps), -1), strict=True))
 
     def _compute_and_keep(
-        self, prompts: dict[bytes, Prompt], settings: RunSettings
+        self, prompts: dict[Hashable, Prompt], settings: RunSettings
     ) -> list[Tensor]:
         results, checks = self._launch_anywhere(list(prompts.values()), settings)
+        by_key = dict(zip(prompts, results, strict=True))
+        kept = [key for key in by_key if isinstance(key, bytes)]
         # New memory is slow to touch, so that is done while the device works.
-        copies = [torch.zeros_like(rows, device="cpu") for rows in results]
+        copies = {key: torch.zeros_like(by_key[key], device="cpu") for key in kept}
         for check in checks:
             check.of_all()
-        for key, copy, rows in zip(prompts, copies, results, strict=True):
-            self._results.keep(key, copy.copy_(rows))
+        for key, copy in copies.items():
+            self._results.keep(key, copy.copy_(by_key[key]))
         return results
 
     def _launch_anywhere(
@@ -126,16 +152,17 @@ class Trunk:
         states = States(self.taps)
         numbered: list[tuple[int, Request]] = []
         for number, prompt in enumerate(prompts):
-            for piece in pieces_of(prompt):
+            for piece in pieces_of(prompt, session.weights.config):
                 prefix = _prefix_of(piece, settings.precision)
-                numbered.append((number, Request(piece.ids, piece.layout, prefix, states)))
-        numbered.sort(key=lambda each: (each[1].prefix, bool(each[1].layout.positions)))
+                request = Request(piece.ids, piece.layout, prefix, states, inputs=piece.inputs)
+                numbered.append((number, request))
+        numbered.sort(key=lambda each: (each[1].prefix, each[1].inputs is not None))
         numbers = iter(number for number, _ in numbered)
 
         results: dict[int, Tensor] = {}
         checks = []
         with session.turn():
-            engine = session.engine(self._workload())
+            engine = session.engine(self._workload(len(prompts[0].ids)))
             for batch in run_batches(engine, [request for _, request in numbered]):
                 checks.append(batch.check)
                 for rows in batch.embeds.to(settings.device):
@@ -146,7 +173,7 @@ class Trunk:
     def generate(
         self,
         whole: WholeModel,
-        prompts: Sequence[Ids],
+        prompts: Sequence[Prompt],
         sampling: Sampling,
         settings: RunSettings,
         watch: Watch | None = None,
@@ -157,12 +184,15 @@ class Trunk:
         """
         if settings.precision == "fp8":
             raise Unsupported("text is generated, and FP8 only encodes")
-        if not all(0 <= min(ids) <= max(ids) < self.vocabulary for ids in prompts):
+        session = self.session
+        prompts = [prompt.keys_only(session.weights.config) for prompt in prompts]
+        if not all(prompt.has_only_tokens_below(self.vocabulary) for prompt in prompts):
             raise Flux2TEError(f"the prompt has a token that {whole.name} lacks")
-        longest = max(len(ids) for ids in prompts)
+        ids = [prompt.ids.tolist() for prompt in prompts]
+        inputs = [prompt.inputs or RowInputs() for prompt in prompts]
+        longest = max(map(len, ids))
         left = max(whole.context - longest, 1)  # a host's limit may be far more than is generated
         sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, left))
-        session = self.session
         with self._lock, session.turn():
             session.configure(settings)
             session.weights = replace(session.weights, tensors=whole.tensors, head=whole.head)
@@ -173,18 +203,15 @@ class Trunk:
                 sequences=len(prompts),
             )
             try:
-                # No variable holds the engine, so that a borrowed one goes with this line.
-                generated = Decoder(session.borrowed_engine(workload)).generate(
-                    prompts, sampling, watch
-                )
-            except BaseException as error:  # such as a cancel. Its frames hold the whole model.
-                for each in filter(None, (error, error.__context__)):
-                    traceback.clear_frames(each.__traceback__)
-                raise
+                with _letting_go_on_errors():
+                    # No variable holds the engine, so that a borrowed one goes with this line.
+                    generated = Decoder(session.borrowed_engine(workload)).generate(
+                        ids, sampling, watch, inputs=inputs
+                    )
             finally:
                 if settings.device.startswith("cuda"):
                     torch.cuda.empty_cache()
-        if any(ids[-1] not in sampling.stops for ids in generated):
+        if any(new[-1] not in sampling.stops for new in generated):
             limit = sampling.max_new_tokens
             log.warning(
                 "the generated text is unfinished: it reached its limit of %d tokens", limit

@@ -29,7 +29,7 @@ class ThinOps:
     @classmethod
     def of(cls, config: Config, layer: Layer, card: Card) -> "ThinOps | None":
         """Returns these ops if they can serve: for 16-bit weights, no biases and heads of 128."""
-        plain = not (config.attention_bias or config.mlp_bias)
+        plain = not (config.qkv_bias or config.mlp_bias)
         whole = config.head_size == SIDE and not (config.hidden % SIDE or config.mlp_width % SIDE)
         if not (card.hopper and layer.qkv.weight.element_size() == 2 and plain and whole):
             return None
@@ -69,6 +69,9 @@ class ThinOps:
         x.pending = thin_matmul.partial_sums(
             h, len(x.total), matrix.weight, self.card, self.overlaps, after_gate
         )
+
+    def settled(self, x: Residual) -> Tensor:
+        return norm.settle(x)
 
     def tap(self, x: Residual, norm_weight: Tensor | None, out: Tensor, last: bool = True) -> None:
         norm.tap(x, out, last, partial(self._norm_into, x, norm_weight))

@@ -231,7 +231,7 @@ def with_an_edited_generation_config(model):
 
 def in_inference_mode(model):
     with torch.inference_mode():
-        return model(inputs_embeds=model.get_input_embeddings()(ids())).logits
+        return model(inputs_embeds=model.get_input_embeddings()(ids()), is_causal=False).logits
 
 
 CALLS = {
@@ -354,7 +354,7 @@ def test_it_is_saved_whole_and_under_transformers_name(any_pair, tmp_path, no_fa
     assert_rows_agree(*map(state, any_pair))
 
 
-def test_images_go_to_their_layers_and_text_comes_back(tmp_path, fallbacks):
+def test_text_after_a_call_with_an_image_forgets_its_positions(tmp_path, fallbacks):
     from tests.recipes.models import random_vl
 
     theirs = random_vl(num_hidden_layers=2).requires_grad_(False)
@@ -367,10 +367,9 @@ def test_images_go_to_their_layers_and_text_comes_back(tmp_path, fallbacks):
     image = {name: tensor.to(DEVICE) for name, tensor in image.items()}
     assert_rows_agree(*(model.to(DEVICE)(**image).logits for model in models))
     assert_rows_agree(*map(state, models))
-    assert fallbacks == ["the call has pixel_values"]
     for model in models:
         model.generate(ids() + 9 * (ids() < 12), max_new_tokens=2)
-    assert torch.equal(*(model.model.rope_deltas for model in models)) and len(fallbacks) == 1
+    assert torch.equal(*(model.model.rope_deltas for model in models)) and not fallbacks
 
 
 def by_position(model):

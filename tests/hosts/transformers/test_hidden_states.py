@@ -250,8 +250,8 @@ def test_outputs_are_those_of_their_call_whatever_happens_before_they_are_read(a
 
 def test_no_layer_past_the_deepest_state_is_read_and_none_twice(pair, monkeypatch):
     pretend.card(monkeypatch, 2**33)
-    monkeypatch.setattr("flux2_te.planning.plan._device", lambda *_: "cuda:0")
-    monkeypatch.setattr("flux2_te.planning.plan.triton_obstacle", lambda *_: "none here")
+    monkeypatch.setattr("flux2_te.planning.compute._device", lambda *_: "cuda:0")
+    monkeypatch.setattr("flux2_te.planning.compute.triton_obstacle", lambda *_: "none here")
     filled, fill = [], placement.fill_layer
     monkeypatch.setattr(placement, "fill_layer", lambda *a: filled.append(a[2]) or fill(*a))
     out, truth = (model(**batch()).hidden_states for model in pair)

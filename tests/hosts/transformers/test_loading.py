@@ -105,7 +105,7 @@ def test_no_later_call_reads_other_weights_from_the_disk(own, small, tmp_path):
 @pytest.mark.parametrize(
     ("in_file", "given", "reason"),
     [
-        ({"rope_parameters": YARN, "rope_scaling": YARN}, {}, "rope scaling"),
+        ({"rope_parameters": YARN, "rope_scaling": YARN}, {}, "scales attention"),
         ({}, {"attn_implementation": "flex_attention"}, "flex_attention"),
         ({}, {"disable_mmap": True}, "disable_mmap"),
     ],
@@ -164,4 +164,6 @@ def test_one_file_is_a_whole_text_model_too(small, tmp_path, fallbacks):
     outputs = (m(inputs_embeds=m.embed_tokens(ids), attention_mask=mask) for m in (ours, theirs))
     assert_rows_agree(*(out.last_hidden_state for out in outputs))
     assert_rows_agree(state(ours.model), state(theirs))
+    outputs = (model(ids, is_causal=False) for model in (ours, theirs))
+    assert_rows_agree(*(out.last_hidden_state for out in outputs))
     assert len(fallbacks) == 1

@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 
-from flux2_te import TextEncoder
+from flux2_te import Encoder, Flux2TEError, TextEncoder, attach
 from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
 from flux2_te.config.recipes import DEV
 from tests import mistral
@@ -20,8 +20,8 @@ from tests.recipes.models import SIZES, TEMPLATE, Processor, random_vl
 
 PROMPTS = ["a red fox", "a lighthouse on a cliff at dusk"]
 CPU = torch.device("cpu")
-# These name such a class, and are not ours: for its family, its rotary, or its music.
-NOT_OURS = {"pan2", "ernie_image", "minimax_music3"}
+# These name such a class, and are not ours: for its family or its music.
+NOT_OURS = {"pan2", "minimax_music3"}
 
 
 class TextProcessor(Processor):
@@ -143,6 +143,7 @@ PIPELINES = {
         MISTRAL,
         static(lambda: modular("flux2").Flux2TextEncoderStep._get_mistral_3_prompt_embeds),
     ),
+    "ernie_image": (MISTRAL, encode_prompt("ErnieImagePipeline", PROMPTS, CPU)),
     "flux3": (VL, flux_3),
     "z_image": (QWEN_TEXT, lambda *parts: pipe("ZImagePipeline", *parts).encode_prompt(PROMPTS[0])),
     "z_image blocks": (
@@ -214,6 +215,41 @@ def test_it_gives_diffusers_values_from_our_layers(name, encoders, no_fallback, 
     expected = encode(theirs, tokenizer)
     torch.testing.assert_close(encode(ours, tokenizer), expected, rtol=1e-3, atol=1e-3)
     assert bool(computed) == (name != "ideogram4")
+
+
+@pytest.mark.parametrize("name", ["OvisImagePipeline", "NucleusMoEImagePipeline"])
+@pytest.mark.parametrize("way", ["its own weights", "a folder", "an Encoder"])
+def test_attach_serves_a_pipeline_that_has_no_recipe(name, way, encoders, no_fallback, computed):
+    _, theirs, tokenizer = encoders[QWEN_TEXT if name == "OvisImagePipeline" else VL]
+    expected = pipe(name, theirs, tokenizer).encode_prompt(PROMPTS)
+    own = type(theirs).from_pretrained(theirs.name_or_path)
+    pipeline = pipe(name, own, tokenizer)
+    if way != "its own weights":
+        own.get_input_embeddings().weight.zero_()
+    if way == "an Encoder":
+        Encoder.load(theirs.name_or_path, recipe="krea-2" if "Nucleus" in name else "klein").attach(
+            pipeline
+        )
+    else:
+        assert attach(pipeline, theirs.name_or_path if way == "a folder" else None) is pipeline
+    torch.testing.assert_close(pipeline.encode_prompt(PROMPTS), expected, rtol=1e-3, atol=1e-3)
+    assert computed and isinstance(pipeline.text_encoder, TextEncoder)
+
+
+def test_attach_keeps_what_was_done_to_the_weights_and_says_what_it_refuses(encoders, no_fallback):
+    _, theirs, tokenizer = encoders[QWEN_TEXT]
+    changed = type(theirs).from_pretrained(theirs.name_or_path)
+    changed.layers[1].mlp.up_proj.weight.mul_(3)
+    pipeline = pipe("OvisImagePipeline", changed, tokenizer)
+    expected = pipeline.encode_prompt(PROMPTS)
+    with pytest.raises(Flux2TEError, match=r"is a mistral of .* text_encoder is a qwen3 of"):
+        attach(pipeline, encoders[MISTRAL][1].name_or_path)
+    changed._hf_hook = None
+    with pytest.raises(Flux2TEError, match="Call attach before"):
+        attach(pipeline)
+    del changed._hf_hook
+    served = attach(attach(pipeline)).encode_prompt(PROMPTS)
+    torch.testing.assert_close(served, expected, rtol=1e-3, atol=1e-3)
 
 
 def test_no_pipeline_on_our_trunks_is_left_out():

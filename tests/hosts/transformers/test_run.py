@@ -10,9 +10,12 @@ import venv
 from pathlib import Path
 
 import pytest
+import torch
 
 import flux2_te
 from tests import references as ref
+from tests.hosts.transformers import vision
+from tests.hosts.transformers.conftest import assert_rows_agree
 
 ECHO = "import json, sys; print(json.dumps([__name__, *sys.argv[1:]])); sys.exit(7)"
 # It loads its model twice, and prints what it got and how far that is from transformers' own.
@@ -183,6 +186,7 @@ def test_the_program_starts_as_it_would_have(folder):
         (["gone.py"], "neither a script nor an installed command"),
         (["--gpu-memory", "4", "gone.py"], "4GiB"),
         (["--cache-memory", "4", "gone.py"], "--cache-memory is auto, none or a size"),
+        (["--model", "gone.safetensors", "-m", "this"], "gone.safetensors does not exist"),
         (["--precision", "int3", "gone.py"], "precision must be"),
     ],
 )
@@ -203,3 +207,42 @@ def test_the_extension_replaces_the_encoder_and_no_file_of_anothers(cli, refused
     assert is_replaced == "True" and float(error) < 1e-5
     file.write_text("mine")
     assert "is not replaced" in refused("install-ai-toolkit", ".") and file.read_text() == "mine"
+
+
+# It loads a model of which only the config is there, and saves what it makes of an image.
+ENCODES_AN_IMAGE = """
+import sys, torch, transformers
+from tests.hosts.transformers import vision
+model = transformers.AutoModelForImageTextToText.from_pretrained("config only", dtype=torch.float32)
+with torch.no_grad():
+    call = vision.call_of(sys.argv[1], [[20, (1, 2, 3), 21, 22]])
+    torch.save(model(**call, output_hidden_states=True).hidden_states[-1], "states.pt")
+"""
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl"])
+def test_a_weight_file_takes_the_place_of_the_download(folder, family):
+    theirs = vision.saved(family, "whole")
+    theirs.config.save_pretrained("config only")
+    Path("train.py").write_text(ENCODES_AN_IMAGE)
+    result = run("--model", "whole/model.safetensors", "train.py", family)
+    assert result.stderr.count(f"with the weights in {Path('whole').absolute()}") == 1
+    assert "own layers" not in result.stderr
+    call = vision.call_of(family, [[20, (1, 2, 3), 21, 22]])
+    expected = theirs(**call, output_hidden_states=True).hidden_states[-1]
+    assert_rows_agree(torch.load("states.pt"), expected)
+
+
+def test_a_weight_file_of_another_shape_stops_run_and_not_the_extension(folder, cli, small):
+    other = ref.save_random_model(folder / "it's é", num_hidden_layers=3) / "model.safetensors"
+    Path("train.py").write_text(LOADS)
+    result = run("--model", other, "train.py", small)
+    assert result.returncode == 1 and "is a qwen3 of 3 layers" in result.stderr
+
+    for name in ("toolkit", "extensions"):
+        Path(name).mkdir()
+    Path("run.py").write_text("import extensions.flux2_te_encoder" + LOADS)
+    assert cli("install-ai-toolkit", ".", "--model", other).code == 0
+    result = ref.run_python("run.py", small)
+    assert "--model is not used for this job" in result.stderr
+    assert float(result.stdout.split()[1]) < 1e-5

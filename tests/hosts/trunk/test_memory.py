@@ -10,7 +10,7 @@ from flux2_te.checkpoint.opening import open_checkpoint
 from flux2_te.config.run_settings import GpuMemory, RunSettings
 from flux2_te.engine import release
 from flux2_te.engine.session import Session
-from flux2_te.hosts.trunk.pieces import Prompt
+from flux2_te.hosts.trunk.prompt import Prompt
 from flux2_te.hosts.trunk.trunk import Trunk
 from tests import references as ref
 from tests.engine import pretend
@@ -43,6 +43,9 @@ class Host:
 
     def pinnable_bytes(self):
         return 2**32 - self.pinned
+
+    def check_cancelled(self):
+        pass
 
     def count_pinned(self, change):
         self.pinned += change

@@ -1,0 +1,62 @@
+"""The model that a program asks for, with the user's own weight file in place of its download."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from flux2_te.checkpoint.base import Checkpoint
+from flux2_te.checkpoint.config_json import parse_config
+from flux2_te.checkpoint.opening import open_for_its_shape
+from flux2_te.config.shapes import Config
+from flux2_te.errors import Flux2TEError, naming_read_errors, warn
+from flux2_te.hosts.transformers import decoded
+from flux2_te.hosts.transformers.request import QUANTIZING, Request
+from flux2_te.hosts.transformers.settings import Settings
+from flux2_te.hosts.trunk.prompt import Unsupported
+
+
+def _description(config: Config) -> str:
+    """Says all that two models must share. Either may be pruned."""
+    heads = f"{config.heads} and {config.kv_heads} heads of {config.head_size}"
+    widths = f"{config.hidden} wide with an MLP of {config.mlp_width}"
+    return (
+        f"a {config.family} of {config.whole_depth} layers, {widths}, {heads} "
+        f"and {config.vocabulary} tokens"
+    )
+
+
+def misfit(checkpoint: Checkpoint, config: Any, name: str) -> str | None:
+    """Says how the weights differ in shape from transformers' config of that name, if they do."""
+    wanted = _description(parse_config(config.to_dict(), name, may_scale_rope=True))
+    found = _description(checkpoint.config)
+    return None if found == wanted else f"{checkpoint.name} is {found}, and {name} is {wanted}"
+
+
+def load_with_weights(request: Request, checkpoint: Checkpoint, settings: Settings) -> Any:
+    """Only the config is read from where the request points, so no weights are downloaded."""
+    request = request.with_saved_theta()
+    config, other_arguments = request.config()
+    if fault := misfit(checkpoint, config, request.name):
+        raise Flux2TEError(fault)
+    if checkpoint.notice:
+        warn(checkpoint.notice)
+    try:
+        decoded.refuse_other_arguments(other_arguments)
+        with torch.inference_mode(False), naming_read_errors():
+            model = decoded.from_other_weights(request, config, checkpoint, settings)
+    except Unsupported as reason:
+        raise Flux2TEError(
+            f"{checkpoint.name} cannot stand in for {request.name}, since {reason}"
+        ) from None
+    if request.given(*QUANTIZING, "max_memory"):
+        model._stand_in.skip("transformers' quantiser or offloading")
+    return model
+
+
+def load_for_program(request: Request, weights: str, settings: Settings) -> Any:
+    model = load_with_weights(request, open_for_its_shape(weights), settings)
+    file = request.find("generation_config.json") if model.can_generate() else None
+    if file is not None:
+        model.generation_config = transformers.GenerationConfig.from_pretrained(file.parent)
+    return model
