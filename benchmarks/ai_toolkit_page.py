@@ -71,9 +71,8 @@ def prepare_ideogram(tokenizer: Path) -> None:
     AutoencoderKLFlux2().save_pretrained("ideogram/vae")
 
 
-def job_config(name: str, model: str, quantises: bool) -> dict[str, object]:
+def job_config(name: str, names: dict, timesteps: str, quantises: bool) -> dict:
     """The page's job, with fewer steps, and with one sample of two steps at its start and end."""
-    names, timesteps = MODELS[model]
     train = {"steps": STEPS, "batch_size": 1, "dtype": "bf16", "gradient_checkpointing": True}
     train |= {"optimizer": "adamw8bit", "lr": 1e-4, "optimizer_params": {"weight_decay": 1e-4}}
     train |= {"noise_scheduler": "flowmatch", "timestep_type": timesteps}
@@ -109,7 +108,11 @@ def watch_own_memory(peaks: list[float]) -> None:
         time.sleep(0.05)
 
 
-def train(model: str, encoder: str, all_loaded, turn) -> dict[str, object]:
+def page_job(name: str, model: str, quantises: bool) -> dict:
+    return job_config(name, *MODELS[model], quantises)
+
+
+def train(config_of, model: str, encoder: str, all_loaded, turn) -> dict[str, object]:
     os.dup2(2, 1)  # stdout is for the result
     own_peak = [0.0]
     threading.Thread(target=watch_own_memory, args=(own_peak,), daemon=True).start()
@@ -127,7 +130,7 @@ def train(model: str, encoder: str, all_loaded, turn) -> dict[str, object]:
 
     name = str(os.getpid())
     shutil.copytree("images", f"images-{name}")  # ai-toolkit writes into a dataset's folder
-    job = get_job(job_config(name, model, quantises))
+    job = get_job(config_of(name, model, quantises))
     trainer = job.process[0]
     step = trainer.hook_train_loop
     times, losses = [], []
@@ -165,6 +168,15 @@ def with_differences(rows: list[dict]) -> list[dict]:
     return rows
 
 
+def train_side_by_side(config_of, models) -> list[dict]:
+    context = multiprocessing.get_context("spawn")
+    jobs = [(model, encoder) for model in models for encoder in ENCODERS]
+    with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
+        shared = manager.Barrier(len(jobs)), manager.Lock()
+        running = [pool.submit(train, config_of, *job, *shared) for job in jobs]
+        return with_differences([each.result() for each in running])
+
+
 if __name__ == "__main__":
     root, encoder_folder, file, work = (Path(name).absolute() for name in sys.argv[1:])
     prompts = list(dict.fromkeys(prompt.text for prompt in read_prompts(str(file))))
@@ -177,8 +189,4 @@ if __name__ == "__main__":
         klein = pool.submit(ai_toolkit.prepare, encoder_folder, prompts[:STEPS], 1024)
         pool.submit(prepare_ideogram, encoder_folder).result()
         klein.result()
-    jobs = [(model, encoder) for model in MODELS for encoder in ENCODERS]
-    with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
-        shared = manager.Barrier(len(jobs)), manager.Lock()
-        running = [pool.submit(train, *job, *shared) for job in jobs]
-        record(with_differences([each.result() for each in running]))
+    record(train_side_by_side(page_job, MODELS))

@@ -78,6 +78,20 @@ def encode(text: str):
     return node("CLIPTextEncode", clip=held["clip"], text=text)[0][0][0, ::8].numpy()
 
 
+def encode_with_image(text: str, image):
+    """Does what an edit model's node does. Returns some of the conditioning."""
+    import nodes
+
+    class Edit:
+        FUNCTION = "encode"
+
+        def encode(self, clip):
+            return (clip.encode_from_tokens_scheduled(clip.tokenize(text, images=[image])),)
+
+    nodes.NODE_CLASS_MAPPINGS["Edit"] = Edit
+    return node("Edit", clip=held["clip"])[0][0][0, ::8].numpy()
+
+
 def generate(text: str, tokens: int) -> str:
     """Runs Generate Text with its own defaults."""
     sampling = {"sampling_mode": "on", "temperature": 0.7, "top_k": 64, "top_p": 0.95}

@@ -70,6 +70,9 @@ for name in "$@"; do
       need_for_comfyui "${cases[@]}" klein-{4b,9b}-image
       in_comfyui save "$COMFYUI" "$prompts" build "${cases[@]}"
       ;;
+    comfyui_images)
+      need_for_comfyui 8b-int8 klein-9b-image && in_comfyui save "$COMFYUI" "$prompts" build
+      ;;
     largest) need_for_comfyui 32b-nvfp4 klein-4b-image && in_comfyui save "$COMFYUI" build ;;
     krea) # KREA_WORKFLOW names ComfyUI's image_krea2_turbo_t2i.json.
       file=build/qwen3vl_4b_fp8_scaled.safetensors
@@ -83,6 +86,7 @@ for name in "$@"; do
     fallback) need_model && save $model "$prompts" ;;
     ai_toolkit) need_model && save "$AI_TOOLKIT" $model "$prompts" build/training ;; # its folder
     ai_toolkit_page) need_model && save "$AI_TOOLKIT" $model "$prompts" build/page ;;
+    ai_toolkit_edit) save "$AI_TOOLKIT" "$tokenizer" "$prompts" build/edit ;;
     dataset) need_model && save $model /dev/shm build "$prompts" "$parti" ;;
     serve) need_model && save $model "$prompts" ;;
     client) save --model tiny --layers 1 ;;
