@@ -39,7 +39,7 @@ def run(path: str) -> dict[str, float]:
     checkpoint = open_checkpoint(path)
     depth = checkpoint.config.depth
     settings = RunSettings(batch_size=1, gpu_memory=GpuMemory(offloads=True))
-    source = FileSource(checkpoint, checkpoint.tensors(depth), checkpoint.config, settings)
+    source = FileSource(checkpoint, checkpoint.tensors(depth), checkpoint.config, settings, {})
     places = np.arange(TOKENS)
 
     def encode(number: int) -> None:

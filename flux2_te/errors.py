@@ -79,7 +79,8 @@ def refuse_lfs_pointer(path: object, first_bytes: bytes) -> None:
 
 
 def need_extra(what: str, extra: str, *modules: str) -> None:
-    if missing := [name for name in modules if find_spec(name) is None]:
+    missing = [name for name in modules if find_spec(name) is None]
+    if missing:
         raise Flux2TEError(
             f'{what} needs {" and ".join(missing)}: in a clone, pip install ".[{extra}]"'
         )

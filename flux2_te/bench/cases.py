@@ -80,8 +80,10 @@ def make_cases(embedder: LocalEmbedder, layer: Layer, key_counts: Sequence[int])
 
     def block(name: str, run: Callable[..., None], flops: float, *matrices: Matrix) -> Case:
         def call(ops: Ops, total: Tensor, layer: Layer) -> Tensor:
-            run(ops, x := Residual(total), layer)
-            ops.tap(x, None, out := torch.empty_like(total))
+            x = Residual(total)
+            run(ops, x, layer)
+            out = torch.empty_like(total)
+            ops.tap(x, None, out)
             return out
 
         moved = sum(piece.nbytes for matrix in matrices for piece in matrix.pieces())

@@ -80,14 +80,16 @@ def _refusal(path: Path, what: str) -> Flux2TEError:
 
 
 def _check_plain(path: Path, settings: dict[str, Any]) -> None:
-    if (kind := settings.get("peft_type")) != "LORA":
+    kind = settings.get("peft_type")
+    if kind != "LORA":
         raise _refusal(path, f"is {kind}")
     unusual = [key for key, value in settings.items() if value and _VARIANTS.fullmatch(key)]
     if settings.get("bias", "none") != "none":
         unusual.append("bias")
     if settings.get("init_lora_weights") not in _PLAIN_STARTS:
         unusual.append("init_lora_weights")
-    if unusual := [key for key in unusual if key not in ("eva_config", "runtime_config")]:
+    unusual = [key for key in unusual if key not in ("eva_config", "runtime_config")]
+    if unusual:
         raise _refusal(path, f"has {unusual[0]} set to {settings[unusual[0]]!r}")
 
 
@@ -112,7 +114,8 @@ def with_adapter(
     for name, tensor in read_shard(weights).items():
         if _UNUSED.search(name):
             continue
-        if not (found := _FACTOR.fullmatch(name)):
+        found = _FACTOR.fullmatch(name)
+        if not found:
             raise _refusal(weights, f"holds {name}")
         pairs.setdefault((found[1], f"{found[2]}.weight"), {})[found[3]] = tensor
     merged = dict(tensors)

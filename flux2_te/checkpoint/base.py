@@ -41,7 +41,8 @@ class Checkpoint(Protocol):
 
     def tokenizer(self, recipe: Recipe) -> tuple[bytes, str]:
         """That, or one that can stand in for it."""
-        if found := self.own_tokenizer(recipe):
+        found = self.own_tokenizer(recipe)
+        if found:
             return found
         raise Flux2TEError(f"{self.name} has no tokenizer.json; pass one with --tokenizer")
 
@@ -51,13 +52,16 @@ class Checkpoint(Protocol):
         if path is None:
             return {}
         settings = read_json_object(path)
-        if template := self._if_in_reach(origin, "chat_template.jinja"):
+        template = self._if_in_reach(origin, "chat_template.jinja")
+        if template:
             settings["chat_template"] = template.read_text("utf-8", "replace")
         if "added_tokens_decoder" in settings:  # which replaced the two files below
             return settings
-        if special := self._if_in_reach(origin, "special_tokens_map.json"):
+        special = self._if_in_reach(origin, "special_tokens_map.json")
+        if special:
             settings |= read_json_object(special)
-        if added := self._if_in_reach(origin, "added_tokens.json"):
+        added = self._if_in_reach(origin, "added_tokens.json")
+        if added:
             settings["added_tokens_decoder"] = list(read_json_object(added))
         return settings
 

@@ -38,7 +38,8 @@ def clue_around(folder: Path) -> Clue | None:
     """Finds a clue in the files around a folder of weights, or in its place in the hub's cache."""
     root = pipeline_root(folder)
     for place in dict.fromkeys([folder, root]):
-        if clue := clue_in_pipeline(Folder(place)):
+        clue = clue_in_pipeline(Folder(place))
+        if clue:
             return clue
     repository = repository_of(root)
     if repository and (root != folder or recipes_known_as(repository)):
@@ -50,6 +51,7 @@ def clue_inside(names: Collection[str], path: Path) -> Clue | None:
     """Finds a clue in the image model's tensors, which an all-in-one checkpoint holds."""
     others = [name for name in names if not name.startswith(("text_encoder", "model.layers."))]
     known = next(filter(recipes_known_as, others), None)
-    if name := known or next(filter(_IMAGE_MODEL_TENSOR.search, others), None):
+    name = known or next(filter(_IMAGE_MODEL_TENSOR.search, others), None)
+    if name:
         return Clue(name, f"{path} also holds an image model ({name})")
     return None

@@ -163,7 +163,8 @@ def _thetas(raw: dict[str, Any], depth: int, sliding: set[int]) -> dict[str, Any
     shared = raw.get("rope_theta") if rope.get("rope_theta") is None else rope["rope_theta"]
     if not has_nested_rope(raw):
         return {"theta": float(_positive(rope, "rope_theta", shared, whole=False))}
-    if unknown := _nested(rope).keys() - _LAYER_TYPES:
+    unknown = _nested(rope).keys() - _LAYER_TYPES
+    if unknown:
         raise ValueError(f"rope_parameters holds {min(unknown)!r}, which is no layer type")
     kinds = raw.get("layer_types") or [_LAYER_TYPES[layer in sliding] for layer in range(depth)]
     if len(kinds) != depth:

@@ -72,7 +72,8 @@ class Hub:
         for name in names:
             if not self._cached(name) and self._known_absent(name):
                 continue
-            if found := self._cached(name) or self._download(name):
+            found = self._cached(name) or self._download(name)
+            if found:
                 break
             absent.append(name)
         if self._bare_404 and self._snapshot is None:
@@ -104,7 +105,8 @@ class Hub:
         for name in names:
             if (main / name).is_file():
                 return main
-            if cached := [path for path in root.glob(f"snapshots/*/{name}") if path.is_file()]:
+            cached = [path for path in root.glob(f"snapshots/*/{name}") if path.is_file()]
+            if cached:
                 latest = max(cached, key=lambda path: path.lstat().st_mtime_ns)
                 snapshot = latest.parents[name.count("/")]
                 advice = "`hf download` fetches main's"

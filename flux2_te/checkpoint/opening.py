@@ -18,7 +18,8 @@ def _open_folder(source: Source) -> Checkpoint:
     try:
         return FolderCheckpoint(source)
     except NoConfig:
-        if index := mflux_index(source):
+        index = mflux_index(source)
+        if index:
             return MfluxFolder(source, index)
         raise
 
@@ -38,7 +39,7 @@ def open_checkpoint(model: str) -> Checkpoint:
     return GgufFile(path) if path.suffix.lower() == ".gguf" else open_safetensors(path)
 
 
-def open_for_its_shape(name: str) -> Checkpoint:
+def open_without_warnings(name: str) -> Checkpoint:
     """For a host that has the model's config, so that our guesses at its settings do not matter."""
     with naming_read_errors(), warnings.catch_warnings():
         warnings.simplefilter("ignore", Flux2TEWarning)

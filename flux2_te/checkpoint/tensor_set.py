@@ -44,7 +44,8 @@ class TensorSet:
         self._used = set[str]()
         self.prefix = ""
         for ending, method in _REFUSED.items():
-            if name := next((name for name in names if name.endswith(ending)), None):
+            name = next((name for name in names if name.endswith(ending)), None)
+            if name:
                 raise self.refusal(name, method)
         self.prefix = find_prefix(names, origin)
         try:
@@ -118,7 +119,8 @@ class TensorSet:
         if marked:  # these serve ComfyUI's quantised activations, and we have our own
             self._used |= {f"{layer}.input_scale", f"{layer}.scale_input"}
         for format in FORMATS:
-            if found := format.detect(self, name, shape):
+            found = format.detect(self, name, shape)
+            if found:
                 return found
         if marked:
             raise self.refusal(name, marked)

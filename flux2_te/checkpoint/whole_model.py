@@ -19,7 +19,8 @@ class WholeModel(NamedTuple):
 
     def room_for(self, tokens: int, new_tokens: int, name: str = "a prompt") -> int:
         """Returns the tokens to plan memory for, rounded so that similar prompts share a plan."""
-        if (needed := tokens + new_tokens) > self.context:
+        needed = tokens + new_tokens
+        if needed > self.context:
             raise Flux2TEError(
                 f"{name} has {tokens:,} tokens with its instruction. Those and {new_tokens:,} new "
                 f"ones are past the {self.context:,} that {self.name} takes. Shorten the prompt, "
@@ -30,7 +31,8 @@ class WholeModel(NamedTuple):
 
 def _head(checkpoint: Checkpoint, table: Stored, is_tied: object) -> Stored:
     config = checkpoint.config
-    if stored := checkpoint.head():
+    stored = checkpoint.head()
+    if stored:
         return table if is_tied and stored.sample() == table.sample() else stored
     if is_tied or (is_tied is None and config.hidden <= FAMILIES[config.family].widest_tied):
         return table

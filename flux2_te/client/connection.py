@@ -77,7 +77,8 @@ class Connection:
     def _open(self, route: str, body: bytes | None, headers: dict[str, Any]) -> Iterator[Any]:
         with closing(self._connection()) as link:
             link.connect()
-            self._sockets.add(sock := link.sock)
+            sock = link.sock
+            self._sockets.add(sock)
             if self._aborted:
                 raise ConnectionAbortedError
             with watching(self.url, self._finished_batches, partial(_shut, sock)):
@@ -93,7 +94,8 @@ class Connection:
     def ask(self, route: str, body: object = None, **headers: Any) -> Iterator[Any]:
         """Gives a reply with status 200. What goes wrong while reading it is explained too."""
         headers = {name.replace("_", "-"): value for name, value in headers.items()}
-        if key := api_key():
+        key = api_key()
+        if key:
             if not key.isprintable():
                 raise Flux2TEError("FLUX2_TE_API_KEY holds a line break or a control character")
             headers["Authorization"] = f"Bearer {key}".encode()
@@ -114,7 +116,8 @@ class Connection:
                     raise Flux2TEError("; ".join(filter(None, (what, advice))))
                 if not pause:
                     log.info("%s: %s; waiting up to %d s", self.url, cause, PATIENCE_SECONDS)
-                time.sleep(pause := min(2 * pause + 0.05, 1))
+                pause = min(2 * pause + 0.05, 1)
+                time.sleep(pause)
         except (OSError, http.client.HTTPException, UnicodeError) as error:
             raise Flux2TEError(
                 f"no whole answer came from {self.url} ({error}); is `flux2-te serve` running?"

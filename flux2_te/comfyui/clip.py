@@ -65,7 +65,7 @@ class Clip(comfy.sd.CLIP):
             else:
                 report_ours(title, time.perf_counter() - began)
                 return result
-        with overriding(self, "fallback_reason", reason):
+        with overriding(self, "fallback_reason", reason):  # which `load_model` reports
             result = work()
         report_fallback(title, time.perf_counter() - began, reason)
         return result

@@ -25,7 +25,8 @@ def weight_files() -> list[str]:
 def weight_path(name: str) -> str:
     import folder_paths
 
-    if (path := folder_paths.get_full_path("text_encoders", name)) is None:
+    path = folder_paths.get_full_path("text_encoders", name)
+    if path is None:
         raise Flux2TEError(
             f"{name!r} is not in ComfyUI's models/text_encoders. Put the text encoder "
             "there, or give service_url"
@@ -69,6 +70,15 @@ class ComfyUI:
         import comfy.model_management
 
         comfy.model_management.free_memory(size, torch.device(device))
+
+    def make_room_to_work(self, device: torch.device) -> None:
+        """Unloads models, unless the card has what ComfyUI reserves for any model's work."""
+        import comfy.model_management as management
+
+        needed = management.minimum_inference_memory()
+        evictable = self.evictable_bytes(f"cuda:{device.index or 0}")
+        if management.get_free_memory(device) + evictable < needed:
+            management.free_memory(needed, device)
 
     def pinnable_bytes(self) -> float:
         """ComfyUI keeps under what Windows lets a process pin, and its user may allow nothing."""

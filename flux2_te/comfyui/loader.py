@@ -26,7 +26,8 @@ _RECIPE = "The image model, as Load CLIP's type. klein and Z-Image share a file,
 
 
 def _clip_type(recipe: str) -> str:
-    if (kind := _TYPES.get(recipe, recipe)) not in host.clip_types():
+    kind = _TYPES.get(recipe, recipe)
+    if kind not in host.clip_types():
         raise Flux2TEError(f"this ComfyUI's Load CLIP has no type {kind!r}; {_CHOOSE}")
     return kind
 
@@ -83,7 +84,8 @@ class Flux2TELoader:
         check_choice("--precision", precision, PRECISIONS)
         memory = GpuMemory.parse(gpu_memory, "gpu_memory")
         settings = RunSettings(precision=precision, batch_size=1, gpu_memory=memory)
-        if url := service_url.strip():
+        url = service_url.strip()
+        if url:
             if not is_url(url):
                 raise Flux2TEError("service_url must begin with http:// or https://")
             served = Service(url)

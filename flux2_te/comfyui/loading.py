@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flux2_te.checkpoint.base import Checkpoint
-from flux2_te.checkpoint.opening import open_for_its_shape
+from flux2_te.checkpoint.opening import open_without_warnings
 from flux2_te.checkpoint.tensor_names import needed_shapes
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.client.service import Service
@@ -19,6 +19,7 @@ from flux2_te.comfyui.clip import building_lazily, with_reports
 from flux2_te.comfyui.sources import FileSource, ServedSource
 from flux2_te.comfyui.stand_in import StandIn, reason_of
 from flux2_te.comfyui.their_trunk import find_trunk
+from flux2_te.comfyui.tower import towers_of
 from flux2_te.config.recipes import DEV
 from flux2_te.config.run_settings import RunSettings
 from flux2_te.config.shapes import Config
@@ -51,8 +52,15 @@ def _mapped(path: str, inputs: NodeInputs) -> Any:
     """Returns ComfyUI's CLIP, with its weights left in the file."""
     with building_lazily():
         clip = comfy.sd.load_clip([path], **inputs.arguments(initial_device=torch.device("cpu")))
-    if again := getattr(clip.patcher, "cached_patcher_init", None):  # for Select CLIP Device
-        clip.patcher.cached_patcher_init = building_lazily()(again[0]), *again[1:]
+    reloading = getattr(clip.patcher, "cached_patcher_init", None)  # for Select CLIP Device
+    if reloading:
+        load, *arguments = reloading
+
+        def load_lazily(*values: Any, **named: Any) -> Any:
+            with building_lazily():
+                return load(*values, **named)
+
+        clip.patcher.cached_patcher_init = (load_lazily, *arguments)
     return clip
 
 
@@ -81,7 +89,9 @@ def _with_our_trunk(
     if clip is None or not clip.has_weights:  # such as an all-in-one file
         clip = _described(checkpoint.config, lambda: checkpoint.tokenizer(DEV)[0], inputs)
     trunk = find_trunk(clip.cond_stage_model, checkpoint.config)
-    clip.stand_in = StandIn(FileSource(checkpoint, tensors, trunk.config, inputs.settings), trunk)
+    towers = towers_of(clip.cond_stage_model, checkpoint)
+    source = FileSource(checkpoint, tensors, trunk.config, inputs.settings, towers)
+    clip.stand_in = StandIn(source, trunk)
     return clip
 
 
@@ -112,7 +122,7 @@ def _is_gguf(path: str) -> bool:
 def from_file(path: str, inputs: NodeInputs, is_chosen: bool) -> Any:
     """Returns the CLIP of a file. `is_chosen` says that the user named its type."""
     try:
-        checkpoint = open_for_its_shape(path)
+        checkpoint = open_without_warnings(path)
     except Flux2TEError as error:
         if _is_gguf(path):
             raise

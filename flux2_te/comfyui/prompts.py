@@ -55,8 +55,10 @@ def prompts_of(module: Any, tokens: Tokens, arguments: Mapping[str, Any]) -> lis
     rotary = None
     if arguments.get("position_ids") is not None:
         given = arguments["position_ids"].cpu()
-        if given.shape[1:] == shape[1:] and (given == given[0].long()).all():
-            positions = given[0].long().numpy()
+        first_axis = given[0].long()
+        is_one_axis = given.shape[1:] == shape[1:] and bool((given == first_axis).all())
+        if is_one_axis:
+            positions = first_axis.numpy()
         else:
             rotary = _rotary(module, given, shape)
 

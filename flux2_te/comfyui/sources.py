@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, layer_of
@@ -17,8 +17,8 @@ from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.whole_model import whole_model
 from flux2_te.client.service import Service
 from flux2_te.comfyui.host import ComfyUI
-from flux2_te.comfyui.their_trunk import Weights
-from flux2_te.comfyui.tower import make_room_for_tower, ready_towers
+from flux2_te.comfyui.their_trunk import StateProvider
+from flux2_te.comfyui.tower import Tower
 from flux2_te.config.options import Options, join_taps
 from flux2_te.config.run_settings import RunSettings
 from flux2_te.config.sampling import Sampling
@@ -32,19 +32,20 @@ from flux2_te.hosts.trunk.prompt import Prompt, Unsupported
 from flux2_te.hosts.trunk.trunk import Trunk
 from flux2_te.model.weights import DTYPES
 
-_in_use: "weakref.WeakValueDictionary[str, Trunk]" = weakref.WeakValueDictionary()
+_in_use: "weakref.WeakValueDictionary[str, FileSource]" = weakref.WeakValueDictionary()
 
 
 class Source(Protocol):
     name: str
 
-    def weights(self, device: torch.device) -> Weights: ...
+    def provider(self, device: torch.device) -> StateProvider: ...
 
     def look_up(self, ids: list[int]) -> Tensor:
         """Returns these tokens' embeddings, on the host."""
         raise Unsupported("the prompt has an image or an embedding")
 
-    def ready_for_images(self, clip: Any) -> None:
+    def towers(self, device: torch.device) -> dict[str, nn.Module]:
+        """Returns the vision towers to use, by the paths of the modules that own them."""
         raise Unsupported("the prompt has an image")
 
     def check_generating(self) -> None:
@@ -72,10 +73,11 @@ class FileSource(Source):
         tensors: Mapping[str, Stored],
         config: Config,
         settings: RunSettings,
+        towers: Mapping[str, Tower],
     ) -> None:
         """`config` is the checkpoint's, with ComfyUI's settings."""
         self.name = checkpoint.name
-        self._checkpoint = checkpoint
+        self._towers = towers
         self._tensors = tensors
         self._table = cache(tensors[EMBEDDING].table)
         self._settings = settings
@@ -90,13 +92,17 @@ class FileSource(Source):
         return replace(self._settings, device="mps" if device.type == "mps" else "cpu")
 
     def _own_trunk(self) -> Trunk:
-        if (other := _in_use.get(self.name, self._trunk)) is not self._trunk:
-            other.unload()  # ComfyUI keeps old loaders' outputs, and memory is to hold a file once
-        _in_use[self.name] = self._trunk
+        """ComfyUI keeps old loaders' outputs, and memory is to hold a file once."""
+        other = _in_use.get(self.name, self)
+        if other is not self:
+            other._trunk.unload()
+            for tower in other._towers.values():
+                tower.unload()
+        _in_use[self.name] = self
         return self._trunk
 
-    def weights(self, device: torch.device) -> Weights:
-        return Weights(partial(self._states, self._settings_on(device)), self._final_norm)
+    def provider(self, device: torch.device) -> StateProvider:
+        return StateProvider(partial(self._states, self._settings_on(device)), self._final_norm)
 
     def look_up(self, ids: list[int]) -> Tensor:
         self._check_tokens(max(ids, default=0))
@@ -106,11 +112,9 @@ class FileSource(Source):
         if largest >= self._trunk.vocabulary:
             raise Flux2TEError(f"the prompt has a token that {self.name} lacks")
 
-    def ready_for_images(self, clip: Any) -> None:
-        ready_towers(clip.cond_stage_model, clip.patcher, self._checkpoint)
-        device = clip.patcher.load_device
-        if device.type == "cuda":
-            make_room_for_tower(device, ComfyUI().evictable_bytes(self._settings_on(device).device))
+    def towers(self, device: torch.device) -> dict[str, nn.Module]:
+        self._own_trunk()
+        return {path: tower.ready(device) for path, tower in self._towers.items()}
 
     def check_generating(self) -> None:
         self._whole()
@@ -157,8 +161,8 @@ class ServedSource(Source):
         if (config.theta, config.eps) != (service.config.theta, service.config.eps):
             raise Flux2TEError(f"{self.name} runs another model than this recipe's")
 
-    def weights(self, device: torch.device) -> Weights:
-        return Weights(self._states, self._final_norm)
+    def provider(self, device: torch.device) -> StateProvider:
+        return StateProvider(self._states, self._final_norm)
 
     def _final_norm(self) -> Tensor:
         raise Unsupported("the final norm is asked for")

@@ -7,6 +7,9 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
+import torch
+from torch import nn
+
 from flux2_te.comfyui import generating
 from flux2_te.comfyui.embedding import MarkedIds, RealEmbeddings
 from flux2_te.comfyui.prompts import prompts_of
@@ -22,6 +25,9 @@ def reason_of(error: Exception) -> str:
     """Returns the end of a sentence on why our trunk cannot be used."""
     if isinstance(error, Unsupported):
         return str(error)
+    if isinstance(error, torch.OutOfMemoryError):
+        return "the card ran out of memory"
+    log.debug("an unexpected error", exc_info=error)
     return f"ComfyUI does something that flux2-te does not expect ({repr(error)[:200]})"
 
 
@@ -37,16 +43,18 @@ def _kinds_besides_ids(tokens: dict[str, Any]) -> set[str]:
     return kinds
 
 
-def _check_unpatched(patcher: Any, trunk: TheirTrunk) -> None:
-    # A patch is its own strength, the patch, and the weight's strength.
-    patches = (each for some in patcher.patches.values() for each in some)
-    if any((each[0], each[2]) != (0, 1) for each in patches) or patcher.injections:
+def _check_unpatched(patcher: Any, replaced: list[nn.Module]) -> None:
+    is_patched = bool(patcher.injections)
+    for patches in patcher.patches.values():
+        for patch_strength, _, weight_strength, *_ in patches:
+            is_patched = is_patched or patch_strength != 0 or weight_strength != 1
+    if is_patched:
         raise Unsupported("a LoRA or a merge patches its weights")
     if patcher.weight_wrapper_patches or any(patcher.hook_patches.values()):
         raise Unsupported("a hook patches its weights")
     if any(".transformer" in path for path in patcher.object_patches):
         raise Unsupported("a node has replaced a part of its trunk")
-    for part in trunk.module.modules():
+    for part in (part for module in replaced for part in module.modules()):
         if part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part):
             raise Unsupported("a node has hooked its layers")
 
@@ -64,18 +72,21 @@ class StandIn:
         """Replaces the trunk within the block, or raises `Unsupported`. ComfyUI does the rest."""
         patcher = clip.patcher
         trunk = self._trunk
-        _check_unpatched(patcher, trunk)
-        weights = self._source.weights(patcher.load_device)
+        encoder = clip.cond_stage_model
+        _check_unpatched(patcher, [trunk.module])
+        provider = self._source.provider(patcher.load_device)
         kinds = _kinds_besides_ids(tokens)
+        towers = {}
         if kinds - {"embedding"}:
             if not trunk.image_arguments:
                 raise Unsupported("its layers take images in another way than ours")
-            self._source.ready_for_images(clip)
+            towers = self._source.towers(patcher.load_device)
+            _check_unpatched(patcher, [encoder.get_submodule(path).visual for path in towers])
         embed = RealEmbeddings(self._source.look_up) if kinds else MarkedIds()
 
         def forward(*values: Any, **named: Any) -> PendingTuple:
             arguments = trunk.arguments(*values, **named)
-            return trunk.output(embed.tokens_in(arguments["embeds"]), arguments, weights)
+            return trunk.output(embed.tokens_in(arguments["embeds"]), arguments, provider)
 
         def generate(model: Any, *values: Any, **named: Any) -> list[int]:
             names = {*generating.UNDERSTOOD, *trunk.image_arguments}
@@ -91,7 +102,9 @@ class StandIn:
                 stack.enter_context(overriding(attrgetter(owner)(clip), name, value, create=True))
             stack.enter_context(overriding(trunk.module.embed_tokens, "forward", embed))
             stack.enter_context(overriding(trunk.module, "forward", forward))
-            for model in clip.cond_stage_model.modules():
+            for path, tower in towers.items():
+                stack.enter_context(overriding(encoder.get_submodule(path), "visual", tower))
+            for model in encoder.modules():
                 if trunk.module in model.children() and hasattr(model, "generate"):
                     stack.enter_context(overriding(model, "generate", partial(generate, model)))
             yield

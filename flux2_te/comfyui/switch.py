@@ -40,12 +40,12 @@ def _run_settings(chosen: dict[str, Any]) -> RunSettings:
 
 def _our_clip(inputs: dict[str, Any], chosen: dict[str, Any]) -> Any:
     """Returns None for a file that is no encoder of ours, which Load CLIP then opens or refuses."""
-    from flux2_te.checkpoint.opening import open_for_its_shape
+    from flux2_te.checkpoint.opening import open_without_warnings
     from flux2_te.comfyui.loading import NodeInputs, from_checkpoint
 
     try:
         path = host.weight_path(inputs["clip_name"])
-        checkpoint = open_for_its_shape(path)
+        checkpoint = open_without_warnings(path)
     except Flux2TEError:
         return None
     node_inputs = NodeInputs(inputs["type"], inputs["device"], _run_settings(chosen))

@@ -27,8 +27,8 @@ _UNDERSTOOD = {
 }
 
 
-class Weights(NamedTuple):
-    """What computes a trunk's states for some prompts."""
+class StateProvider(NamedTuple):
+    """What computes a trunk's states for some prompts. `sources.py` makes one."""
 
     states: Callable[[list[Prompt], Collection[int]], Mapping[int, Tensor]]  # with no final norm
     final_norm: Callable[[], Tensor]
@@ -61,9 +61,12 @@ class TheirTrunk:
         )
 
     def output(
-        self, tokens: Tokens, arguments: Mapping[str, Any], weights: Weights
+        self, tokens: Tokens, arguments: Mapping[str, Any], provider: StateProvider
     ) -> PendingTuple:
-        """Returns what the module's forward would: the last state, and the chosen ones."""
+        """Returns what the module's forward would: the last state, and the chosen ones.
+
+        Nothing is computed here. The layers run when ComfyUI reads one of the two.
+        """
         depth = self.config.depth
         device = arguments["embeds"].device
         prompts = prompts_of(self.module, tokens, arguments)
@@ -71,18 +74,19 @@ class TheirTrunk:
         def normed(rows: Tensor) -> Tensor:
             if self.module.norm is None:
                 return rows
-            return rms_norm(rows, weights.final_norm().to(device), self.config.eps)
+            return rms_norm(rows, provider.final_norm().to(device), self.config.eps)
 
         def states(taps: list[int]) -> list[Tensor]:
-            found = weights.states(prompts, taps)
+            found = provider.states(prompts, taps)
             return [found[tap].to(device, torch.float32, copy=True) for tap in taps]
 
         def chosen() -> Tensor | None:
             asked = arguments["intermediate_output"]
             if asked is None:
                 return None
-            if isinstance(asked, int):  # a layer, and not the state before it
-                (rows,) = states([range(1, depth + 1)[asked]])
+            if isinstance(asked, int):
+                layer = range(depth)[asked]  # which may count from the end
+                (rows,) = states([layer + 1])  # its output
             else:
                 taps = [tap for tap in range(depth + 1) if asked == "all" or tap in asked]
                 each = zip(taps, states(taps), strict=True)
@@ -112,12 +116,12 @@ class _Miniature:
         self._theirs.load_state_dict(values, strict=False, assign=True)
         ours = Trunk("miniature", config, tensors, is_quiet=True)
         states = partial(ours.states, settings=RunSettings(device="cpu", precision="fp32"))
-        self._weights = Weights(states, cache(tensors[FINAL_NORM].read))
+        self._provider = StateProvider(states, cache(tensors[FINAL_NORM].read))
         self._trunk = TheirTrunk(self._theirs, config, IMAGE_ARGUMENTS)
 
     def _agrees(self, tokens: Tokens, asked: object, has_norm: bool, **named: Any) -> bool:
         named |= {"intermediate_output": asked, "final_layer_norm_intermediate": has_norm}
-        ours = self._trunk.output(tokens, self._trunk.arguments(None, **named), self._weights)
+        ours = self._trunk.output(tokens, self._trunk.arguments(None, **named), self._provider)
         pairs = list(zip(ours, self._theirs(None, **named), strict=True))
         return all(a.shape == b.shape and (a - b).norm() < 1e-4 * b.norm() for a, b in pairs)
 

@@ -111,8 +111,9 @@ def encode(
     beside_images = bool(tool and tool.beside_images)
     if beside_images and not inputs.are_folders and not trainer_config:
         raise Flux2TEError(f"--format {format} needs --file with the folder of images")
-    folder = output and (output.endswith(("/", os.sep)) or os.path.isdir(output))  # noqa: PTH112
-    folder = folder or (beside_images and not output)
+    folder = beside_images
+    if output:
+        folder = output.endswith(("/", os.sep)) or os.path.isdir(output)  # noqa: PTH112
     for name, given, needs, met in (
         ("--prune", prune, "a folder: -o DIR/", folder),
         ("--check", check, "a folder: -o DIR/", folder),
@@ -135,7 +136,8 @@ def encode(
         encode_export(job, export)
         written = list(export.caches)
     elif tool and folder:
-        encode_export(job, export := inputs.export(tool, output, arch))
+        export = inputs.export(tool, output, arch)
+        encode_export(job, export)
         written = list(export.caches)
     elif output and folder:
         encode_folder(replace(job, prompts=inputs.read(tool)), Path(output))
@@ -143,6 +145,7 @@ def encode(
     else:
         job = replace(job, prompts=inputs.read(tool))
         path = None if output is None else Path(output)
-        written = [encode_stacked(job, path, Path(file[0]).stem if file else str(prompt))]
+        name_after = Path(file[0]).stem if file else str(prompt)
+        written = [encode_stacked(job, path, name_after)]
     for each in () if dry_run else written:
         print(printable(str(each)))

@@ -16,7 +16,8 @@ def install_comfyui(
 ) -> None:
     """Add the node to ComfyUI, from this installation. Run this with ComfyUI's own Python."""
     places = [user_path(folder) / name for name in ("custom_nodes", "ComfyUI/custom_nodes")]
-    if (nodes := next(filter(Path.is_dir, places), None)) is None:
+    nodes = next(filter(Path.is_dir, places), None)
+    if nodes is None:
         raise Flux2TEError(f"{folder} is not ComfyUI's folder: it has no custom_nodes")
     root = nodes / "flux2-te"
     node = root / "__init__.py"

@@ -25,7 +25,8 @@ def quantize(
     overwrite: bool = switch("--overwrite", "Replace that file if it exists."),
 ) -> None:
     """Write a model as one INT8 file of about half the size, which ComfyUI reads too."""
-    _check_output(path := user_path(output), overwrite)
+    path = user_path(output)
+    _check_output(path, overwrite)
     with naming_read_errors():
         checkpoint = open_checkpoint(Options(model).model_name)
         config = checkpoint.config
@@ -43,7 +44,8 @@ def quantize(
 
     contents = Int8File(checkpoint, tensors, others, tekken, metadata)
     with open_output(path) as pending, naming_errors(path):
-        if (free := shutil.disk_usage(path.parent).free) < contents.size:
+        free = shutil.disk_usage(path.parent).free
+        if free < contents.size:
             raise Flux2TEError(
                 f"{path} needs {size_text(contents.size)}, and its disk has {size_text(free)} free"
             )

@@ -42,12 +42,12 @@ def weight_file(model: str | None) -> str:
     """Returns the path that any process can open, once the file is known to be a text encoder."""
     if model is None:
         return ""
-    from flux2_te.checkpoint.opening import open_for_its_shape
+    from flux2_te.checkpoint.opening import open_without_warnings
 
     path = user_path(model).absolute()
     if not path.exists():
         raise Flux2TEError(f"--model takes a weight file or its folder, and {model} does not exist")
-    open_for_its_shape(str(path))
+    open_without_warnings(str(path))
     return str(path)
 
 

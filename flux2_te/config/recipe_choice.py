@@ -23,7 +23,8 @@ def recipes_known_as(name: str) -> list[Recipe]:
 def padded_on(side: str | None, recipe: Recipe) -> Recipe:
     if side in (None, recipe.pad_side):
         return recipe
-    if (other := f"{recipe.name}-{side}") not in RECIPES:
+    other = f"{recipe.name}-{side}"
+    if other not in RECIPES:
         raise Flux2TEError(f"--pad-side {side}: {recipe.name} is padded on the {recipe.pad_side}")
     return RECIPES[other]
 

@@ -45,11 +45,11 @@ def _triton_ops(engine: Engine, workload: Workload) -> Backend:
         result = engine.plan.arithmetic
     meanwhile = partial(_load_torchs_kernels, engine)
     with trying_triton():
-        from flux2_te.kernels.warmup import ready_ops
+        from flux2_te.kernels.warmup import choose_and_compile_ops
 
         rotary = engine.rotaries[0]
         rows = workload.fewest_rows
-        return ready_ops(engine.config, rotary, layer, rows, DTYPES[result], meanwhile)
+        return choose_and_compile_ops(engine.config, rotary, layer, rows, DTYPES[result], meanwhile)
 
 
 def _ready_ops(engine: Engine, workload: Workload) -> None:

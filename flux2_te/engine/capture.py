@@ -50,7 +50,8 @@ class Rehearsed(torch.overrides.TorchFunctionMode):
             return _INTO[call](*args, **kwargs or {}, out=next(self._coming))
         result = call(*args, **kwargs or {})
         if call in _INTO:
-            if (key := (result.data_ptr(), result.shape, result.dtype)) not in self.places:
+            key = (result.data_ptr(), result.shape, result.dtype)
+            if key not in self.places:
                 self.places[key] = torch.empty_like(result)
             self._order.append(self.places[key])
         return result

@@ -102,6 +102,7 @@ class Engine:
         layers = self.layers()
         arithmetic = self.plan.arithmetic
         if self._cached_prefix is None:
+            # The cache fills as the forward takes each layer, so streamed ones are copied once.
             plain_layers = self.weights.first_layers(states.depth)
             layers = self.prefixes.filling(cache, request.prefix, states, plain_layers)
             arithmetic = "fp32"

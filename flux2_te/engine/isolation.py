@@ -18,7 +18,8 @@ def _backends() -> dict[str, Any]:
 
 
 def _rounds_fp32(device: torch.device) -> bool:
-    if backend := _backends().get(device.type):
+    backend = _backends().get(device.type)
+    if backend:
         if backend.fp32_precision == "tf32":
             return device.type == "cuda" or has_cpu_tf32()
         return backend.fp32_precision == "bf16"

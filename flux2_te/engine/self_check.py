@@ -120,7 +120,8 @@ def _kernels_hash() -> str:
 
 
 def _triton_cache_folder() -> Path:
-    if chosen := os.environ.get("TRITON_CACHE_DIR"):
+    chosen = os.environ.get("TRITON_CACHE_DIR")
+    if chosen:
         return Path(chosen)
     home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")  # noqa: PTH111
     return Path(home, ".triton", "cache")

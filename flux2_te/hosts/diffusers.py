@@ -35,7 +35,8 @@ def _check_width(pipe: Any, embedder: Embedder) -> None:
     spec = embedder.spec
     config = getattr(getattr(pipe, "transformer", None), "config", {})
     for key in (key for key in _WIDTHS if key in config):
-        if (width := config[key] * config.get("num_text_layers", 1)) != spec.width:
+        width = config[key] * config.get("num_text_layers", 1)
+        if width != spec.width:
             message = (
                 f"the pipeline's transformer reads embeddings {width} wide, and "
                 f"{spec.checkpoint.name} gives {spec.width}"
@@ -266,7 +267,8 @@ def attach(embedder: Embedder, pipe: Any) -> None:
     if not places:
         _attach_weights_alone(embedder, pipe)
         return
-    if (wanted := places[0][2]) != recipe.name.removesuffix("-right"):
+    wanted = places[0][2]
+    if wanted != recipe.name.removesuffix("-right"):
         raise Flux2TEError(f"a {kind} needs an encoder for {wanted}, and this is for {recipe.name}")
     _check_width(pipe, embedder)
     embed = places[0][3](embedder, pipe)

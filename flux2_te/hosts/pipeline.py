@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from flux2_te.checkpoint.base import Checkpoint
-from flux2_te.checkpoint.opening import open_for_its_shape
+from flux2_te.checkpoint.opening import open_without_warnings
 from flux2_te.errors import Flux2TEError, log
 from flux2_te.hosts.transformers.loading import files_check
 from flux2_te.hosts.transformers.own_weights import load_with_weights, misfit
@@ -89,7 +89,7 @@ def attach(
     settings = Settings(precision, gpu_memory, cache_memory)
     settings.check()
     if model is not None:
-        attach_weights(pipe, open_for_its_shape(os.fspath(model)), settings)
+        attach_weights(pipe, open_without_warnings(os.fspath(model)), settings)
         return pipe
     for name, encoder in _text_encoders(pipe).items():
         _convert(name, encoder, settings)

@@ -82,7 +82,8 @@ class Preflight:
         needed = Counter[int]()
         prunable = Counter[int]()
         for folder, size in self.needs.items():
-            folders.setdefault(device := _nearest(folder).stat().st_dev, folder)
+            device = _nearest(folder).stat().st_dev
+            folders.setdefault(device, folder)
             needed[device] += size
         for status in map(Path.lstat, self.unlisted):
             if status.st_nlink == 1:  # deleting one of several links frees nothing
@@ -121,7 +122,8 @@ class Preflight:
         elif self.job.prompts[0].where != ARGUMENT:
             log.info("the first prompt: %s", _quote(self.job.prompts[0]))
         cuts, count = self._cuts(_CUTS_SHOWN)
-        if more := count - len(cuts):
+        more = count - len(cuts)
+        if more:
             cuts.append(f"{more:,} more prompts are cut; --dry-run lists them all")
         if cuts and self.job.on_long == "error":
             raise Flux2TEError("\n  ".join(["--on-long error: some prompts are too long:", *cuts]))

@@ -21,7 +21,9 @@ from flux2_te.tools.known import TOOLS
 
 
 def _format_of(output: Path | None, job: Job) -> Format:
-    name = output.suffix.lower()[1:] if output else "npy" if job.format == "npy" else "safetensors"
+    name = "npy" if job.format == "npy" else "safetensors"
+    if output:
+        name = output.suffix.lower().removeprefix(".")
     if name not in FORMATS:
         raise Flux2TEError(
             f"-o {output}: the name must end in .safetensors, .npy, or / for a folder"
@@ -74,7 +76,8 @@ def encode_stacked(job: Job, output: Path | None, name_after: str) -> Path | Non
         turn = threading.Lock()
 
         def write(number: int, data: memoryview) -> None:
-            sums[number] = checksum(parts := contents.padded(data))
+            parts = contents.padded(data)
+            sums[number] = checksum(parts)
             with turn, naming_errors(path):
                 file.seek(begin + number * contents.prompt_bytes)
                 file.writelines(parts)

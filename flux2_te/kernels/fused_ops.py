@@ -45,7 +45,8 @@ class FusedOps:
         return tiles.choose(len(out), matrix, self.card) if self.size is None else tiles[self.size]
 
     def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:
-        h = self._normed(x, layer.attention_norm, matrix := layer.qkv)
+        matrix = layer.qkv
+        h = self._normed(x, layer.attention_norm, matrix)
         qkv = layer.attention_norm.new_empty(len(x.total), len(matrix.weight))
         if isinstance(matrix, PackedMatrix) and isinstance(h, Tensor):
             matrix.multiply(h, qkv, False)
@@ -64,7 +65,8 @@ class FusedOps:
         return mixed
 
     def gate(self, x: Residual, layer: Layer) -> Tensor:
-        h = self._normed(x, layer.mlp_norm, matrix := layer.gate_up)
+        matrix = layer.gate_up
+        h = self._normed(x, layer.mlp_norm, matrix)
         if isinstance(matrix, PackedMatrix) and isinstance(h, Tensor):
             gate_up = h.new_empty(len(h), len(matrix.weight))
             matrix.multiply(h, gate_up, False)
@@ -86,7 +88,8 @@ class FusedOps:
     def read(self, x: Residual, norm_weight: Tensor | None) -> Tensor:
         if norm_weight is None:
             return x.total
-        self.tap(x, norm_weight, out := norm_weight.new_empty(x.total.shape))
+        out = norm_weight.new_empty(x.total.shape)
+        self.tap(x, norm_weight, out)
         return out
 
     def tap(self, x: Residual, norm_weight: Tensor | None, out: Tensor, last: bool = True) -> None:

@@ -25,7 +25,8 @@ def begin(card: int | None = None) -> None:
     """Starts the driver, opens `card` if there is one, and has Triton hash its whole library."""
     with suppress(Exception):
         driver = ctypes.CDLL("libcuda.so.1")
-        _workers.append(pool := ThreadPoolExecutor(2))
+        pool = ThreadPoolExecutor(2)
+        _workers.append(pool)
         pool.submit(_start_driver, driver, card)
         from triton.runtime.cache import triton_key
 

@@ -43,7 +43,8 @@ class Launch:
         key = tuple(
             [t if t is None else (t.dtype, t.get_device(), t.data_ptr() % 16) for t in tensors]
         )
-        if variant := self._variants.get(key):
+        variant = self._variants.get(key)
+        if variant:
             variant(*tensors, *self._rest)
             return
         compiled = launch(self._kernel, self._grid, *tensors, *self._rest, **self._options)

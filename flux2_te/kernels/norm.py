@@ -134,7 +134,8 @@ def settle(x: Residual) -> Tensor:
 def tap(x: Residual, out: Tensor, last: bool, write: Callable[[Tensor], None]) -> None:
     """Writes a tap now, or leaves it to the next norm. `write` launches the kernel."""
     if out.dtype != x.total.dtype:
-        write(narrow := torch.empty_like(x.total))
+        narrow = torch.empty_like(x.total)
+        write(narrow)
         out.copy_(narrow)
     elif last or x.copy is not None:
         write(out)
@@ -152,11 +153,12 @@ def quantize(
     x: Residual, norm_weight: Tensor | None, eps: float, anchor: Anchor | None = None
 ) -> Quantized:
     """Quantises `x` to FP8, or its RMSNorm if there is a norm weight."""
+    out = activation.blank_codes(x.total, x.total.shape[1], anchor)
     run(
         x,
         norm_weight,
         eps,
-        out := activation.blank_codes(x.total, x.total.shape[1], anchor),
+        out,
         anchor,
     )
     return out
@@ -165,10 +167,6 @@ def quantize(
 def quantize_int8(x: Tensor, norm_weight: Tensor | None, eps: float) -> Quantized:
     """Rotates `x` and quantises it to INT8, or its RMSNorm if there is a norm weight."""
     codes = x.new_empty(x.shape, dtype=torch.int8)
-    run(
-        Residual(x),
-        norm_weight,
-        eps,
-        out := Quantized(codes, x.new_empty(len(x), dtype=torch.float32)),
-    )
+    out = Quantized(codes, x.new_empty(len(x), dtype=torch.float32))
+    run(Residual(x), norm_weight, eps, out)
     return out

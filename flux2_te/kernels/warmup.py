@@ -65,12 +65,14 @@ def every_launch(
         partial(attention, qkv, layer.q_norm, rotary, rows, config, ops.tile, peaks=peaks),
         partial(ops.gather_rows, row(1, config.hidden, dtype=result), rows.table.new_zeros(1, 1)),
     ]
-    if matmul.suits(matrix := layer.qkv, card):
+    matrix = layer.qkv
+    if matmul.suits(matrix, card):
         h = operand(matrix)
         calls.append(partial(matmul.qkv_matmul, h, matrix, qkv, config.q_width, rows, card))
     else:
         calls.append(partial(scaled, product(matrix)))
-    if matmul.suits(matrix := layer.gate_up, card):
+    matrix = layer.gate_up
+    if matmul.suits(matrix, card):
         out = row(config.mlp_width)
         fused = partial(matmul.gated_matmul, operand(matrix), matrix, out, activation, card)
         calls += [partial(fused, {tile: range(1)}) for tile in (matmul.GATED_WIDE, matmul.NARROW)]
@@ -80,9 +82,11 @@ def every_launch(
     for matrix in (layer.attention_out, layer.down):
         if matmul.suits(matrix, card) and (fp8 or matrix.bias is not None):
             calls.append(partial(matmul.add_matmul, operand(matrix), matrix, x, card))
-        if isinstance(pending := product(matrix), Unscaled):
+        pending = product(matrix)
+        if isinstance(pending, Unscaled):
             calls.append(partial(ops.operand, Residual(x, pending), norm_weight, layer.qkv))
-    if isinstance(pending := product(layer.down), Unscaled):
+    pending = product(layer.down)
+    if isinstance(pending, Unscaled):
         calls += [
             partial(ops.operand, Residual(x), norm_weight, layer.qkv),
             partial(ops.read, Residual(x, pending), norm_weight),
@@ -99,9 +103,8 @@ def every_thin_launch(ops: ThinOps, rotary: Rotary, layer: Layer) -> list[Callab
     row = partial(norm_weight.new_empty, 1, config.hidden)
 
     def added(final_norm: torch.Tensor | None) -> None:
-        ops.add_product(
-            x := Residual(row()), norm_weight.new_empty(SIDE, config.mlp_width), layer.down
-        )
+        x = Residual(row())
+        ops.add_product(x, norm_weight.new_empty(SIDE, config.mlp_width), layer.down)
         ops.tap(x, final_norm, row())
 
     return [
@@ -159,7 +162,7 @@ def ops_and_launches(
     )
 
 
-def ready_ops(
+def choose_and_compile_ops(
     config: Config,
     rotary: Rotary,
     layer: Layer,

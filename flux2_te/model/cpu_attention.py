@@ -76,7 +76,8 @@ def _rotated(rows: Tensor, norm_weight: Tensor | None, turns: Turns, config: Con
     if norm_weight is not None:
         heads.mul_(inverse_rms(heads, config.eps).to(heads.dtype)).mul_(norm_weight.to(heads.dtype))
     a, b = heads.chunk(2, -1)
-    first, second = (turned := heads * turns.cos).chunk(2, -1)
+    turned = heads * turns.cos
+    first, second = turned.chunk(2, -1)
     first.addcmul_(b, turns.sin, value=-1)
     second.addcmul_(a, turns.sin)
     return turned.to(rows.dtype)

@@ -42,7 +42,8 @@ def rotated(x: Tensor) -> Tensor:
     group = rotation_group(x.shape[1])
     inner = min(group, 16)
     values = x.float().reshape(-1, inner) @ _hadamard(inner, x.device)
-    if (outer := group // inner) > 1:
+    outer = group // inner
+    if outer > 1:
         values = _hadamard(outer, x.device) @ values.view(-1, outer, inner)
     return values.view(x.shape)
 
@@ -90,7 +91,8 @@ def products(x: Tensor, matrix: Matrix) -> list[Tensor]:
     results = []
     start = 0
     for weight in matrix.pieces():
-        part = matrix.part(start, start := start + len(weight))
+        part = matrix.part(start, start + len(weight))
+        start += len(weight)
         assert part.scales is not None
         sums = _sums(codes, weight)
         product = sums.view(torch.float32).copy_(sums)  # in place: new memory is slow to touch

@@ -34,7 +34,8 @@ class Sampler:
     def _penalized(self, logits: Tensor) -> Tensor:
         scores = logits.float()
         sampling = self._sampling
-        if (factor := sampling.repetition_penalty) != 1:
+        factor = sampling.repetition_penalty
+        if factor != 1:
             lowered = torch.where(scores < 0, scores * factor, scores / factor)
             scores = torch.where(self._given | self._new, lowered, scores)
         if sampling.presence_penalty:

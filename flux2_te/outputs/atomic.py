@@ -116,7 +116,8 @@ def _numbered(path: Path) -> Iterator[Path]:
 
 
 def check_name(path: Path) -> None:
-    if problem := name_problem(path.name):
+    problem = name_problem(path.name)
+    if problem:
         raise Flux2TEError(f"cannot write {path}: that {problem}")
 
 
@@ -168,7 +169,8 @@ def open_unused_name(text: str, suffix: str) -> Iterator[PendingFile]:
         pending.discard()
     with ExitStack() as stack:
         if sys.platform != "win32":  # the lock must outlast the rename
-            stack.callback(os.close, held := os.dup(pending.file.fileno()))
+            held = os.dup(pending.file.fileno())
+            stack.callback(os.close, held)
             with suppress(OSError):  # where there are no locks, no run clears another's file
                 _hold(held)
         yield stack.enter_context(pending)

@@ -84,7 +84,8 @@ class Format:
                 size = file.seek(0, 2)
         except OSError:
             return None
-        if found := self.signature.match(lead):
+        found = self.signature.match(lead)
+        if found:
             return size - found.end(1) - int.from_bytes(found[1], "little")
         return None if size else 0
 

@@ -17,7 +17,8 @@ def name_problem(name: str) -> str | None:
     windows = sys.platform == "win32"
     if is_device(name):
         return "is the name of a device on Windows"
-    if found := _FORBIDDEN.search(name) if windows else re.search("\0", name):
+    found = _FORBIDDEN.search(name) if windows else re.search("\0", name)
+    if found:
         return f"cannot be a file's name here, since it holds {found[0]!r}"
     units = name.encode("utf-16-le", "surrogatepass")[::2] if windows else os.fsencode(name)
     return "is too long for a file's name" if len(units) > 255 else None

@@ -42,7 +42,8 @@ class Paged:
         first, *lines = whole.split(b"\n")
         rows = []
         try:
-            if (header := json.loads(first))["format_version"] > self.version:
+            header = json.loads(first)
+            if header["format_version"] > self.version:
                 raise Flux2TEError(f"{self.path} is from a later flux2-te; upgrade to read it")
         except (ValueError, KeyError, TypeError):
             raise Flux2TEError(f"{self.path} is damaged, or not flux2-te's; move it away") from None

@@ -139,7 +139,8 @@ class CaptionFiles(Destination):
             if not self._overwrite:
                 self._check_free(finished)
             self.folder.mkdir(parents=True, exist_ok=True)
-        if several := [prompt.id for prompt in self._prompts if "\n" in prompt.text]:
+        several = [prompt.id for prompt in self._prompts if "\n" in prompt.text]
+        if several:
             warn(
                 f"files of several lines, each of which is rewritten as one caption "
                 f"({len(several):,}): {shortened(several, 20)}"
@@ -147,12 +148,14 @@ class CaptionFiles(Destination):
 
     def write(self, rewrites: Sequence[Rewrite]) -> None:
         for number, (path, rewrite) in enumerate(zip(self._paths, rewrites, strict=True)):
-            delete(partial := path.with_name(".flux2-te-caption.partial"))  # of a killed run
+            partial = path.with_name(".flux2-te-caption.partial")
+            delete(partial)  # of a killed run
             with naming_errors(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with PendingFile(path, partial) as pending:
                     pending.file.write(self._contents(number, rewrite))
         log.info("wrote %s captions, such as %s", f"{len(rewrites):,}", self._paths[0])
-        if count := sum(rewrite.is_unfinished for rewrite in rewrites):
+        count = sum(rewrite.is_unfinished for rewrite in rewrites)
+        if count:
             log.info("%d have the original caption. To finish those, raise --max-new-tokens", count)
         print(printable(str(self.folder)))

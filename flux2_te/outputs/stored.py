@@ -57,7 +57,8 @@ def open_embeddings(path: Path) -> StoredEmbeddings | None:
             tensors, metadata = read_shard_and_metadata(path)
             ours = is_ours(metadata)
             names = (*EMBEDDING_NAMES, *_IN_CACHES) if ours else EMBEDDING_NAMES
-            if (name := next((name for name in names if name in tensors), None)) is None:
+            name = next((name for name in names if name in tensors), None)
+            if name is None:
                 return None
             tensor = tensors[name]
             tensor.check(name, tensor.shape)
@@ -77,7 +78,8 @@ def open_embeddings(path: Path) -> StoredEmbeddings | None:
         prompts = json.loads(metadata["prompts"])
         if len(prompts) != shape[0] or not all(isinstance(prompt, str) for prompt in prompts):
             raise ValueError("its list of prompts does not match its embeddings")
-        if missing := {"model", "layers", "recipe", "precision"}.difference(metadata):
+        missing = {"model", "layers", "recipe", "precision"}.difference(metadata)
+        if missing:
             raise ValueError(f"its metadata has no {min(missing)}")
     except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
         raise Flux2TEError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None

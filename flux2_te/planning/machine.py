@@ -57,7 +57,8 @@ def _free_bytes(index: int, card: Any) -> int:
         if "out of memory" not in str(error):
             raise
         return 0  # too full even to be opened
-    if (counted := nvml.free_bytes(str(getattr(card, "uuid", "")))) is not None:
+    counted = nvml.free_bytes(str(getattr(card, "uuid", "")))
+    if counted is not None:
         free = min(free, counted)
     used = torch.cuda.memory_allocated(index)
     total = card.total_memory

@@ -33,7 +33,8 @@ def _ask(tool: str, fields: str) -> str:
 
 def nvidia_card() -> Card | None:
     """The first card, by the driver's own tool."""
-    if not (tool := shutil.which("nvidia-smi")):
+    tool = shutil.which("nvidia-smi")
+    if not tool:
         return None
     failures = (OSError, ValueError, subprocess.SubprocessError)
     capability = 0
@@ -68,7 +69,8 @@ def no_kernel_image() -> str:
 
 def why_unseen(card: Card, torch_cuda: str | None) -> str:
     name, driver, _ = card
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None and torch_cuda:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None and torch_cuda:
         return f"CUDA_VISIBLE_DEVICES={visible!r} hides the {name}; unset it to use the card"
     if torch_cuda is None:
         return (

@@ -22,7 +22,8 @@ def _library_name() -> str | None:
 
 def free_bytes(uuid: str) -> int | None:
     """Returns None where CUDA's figure is to be trusted, or the library has none."""
-    if (name := _library_name()) is None:
+    name = _library_name()
+    if name is None:
         return None
     try:
         nvml = ctypes.CDLL(name)

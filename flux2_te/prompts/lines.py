@@ -59,7 +59,8 @@ def read_plain_lines(lines: Iterable[str], name: str, asked: bool, found: Collec
     found.chose("a prompt on each line")
     count = tabbed = quoted = 0
     for number, line in enumerate(lines, 1):
-        if not (text := line.strip()):
+        text = line.strip()
+        if not text:
             continue
         where = f"{name}, line {number}"
         if not asked:

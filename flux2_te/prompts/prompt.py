@@ -91,7 +91,8 @@ class Collector:
             raise Flux2TEError(self._shown[0])
         if self._problems:
             lines = [f"{name} has {self._problems:,} problems:", *self._shown]
-            if more := self._problems - len(self._shown):
+            more = self._problems - len(self._shown)
+            if more:
                 lines.append(f"and {more:,} more")
             raise Flux2TEError("\n  ".join(lines))
 

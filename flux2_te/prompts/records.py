@@ -44,7 +44,8 @@ def add_records(records: Iterable[Record], name: str, columns: Columns, found: C
                 names = list(record)
                 prompt_at, id_at = columns.choose(names, name, found, _STRUCTURED)
                 fields = names[prompt_at], None if id_at is None else names[id_at]
-            if missing := [field for field in fields if field is not None and field not in record]:
+            missing = [field for field in fields if field is not None and field not in record]
+            if missing:
                 found.problem(f"{where}: there is no {missing[0]!r}")
                 continue
             text = record[fields[0]]

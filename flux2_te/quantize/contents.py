@@ -26,7 +26,8 @@ def check_settings(config: Config, name: str) -> None:
     if config.qk_norm:
         taken = replace(taken, head_size=config.head_size)
     for field in ("theta", "eps", "head_size", "activation", "windows", "named_thetas", "mlp_bias"):
-        if (own := getattr(config, field)) != getattr(taken, field):
+        own = getattr(config, field)
+        if own != getattr(taken, field):
             raise Flux2TEError(
                 f"{name} has the {field.replace('_', ' ')} {own}, and a single file of its kind is "
                 f"taken to have {getattr(taken, field)}. So it would give other embeddings"

@@ -23,7 +23,8 @@ Entry = tuple[torch.dtype, tuple[int, ...]]
 
 def _marker(width: int) -> bytes:
     marker: dict[str, object] = {"format": "int8_tensorwise"}
-    if (group := rotation_group(width)) > 1:
+    group = rotation_group(width)
+    if group > 1:
         marker |= {"convrot": True, "convrot_groupsize": group}
     return json.dumps(marker).encode()
 
@@ -42,7 +43,8 @@ def _pieces(stored: Stored) -> Iterator[Tensor]:
     for first in range(0, count, step):
         table = stored.table()
         rows = list(range(first, min(first + step, count)))
-        table.take(rows, chunk := torch.empty(len(rows), width, dtype=table.dtype, device="cpu"))
+        chunk = torch.empty(len(rows), width, dtype=table.dtype, device="cpu")
+        table.take(rows, chunk)
         yield chunk
 
 

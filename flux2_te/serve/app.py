@@ -122,7 +122,8 @@ def make_app(
 
     async def served(request: Request) -> Spec:
         """The engine's spec, if it is ready and is the one that the client expects."""
-        if (ready := batcher.spec) is None:
+        ready = batcher.spec
+        if ready is None:
             raise Busy("the model is not ready")
         tag = request.headers.get("if-match")
         if tag and tag != (await asyncio.to_thread(identity.of, ready))["tag"]:
@@ -180,7 +181,8 @@ def make_app(
                 f"{MAX_REPLY_BYTES:,}; send fewer at once",
             )
         results = await asyncio.gather(*map(asyncio.wrap_future, batcher.submit(tokens)))
-        if (most := max(counts)) > spec.tokenize.limit:
+        most = max(counts)
+        if most > spec.tokenize.limit:
             log.warning("a prompt of %d tokens was cut to %d", most, spec.tokenize.limit)
         with ExitStack() as held:
             held.enter_context(connections.holding(results))

@@ -151,7 +151,8 @@ class Batcher:
         flying: deque[_Launched] = deque()
 
         def launch() -> bool:
-            if (batch := self._take(size)) is not None:
+            batch = self._take(size)
+            if batch is not None:
                 taken.extend(batch)
                 flying.append(self._start(batch))
             return batch is not None

@@ -49,7 +49,8 @@ def _torch_frame(dtype: str, shape: tuple[int, ...]) -> list[bytes]:
         torch.serialization.set_crc32_options(False)
     zeros = np.zeros(math.prod(shape) * DTYPES[dtype].itemsize, np.uint8)  # no page is touched
     blank = torch.frombuffer(zeros, dtype=DTYPES[dtype]).view(shape)
-    torch.save(blank, cast(BinaryIO, frame := _Frame(blank.data_ptr())))
+    frame = _Frame(blank.data_ptr())
+    torch.save(blank, cast(BinaryIO, frame))
     return frame.parts
 
 

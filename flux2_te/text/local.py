@@ -11,9 +11,9 @@ from flux2_te.engine.session import Session
 from flux2_te.engine.start import prepare_to_import_torch
 from flux2_te.spec import Spec
 from flux2_te.text.embedder import Advance, Embedder, Encoded, Write
-from flux2_te.text.pipeline import Pipeline
 from flux2_te.text.requests import RequestMaker
 from flux2_te.text.upsampling import Upsampling
+from flux2_te.text.writing import Writers
 from flux2_te.tokenizer.rewrites import Rewrite
 from flux2_te.tokenizer.tokens import quote
 
@@ -30,7 +30,7 @@ class LocalEmbedder(Embedder):
         self.session = Session(spec.weights, spec.options.run_settings(), owns_process=owns_process)
         self.make_request = RequestMaker(spec)
         self._workload = spec.workload(prompt_count)
-        self._pipeline = Pipeline()
+        self._writers = Writers()
 
     @classmethod
     def loaded(
@@ -66,14 +66,14 @@ class LocalEmbedder(Embedder):
     def encode(self, texts: Sequence[str], variant: Spec | None = None) -> Encoded:
         with self.session.turn():
             engine = self.engine()
-            from flux2_te.text.stacking import encode_stacked
+            from flux2_te.text.stacking import encode_to_tensor
 
             if variant is None or variant.tokenize is self.spec.tokenize:
-                return encode_stacked(engine, self.spec, self.make_request, texts)
-            return encode_stacked(engine, variant, RequestMaker(variant), texts)
+                return encode_to_tensor(engine, self.spec, self.make_request, texts)
+            return encode_to_tensor(engine, variant, RequestMaker(variant), texts)
 
     def stream(self, texts: Sequence[str], write: Write, advance: Advance = lambda _: None) -> None:
-        with self._pipeline.writing(texts, write, advance) as writing, self.session.turn():
+        with self._writers.writing(texts, write, advance) as writing, self.session.turn():
             engine = self.engine()
             prompts = self.spec.tokenize.in_steps(writing.distinct_texts, engine.plan.batch_size)
             writing.launch(engine, map(self.make_request, prompts))

@@ -15,7 +15,7 @@ from flux2_te.text.requests import RequestMaker
 from flux2_te.tokenizer.tokens import places_of
 
 
-def encode_stacked(
+def encode_to_tensor(
     engine: Engine, spec: Spec, make_request: RequestMaker, texts: Sequence[str]
 ) -> Encoded:
     """The card idles until the first batch is launched, so all that can come after that does."""

@@ -93,13 +93,15 @@ class Upsampling:
         """Gives one warning for each kind. `level` is the caller's `stacklevel`."""
         named = list(zip(names, rewrites, strict=True))
         limit = self._sampling.max_new_tokens
-        if cut := [name for name, rewrite in named if rewrite.is_unfinished]:
+        cut = [name for name, rewrite in named if rewrite.is_unfinished]
+        if cut:
             warn(
                 f"rewrites that are unfinished, at the limit of {limit:,} new tokens "
                 f"({len(cut):,}): {shortened(cut, 20)}",
                 level + 1,
             )
-        if kept := [name for name, rewrite in named if rewrite.is_missing]:
+        kept = [name for name, rewrite in named if rewrite.is_missing]
+        if kept:
             warn(
                 f"prompts that are kept as they were, since the model gave no answer "
                 f"({len(kept):,}): {shortened(kept, 20)}",

@@ -53,7 +53,8 @@ def _from_merges(folder: Path) -> bytes:
         pairs = (line.split() for line in lines if not line.startswith("#version"))
         merges = [(first, second) for first, second in filter(None, pairs)]
         made = {*map("".join, merges), *added}
-        if lost := sum(len(token) > 1 and token not in made for token in ids):
+        lost = sum(len(token) > 1 and token not in made for token in ids)
+        if lost:
             raise ValueError(f"merges.txt makes none of {lost:,} tokens, so it may be cut short")
         return byte_level_bpe(ids | added, merges, list(added), QWEN_SPLIT)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:

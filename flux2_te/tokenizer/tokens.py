@@ -157,15 +157,18 @@ class PromptTokenizer:
 
     def __call__(self, prompts: Sequence[str]) -> list[Tokens]:
         texts = [self._recipe.render(prompt) for prompt in prompts]
-        if image := self._recipe.image_token:
+        image = self._recipe.image_token
+        if image:
             for prompt in (prompt for prompt in prompts if image in prompt):
                 raise Flux2TEError(f"{quote(prompt)} holds {image}, and {NO_IMAGES}")
         tokens = []
         encoded = self._encode_batch(texts, add_special_tokens=False)
         for prompt, encoding in zip(prompts, encoded, strict=True):
-            self._check_id(max(own := encoding.ids))  # a vocabulary with gaps passes `_check_fit`
+            own = encoding.ids
+            self._check_id(max(own))  # a vocabulary with gaps passes `_check_fit`
             ids = array("i", own)
-            if (uncut := len(ids)) > self.limit:
+            uncut = len(ids)
+            if uncut > self.limit:
                 ids[self.limit - len(self.kept_end) :] = array("i", self.kept_end)
             tokens.append(Tokens(prompt, ids, uncut))
         return tokens
@@ -197,7 +200,8 @@ class PromptTokenizer:
 
     def describe_cut(self, prompt: str, where: str, count: int) -> str:
         cut = f"has {count} tokens with the template, and is cut to {self.limit}"
-        if (lost := self.lost(prompt)) is None:
+        lost = self.lost(prompt)
+        if lost is None:
             return f"{where} ({quote(prompt)}) {cut}"
         return f"{where} {cut}. It loses {quote(lost) if lost else 'the end of the template'}"
 

@@ -104,7 +104,8 @@ def parse_config_file(path: Path) -> Any:
     is_json = ending in (".json", ".jsonc")
     most = _MAX_JSON_BYTES if is_json else _MAX_OTHER_BYTES
     with path.open("rb") as file:
-        if len(raw := file.read(most + 1)) > most:
+        raw = file.read(most + 1)
+        if len(raw) > most:
             raise Flux2TEError(f"{path}: a {ending} config may have at most {most:,} bytes")
     parse = _parse_json if is_json else _parse_toml if ending == ".toml" else _parse_yaml
     try:

@@ -43,7 +43,8 @@ class Section:
         raise self.error(f"{key} must be {_KINDS[kind]}, not {reprlib.repr(value)}")
 
     def need(self, key: str, kind: type) -> Any:
-        if not (value := self.get(key, kind)):
+        value = self.get(key, kind)
+        if not value:
             raise self.error(f"{key} is missing")
         return value
 
@@ -86,5 +87,6 @@ class Section:
         return next((key for key in keys if not only_of_text or _OF_TEXT.search(key)), None)
 
     def refuse_unknown(self, known: str, only_of_text: bool = False) -> None:
-        if key := self.unknown(known, only_of_text):
+        key = self.unknown(known, only_of_text)
+        if key:
             raise self.error(f"{key[:100]} {UNKNOWN}. {LIVE}")

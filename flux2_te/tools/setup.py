@@ -57,7 +57,8 @@ class Setup:
 
     def options(self, given: Options, arch: str | None) -> Options:
         """The model flags, with what the config settles. --model goes before the config."""
-        if layers := self.model.layers:
+        layers = self.model.layers
+        if layers:
             if given.layers not in (None, layers):
                 raise Flux2TEError(
                     f"--layers contradicts --trainer-config, which has {join_taps(layers)}"

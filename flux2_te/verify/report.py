@@ -24,7 +24,8 @@ class Report:
     def failure(self) -> str | None:
         verdicts = self.judgement.verdicts
         faults = [self.judgement.mask_fault]
-        if failed := sum(not verdict.passed for verdict in verdicts):
+        failed = sum(not verdict.passed for verdict in verdicts)
+        if failed:
             faults.insert(0, f"{failed} of {len(verdicts)} groups of rows are past their limit")
         if self.damaged:
             faults.append("the file does not match its checksum: it is damaged or edited")

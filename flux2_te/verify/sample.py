@@ -40,7 +40,8 @@ def a_few(items: Sequence[Item]) -> list[Item]:
 
 
 def usual_model(path: Path, fault: str = "does not say which model made it") -> str:
-    if usual := os.environ.get("FLUX2_TE_MODEL"):
+    usual = os.environ.get("FLUX2_TE_MODEL")
+    if usual:
         return usual
     raise Flux2TEError(f"{path} {fault}; pass its path with --model")
 
@@ -51,7 +52,8 @@ def _stated_length(about: dict[str, str]) -> int:
 
 def _model_of(stored: StoredEmbeddings) -> str:
     """Returns the model that made a file. Local weights are noted only by their last name."""
-    if (name := stored.metadata.get("model")) is None:
+    name = stored.metadata.get("model")
+    if name is None:
         return usual_model(stored.path)
     if is_hub_id(name) or name in SHAPES or os.path.exists(name):  # noqa: PTH110 (it never raises)
         return name
@@ -136,7 +138,8 @@ def from_folder(root: Path, record: directory.Record, options: Options) -> Sampl
     settings = record.settings
     files = []
     for row in a_few(sorted(rows.values(), key=lambda row: row.tokens)):
-        if (stored := open_embeddings(root / row.file)) is None:
+        stored = open_embeddings(root / row.file)
+        if stored is None:
             raise Flux2TEError(f"{root / row.file} holds no embedding; run its job with --check")
         from_record = {
             "recipe": settings["recipe"][0],

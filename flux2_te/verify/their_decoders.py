@@ -52,7 +52,8 @@ def _by_kitchen(codes: Tensor, scale: Tensor, overall: Tensor | None, marker: An
         return kitchen.dequantize_mxfp8(codes, scale, torch.float32)
     if codes.dtype != torch.int8:
         return kitchen.dequantize_per_tensor_fp8(codes, scale, torch.float32)
-    if (said := {**(marker.get("params") or {}), **marker}).get("convrot"):
+    said = {**(marker.get("params") or {}), **marker}
+    if said.get("convrot"):
         group = said.get("convrot_groupsize", 256)
         return kitchen.dequantize_int8_convrot_weight(codes, scale.float(), group)
     return kitchen.dequantize_int8_simple(codes, scale.float())
@@ -142,17 +143,22 @@ def safetensors_reader(paths: list[Path], stack: ExitStack) -> Read:
 
     def read(name: str) -> Tensor:
         layer = name.removesuffix(".weight")
-        if (codes := get(f"{name}._data")) is not None:
+        codes = get(f"{name}._data")
+        if codes is not None:
             return _by_quanto(codes, get(f"{name}._scale"))
-        if (codes := get(name)) is None:
+        codes = get(name)
+        if codes is None:
             raise KeyError(name)
-        if (biases := get(f"{layer}.biases")) is not None:
+        biases = get(f"{layer}.biases")
+        if biases is not None:
             return _by_mlx(codes, get(f"{layer}.scales"), biases, width_of(name))
         if get(f"{name}_s_rel") is not None:
             return _grouped_by_kitchen(codes, lambda part: get(name + part), marker_of(layer))
-        if own := [n.removeprefix(prefix) for n in homes if n.startswith(f"{prefix}{name}.")]:
+        own = [n.removeprefix(prefix) for n in homes if n.startswith(f"{prefix}{name}.")]
+        if own:
             return _by_bitsandbytes(codes, {part: get(part) for part in own})
-        if (scales := get(f"{name}_scale_inv")) is not None:
+        scales = get(f"{name}_scale_inv")
+        if scales is not None:
             from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
             return Fp8Dequantize(None)._dequantize_one(codes, scales.float())

@@ -48,7 +48,8 @@ def _tekken(data: bytes) -> Callable[[str], list[int]]:
     from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
     with tempfile.TemporaryDirectory() as scratch:
-        (path := Path(scratch, "tekken.json")).write_bytes(data)
+        path = Path(scratch, "tekken.json")
+        path.write_bytes(data)
         tekken = Tekkenizer.from_file(path)
     special = {tekken.id_to_piece(id): id for id in range(tekken.num_special_tokens)}
     pieces = re.compile(f"({'|'.join(map(re.escape, special))})").split
@@ -84,7 +85,8 @@ class TheirTokens:
             self._ids = _tekken(Path(origin).read_bytes())
         else:
             self._tokenizer, settings = self._from_files(spec)
-        if (tokenizer := self._tokenizer) is not None:
+        tokenizer = self._tokenizer
+        if tokenizer is not None:
             self._ids = lambda text: tokenizer(text, add_special_tokens=False).input_ids
         own = tokenizer if spec.config.family == recipe.family else None
         settings = {} if own is None else settings

@@ -149,7 +149,8 @@ def _from_gguf(path: Path, depth: int) -> tuple[Any, Read, dict[str, Any]]:
         def by_name(name: str) -> Tensor:
             return torch.from_numpy(decoded[prefix + name]().copy())
 
-        if tekken := decoded.get("tekken_model"):
+        tekken = decoded.get("tekken_model")
+        if tekken:
             fields["tekken_model"] = tekken().astype("uint8").tobytes()
         sees = any("visual." in name for name in tensors)
         return _config_from_shapes(by_name, depth, sees), by_name, fields

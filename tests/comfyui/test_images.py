@@ -15,6 +15,7 @@ FILES = {
     "joyimage": "qwen3vl_8b.safetensors",
     "qwen_image": "qwen_2.5_vl.safetensors",
 }
+ALL_IN_ONE = "text_encoders.qwen3vl_4b.transformer."
 IMAGE_MARK = "<|vision_start|><|image_pad|><|vision_end|>"
 
 
@@ -62,23 +63,42 @@ def test_text_generated_after_an_image_is_load_clips(pair, their_runs, kind):
     assert written == [generate(theirs, tokens) for tokens in prompts]
 
 
+def save_all_in_one(weights):
+    tensors = {}
+    for name, tensor in load_file(weights / FILES["krea2"]).items():
+        tensors[ALL_IN_ONE + name.replace("model.visual", "visual")] = tensor
+    save_file(tensors, weights / "all.safetensors")
+    return tensors
+
+
 def test_the_tower_is_read_from_a_file_that_comfyui_cannot_load(pair, weights, load_clip):
     _, theirs = pair("krea2")
-    tensors = load_file(weights / FILES["krea2"])
-    prefix = "text_encoders.qwen3vl_4b.transformer."
-    tensors = {prefix + name.replace("model.visual", "visual"): x for name, x in tensors.items()}
-    save_file(tensors, weights / "all.safetensors")
+    tensors = save_all_in_one(weights)
     tokens = tokens_with(theirs, [vision.image(1)])
     ours = load_clip("all.safetensors", recipe="krea2")
     assert_same(encode(ours, tokens), encode(theirs, tokens))
 
-    del tensors[f"{prefix}visual.merger.linear_fc1.weight"]
+    del tensors[f"{ALL_IN_ONE}visual.merger.linear_fc1.weight"]
     save_file(tensors, weights / "less.safetensors")
     with pytest.raises(Flux2TEError, match="has no vision tower"):
         encode(load_clip("less.safetensors", recipe="krea2"), tokens)
 
 
-def test_a_lora_that_another_clone_left_on_the_tower_does_not_count(pair):
+def test_the_tower_is_read_where_comfyui_makes_no_weights_until_it_loads_them(
+    pair, weights, load_clip, comfy, monkeypatch
+):
+    _, theirs = pair("krea2")
+    tokens = tokens_with(theirs, [vision.image(1)])
+    expected = encode(theirs, tokens)
+    save_all_in_one(weights)
+    with monkeypatch.context() as on_windows:
+        on_windows.setattr(comfy.model_management, "WINDOWS", True)
+        on_windows.setattr(comfy.memory_management, "aimdo_enabled", True)
+        ours = load_clip("all.safetensors", recipe="krea2")
+    assert_same(encode(ours, tokens), expected)
+
+
+def test_a_lora_that_another_clone_left_on_the_tower_does_not_count(pair, their_runs):
     ours, theirs = pair("krea2")
     other = ours.clone()
     weight = "qwen3vl_4b.transformer.visual.merger.linear_fc2.weight"
@@ -87,4 +107,4 @@ def test_a_lora_that_another_clone_left_on_the_tower_does_not_count(pair):
     patched = encode(other, tokens)
     expected = encode(theirs, tokens)
     assert_same(encode(ours, tokens), expected)
-    assert not torch.allclose(patched, expected)
+    assert len(their_runs) == 2 and not torch.allclose(patched, expected)

@@ -16,7 +16,7 @@ def broken_triton(monkeypatch):
     def fail(*_):
         raise RuntimeError("at 1:0:\nkernel()\n^") from OSError("no compiler")
 
-    monkeypatch.setattr("flux2_te.kernels.warmup.ready_ops", fail)
+    monkeypatch.setattr("flux2_te.kernels.warmup.choose_and_compile_ops", fail)
     return pretend.card(monkeypatch, 180 * 2**20)
 
 

@@ -141,7 +141,8 @@ class FolderCheckpoint(Checkpoint):
 
 def adapted(weights: dict[str, Stored], source: Source, folder: str = "") -> dict[str, Stored]:
     """Returns the weights with the folder's adapter merged in, as transformers would apply it."""
-    if (path := source.find_unusual(folder + ADAPTER_CONFIG)) is None:
+    path = source.find_unusual(folder + ADAPTER_CONFIG)
+    if path is None:
         return weights
     factors = source.find(folder + ADAPTER_WEIGHTS)
     return with_adapter(weights, path, read_json_object(path), factors)
@@ -188,7 +189,8 @@ def list_tensors(
     def open_tensor(name: str) -> FileTensor:
         file = files[name]
         if file not in shards:
-            if (path := source.find(folder + file)) is None:
+            path = source.find(folder + file)
+            if path is None:
                 raise Flux2TEError(f"the shard {file} is missing, and {listing} lists it")
             shards[file] = path, read_shard(path)
         path, tensors = shards[file]

@@ -95,7 +95,8 @@ class GgufTensor(Decoded):
         from flux2_te.checkpoint.quant.gguf_blocks import decode_blocks
 
         (blocks,) = parts
-        if head := self.interleaved_head:
+        head = self.interleaved_head
+        if head:
             numbers = row_numbers(rows, blocks)
             place = numbers % head
             rows = numbers - place + place % (head // 2) * 2 + place // (head // 2)
@@ -148,7 +149,8 @@ class GgufFile(LoneFile):
         return config
 
     def _find(self, name: str) -> GgufEntry:
-        if (stored := self._stored_name(name)) not in self._all:
+        stored = self._stored_name(name)
+        if stored not in self._all:
             raise Flux2TEError(f"{self.name}: the tensor {stored} is missing")
         return self._all[stored]
 

@@ -25,7 +25,8 @@ _QWEN3_TOKENIZER = (
 
 def with_siblings(path: Path) -> list[Path]:
     """The shards of `name-00001-of-00004.ext` that are there. A later one may not be needed."""
-    if not (found := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})(\.\w+)", path.name)):
+    found = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})(\.\w+)", path.name)
+    if not found:
         return [path]
     stem, count, suffix = found.groups()
     shards = (path.with_name(f"{stem}-{n:05}-of-{count}{suffix}") for n in range(1, int(count) + 1))
@@ -52,7 +53,8 @@ class LoneFile(Checkpoint):
     def own_tokenizer(self, recipe: Recipe) -> tuple[bytes, str] | None:
         """Returns the tokenizer beside the file if it fits, and otherwise the one inside."""
         folder = Folder(self._path.parent)
-        if beside := folder.find(*TOKENIZER_FILES, "../tokenizer/tokenizer.json"):
+        beside = folder.find(*TOKENIZER_FILES, "../tokenizer/tokenizer.json")
+        if beside:
             data, origin = read_tokenizer(beside)
             if all(marker.encode() in data for marker in recipe.markers):
                 return data, origin

@@ -54,7 +54,8 @@ class MfluxFolder(FolderCheckpoint):
     def clue(self) -> Clue | None:
         """mflux writes no model_index.json, so the image model is known by its tensors' names."""
         around = Folder(self.folder.parent) if isinstance(self.source, Folder) else self.source
-        if (path := around.find(f"transformer/{_INDEX}")) is None:
+        path = around.find(f"transformer/{_INDEX}")
+        if path is None:
             return super().clue()
         names = list(read_json_object(path).get("weight_map") or ())
         return clue_inside(names, path) or Clue(str(path), f"{path} lists an unknown image model")

@@ -25,7 +25,8 @@ class QuantizedFile(SafetensorsFile):
         return infer_config(self.name, self._all, self._set.prefix, self._set.length, is_usual=True)
 
     def clue(self) -> Clue | None:
-        if name := self._source.image_model:
+        name = self._source.image_model
+        if name:
             return Clue(str(name), f"{self.name} was made from the encoder of {name}")
         return super().clue()
 

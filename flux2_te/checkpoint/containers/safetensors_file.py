@@ -39,7 +39,8 @@ class SafetensorsFile(LoneFile):
         self.config = self._find_config()
 
     def _find_config(self) -> Config:
-        if beside := self._config_beside():
+        beside = self._config_beside()
+        if beside:
             self.folder = self._path.parent
             return beside
         return infer_config(self.name, self._all, self._set.prefix, self._set.length)

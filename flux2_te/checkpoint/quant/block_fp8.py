@@ -35,7 +35,8 @@ class BlockScaledFp8(Format):
 
         codes, scales = parts
         values = fp8_rows(codes, rows, out.device)
-        if spare_columns := -self.shape[1] % _BLOCK:
+        spare_columns = -self.shape[1] % _BLOCK
+        if spare_columns:
             values = F.pad(values, (0, spare_columns))
         own_scales = scales[row_numbers(rows, scales) // _BLOCK, :, None]
         scale_into(out, values.unflatten(1, (-1, _BLOCK)), own_scales)

@@ -37,7 +37,8 @@ class FourBit(Format):
 
     @classmethod
     def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:
-        if kind := _kind(tensors, name):
+        kind = _kind(tensors, name)
+        if kind:
             return _four_bit(name, kind, shape, tensors.get)
         if tensors.has(f"{name}.absmax"):
             raise tensors.refusal(name, "bitsandbytes with no quant_state")
@@ -87,7 +88,8 @@ def _read_state(name: str, tensor: FileTensor) -> dict[str, Any]:
 
 def _four_bit(name: str, kind: str, shape: Shape, get: Callable[[str], FileTensor]) -> FourBit:
     def part(ending: str, length: int, dtype: str = "F32") -> FileTensor:
-        (tensor := get(name + ending)).check(name + ending, (length,), [dtype])
+        tensor = get(name + ending)
+        tensor.check(name + ending, (length,), [dtype])
         tensor.refuse_zeros(name + ending)
         return tensor
 

@@ -55,7 +55,8 @@ def marker_of(tensors: Tensors, name: str) -> Marker:
         if in_header[key] != in_tensor[key]:
             marks = f"{key} {in_header[key]!r} in the header and {in_tensor[key]!r} in a tensor"
             raise Flux2TEError(f"{tensors.get(name).path}: {layer} is marked with {marks}")
-    if settings := in_header | in_tensor:
+    settings = in_header | in_tensor
+    if settings:
         kind = str(settings.get("format"))
         rotated = any("convrot" in key and value for key, value in settings.items())
         is_other = rotated and kind not in ("int8_tensorwise", *GROUPED)

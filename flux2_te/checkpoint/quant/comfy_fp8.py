@@ -22,7 +22,8 @@ class TensorScaledFp8(Format):
 
     @classmethod
     def detect(cls, tensors: Tensors, name: str, shape: Shape) -> Format | None:
-        if (kind := marker_of(tensors, name).format) not in _TYPES:
+        kind = marker_of(tensors, name).format
+        if kind not in _TYPES:
             return None
         older = name.removesuffix("weight") + "scale_weight"
         codes = tensors.checked(name, shape, [_TYPES[kind]])

@@ -95,7 +95,8 @@ class GroupedInt8(Format):
         low_bits = 2 if self.bits == 3 else 4
         low_bytes = packed.shape[1] * low_bits // self.bits
         codes = unpacked(packed[:, :low_bytes], low_bits_first(low_bits))
-        if high_bits := self.bits - low_bits:
+        high_bits = self.bits - low_bits
+        if high_bits:
             codes |= unpacked(packed[:, low_bytes:], low_bits_first(high_bits)) << low_bits
         if codebook is None:
             levels = codes.float() - 2 ** (self.bits - 1)

@@ -22,7 +22,8 @@ class SmoothedNvfp4(Nvfp4):
         factors = name.removesuffix("weight") + "pre_quant_scale"
         if not tensors.has(factors):
             return None
-        if (plain := Nvfp4.detect(tensors, name, shape)) is None:
+        plain = Nvfp4.detect(tensors, name, shape)
+        if plain is None:
             raise tensors.refusal(name, "given a pre_quant_scale outside NVFP4")
         return cls("nvfp4 smoothed", shape, (*plain.parts, tensors.checked(factors, shape[1:])))
 

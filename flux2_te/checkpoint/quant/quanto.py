@@ -24,7 +24,8 @@ class Quanto(Format):
         for_rows = tensors.length(scale) > 1
         scales = tensors.checked(scale, (shape[0], 1)) if for_rows else tensors.scalar(scale)
         for side in ("input", "output"):  # these serve quanto's quantised activations
-            if tensors.has(unused := name.removesuffix("weight") + f"{side}_scale"):
+            unused = name.removesuffix("weight") + f"{side}_scale"
+            if tensors.has(unused):
                 tensors.get(unused)
         return cls(f"quanto {codes.kind}", shape, (codes, scales))
 

@@ -56,7 +56,8 @@ class _Type(NamedTuple):
     def named(cls, name: str) -> _Type | None:
         if name in _TORCHS:
             return cls(8, True)
-        if not (found := _TYPE.fullmatch(name)):
+        found = _TYPE.fullmatch(name)
+        if not found:
             return None
         if found[2]:
             return cls(int(found[2]), not found[1])
@@ -155,14 +156,16 @@ class Sdnq(Format):
         scale_shape = tensors.get(f"{layer}scale").shape
         is_transposed = scale_shape == (1, rows)
         groups = scale_shape[1] if len(scale_shape) == 3 else 1
-        if (type := _Type.named(kind)) is None or width % 8 or not groups or width % groups:
+        type = _Type.named(kind)
+        if type is None or width % 8 or not groups or width % groups:
             raise tensors.refusal(name, f"SDNQ's {kind}, with {groups} groups of {width} columns")
         sides = (width, rows) if is_transposed else (rows, width * type.bits // 8)
         parts = [_viewed(tensors, name, sides, _TORCHS.get(kind, "U8"))]
         for part in ("scale",) if type.is_signed else ("scale", "zero_point"):
             parts.append(_viewed(tensors, layer + part, (rows, groups)))
         if tensors.has(f"{layer}svd_up"):
-            is_turned = (up := tensors.get(f"{layer}svd_up").shape)[:1] != (rows,)
+            up = tensors.get(f"{layer}svd_up").shape
+            is_turned = up[:1] != (rows,)
             rank = min(up, default=0)
             order = -1 if is_turned else 1
             parts.append(tensors.checked(f"{layer}svd_up", (rows, rank)[::order]))
@@ -178,7 +181,8 @@ class Sdnq(Format):
 
     @staticmethod
     def hidden_rows(tensors: Tensors, name: str) -> int | None:
-        if not tensors.has(scale := name.removesuffix("weight") + "scale"):
+        scale = name.removesuffix("weight") + "scale"
+        if not tensors.has(scale):
             return None
         first, second, *_ = (*tensors.get(scale).shape, 0, 0)
         return second if first == 1 else first

@@ -30,13 +30,17 @@ _QUANTIZING = threading.Semaphore(QUANTIZERS)  # each holds a matrix in bf16
 _CODES = {"fp8": FP8, "int8": torch.int8}
 
 
-class Form(Protocol):
-    """How a layer lies in one block of bytes."""
+class Blocks(Protocol):
+    """Numbered blocks of bytes, which are read from a model's files."""
 
     def size(self, index: int) -> int: ...
 
     def reads(self, block: torch.Tensor, index: int) -> Reads:
         """Returns the calls that fill the block from the files."""
+
+
+class Form(Blocks, Protocol):
+    """How a layer lies in one block."""
 
     def layer(self, block: torch.Tensor, index: int) -> Layer:
         """Returns the layer, ready on the current stream until the next is asked for."""
@@ -145,7 +149,8 @@ def layer_reads(layer: Layer, tensors: Mapping[str, Readable], index: int) -> Re
     """Returns calls that between them fill `layer`."""
     reads: Reads = []
     for field, name in NORMS.items():
-        if (norm_weight := getattr(layer, field)) is not None:
+        norm_weight = getattr(layer, field)
+        if norm_weight is not None:
             reads.append(partial(tensors[f"layers.{index}.{name}.weight"].read_into, norm_weight))
     for field, names in MATRICES.items():
         matrix = getattr(layer, field)
@@ -225,6 +230,7 @@ class Plain:
         return layer_reads(self._lay_out(block)[0], self._tensors, index)
 
     def layer(self, block: torch.Tensor, index: int) -> Layer:
-        if (address := block.data_ptr()) not in self._views:
+        address = block.data_ptr()
+        if address not in self._views:
             self._views[address] = self._lay_out(block)[0]
         return self._views[address]

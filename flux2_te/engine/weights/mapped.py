@@ -57,7 +57,8 @@ class MappedLayers:
                 for field, names in MATRICES.items()
             }
             for field, name in NORMS.items():
-                if stored := tensors.get(f"layers.{index}.{name}.weight"):
+                stored = tensors.get(f"layers.{index}.{name}.weight")
+                if stored:
                     fields[field] = stored.read().to(example.mlp_norm.dtype, copy=True)
             return replace(example, **fields)
 

@@ -38,7 +38,8 @@ class Packed:
         self._unpacking = threading.Lock()
         self._undecoded: dict[_Key, Layer] = {}
         for name, stored in tensors.items():
-            if (index := layer_of(name)) is not None:
+            index = layer_of(name)
+            if index is not None:
                 places = self._places.setdefault(index, {}).setdefault(name, [])
                 for size, room in packed_pieces(stored, self._type_of(stored).itemsize):
                     start = self._sizes.get(index, 0)

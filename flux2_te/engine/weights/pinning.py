@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from flux2_te.engine.weights.loading import Form, readers, run_all
+from flux2_te.engine.weights.loading import Blocks, readers, run_all
 from flux2_te.errors import log
 from flux2_te.planning.memory import spread_evenly
 
@@ -88,7 +88,11 @@ class PinnedLayers:
         return [missing[n] for n in spread_evenly(added, len(missing))]
 
     def pin(
-        self, form: Form, missing: Sequence[int], device: torch.device, buffer: Tensor | None = None
+        self,
+        form: Blocks,
+        missing: Sequence[int],
+        device: torch.device,
+        buffer: Tensor | None = None,
     ) -> None:
         """Pins those layers. If the system refuses one, all are freed, and none is tried again.
 
@@ -107,7 +111,7 @@ class PinnedLayers:
             self.blocks = {}
             log.warning("pinning failed (%s), so layers are read from their files", self._failure)
 
-    def _from_files(self, form: Form, index: int, device: torch.device) -> None:
+    def _from_files(self, form: Blocks, index: int, device: torch.device) -> None:
         """Fills the pages first, so that the driver keeps other threads waiting less."""
         if not self._failure:
             pages = _new_pages(form.size(index))
@@ -115,7 +119,9 @@ class PinnedLayers:
                 read()
             self._keep(index, pages, device)
 
-    def _from_card(self, form: Form, index: int, buffer: Tensor, pool: ThreadPoolExecutor) -> None:
+    def _from_card(
+        self, form: Blocks, index: int, buffer: Tensor, pool: ThreadPoolExecutor
+    ) -> None:
         if not self._failure:
             pages = _new_pages(len(buffer))
             run_all(pool, [partial(pages.fill, 0), *form.reads(buffer, index)])

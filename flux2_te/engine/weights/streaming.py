@@ -56,7 +56,8 @@ class StreamedLayers:
 
     def _fetch(self, buffer: Tensor, index: int, free: torch.cuda.Event) -> torch.cuda.Event:
         """Fills the buffer once it is free, and returns the event of that."""
-        if (block := self._pinned.blocks.get(index)) is not None:
+        block = self._pinned.blocks.get(index)
+        if block is not None:
             self._stream.wait_event(free)
             self._on_stream(partial(buffer[: len(block)].copy_, block, non_blocking=True))
         else:
@@ -80,7 +81,8 @@ class StreamedLayers:
         are_pinned = self._are_all_pinned()
 
         def fetch_next(buffer: Tensor) -> None:
-            if (index := next(waiting, None)) is None:
+            index = next(waiting, None)
+            if index is None:
                 return
             fetch = partial(self._fetch, buffer, index, compute.record_event())
             if are_pinned:  # a hop to another thread would take longer than a packed layer's copy

@@ -7,7 +7,7 @@ import transformers
 
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.config_json import parse_config
-from flux2_te.checkpoint.opening import open_for_its_shape
+from flux2_te.checkpoint.opening import open_without_warnings
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, naming_read_errors, warn
 from flux2_te.hosts.transformers import decoded
@@ -37,7 +37,8 @@ def load_with_weights(request: Request, checkpoint: Checkpoint, settings: Settin
     """Only the config is read from where the request points, so no weights are downloaded."""
     request = request.with_saved_theta()
     config, other_arguments = request.config()
-    if fault := misfit(checkpoint, config, request.name):
+    fault = misfit(checkpoint, config, request.name)
+    if fault:
         raise Flux2TEError(fault)
     if checkpoint.notice:
         warn(checkpoint.notice)
@@ -55,7 +56,7 @@ def load_with_weights(request: Request, checkpoint: Checkpoint, settings: Settin
 
 
 def load_for_program(request: Request, weights: str, settings: Settings) -> Any:
-    model = load_with_weights(request, open_for_its_shape(weights), settings)
+    model = load_with_weights(request, open_without_warnings(weights), settings)
     file = request.find("generation_config.json") if model.can_generate() else None
     if file is not None:
         model.generation_config = transformers.GenerationConfig.from_pretrained(file.parent)

@@ -36,7 +36,8 @@ def _prefix_of(piece: Piece, precision: str) -> SharedPrefix:
     first_token = (piece.ids[0],)
     if piece.blind_id is not None:
         return SharedPrefix(first_token, piece.blind_id)
-    if precision == "fp8" and piece.layout.pads:  # nothing else then depends on the pad token
+    has_pad_ids = len(piece.ids) > piece.layout.tokens
+    if precision == "fp8" and has_pad_ids:  # nothing else then depends on the pad token
         return SharedPrefix(first_token, piece.ids[-1])
     return SharedPrefix(first_token)
 
@@ -73,6 +74,7 @@ class Trunk:
         self._results_are_for: object = None
         # A person's image is new or comes with a new prompt, and hashing it takes some time.
         self._remembers_images = host is None and cache_bytes != 0
+        self._host = host
         self._lock = threading.Lock()
 
     @property
@@ -112,7 +114,8 @@ class Trunk:
                 else:
                     found[key] = rows
             if new:
-                found |= zip(new, self._compute_and_keep(new, settings), strict=True)
+                computed = self._compute_and_keep(new, settings)
+                found.update(zip(new, computed, strict=True))
             joined = torch.stack([found[key].to(settings.device) for key in keys])
             return dict(zip(self.taps, joined.chunk(len(self.taps), -1), strict=True))
 
@@ -143,7 +146,8 @@ class Trunk:
             log.warning("%s. This prompt is encoded on the CPU, which is slow", str(error))
         self.session.offload()
         on_cpu = replace(settings, device="cpu", precision="auto", backend="torch")
-        return self._launch(Session(self.session.weights, on_cpu), prompts, settings)
+        session = Session(self.session.weights, on_cpu, host=self._host)
+        return self._launch(session, prompts, settings)
 
     def _launch(
         self, session: Session, prompts: Sequence[Prompt], settings: RunSettings

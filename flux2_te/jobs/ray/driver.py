@@ -68,7 +68,8 @@ def _warn_if_busy(workers: Allocation) -> None:
 
     kind = "CPU" if workers.threads else "GPU"
     wanted = workers.count * (workers.threads or 1)
-    if (free := ray.available_resources().get(kind, 0)) < wanted:
+    free = ray.available_resources().get(kind, 0)
+    if free < wanted:
         log.warning(f"{free:g} {kind}s of the cluster are free, not {wanted}: workers will wait")
 
 

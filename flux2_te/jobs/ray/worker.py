@@ -38,7 +38,8 @@ class Report:
 def node_cards(at_least_one: bool = False) -> list[Machine]:
     from flux2_te.planning.machine import idle_cards
 
-    if not (found := idle_cards()) and at_least_one:
+    found = idle_cards()
+    if not found and at_least_one:
         raise Flux2TEError("Ray counts GPUs there, and torch sees none; --device cpu uses its CPUs")
     return found
 
@@ -66,7 +67,8 @@ def check(options: Options, to: Destination, marker: Path) -> Spec:
     theirs = to.settings
     here = settings_of(spec, known)
     to.digests.update(known)
-    if other := [_SUBJECTS.get(key, key) for key in here if here[key] != theirs[key]]:
+    other = [_SUBJECTS.get(key, key) for key in here if here[key] != theirs[key]]
+    if other:
         raise Flux2TEError(
             f"{spec.checkpoint.name} is not the same there as on the driver's machine "
             f"(different {' and '.join(other)})"

@@ -42,7 +42,8 @@ class ThinOps:
         norm.run(x, norm_weight, self.config.eps, out, overlaps=self.overlaps, warps=8)
 
     def _normed(self, x: Residual, norm_weight: Tensor) -> Tensor:
-        self._norm_into(x, norm_weight, out := x.total.new_empty(SIDE, self.config.hidden))
+        out = x.total.new_empty(SIDE, self.config.hidden)
+        self._norm_into(x, norm_weight, out)
         return out
 
     def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Tensor:

@@ -92,7 +92,8 @@ def load_feed_forward(
     with naming_read_errors():
         origin, stored, read = _open(checkpoint)
         names = names or _under(prefix or "", stored, origin)
-        if missing := [name for name in names if name is not None and name not in stored]:
+        missing = [name for name in names if name is not None and name not in stored]
+        if missing:
             raise Flux2TEError(f"{origin}: the tensor {missing[0]} is missing")
         tensors = {name: read(name) for name in names if name is not None}
     for name, tensor in tensors.items():

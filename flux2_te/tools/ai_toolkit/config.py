@@ -28,7 +28,8 @@ _UNKNOWABLE = "makes the captions differ from run to run, so they cannot be cach
 def _arch(process: Section) -> str:
     model = process.table("model")
     ours = {theirs.name: ours for ours, theirs in MODELS.items()}
-    if (arch := model.need("arch", str).partition(":")[0]) not in ours:
+    arch = model.need("arch", str).partition(":")[0]
+    if arch not in ours:
         raise model.error(
             f"arch {arch!r} is none of FLUX.2's, nor another that is read: {', '.join(ours)}"
         )
@@ -104,7 +105,8 @@ def _rules(process: Section, dataset: Section) -> Rules:
 
 def _folder(dataset: Section) -> Path:
     key = "folder_path" if dataset.get("dataset_path", str) is None else "dataset_path"
-    if not (folder := dataset.path(key)).is_dir():
+    folder = dataset.path(key)
+    if not folder.is_dir():
         raise dataset.error(f"{key} must be a folder of images; a list of them is not supported")
     return folder
 

@@ -40,10 +40,12 @@ def read_config(file: ConfigFile) -> Setup | None:
     general = config.table("general")
     usual = general.get("caption_extension", str)
     for dataset in config.tables("datasets"):
-        if key := next((key for key in _VIDEOS if dataset.values.get(key)), None):
+        key = next((key for key in _VIDEOS if dataset.values.get(key)), None)
+        if key:
             raise dataset.error(f"{key} names videos, which FLUX.2 is not trained on")
         for section in (general, dataset):
-            if unknown := section.unknown("caption_extension", only_of_text=True):
+            unknown = section.unknown("caption_extension", only_of_text=True)
+            if unknown:
                 raise section.error(f"{unknown} {UNKNOWN}. Cache with musubi's own script")
         if "image_directory" not in dataset.values and "image_jsonl_file" in dataset.values:
             source = dataset.path("image_jsonl_file")

@@ -56,7 +56,8 @@ def _fill(id: object, model: Callable[[], str], text: str) -> str:
 
 
 def _need_local(backend: Section) -> None:
-    if (kind := backend.get("type", str, "local")) != "local":
+    kind = backend.get("type", str, "local")
+    if kind != "local":
         raise backend.error(f"type {kind!r} is not supported, only 'local'. {_BY_HAND}")
 
 
@@ -101,7 +102,8 @@ def _from_names(folder: Path, lead: str) -> list[Prompt]:
 
 
 def _captions(backend: Section, setup: Setup) -> list[Prompt]:
-    if (strategy := backend.get("caption_strategy", str)) is None:
+    strategy = backend.get("caption_strategy", str)
+    if strategy is None:
         raise backend.error("caption_strategy is left to the trainer's main config; set it here")
     if strategy not in ("textfile", "filename", "instanceprompt"):
         raise backend.error(f"caption_strategy {strategy!r} is not supported. {_BY_HAND}")
@@ -110,7 +112,8 @@ def _captions(backend: Section, setup: Setup) -> list[Prompt]:
     )
     is_local = backend.get("type", str, "local") == "local"
     if is_local:
-        setup.sources.add(folder := backend.path("instance_data_dir"))
+        folder = backend.path("instance_data_dir")
+        setup.sources.add(folder)
     if strategy == "instanceprompt" or backend.get("only_instance_prompt", bool):
         return _written_prompts(backend, "instance_prompt")  # wherever the images are
     _need_local(backend)
@@ -147,7 +150,8 @@ def _has_captions(backend: Section) -> bool:
 
 
 def read_config(file: ConfigFile) -> Setup | None:
-    if main := main_config(file.document, file.path):
+    main = main_config(file.document, file.path)
+    if main:
         path = backends_file(main)
         config = Section({"backends": parse_config_file(path)}, path)
     elif isinstance(file.document, list):

@@ -227,9 +227,8 @@ def test_attach_serves_a_pipeline_that_has_no_recipe(name, way, encoders, no_fal
     if way != "its own weights":
         own.get_input_embeddings().weight.zero_()
     if way == "an Encoder":
-        Encoder.load(theirs.name_or_path, recipe="krea-2" if "Nucleus" in name else "klein").attach(
-            pipeline
-        )
+        recipe = "krea-2" if "Nucleus" in name else "klein"
+        Encoder.load(theirs.name_or_path, recipe=recipe, precision="fp32").attach(pipeline)
     else:
         assert attach(pipeline, theirs.name_or_path if way == "a folder" else None) is pipeline
     torch.testing.assert_close(pipeline.encode_prompt(PROMPTS), expected, rtol=1e-3, atol=1e-3)

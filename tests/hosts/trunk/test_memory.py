@@ -100,7 +100,9 @@ def test_the_hosts_weights_give_way_before_the_cpu_is_used(
 def test_a_broken_triton_is_tried_once_and_plain_streamed_layers_need_none(encode, monkeypatch):
     pytest.importorskip("triton")
     tries = []
-    monkeypatch.setattr("flux2_te.kernels.warmup.ready_ops", lambda *_: tries.append(1) or 1 / 0)
+    monkeypatch.setattr(
+        "flux2_te.kernels.warmup.choose_and_compile_ops", lambda *_: tries.append(1) or 1 / 0
+    )
     encode(Host(2**30))
     assert tries == []
     encode(Host(2**30), precision="fp32")

@@ -72,7 +72,7 @@ class Writing:
             self._advance(len(writes))
 
 
-class Pipeline:
+class Writers:
     """One caller's first batches may overlap another's last writes."""
 
     def __init__(self) -> None:
