@@ -45,7 +45,7 @@ def run(path: str) -> dict[str, float]:
     def encode(number: int) -> None:
         prompt = Prompt(places * (number + 1), places >= 0, places)
         with source.cleaning_up():
-            source.weights(torch.device("cuda")).states([prompt], [depth])[depth].cpu()
+            source.provider(torch.device("cuda")).states([prompt], [depth])[depth].cpu()
 
     seconds, peaks = [], []
     with patch("flux2_te.planning.machine.host_memory", host_memory):

@@ -14,7 +14,8 @@ def _likeliest_trunk(names: Collection[str], prefix: str, widths: tuple[int, int
     has_tower = any("visual." in name for name in names)
     if f"{prefix}layers.0.self_attn.q_norm.weight" in names:
         return TRUNKS["qwen3-vl-4b" if has_tower else "klein-4b"]
-    for trunk in (TRUNKS["qwen2.5-vl-7b"], TRUNKS["ministral-3-3b"]):
+    for name in ("qwen2.5-vl-3b", "qwen2.5-vl-7b", "ministral-3-3b"):
+        trunk = TRUNKS[name]
         if widths == (trunk.hidden, trunk.mlp_width):
             return trunk
     has_qkv_bias = f"{prefix}layers.0.self_attn.k_proj.bias" in names

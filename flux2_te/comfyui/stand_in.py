@@ -93,7 +93,7 @@ class StandIn:
             arguments = understood(type(model).generate, names, values, named)
             (prompt,) = prompts_of(trunk.module, embed.tokens_in(arguments["embeds"]), arguments)
             on_ours = partial(self._source.generate, patcher.load_device)
-            return generating.generate(prompt, arguments, trunk.module.config, on_ours)
+            return generating.generate(prompt, arguments, model, on_ours)
 
         with self._source.cleaning_up(), ExitStack() as stack:
             # Loading would apply this clone's object patches, and undo those of another.

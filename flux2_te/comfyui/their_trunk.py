@@ -122,7 +122,9 @@ class _Miniature:
     def _agrees(self, tokens: Tokens, asked: object, has_norm: bool, **named: Any) -> bool:
         named |= {"intermediate_output": asked, "final_layer_norm_intermediate": has_norm}
         ours = self._trunk.output(tokens, self._trunk.arguments(None, **named), self._provider)
-        pairs = list(zip(ours, self._theirs(None, **named), strict=True))
+        embeddings = named["embeds"].clone()  # later releases write each layer's output over them
+        theirs = self._theirs(None, **named | {"embeds": embeddings})
+        pairs = zip(ours, theirs, strict=True)
         return all(a.shape == b.shape and (a - b).norm() < 1e-4 * b.norm() for a, b in pairs)
 
     def agrees_on_text(self) -> bool:

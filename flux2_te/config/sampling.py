@@ -31,9 +31,8 @@ class Sampling:
     presence_penalty: float = 0.0  # is taken from the scores of new tokens alone
     seed: int = 0
     stops: tuple[int, ...] = ()
-    # ComfyUI penalises no token of the prompt, applies min-p before top-p, and drops the token
-    # that crosses top-p, where transformers keeps it.
-    as_comfyui: bool = False
+    as_comfyui: bool = False  # it penalises no token of the prompt, and applies min-p before top-p
+    top_p_keeps_crossing: bool = True  # the token that takes the sum past top-p is kept
 
     def __post_init__(self) -> None:
         for name, (kind, least, most, words) in _RANGES.items():

@@ -115,6 +115,7 @@ PUBLISHED = {
 TRUNKS = PUBLISHED | {
     "qwen3-vl-4b": replace(PUBLISHED["klein-4b"], family="qwen3_vl", theta=5e6),
     "qwen3-vl-8b": replace(PUBLISHED["klein-9b"], family="qwen3_vl", theta=5e6),
+    "qwen2.5-vl-3b": Config("qwen2_5_vl", 2048, 11008, 36, 16, 2, 128, 151936, eps=1e-6, theta=1e6),
     "qwen2.5-vl-7b": Config("qwen2_5_vl", 3584, 18944, 28, 28, 4, 128, 152064, eps=1e-6, theta=1e6),
     "ministral-3-3b": Config("ministral3", 3072, 9216, 26, 32, 8, 128, 131072, eps=1e-5, theta=1e6),
 }

@@ -54,7 +54,7 @@ class Sampler:
         if sampling.top_p < 1:
             sums = odds.cumsum(1)
             most = sampling.top_p * sums[:, -1:]
-            is_kept = sums <= most if sampling.as_comfyui else sums - odds < most
+            is_kept = sums - odds < most if sampling.top_p_keeps_crossing else sums <= most
             odds[:, 1:] *= is_kept[:, 1:]
         if sampling.min_p and not sampling.as_comfyui:
             odds *= odds >= sampling.min_p

@@ -63,6 +63,18 @@ def test_text_generated_after_an_image_is_load_clips(pair, their_runs, kind):
     assert written == [generate(theirs, tokens) for tokens in prompts]
 
 
+@pytest.mark.parametrize(
+    ("kind", "architecture", "theta"), [("qwen_image", "qwen2vl", 1e6), ("krea2", "qwen3vl", 5e6)]
+)
+def test_a_gguf_file_takes_text_alone(pair, weights, load_clip, kind, architecture, theta):
+    _, theirs = pair(kind)
+    vision.save_as_gguf(load_file(weights / FILES[kind]), weights / "q.gguf", architecture, theta)
+    ours = load_clip("q.gguf", recipe=kind)
+    assert_same(encode(ours), encode(theirs))
+    with pytest.raises(Flux2TEError, match="has no vision tower"):
+        encode(ours, tokens_with(ours, [vision.image(1)]))
+
+
 def save_all_in_one(weights):
     tensors = {}
     for name, tensor in load_file(weights / FILES["krea2"]).items():

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from flux2_te import Flux2TEError
 from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
 from flux2_te.comfyui import NODE_CLASS_MAPPINGS
+from flux2_te.hosts.trunk.trunk import Trunk
 from flux2_te.verify.accuracy import row_errors
 from tests import references as ref
 from tests.serve.running import service
@@ -272,6 +273,34 @@ def test_another_comfyui_or_trunk_gets_comfyuis_own_clip(
     clip = load_clip(recipe="z-image")
     assert clip.stand_in is None and caplog.text.count(FELL_BACK) == 1
     assert torch.equal(encode(clip), encode(their_clip("lumina2")))
+
+
+def test_a_comfyui_whose_layers_write_over_their_input_is_served(load_clip, comfy, monkeypatch):
+    block = comfy.text_encoders.llama.TransformerBlock
+    own = block.forward
+
+    def in_place(layer, x, **named):
+        result, cache = own(layer, x, **named)
+        return x.copy_(result), cache
+
+    monkeypatch.setattr(block, "forward", in_place)
+    assert load_clip().stand_in._trunk.image_arguments
+
+
+@pytest.mark.parametrize("keeps_it", [False, True])
+def test_the_token_that_crosses_top_p_is_treated_as_this_comfyui_does(
+    load_clip, comfy, monkeypatch, keeps_it
+):
+    def later_release(_, logits, *__, **___):
+        return torch.multinomial(logits.softmax(-1), 1)
+
+    if keeps_it:
+        monkeypatch.setattr(comfy.text_encoders.llama.BaseGenerate, "sample_token", later_release)
+    asked = []
+    monkeypatch.setattr(Trunk, "generate", lambda *given: asked.append(given[3]) or [[1]])
+    clip = load_clip(recipe="z-image")
+    generate(clip, clip.tokenize("a fox"), True)
+    assert [sampling.top_p_keeps_crossing for sampling in asked] == [keeps_it]
 
 
 def test_comfyuis_theta_goes_before_the_files(

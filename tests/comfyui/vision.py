@@ -1,7 +1,10 @@
 """Files of small random encoders with a vision tower, named as those that users download."""
 
+import gguf
 import torch
 from safetensors.torch import save_file
+
+from tests.checkpoint.test_gguf_file import finish
 
 
 def _random_tensors(model):
@@ -37,6 +40,26 @@ def tensors_of(name):
 def save_all(folder):
     for name in ("qwen3vl_4b", "qwen3vl_8b", "qwen_2.5_vl"):
         save_file(tensors_of(name), folder / f"{name}.safetensors")
+
+
+def save_as_gguf(tensors, path, architecture, theta):
+    """Writes the trunk alone, as llama.cpp does. The small models have two heads of 128."""
+    depth = sum(name.endswith("input_layernorm.weight") for name in tensors)
+    mlp_width, width = tensors["model.layers.0.mlp.up_proj.weight"].shape
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_block_count(depth)
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(mlp_width)
+    writer.add_head_count(2)
+    writer.add_head_count_kv(1)
+    writer.add_key_length(128)
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_rope_freq_base(theta)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, depth)
+    for name, tensor in tensors.items():
+        if "visual." not in name:
+            writer.add_tensor(names.get_name(name, (".weight", ".bias")), tensor.float().numpy())
+    finish(writer, path)
 
 
 def image(seed, height=64, width=96):

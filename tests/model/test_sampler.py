@@ -57,8 +57,10 @@ def test_the_presence_penalty_counts_each_new_token_once_and_none_of_the_prompt(
 def test_comfyuis_rules():
     logits = torch.tensor([[0.4, 0.3, 0.2, 0.1]], device=DEVICE).log()
 
+    in_comfyui = {"as_comfyui": True, "top_p_keeps_crossing": False}
+
     def kept(**options):
-        sampling = Sampling(1, 1.0, repetition_penalty=9, as_comfyui=True, **options)
+        sampling = Sampling(1, 1.0, repetition_penalty=9, **in_comfyui, **options)
         return (chances(Sampler(sampling, [[0]], [0], logits), logits)[0] > 0).tolist()
 
     assert kept(top_p=0.75) == [True, True, False, False]

@@ -97,6 +97,15 @@ def test_the_hosts_weights_give_way_before_the_cpu_is_used(
     assert (bool(host.asked), "encoded on the CPU" in caplog.text) == (is_asked, is_on_the_cpu)
 
 
+def test_a_prompt_that_the_cpu_has_taken_over_can_be_cancelled(encode):
+    class Cancelled(Host):
+        def check_cancelled(self):
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        encode(Cancelled())
+
+
 def test_a_broken_triton_is_tried_once_and_plain_streamed_layers_need_none(encode, monkeypatch):
     pytest.importorskip("triton")
     tries = []
