@@ -18,7 +18,7 @@ function createPanel() {
     maxWidth: "50vw",
     padding: "6px 12px",
     borderRadius: "6px",
-    zIndex: 1000,
+    zIndex: 2000,
     cursor: "pointer",
     font: "13px/1.5 sans-serif",
     color: "var(--input-text, #ddd)",
@@ -34,15 +34,11 @@ function createPanel() {
 
 function showReports() {
   const panel = createPanel();
-  let isNewJob = true;
   api.addEventListener("execution_start", () => {
-    isNewJob = true;
+    panel.replaceChildren();
+    panel.hidden = true;
   });
   api.addEventListener("flux2-te.report", ({ detail }) => {
-    if (isNewJob) {
-      panel.replaceChildren();
-      isNewJob = false;
-    }
     const line = document.createElement("div");
     line.textContent = detail.text;
     if (detail.fell_back) {
