@@ -81,6 +81,7 @@ for name in "$@"; do
       in_comfyui compiling save "$COMFYUI" "$KREA_WORKFLOW" build
       ;;
     decoding) save "$tokenizer" "$prompts" ;;
+    rewriting) save "$tokenizer" "$parti" ;;
     captures) save "$tokenizer" "$prompts" "$parti" ;;
     stand_in) need_model && compiling save $model "$prompts" ;;
     fallback) need_model && save $model "$prompts" ;;

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
 from flux2_te.errors import Flux2TEError
 
@@ -16,6 +17,14 @@ _RANGES = {  # the kind, the least, the most, and those in words
     "seed": (Integral, 0, math.inf, "a whole number, 0 or more"),
     "max_new_tokens": (Integral, 1, math.inf, "a whole number, 1 or more"),
 }
+
+
+def check_range(name: str, value: Any, shown: str) -> None:
+    """`shown` is the option's name as the user knows it."""
+    kind, least, most, words = _RANGES[name]
+    is_number = isinstance(value, kind) and not isinstance(value, bool)
+    if not (is_number and least <= value <= most and abs(value) != math.inf):
+        raise Flux2TEError(f"{shown} must be {words}, not {value!r}")
 
 
 @dataclass(frozen=True)
@@ -35,8 +44,5 @@ class Sampling:
     top_p_keeps_crossing: bool = True  # the token that takes the sum past top-p is kept
 
     def __post_init__(self) -> None:
-        for name, (kind, least, most, words) in _RANGES.items():
-            value = getattr(self, name)
-            is_number = isinstance(value, kind) and not isinstance(value, bool)
-            if not (is_number and least <= value <= most and abs(value) != math.inf):
-                raise Flux2TEError(f"--{name.replace('_', '-')} must be {words}, not {value!r}")
+        for name in _RANGES:
+            check_range(name, getattr(self, name), f"--{name.replace('_', '-')}")

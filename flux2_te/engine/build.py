@@ -40,7 +40,7 @@ def _triton_ops(engine: Engine, workload: Workload) -> Backend:
     layer = engine.weights.example
     result = engine.plan.dtype
     if workload.generates:
-        cache = layer.mlp_norm.new_empty(1, 1, 2 * engine.config.kv_width)
+        cache = layer.mlp_norm.new_empty(1, 2 * engine.config.kv_width)
         layer = replace(layer, past=KVCache(cache))
         result = engine.plan.arithmetic
     meanwhile = partial(_load_torchs_kernels, engine)

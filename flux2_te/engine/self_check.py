@@ -73,7 +73,7 @@ def _layer_updates(
     config = engine.config
     device = engine.device
     if has_kv_cache:
-        kv_cache = layer.mlp_norm.new_zeros(1, _MANY_ROWS + 1, 2 * config.kv_width)
+        kv_cache = layer.mlp_norm.new_zeros(_MANY_ROWS + 1, 2 * config.kv_width)
         layer = replace(layer, past=KVCache(kv_cache))
     rotaries = layer_tables(config, _MANY_ROWS + 1, device)
     updates = []

@@ -27,7 +27,7 @@ from flux2_te.model.rows import Rows
 from flux2_te.model.weights import KVCache, Prefix
 
 
-@triton.jit(do_not_specialize=["prefix_peak", "prefix_rows", "tiles", "pieces"])
+@triton.jit(do_not_specialize=["prefix_peak", "tiles", "pieces"])
 def attention_kernel(
     qkv,
     out,
@@ -35,7 +35,6 @@ def attention_kernel(
     peaks,
     prefix,
     prefix_peak,
-    prefix_rows,
     spans,
     norm_weight,
     cos,
@@ -52,6 +51,7 @@ def attention_kernel(
     KEYS: tl.constexpr,
     ALIGNMENT: tl.constexpr,
     OVERLAP: tl.constexpr,
+    IS_KV_CACHE: tl.constexpr,
 ):
     GROUP: tl.constexpr = HEADS // KV_HEADS
     HEAD: tl.constexpr = 2 * HALF
@@ -67,7 +67,9 @@ def attention_kernel(
     rewind = tl.load(span + 4)
     unseen = tl.load(span + 5)
     first = (tiles - 1 - tile % tiles) * SLOTS  # late rows see the most keys, so they start first
-    prefix += number.to(tl.int64) * prefix_rows * (2 * KV_HEADS * HEAD)  # each span's KV cache
+    if IS_KV_CACHE:
+        cache_start = tl.load(span + 6).to(tl.int64)
+        common = tl.load(span + 7)
     wait(OVERLAP)  # the table is older than the kernel before
     admit_next(OVERLAP)
     if first < count * GROUP:
@@ -103,7 +105,10 @@ def attention_kernel(
         for block in range(0, shared + tl.minimum(keys, (first + SLOTS - 1) // GROUP + 1), KEYS):
             j = block + tl.arange(0, KEYS)
             own = qkv + (start - shared) * STRIDE + (j * STRIDE + HEADS * HEAD)
-            k = tl.where(j < shared, prefix + j * (2 * KV_HEADS * HEAD), own)
+            earlier = prefix + j * (2 * KV_HEADS * HEAD)
+            if IS_KV_CACHE:
+                earlier += tl.where(j < common, 0, cache_start) * (2 * KV_HEADS * HEAD)
+            k = tl.where(j < shared, earlier, own)
             # Triton 3.9 loses the alignment in `where`, and would load each element by itself.
             k = tl.multiple_of(k, ALIGNMENT)[:, None] + kv_head * HEAD
             is_key = j[:, None] < shared + keys
@@ -165,7 +170,6 @@ def attention(
     prefix_peak = peaks
     if peaks is not None and isinstance(past, Prefix):
         prefix_peak = past.peak
-    cache_rows = kept.shape[1] if isinstance(past, KVCache) else 0
     out = qkv.new_empty(len(qkv), config.q_width, dtype=qkv.dtype if peaks is None else FP8)
     scales = None if peaks is None else peaks.new_empty(len(qkv))
     tiles = triton.cdiv(rows.longest * config.heads // config.kv_heads, tile.slots)
@@ -178,7 +182,6 @@ def attention(
         peaks,
         kept,
         prefix_peak,
-        cache_rows,
         rows.device_spans,
         norm_weight,
         *((rotary.cos, rotary.sin) if rotary else (None, None)),
@@ -188,6 +191,7 @@ def attention(
         0 if peaks is None else peaks.shape[1],
         SLOTS=tile.slots,
         KEYS=tile.keys,
+        IS_KV_CACHE=isinstance(past, KVCache),
         ALIGNMENT=math.gcd(16, head_bytes, qkv.data_ptr(), kept.data_ptr()),
         num_stages=tile.stages,
         num_warps=4,

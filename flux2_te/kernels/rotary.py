@@ -88,12 +88,11 @@ def load_rotated(
     return turn(a, b, c, s)
 
 
-@triton.jit(do_not_specialize=["tiles", "cache_rows"])
+@triton.jit(do_not_specialize=["tiles"])
 def rotate_keys_kernel(
     qkv,
     peaks,
     cache,
-    cache_rows,
     spans,
     norm_weight,
     cos,
@@ -124,7 +123,7 @@ def rotate_keys_kernel(
             values = heads[:, None] + KV_HEADS * 2 * HALF
             va, vb = load_pairs(values, 1, 0, valid[:, None], HALF, BLOCK_HALF, False)
         if cache is not None:
-            lines = (tl.program_id(0) // tiles).to(tl.int64) * cache_rows + shared + rows
+            lines = tl.load(span + 6).to(tl.int64) + shared + rows
             kept = cache + (lines * 2 * KV_HEADS + slots % KV_HEADS)[:, None] * (2 * HALF)
             store_pairs(kept, a, b, 0, valid[:, None], HALF, False)
             store_pairs(kept + KV_HEADS * 2 * HALF, va, vb, 0, valid[:, None], HALF, False)
@@ -169,7 +168,6 @@ def rotate_keys(
         qkv,
         peaks,
         cache,
-        0 if cache is None else cache.shape[1],
         rows.device_spans,
         norm_weight,
         rotary.cos,

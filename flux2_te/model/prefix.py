@@ -84,7 +84,7 @@ class PrefixCache(NamedTuple):
         # The first row is in no span, and so attends to nothing.
         rows = Rows.on(embedded.device, [Span(start=1, rows=count, keys=count - pads)])
         x = Residual(embedded.to(torch.float32, copy=True))
-        kv_cache = KVCache(x.total.new_empty(1, count, 2 * config.kv_width))
+        kv_cache = KVCache(x.total.new_empty(count, 2 * config.kv_width))
 
         def tap(depth: int) -> None:
             norm_weight = final_norm if depth == max(taps) else None
@@ -95,7 +95,7 @@ class PrefixCache(NamedTuple):
         tap(0)
         for index, layer in enumerate(self.attach(layers, config)):
             run_layer(ops, x, replace(layer, past=kv_cache), rotaries[index], rows)
-            keys_and_values = kv_cache.keys_and_values[0, :tokens]
+            keys_and_values = kv_cache.keys_and_values[:tokens]
             self.keys_and_values[index] = keys_and_values
             self.peaks[index] = keys_and_values[:, config.kv_width :].abs().max()
             tap(index + 1)

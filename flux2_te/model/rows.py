@@ -27,6 +27,10 @@ class Span(NamedTuple):
     shared: int = 0  # its earlier tokens, whose keys and values are in the layer's `past`
     rewind: int = 0  # pad rows' positions are this much lower than their places
     unseen: int = 0  # pad rows do not see this many of the last keys
+    # In a KV cache, its token at position p has the row `cache_start` + p. But its first `common`
+    # tokens are those of other spans too, and have the row p.
+    cache_start: int = 0
+    common: int = 0
 
 
 def lay_out(layouts: Sequence[Layout], shared: Iterable[int], stride: int = 0) -> list[Span]:

@@ -185,16 +185,17 @@ class TorchOps:
         group = self.config.heads // self.config.kv_heads
         out = qkv.new_zeros(len(qkv), config.kv_heads, group, config.head_size)
         cache = layer.kv_cache
-        for number, (span, (positions, last_keys)) in enumerate(
-            zip(rows.spans, rows.span_keys, strict=True)
-        ):
+        for span, (positions, last_keys) in zip(rows.spans, rows.span_keys, strict=True):
             start, count, keys, shared, *_ = span
             own = qkv[start : start + count]
             q = rotate(self._split(own)[0], layer.q_norm, rotary, positions, config)
             kept = own[:keys, config.q_width :]
             if cache is not None:
-                cache[number, shared : shared + keys] = kept
-                kept = cache[number, : shared + keys]
+                end = span.cache_start + shared + keys
+                cache[end - keys : end] = kept
+                kept = cache[span.cache_start + span.common : end]
+                if span.common:
+                    kept = torch.cat([cache[: span.common], kept])
             elif layer.past:
                 kept = torch.cat([layer.past.keys_and_values[:shared], kept])
             k, v = kept.unflatten(1, (2, config.kv_heads, config.head_size)).unbind(1)

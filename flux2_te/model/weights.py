@@ -82,7 +82,7 @@ class Prefix(NamedTuple):
 class KVCache(NamedTuple):
     """One layer's keys and values of each span's earlier tokens. The ops add the new ones."""
 
-    keys_and_values: Tensor  # [spans, tokens, 2 * KV width]
+    keys_and_values: Tensor  # [rows, 2 * KV width], in which each span knows its place
 
 
 @dataclass(frozen=True)

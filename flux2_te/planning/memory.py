@@ -11,9 +11,12 @@ from flux2_te.planning.needs import DECODING_BYTES, Needs, decoded_at_once
 
 HOST_BATCH = 4  # enough to hide widening a layer, in a few hundred MB
 GPU_BATCH = 16
+GPU_SEQUENCES = 256  # generated at once. From about there on, the arithmetic takes the time.
+HOST_SEQUENCES = 32
 STREAMED_BATCH = 48  # about 30 prompts hide a layer's copy on an H100, and fewer on slower cards
 KEPT_VECTORS = 16384  # of the embedding table, on a card that holds every layer
 _LIBRARY_BYTES = 160 * 2**20  # cuBLAS's workspaces, and the allocator's rounding
+_SHARE_FOR_SEQUENCES = 0.85  # of the room, since freed blocks do not all fit again
 _BUS_RATE = 25e9  # bytes a second, over 16 lanes
 
 
@@ -120,8 +123,11 @@ def _resident(settings: RunSettings, needs: Needs, form: _Form, budget: int) -> 
     room = budget - _fixed_bytes(needs) - sum(form.sizes) - form.scratch
     if room < max(each * _useful(settings.batch_size or 1, needs), form.loading):
         return None
-    fitting = room // (2 * each)  # a batch counts twice, for its graph
-    batch_size = _useful(settings.batch_size or min(fitting, GPU_BATCH), needs)
+    if needs.generates:
+        fitting = min(int(_SHARE_FOR_SEQUENCES * room) // each, GPU_SEQUENCES)
+    else:
+        fitting = min(room // (2 * each), GPU_BATCH)  # a batch counts twice, for its graph
+    batch_size = _useful(settings.batch_size or fitting, needs)
     why = f"every layer stays on the card: {_about(form, budget)}"
     if not form.is_packed:
         # The table saves a warm prompt a few hundredths of its time, so only spare room goes.
@@ -253,10 +259,12 @@ def place_on_host(
             f"memory, and {size_text(free)} is free. Lower --max-length, or close other programs"
         )
     batch_size = settings.batch_size or int(min(free / each, HOST_BATCH))
-    if needs.generates:  # each prompt's KV cache may be large
-        batch_size = _useful(batch_size, needs)
-    batch_bytes = batch_size * each
     weights = needs.layers * needs.layer_bytes + needs.generating_bytes
+    if needs.generates:  # more sequences take half of what the weights leave, if it is a CPU's
+        spare = (free - weights) / 2 if device == "cpu" else 0
+        widest = max(batch_size, int(min(spare / each, HOST_SEQUENCES)))
+        batch_size = _useful(settings.batch_size or widest, needs)
+    batch_bytes = batch_size * each
     room = free - batch_bytes
     if device == "mps":
         room = min(room, _room_on_a_mac(settings, machine, batch_bytes))

@@ -10,7 +10,7 @@ from flux2_te.config.workload import Workload
 from flux2_te.planning.compute import Compute, arithmetic_of
 from flux2_te.planning.hardware import Gpu, Machine
 
-ROWS_READ_AT_ONCE = 1024  # of one prompt, before text is generated
+ROWS_READ_AT_ONCE = 1024  # of prompts, before text is generated
 QUANTIZERS = 3  # threads that may quantise a matrix at once
 DECODED_WHILE_LOADING = 2**21  # values that each of those threads decodes at once in torch
 MOST_PACKED_ROWS = 4  # that multiply straight from packed weights. More decode them first.
@@ -120,16 +120,20 @@ def _value_bytes(compute: Compute) -> int:
     return DTYPE_BYTES[arithmetic_of(compute.precision, compute.device)]
 
 
+def sequence_bytes(config: Config, value_bytes: int, rows: int) -> int:
+    """Returns what one sequence takes while text is generated: its KV cache and its sampling."""
+    kv_cache = rows * config.depth * 2 * config.kv_width * value_bytes
+    return kv_cache + _SAMPLING_BYTES * config.vocabulary
+
+
 def _for_generating(needs: Needs, compute: Compute, workload: Workload, files: Files) -> Needs:
-    """Prompts are read one at a time, and then each needs its KV cache and its sampling."""
     config = needs.config
     tables = 2 if files.have_own_head else 1
     table_bytes = config.vocabulary * config.hidden * _value_bytes(compute)
     prefill = _prompt_bytes(config, compute, ROWS_READ_AT_ONCE, states=1, hopper=False)
-    kv_cache = workload.context * config.depth * 2 * config.kv_width * _value_bytes(compute)
     return replace(
         needs,
-        prompt_bytes=kv_cache + _SAMPLING_BYTES * config.vocabulary,
+        prompt_bytes=sequence_bytes(config, _value_bytes(compute), workload.context),
         prompts=workload.sequences,
         generating_bytes=tables * table_bytes + prefill,
     )

@@ -13,7 +13,9 @@ from flux2_te.planning.compute import Compute, arithmetic_of, choose_compute, wh
 from flux2_te.planning.hardware import Machine
 from flux2_te.planning.memory import (
     GPU_BATCH,
+    GPU_SEQUENCES,
     HOST_BATCH,
+    HOST_SEQUENCES,
     KEPT_VECTORS,
     Placement,
     place_on_card,
@@ -49,7 +51,8 @@ class Plan:
     resident_bytes: int  # with which every layer would stay on the device
     slow_tokens: str | None  # why text is generated slowly here, and what would help
     batch_size: int  # prompts that are encoded at once
-    sequences: int  # that are generated at once, or 0 if the workload generates none
+    sequences: int  # of the whole context that fit at once, or 0 if the workload generates none
+    most_sequences: int  # that may be generated at once, where shorter ones fit in that room
     fallback: str | None  # why `auto` did not choose Triton
     advice: str | None  # what would be much faster here
     reasons: dict[str, str]
@@ -128,6 +131,7 @@ def make_plan(
         slow_tokens=slow_tokens(place, compute.device, needs) if workload.generates else None,
         batch_size=batch_size,
         sequences=place.batch_size if workload.generates else 0,
+        most_sequences=settings.batch_size or (GPU_SEQUENCES if compute.gpu else HOST_SEQUENCES),
         fallback=compute.triton_obstacle if settings.backend == "auto" and misses_triton else None,
         advice=_AMX if is_cpu and machine.amx and settings.precision == "auto" else None,
         reasons=_reasons(settings, compute, machine, place, why_no_graphs),

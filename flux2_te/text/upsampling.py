@@ -70,24 +70,18 @@ class Upsampling:
         done: Collection[int] = (),
         so_far: Callable[[str], object] | None = None,
     ) -> None:
-        """Gives `ended` each rewrite that is not `done`, and `so_far` a growing text.
-
-        A batch that was left half done runs whole again, since its rounding depends on its size.
-        """
+        """Gives `ended` each rewrite that is not `done`, and `so_far` a growing text."""
         sampling = self._sampling
-        size = decoder.engine.plan.sequences
 
         def watch(number: int, ids: list[int]) -> None:
             if so_far:
                 so_far(self._answer(ids))
-            has_ended = ids[-1] in sampling.stops or len(ids) == sampling.max_new_tokens
-            if has_ended and number not in done:
+            if ids[-1] in sampling.stops or len(ids) == sampling.max_new_tokens:
                 ended(number, self._rewrite(number, ids))
 
-        for first in range(0, len(self.wanted), size):
-            numbers = self.wanted[first : first + size]
-            if any(number not in done for number in numbers):
-                decoder.generate([self._prompts[n].ids for n in numbers], sampling, watch, numbers)
+        numbers = [number for number in self.wanted if number not in done]
+        if numbers:
+            decoder.generate([self._prompts[n].ids for n in numbers], sampling, watch, numbers)
 
     def warn_of_faults(self, rewrites: Sequence[Rewrite], names: Sequence[str], level: int) -> None:
         """Gives one warning for each kind. `level` is the caller's `stacklevel`."""

@@ -1,5 +1,6 @@
 """Written tokens and their logits, against transformers'."""
 
+import random
 from dataclasses import replace
 from itertools import product
 
@@ -11,7 +12,9 @@ from flux2_te.checkpoint.whole_model import whole_model
 from flux2_te.config.chats import Instruction
 from flux2_te.config.options import Options
 from flux2_te.config.sampling import Sampling
+from flux2_te.engine.cached_model import CachedModel, Running
 from flux2_te.engine.session import Session
+from flux2_te.model.row_inputs import RowInputs
 from flux2_te.model.sampler import Sampler
 from flux2_te.spec import resolve
 from flux2_te.text.upsampling import Upsampling
@@ -53,7 +56,8 @@ def test_greedy_tokens_are_transformers_in_fp32(tmp_path, family, is_tied):
     model.save_pretrained(tmp_path)
     (tmp_path / "tokenizer.json").write_bytes(byte_tokenizer())
     decoder = decoder_for(tmp_path, precision="fp32", batch_size=2)
-    assert (decoder._head is decoder._table) == is_tied
+    weights = decoder.engine.weights
+    assert (weights.head is weights.embedding) == is_tied
     # A random model soon repeats one token, and the penalty keeps it from that.
     for penalty, prompt in product((1.0, 3.0), PROMPTS):
         (theirs,) = greedy(model.float(), [prompt], 40, repetition_penalty=penalty)
@@ -149,6 +153,44 @@ def test_a_stop_token_ends_its_own_prompt_alone(qwen):
     assert len(stopped[0]) <= 4 and max(map(len, stopped)) == 12
 
 
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=has_loops)])
+def test_a_finished_prompts_slot_goes_to_the_next_and_changes_no_token(
+    tmp_path, monkeypatch, backend
+):
+    ref.save_random_model(tmp_path, num_hidden_layers=2)
+    rng = random.Random(0)
+    instruction = [257, *rng.choices(range(256), k=70)]
+    count = 40 if DEVICE == "cuda" or backend == "torch" else 5
+    prompts = [instruction + rng.choices(range(256), k=rng.randrange(9)) for _ in range(count)]
+    sampling = Sampling(8, 5, top_k=99, repetition_penalty=2, stops=tuple(range(0, 272, 5)))
+    alone = decoder_for(tmp_path, precision="fp32", backend="torch", batch_size=1)
+    expected = [alone.generate([ids], sampling, numbers=[n])[0] for n, ids in enumerate(prompts)]
+    assert len(set(map(len, expected))) > 2
+
+    passes = []
+    last_states = CachedModel._last_states
+
+    def noting(model, x, rows, *rest):
+        passes.append((len(x), rows.longest))
+        return last_states(model, x, rows, *rest)
+
+    monkeypatch.setattr(CachedModel, "_last_states", noting)
+    monkeypatch.setattr("flux2_te.engine.cached_model._GRAPH_ROWS", (4,))
+    decoder = decoder_for(tmp_path, precision="fp32", backend=backend, batch_size=count // 2)
+    assert decoder.generate(prompts, sampling) == expected
+    read = [rows for rows, longest in passes if longest > 1]
+    assert sum(read) < len(instruction) + 10 * count and len(read) > 2
+
+
+def test_shorter_sequences_than_planned_get_more_slots(qwen, monkeypatch):
+    decoder = decoder_for(qwen)
+    decoder.engine.plan = replace(decoder.engine.plan, sequences=2)
+    sequences = [Running([257, 3, number], number, RowInputs()) for number in range(20)]
+    context = decoder.engine.plan.workload.context
+    slots = [CachedModel(decoder.engine, sequences, new).slots for new in (context - 3, 200)]
+    assert slots[0] == 2 and 8 <= slots[1] <= 2 * context // 200
+
+
 def test_the_published_heads(data):
     """klein-4b's is its table, and klein-9b's is in a shard that encoding does not need."""
     from flux2_te import Flux2TEError
@@ -163,7 +205,7 @@ def test_the_published_heads(data):
 
 def test_a_long_prompt_is_read_in_pieces(qwen, monkeypatch):
     decoder = decoder_for(qwen, precision="fp32")
-    monkeypatch.setattr("flux2_te.engine.decoder.ROWS_READ_AT_ONCE", 32)
+    monkeypatch.setattr("flux2_te.engine.cached_model.ROWS_READ_AT_ONCE", 32)
     assert decoder.generate(PROMPTS[2:], Sampling(9)) == greedy(
         ref.load_model(qwen), PROMPTS[2:], 9
     )

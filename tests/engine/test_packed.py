@@ -150,6 +150,7 @@ def test_text_from_packed_weights_is_as_exact_as_from_decoded_ones(
     with monkeypatch.context() as patch:
         planned(patch, streamed_layers=streamed, pinned_layers=streamed)
         decoder = decoder_for(path, batch_size=1)
+    decoder.generate([prompt], Sampling(1))  # which also computes the first token's prefix cache
     decodes, layer = [], packed.Packed.layer
     monkeypatch.setattr(packed.Packed, "layer", lambda *a: decodes.append(a[2]) or layer(*a))
     ours, ids = logits_and_tokens(decoder, prompt, 12, monkeypatch)

@@ -91,7 +91,7 @@ for config in (SHAPES["klein-4b"], *more.get(card.capability, [largest_heads])):
             call()
 for config in (SHAPES["klein-4b"], *([largest_heads] if card.capability == 86 else [])):
     layer, rotary = blank_layer(config, "bf16", CPU), layer_tables(config, 8, CPU)[0]
-    layer = replace(layer, past=KVCache(layer.mlp_norm.new_empty(1, 1, 2 * config.kv_width)))
+    layer = replace(layer, past=KVCache(layer.mlp_norm.new_empty(1, 2 * config.kv_width)))
     for call in ops_and_launches(config, rotary, layer, card, 1, torch.bfloat16)[
         1
     ]:  # to write text

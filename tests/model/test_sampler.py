@@ -18,13 +18,19 @@ THEIRS = {  # in the order in which `generate` applies them
 }
 
 
+def sampler_for(sampling, prompts, numbers, logits):
+    sampler = Sampler(sampling, logits.shape[1], logits.device)
+    sampler.add(prompts, numbers)
+    return sampler
+
+
 def random_logits(seed, rows=3, width=300):
     return 2 * torch.randn(rows, width, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
 
 
 def chances(sampler, logits):
     odds, ids = sampler.weights(logits)
-    return torch.zeros_like(odds).scatter(1, ids, odds / odds.sum(1, keepdim=True)).float()
+    return torch.zeros_like(logits).scatter(1, ids, (odds / odds.sum(1, keepdim=True)).float())
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -33,7 +39,7 @@ def test_each_option_gives_transformers_distribution(names, seed):
     logits = random_logits(seed)
     ids = logits.argsort(1)[:, ::7]  # with high scores, and with negative ones
     sampling = Sampling(2, **{"temperature": 1.0} | {name: THEIRS[name][0] for name in names})
-    sampler = Sampler(sampling, ids.tolist(), range(len(ids)), logits)
+    sampler = sampler_for(sampling, ids.tolist(), range(len(ids)), logits)
     ids, scores = torch.cat([ids, sampler(logits)[:, None]], 1), logits.clone()
     for value, processor in map(THEIRS.get, names):
         scores = processor(value)(ids, scores)
@@ -44,13 +50,13 @@ def test_each_option_gives_transformers_distribution(names, seed):
 
 def test_top_k_keeps_ties_as_transformers_does():
     logits = random_logits(0).round()
-    ours = chances(Sampler(Sampling(1, 1.0, top_k=9), [[0]] * 3, range(3), logits), logits)
+    ours = chances(sampler_for(Sampling(1, 1.0, top_k=9), [[0]] * 3, range(3), logits), logits)
     assert torch.equal(ours > 0, generation.TopKLogitsWarper(9)(None, logits).isfinite())
 
 
 def test_the_presence_penalty_counts_each_new_token_once_and_none_of_the_prompt():
     logits = torch.tensor([[3.0, 2.5, 0.0]], device=DEVICE)
-    sampler = Sampler(Sampling(4, presence_penalty=2), [[0]], [0], logits)
+    sampler = sampler_for(Sampling(4, presence_penalty=2), [[0]], [0], logits)
     assert [sampler(logits).item() for _ in range(4)] == [0, 1, 0, 0]
 
 
@@ -61,7 +67,7 @@ def test_comfyuis_rules():
 
     def kept(**options):
         sampling = Sampling(1, 1.0, repetition_penalty=9, **in_comfyui, **options)
-        return (chances(Sampler(sampling, [[0]], [0], logits), logits)[0] > 0).tolist()
+        return (chances(sampler_for(sampling, [[0]], [0], logits), logits)[0] > 0).tolist()
 
     assert kept(top_p=0.75) == [True, True, False, False]
     assert kept(top_p=0.75, min_p=0.3) == kept(top_p=0.1) == [True, False, False, False]
@@ -70,11 +76,11 @@ def test_comfyuis_rules():
 def test_draws_follow_the_distribution_and_depend_on_the_seed_and_the_number_alone():
     count, row = 4000, random_logits(1, 1, 12)
     logits, sampling = row.repeat(count, 1), Sampling(1, 1.5, top_p=0.9, seed=5)
-    sampler = Sampler(sampling, [[]] * count, range(count), logits)
+    sampler = sampler_for(sampling, [[]] * count, range(count), logits)
     expected, tokens = count * chances(sampler, logits)[0], sampler(logits)
     assert ((tokens.bincount(minlength=12) - expected).abs() <= 4 * expected.sqrt()).all()
     assert torch.equal(
-        Sampler(sampling, [[]] * 9, range(7, 16), logits[:9])(logits[:9]), tokens[7:16]
+        sampler_for(sampling, [[]] * 9, range(7, 16), logits[:9])(logits[:9]), tokens[7:16]
     )
 
 
@@ -83,7 +89,7 @@ def test_draws_follow_the_distribution_and_depend_on_the_seed_and_the_number_alo
 def test_logits_that_are_not_finite_give_no_token(temperature, bad):
     logits = random_logits(0, 2)
     logits[1, 5] = bad
-    tokens = Sampler(Sampling(1, temperature), [[], []], [0, 1], logits)(logits)
+    tokens = sampler_for(Sampling(1, temperature), [[], []], [0, 1], logits)(logits)
     assert tokens[0] >= 0 and tokens[1] == NOT_FINITE
 
 

@@ -7,16 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flux2_te.config.sampling import Sampling
+from flux2_te.config.sampling import Sampling, check_range
 from flux2_te.engine.request import NO_TOKEN
 from flux2_te.errors import Flux2TEError
+from flux2_te.hosts.transformers import processors
 from flux2_te.hosts.transformers.images import IMAGE_ARGUMENTS
 from flux2_te.hosts.transformers.trace import Trace
 from flux2_te.hosts.trunk.prompt import Prompt, Unsupported
+from flux2_te.model.sampler import Process
 
 _SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}  # transformers' defaults
 _UNDERSTOOD = {
     *_SAMPLING,
+    *processors.SETTINGS,
     *("inputs", "input_ids", "attention_mask", "do_sample", "repetition_penalty"),
     *("max_new_tokens", "max_length", "bos_token_id", "eos_token_id", "pad_token_id"),
     *("use_cache", "cache_implementation", "transformers_version", "_from_model_config"),
@@ -32,13 +35,13 @@ def sampling_from(settings: Mapping[str, Any], max_new_tokens: int) -> Sampling:
         chosen = {"temperature": 1.0, **chosen, "seed": int(torch.randint(2**62, (), device="cpu"))}
     else:
         chosen = {}
+    chosen["max_new_tokens"] = max_new_tokens
+    chosen["repetition_penalty"] = settings.get("repetition_penalty") or 1.0
+    for name, value in chosen.items():
+        check_range(name, value, shown=name)
     stops = settings.get("eos_token_id")
-    return Sampling(
-        max_new_tokens,
-        repetition_penalty=settings.get("repetition_penalty") or 1.0,
-        stops=() if stops is None else tuple(torch.as_tensor(stops).flatten().tolist()),
-        **chosen,
-    )
+    stops = [] if stops is None else torch.as_tensor(stops).flatten().tolist()
+    return Sampling(stops=tuple(stops), **chosen)
 
 
 class Generation(NamedTuple):
@@ -49,6 +52,7 @@ class Generation(NamedTuple):
     images: dict[str, Any]  # the arguments that describe those, if any
     sampling: Sampling
     pad_id: int
+    process: Process | None
 
     def forward_arguments(self) -> dict[str, Any]:
         """Returns a call of the forward that shows how deep the model is, and any images' rows."""
@@ -80,7 +84,11 @@ class Generation(NamedTuple):
 def _is_on(name: str, value: Any) -> bool:
     if isinstance(value, Tensor):
         return bool(value.any()) or not name.endswith("token_type_ids")
-    return value != 1 if name in _OFF_AT_ONE and value is not None else bool(value)
+    if value is None:
+        return False
+    if name.endswith("_token_id"):  # 0 is a token too
+        return True
+    return value != 1 if name in _OFF_AT_ONE else bool(value)
 
 
 def read_generation(config: Any, values: tuple[Any, ...], named: Mapping[str, Any]) -> Generation:
@@ -114,4 +122,5 @@ def read_generation(config: Any, values: tuple[Any, ...], named: Mapping[str, An
         raise Unsupported("generate is given prompts that are not padded on the left")
     if sampling.repetition_penalty != 1 and not keys.all():
         raise Unsupported("generate would penalise the padding's token too")
-    return Generation(ids, keys, images, sampling, pad_id)
+    process = processors.process_for(settings, ids, sampling, pad_id)
+    return Generation(ids, keys, images, sampling, pad_id, process)

@@ -218,9 +218,10 @@ class StandIn:
             raise Unsupported("the prompt is longer than its context or its sliding window")
         self.memory.put_off.fallbacks_in_a_row = 0
         self.memory.make_room_for_engine(None)
-        generated = self.memory.trunk.generate(whole, prompts, call.sampling, run_settings)
+        trunk = self.memory.trunk
+        generated = trunk.generate(whole, prompts, call.sampling, run_settings, None, call.process)
         if state.device != torch.device(run_settings.device):
-            self.memory.trunk.session.offload()
+            trunk.session.offload()
         for part in self.parts.values():
             if hasattr(part, "rope_deltas") and not call.images:  # its note of the last prompt
                 part.rope_deltas = torch.zeros_like(call.ids[:, :1])

@@ -27,6 +27,7 @@ from flux2_te.hosts.result_cache import ResultCache
 from flux2_te.hosts.trunk.pieces import Piece, pieces_of
 from flux2_te.hosts.trunk.prompt import Prompt, Unsupported
 from flux2_te.model.row_inputs import RowInputs
+from flux2_te.model.sampler import Process
 
 
 def _prefix_of(piece: Piece, precision: str) -> SharedPrefix:
@@ -181,6 +182,7 @@ class Trunk:
         sampling: Sampling,
         settings: RunSettings,
         watch: Watch | None = None,
+        process: Process | None = None,
     ) -> list[list[int]]:
         """Returns each prompt's new tokens, or raises `Unsupported`.
 
@@ -206,12 +208,21 @@ class Trunk:
                 context=whole.room_for(longest, sampling.max_new_tokens),
                 sequences=len(prompts),
             )
+
+            def run(decoder: Decoder) -> list[list[int]]:
+                if process is not None and len(ids) > decoder.engine.plan.sequences:
+                    raise Unsupported("its logits processors need a wider batch than fits")
+                return decoder.generate(ids, sampling, watch, inputs=inputs, process=process)
+
             try:
                 with _letting_go_on_errors():
                     # No variable holds the engine, so that a borrowed one goes with this line.
-                    generated = Decoder(session.borrowed_engine(workload)).generate(
-                        ids, sampling, watch, inputs=inputs
-                    )
+                    generated = run(Decoder(session.borrowed_engine(workload)))
+            except NoRoom as error:  # whose advice names the command line's flags
+                raise NoRoom(
+                    f"generating {sampling.max_new_tokens:,} tokens needs more memory than is "
+                    f"free on {settings.device}. Ask for fewer, or free some"
+                ) from error
             finally:
                 if settings.device.startswith("cuda"):
                     torch.cuda.empty_cache()

@@ -34,6 +34,34 @@ def test_it_writes_transformers_tokens(pair, named):
     assert_rows_agree(*(model(**batch()).hidden_states[2] for model in pair))
 
 
+@pytest.mark.parametrize(
+    "named", [{"min_new_tokens": 6}, {"forced_eos_token_id": 0}, {"logits_processor": True}]
+)
+def test_logits_processors_see_and_do_what_they_would_in_transformers(pair, named):
+    stop = pair[1].generate(**left_padded(), max_new_tokens=3)[0, -1].item()
+    plain = {"eos_token_id": [stop], "pad_token_id": 1, "max_new_tokens": 7, **left_padded()}
+    results = []
+    seen = []
+
+    def no_repeats(ids, scores):
+        seen.append(ids.tolist())
+        scores = scores.scatter(1, ids, -torch.inf)
+        scores[0, stop] += 99 * (ids.shape[1] == 14)
+        return scores
+
+    if "logits_processor" in named:
+        named = {"logits_processor": transformers.LogitsProcessorList([no_repeats])}
+    for model in pair:
+        results.append(model.generate(**plain, **named))
+    assert torch.equal(*results) and seen[: len(seen) // 2] == seen[len(seen) // 2 :]
+    assert results[0].tolist() != pair[1].generate(**plain).tolist()
+
+
+def test_a_bad_value_is_named_as_generate_names_it(pair):
+    with pytest.raises(Flux2TEError, match=r"^top_p must be from 0 to 1"):
+        pair[0].generate(**left_padded(), max_new_tokens=3, do_sample=True, top_p=2)
+
+
 def test_it_follows_the_saved_generation_config_and_torchs_seed(small, tmp_path):
     folder = shutil.copytree(small, tmp_path / "model")
     ref.edit_json(folder / "generation_config.json", repetition_penalty=5.0, max_new_tokens=30)

@@ -71,7 +71,7 @@ def test_a_remembered_result_depends_on_the_image(models, family, computed):
 @pytest.mark.usefixtures("no_fallback")
 @pytest.mark.parametrize("penalty", [1.0, 3.0])
 def test_text_after_an_image_is_transformers(models, family, penalty, monkeypatch):
-    monkeypatch.setattr("flux2_te.engine.decoder.ROWS_READ_AT_ONCE", 5)
+    monkeypatch.setattr("flux2_te.engine.cached_model.ROWS_READ_AT_ONCE", 5)
     call = vision.call_of(family, SEVERAL if penalty == 1 else ONE, "left", device=DEVICE)
     call |= {"max_new_tokens": 12, "do_sample": False, "repetition_penalty": penalty}
     ours, theirs = (model.generate(**call, pad_token_id=vision.PAD) for model in models)
