@@ -3,8 +3,9 @@
 256 new prompts with the built-in instruction go to `Encoder.upsample`, and as one batch
 to transformers' `generate`. Both have written for other prompts before, and a time is one call's.
 
-Random weights never stop by themselves. In the second row, one token in 100 counts as a stop, so
-that lengths vary, up to 256. That row calls the decoder itself, since `upsample` takes no stops.
+A random model repeats its last token, so the temperature is 100, and it never stops by itself.
+In the second row, one token in 100 counts as a stop, so that lengths vary, up to 256. That row
+calls the decoder itself, since `upsample` takes no stops.
 """
 
 import statistics
@@ -29,7 +30,7 @@ from flux2_te.text.loading import load_embedder
 from flux2_te.text.upsampling import Upsampling
 
 PROMPTS = 256
-SAMPLING = {"temperature": 0.7, "top_k": TOP_K, "top_p": TOP_P}
+SAMPLING = {"temperature": 100.0, "top_k": TOP_K, "top_p": TOP_P}
 
 tokenizer, file = sys.argv[1:]
 warnings.simplefilter("ignore")  # every rewrite is unfinished

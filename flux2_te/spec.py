@@ -27,6 +27,7 @@ from flux2_te.checkpoint.opening import open_checkpoint
 from flux2_te.checkpoint.tensor_names import FINAL_NORM
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.trunk_weights import TrunkWeights
+from flux2_te.checkpoint.whole_model import WholeModel, whole_model
 from flux2_te.client.protocol import MAX_PROMPTS
 from flux2_te.client.service import ServedTokenizer, Service
 from flux2_te.config.layouts import Layout
@@ -86,6 +87,10 @@ class Spec:
     @property
     def weights(self) -> TrunkWeights:
         return TrunkWeights(self.checkpoint.name, self.config, self.tensors)
+
+    @cached_property
+    def whole_model(self) -> WholeModel:
+        return whole_model(self.checkpoint)
 
     def workload(self, prompt_count: int | None = None) -> Workload:
         return self.recipe.workload(self.length, prompt_count)

@@ -184,15 +184,16 @@ class CachedModel:
             count = min(size for size in (*_GRAPH_ROWS, self.slots) if size >= len(spans))
         spans += [Span(row, 1, 1, cache_start=self._spare_row) for row in range(len(spans), count)]
 
-        def compute(table: Tensor) -> Tensor:
-            x = self._table.index_select(0, self.last_tokens[:count])
-            return self._last_states(x, Rows(spans, table, longest=1), engine.rotaries)
-
+        compute = partial(self._step, spans)
         table = torch.frombuffer(describe(spans, count), dtype=torch.int32)
         shape = Shape(prompts=count, rows=count, longest=1)
         states = engine.run_as_graph(engine.generating_graphs, compute, shape, table)
         # In the graph, cuBLAS would take a second workspace, which is slow to give back.
         return F.linear(states[: len(sequences)], self._head)
+
+    def _step(self, spans: list[Span], table: Tensor) -> Tensor:
+        x = self._table.index_select(0, self.last_tokens[: len(spans)])
+        return self._last_states(x, Rows(spans, table, longest=1), self._engine.rotaries)
 
     def _last_states(
         self, x: Tensor, rows: Rows, rotaries: Sequence[Rotary], deepstack: DeepStack = DeepStack()

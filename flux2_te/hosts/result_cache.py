@@ -10,6 +10,7 @@ than that result, and takes its place.
 import itertools
 from collections.abc import Hashable
 
+import torch
 from torch import Tensor
 
 from flux2_te.planning.host import host_memory
@@ -35,6 +36,7 @@ class ResultCache:
         self._used_at: dict[Hashable, int] = {}
         self._requests: dict[int, list[int]] = {}  # the last three times of each key's hash
         self._on_trial: Hashable | None = None  # the latest key, if it has not earned its place
+        self._pinned_keys: list[Hashable] = []
         self.size = 0
 
     def _note_request(self, key: Hashable) -> None:
@@ -61,7 +63,7 @@ class ResultCache:
         least_recent = next(iter(self._tensors))
         return len(times) == 3 and times[0] > self._used_at[least_recent]
 
-    def keep(self, key: Hashable, tensor: Tensor) -> None:
+    def keep(self, key: Hashable, tensor: Tensor, is_pinned: bool = False) -> None:
         """Keeps a tensor under a key that `get` has not found."""
         if tensor.nbytes > self._room:
             return
@@ -74,3 +76,12 @@ class ResultCache:
         self._tensors[key] = tensor
         self._used_at[key] = next(self._clock)
         self.size += tensor.nbytes
+        if is_pinned:
+            self._pinned_keys.append(key)
+
+    def unpin(self) -> None:
+        """Moves the tensors that came in pinned memory into ordinary memory."""
+        for key in self._pinned_keys:
+            if key in self._tensors:
+                self._tensors[key] = torch.empty_like(self._tensors[key]).copy_(self._tensors[key])
+        self._pinned_keys = []

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from flux2_te.checkpoint.whole_model import whole_model
 from flux2_te.config.chats import Instruction, chat_for
 from flux2_te.config.sampling import Sampling
 from flux2_te.engine.session import Session
@@ -28,7 +27,7 @@ class Upsampling:
         if spec.options.precision == "fp8":
             raise Flux2TEError("--precision fp8 only encodes. To write text in 8 bits, use int8")
         check_prompt(instruction.system, "the instruction")
-        whole = whole_model(spec.checkpoint)
+        whole = spec.whole_model
         chat = chat_for(spec.recipe, spec.config, instruction.thinks)
         recipe = chat.recipe(spec.recipe, instruction.system, spec.config)
         self._tokenize = spec.tokenize.variant(whole.context, recipe)

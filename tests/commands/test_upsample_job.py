@@ -40,9 +40,10 @@ def inputs(folder):
 
 @pytest.fixture
 def batches(monkeypatch):
-    """The prompts' numbers in each batch that the decoder ran."""
-    seen, write = [], Decoder._collect
-    monkeypatch.setattr(Decoder, "_collect", lambda *a: seen.append(a[2]) or write(*a))
+    """The prompts' numbers in each call of the decoder."""
+    seen = []
+    generate = Decoder.generate
+    monkeypatch.setattr(Decoder, "generate", lambda *a: seen.append(a[4]) or generate(*a))
     return seen
 
 
@@ -66,7 +67,7 @@ def test_a_killed_job_is_finished_by_the_same_command_with_its_seed(cli, batches
     (page,) = Path().glob(".flux2-te-rewrites-*.*.jsonl")
     page.write_bytes(page.read_bytes() + b'\n["3", "a lynx", "cut o')
     result = cli(*JOB, *output)
-    assert result.code == 0 and batches == [[2, 3], [4]] and hidden() == []
+    assert result.code == 0 and list(map(len, batches)) == [2] and hidden() == []
     seed = killed.stderr.partition("--seed ")[2].split()[0]
     finished = Path("long.jsonl").read_text("utf-8") if output else result.out
     assert finished == cli(*JOB, "--seed", seed).out
@@ -90,7 +91,7 @@ def test_a_failed_last_write_loses_nothing(cli, batches, monkeypatch):
         assert "5 of 5 rewrites are done and kept" in cli(*job).err
     for other in (("--seed", 2), ("--top-p", 0.5), ("--keep", "fox")):
         batches.clear()
-        assert cli(*job, *other, "--overwrite").code == 0 and len(batches) == 3
+        assert cli(*job, *other, "--overwrite").code == 0 and batches == [[0, 1, 2, 3, 4]]
     batches.clear()
     Path("p.txt").write_text("a fox\nan owl\na hare\na lynx\na bear\n")
     assert cli(*job, "--overwrite").code == 0 and batches == [[4]] and hidden() == []

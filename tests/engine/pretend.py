@@ -81,7 +81,7 @@ def graphs(monkeypatch):
 
         def replay(on_device):
             on_device = packed if capturing else on_device
-            table = on_device[: -shape.rows][-6 * shape.prompts :].view(-1, 6).tolist()
+            table = on_device[: -shape.rows][-8 * shape.prompts :].view(-1, 8).tolist()
             return engine.compute(batch._replace(spans=list(map(Span._make, table))), on_device)
 
         capture_graph(self, replay, shape, packed)

@@ -37,6 +37,6 @@ def test_every_row_gets_its_tokens_vector_as_the_kept_ones_turn_over(prefix, usu
         gathered = torch.cat([table[prefix], x.cpu()])[sources.tolist()]
         padded = [id for each in requests for id in [*each.ids, *[7] * 6][:6]]
         assert torch.equal(gathered, table[padded])
-        _, _, keys, shared, *_ = rows.device_spans.view(-1, 6)[-len(requests) :].T
+        _, _, keys, shared, *_ = rows.device_spans.view(-1, 8)[-len(requests) :].T
         assert (keys + shared).tolist() == [len(each.ids) for each in requests]
         assert keys.min() > 0

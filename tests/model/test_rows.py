@@ -14,7 +14,7 @@ def test_the_table_lists_exactly_the_blocks_that_hold_a_key():
         rows = Rows.on("cpu", spans)
         blocks = {(s.start + key) // KEY_BLOCK for s in spans for key in range(s.keys)}
         assert rows.table[: len(blocks) + 1].tolist() == [len(blocks), *sorted(blocks)]
-        assert rows.device_spans.view(-1, 6).tolist() == [list(span) for span in spans]
+        assert rows.device_spans.view(-1, 8).tolist() == [list(span) for span in spans]
         assert rows.device_spans.data_ptr() % 16 == 0
 
 

@@ -3,7 +3,7 @@
 import threading
 import traceback
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import torch
@@ -28,6 +28,16 @@ from flux2_te.hosts.trunk.pieces import Piece, pieces_of
 from flux2_te.hosts.trunk.prompt import Prompt, Unsupported
 from flux2_te.model.row_inputs import RowInputs
 from flux2_te.model.sampler import Process
+
+_MOST_PINNED_BYTES = 2**27  # of one call's results: 17 of klein 4B's
+
+
+def _blank_on_host(rows: Tensor, is_pinned: bool) -> Tensor:
+    """Other memory is slow to touch for the first time, so that is done here."""
+    if is_pinned:
+        with suppress(RuntimeError):  # the system may allow no more
+            return torch.empty(rows.shape, dtype=rows.dtype, device="cpu", pin_memory=True)
+    return torch.zeros_like(rows, device="cpu")
 
 
 def _prefix_of(piece: Piece, precision: str) -> SharedPrefix:
@@ -124,14 +134,17 @@ class Trunk:
         self, prompts: dict[Hashable, Prompt], settings: RunSettings
     ) -> list[Tensor]:
         results, checks = self._launch_anywhere(list(prompts.values()), settings)
-        by_key = dict(zip(prompts, results, strict=True))
-        kept = [key for key in by_key if isinstance(key, bytes)]
-        # New memory is slow to touch, so that is done while the device works.
-        copies = {key: torch.zeros_like(by_key[key], device="cpu") for key in kept}
+        pairs = zip(prompts, results, strict=True)
+        kept = {key: rows for key, rows in pairs if isinstance(key, bytes)}
+        # A copy to pinned memory is quick, and the next call moves it on while the card works.
+        self._results.unpin()
+        is_small = sum(rows.nbytes for rows in kept.values()) <= _MOST_PINNED_BYTES
+        pins = is_small and self._host is None and results[0].is_cuda
+        copies = {key: _blank_on_host(rows, pins) for key, rows in kept.items()}
         for check in checks:
             check.of_all()
         for key, copy in copies.items():
-            self._results.keep(key, copy.copy_(by_key[key]))
+            self._results.keep(key, copy.copy_(kept[key]), pins)
         return results
 
     def _launch_anywhere(

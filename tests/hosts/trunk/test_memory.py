@@ -146,3 +146,15 @@ def test_nothing_is_held_between_prompts_and_the_layers_get_pinned(precision, al
     assert run.returncode == 0, run.stderr
     between, peak = map(int, run.stdout.split())
     assert between == 0 and peak <= 0.75 * 2**30
+
+
+@pytest.mark.gpu
+def test_only_the_last_calls_results_stay_pinned():
+    model = open_checkpoint("tiny")
+    trunk = Trunk(model.name, model.config, model.tensors(2))
+    settings = RunSettings(device="cuda")
+    first = trunk.states([prompt(9)], [2], settings)[2]
+    trunk.states([prompt(10)], [2], settings)
+    kept = [trunk._results.get(prompt(rows).key()) for rows in (9, 10)]
+    assert [rows.is_pinned() for rows in kept] == [False, True]
+    assert torch.equal(trunk.states([prompt(9)], [2], settings)[2], first)
