@@ -89,7 +89,8 @@ def test_one_engine_takes_any_mix_of_requests(session, model, seed, monkeypatch)
         for _ in range(rng.randint(1, 5)):
             ids = [rng.choice([5, 9]), *rng.choices(range(250), k=rng.randrange(length))]
             lay_out = rng.choice([padded_left, padded_right, text_only])
-            requests += [request_for(ids, lay_out, length, taps)] * rng.randint(1, 3)
+            request = request_for(ids, lay_out, length, taps, pad_id=rng.randrange(2))
+            requests += [request] * rng.randint(1, 3)
         assert_transformers_rows(engine, model, requests)
 
 
