@@ -8,6 +8,7 @@ import torch
 from flux2_te.checkpoint.base import Checkpoint
 from flux2_te.checkpoint.opening import open_without_warnings
 from flux2_te.errors import Flux2TEError, log
+from flux2_te.hosts.transformers.as_built import check_as_built, restore_rotary
 from flux2_te.hosts.transformers.loading import files_check
 from flux2_te.hosts.transformers.own_weights import load_with_weights, misfit
 from flux2_te.hosts.transformers.replacing import is_replaced
@@ -35,11 +36,21 @@ def _text_encoders(pipe: Any) -> dict[str, Any]:
     return found
 
 
+def _as_built(name: str, model: Any) -> Any:
+    try:
+        return check_as_built(model)
+    except Unsupported as reason:
+        raise Flux2TEError(
+            f"the pipeline's {name} cannot be served, since {reason}. Call attach before that"
+        ) from None
+
+
 def _convert(name: str, model: Any, settings: Settings) -> None:
     """Serves the model from the weights that it has, with whatever was done to them."""
     if isinstance(model, TextEncoder):
         log.warning("the pipeline's %s already runs on flux2-te, and keeps its settings", name)
         return
+    restore_rotary(model, _as_built(name, model))
     device = model.device
     request = Request(type(model), model.name_or_path or name, {}, TextEncoder)
     check_files = files_check(model.name_or_path, model.config)
@@ -64,10 +75,12 @@ def attach_weights(pipe: Any, checkpoint: Checkpoint, settings: Settings) -> Non
     for name, theirs in encoders.items():
         if faults[name]:
             continue
+        _as_built(name, theirs)  # or a LoRA would be lost with it
         arguments = {"config": theirs.config, "dtype": theirs.dtype, "device_map": theirs.device}
         model_class = getattr(theirs, "_their_class", type(theirs))
         request = Request(model_class, checkpoint.name, arguments, TextEncoder)
         ours = load_with_weights(request, checkpoint, settings)
+        ours.requires_grad_(any(parameter.requires_grad for parameter in theirs.parameters()))
         if ours.can_generate():
             ours.generation_config = theirs.generation_config
         setattr(pipe, name, ours)

@@ -95,7 +95,7 @@ def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
     return None if parameter.is_meta else nn.Parameter(parameter.data.to("meta"))
 
 
-def _without_weights(request: Request, config: Any, dtype: torch.dtype) -> Any:
+def without_weights(request: Request, config: Any, dtype: torch.dtype) -> Any:
     """Builds the model with its buffers, and with its parameters on the meta device."""
     if request.given("attn_implementation"):
         config._attn_implementation = request.arguments["attn_implementation"]
@@ -127,7 +127,7 @@ def from_one_file(request: Request, checkpoint: Checkpoint, settings: Settings) 
     request = replace(request, model_class=text_model_class(checkpoint.config))
     config = config_for(checkpoint.config)
     dtype = request.dtype(config, torch.bfloat16)
-    model = _without_weights(request, config, dtype)
+    model = without_weights(request, config, dtype)
     tensors = checkpoint.tensors(checkpoint.config.depth)
     stored = _with_stand_ins_for_pruned(model, tensors, request.name)
     source = Source(request.name, checkpoint.config, {}, _file_check(tensors))
@@ -161,7 +161,7 @@ def from_other_weights(
     device = request.device(config)
     dtype = request.dtype(config, torch.bfloat16)
     vars(config).pop("quantization_config", None)  # which describes other files than these
-    model = _without_weights(request, config, dtype)
+    model = without_weights(request, config, dtype)
     tensors = _stored_parameters(model, checkpoint)
     source = Source(checkpoint.name, trunk, config.to_dict(), _file_check(tensors))
     stored = _with_stand_ins_for_pruned(model, tensors, checkpoint.name)
@@ -182,7 +182,7 @@ def from_quantized_folder(request: Request, settings: Settings) -> Any:
     device = request.device(config)
     dtype = request.dtype(config, torch.bfloat16)
     del config.quantization_config  # the parameters show decoded values, and are saved as those
-    model = _without_weights(request, config, dtype)
+    model = without_weights(request, config, dtype)
     checkpoint.head()  # which refuses an adapter that changes it
     stored = _stored_parameters(model, checkpoint)
     for name, _ in model.named_parameters():

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from flux2_te.checkpoint.base import Checkpoint
-from flux2_te.checkpoint.config_json import parse_config
+from flux2_te.checkpoint.config_json import parse_config, text_section
 from flux2_te.checkpoint.opening import open_without_warnings
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError, naming_read_errors, warn
@@ -27,10 +27,18 @@ def _description(config: Config) -> str:
 
 
 def misfit(checkpoint: Checkpoint, config: Any, name: str) -> str | None:
-    """Says how the weights differ in shape from transformers' config of that name, if they do."""
-    wanted = _description(parse_config(config.to_dict(), name, may_scale_rope=True))
-    found = _description(checkpoint.config)
-    return None if found == wanted else f"{checkpoint.name} is {found}, and {name} is {wanted}"
+    """Says how the weights differ from transformers' config of that name, if they do."""
+    wanted = parse_config(config.to_dict(), name, may_scale_rope=True)
+    found = checkpoint.config
+    if _description(found) != _description(wanted):
+        return f"{checkpoint.name} is {_description(found)}, and {name} is {_description(wanted)}"
+    has_own_config = "hidden_size" in text_section(checkpoint.settings("config.json"))
+    for setting in ("theta", "eps", "activation") if has_own_config else ():
+        own = getattr(found, setting)
+        other = getattr(wanted, setting)
+        if own != other:
+            return f"the config of {checkpoint.name} has the {setting} {own}, and {name} {other}"
+    return None
 
 
 def load_with_weights(request: Request, checkpoint: Checkpoint, settings: Settings) -> Any:

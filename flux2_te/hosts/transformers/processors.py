@@ -8,6 +8,7 @@ import transformers
 from torch import Tensor
 
 from flux2_te.config.sampling import Sampling
+from flux2_te.errors import Flux2TEError
 from flux2_te.model.sampler import Process
 
 SETTINGS = ("min_new_tokens", "forced_eos_token_id", "logits_processor")
@@ -47,6 +48,8 @@ def process_for(
         processed = scores.to(ids.device)
         for processor in processors:
             processed = processor(ids, processed)
+        if sampling.temperature and (processed.amax(1) == -torch.inf).any():
+            raise Flux2TEError("the logits processors have left no token to draw")
         return processed.to(scores.device)
 
     return process

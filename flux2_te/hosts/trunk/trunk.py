@@ -211,6 +211,8 @@ class Trunk:
         inputs = [prompt.inputs or RowInputs() for prompt in prompts]
         longest = max(map(len, ids))
         left = max(whole.context - longest, 1)  # a host's limit may be far more than is generated
+        if process is not None and left < sampling.max_new_tokens:
+            raise Unsupported("its logits processors count on more tokens than its context has")
         sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, left))
         with self._lock, session.turn():
             session.configure(settings)

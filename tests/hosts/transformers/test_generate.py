@@ -57,6 +57,21 @@ def test_logits_processors_see_and_do_what_they_would_in_transformers(pair, name
     assert results[0].tolist() != pair[1].generate(**plain).tolist()
 
 
+def test_a_processor_that_leaves_no_token_is_an_error(pair):
+    processors = [lambda _, scores: scores - torch.inf]
+    with pytest.raises(Flux2TEError, match="no token to draw"):
+        pair[0].generate(
+            **left_padded(), max_new_tokens=3, do_sample=True, logits_processor=processors
+        )
+
+
+def test_processors_get_all_their_tokens_past_the_context(small, fallbacks):
+    model = TextEncoder.from_pretrained(small, max_position_embeddings=15)
+    written = model.generate(**left_padded(), max_new_tokens=9, forced_eos_token_id=0)
+    assert written.shape[1] == 21 and not written[:, -1].any()
+    assert "more tokens than its context" in fallbacks.pop()
+
+
 def test_a_bad_value_is_named_as_generate_names_it(pair):
     with pytest.raises(Flux2TEError, match=r"^top_p must be from 0 to 1"):
         pair[0].generate(**left_padded(), max_new_tokens=3, do_sample=True, top_p=2)

@@ -25,6 +25,8 @@ def family(request):
 
     if request.param == "ministral3" and not hasattr(transformers, "Ministral3Model"):
         pytest.skip("this transformers has no Ministral 3")
+    if request.param == "qwen2_5_vl" and transformers.__version__.startswith("4."):
+        pytest.skip("transformers 4 keeps Qwen2.5-VL to itself")
     return request.param
 
 

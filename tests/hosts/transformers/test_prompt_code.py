@@ -251,6 +251,49 @@ def test_attach_keeps_what_was_done_to_the_weights_and_says_what_it_refuses(enco
     torch.testing.assert_close(served, expected, rtol=1e-3, atol=1e-3)
 
 
+CHANGES = {
+    "act_fn has been added, replaced": lambda text: setattr(
+        text.layers[3].mlp, "act_fn", torch.nn.ReLU()
+    ),
+    "scaling has been changed": lambda text: setattr(text.layers[3].self_attn, "scaling", 1.0),
+    "norm has been added, replaced": lambda text: setattr(text, "norm", torch.nn.Identity()),
+    "several dtypes": lambda text: text.norm.bfloat16(),
+}
+
+
+@pytest.mark.parametrize("with_weights", [False, True])
+@pytest.mark.parametrize("message", CHANGES)
+def test_attach_refuses_an_encoder_that_has_been_changed(encoders, message, with_weights):
+    _, theirs, tokenizer = encoders[QWEN_TEXT]
+    changed = type(theirs).from_pretrained(theirs.name_or_path)
+    CHANGES[message](changed)
+    weights = theirs.name_or_path if with_weights else None
+    with pytest.raises(Flux2TEError, match=f"{message}.* Call attach before"):
+        attach(pipe("OvisImagePipeline", changed, tokenizer), weights)
+
+
+@pytest.mark.parametrize("kind", [QWEN, VL, MISTRAL])
+def test_attach_takes_an_encoder_that_was_cast_and_used(encoders, kind, no_fallback):
+    _, theirs, _ = encoders[kind]
+    ids = torch.arange(20, 40)[None]
+    cast = type(theirs).from_pretrained(theirs.name_or_path).to(torch.bfloat16)
+    cast(ids, output_hidden_states=True)
+    attach(SimpleNamespace(components={"text_encoder": cast}))
+    loaded = TextEncoder.from_pretrained(theirs.name_or_path, dtype=torch.bfloat16)
+    assert torch.allclose(cast(ids).logits, loaded(ids).logits, 0.05, 0.05)
+
+
+def test_other_weights_stay_frozen_and_must_agree_with_their_own_config(encoders, tmp_path):
+    _, theirs, tokenizer = encoders[QWEN_TEXT]
+    frozen = type(theirs).from_pretrained(theirs.name_or_path).requires_grad_(False)
+    pipeline = attach(pipe("OvisImagePipeline", frozen, tokenizer), theirs.name_or_path)
+    assert not any(parameter.requires_grad for parameter in pipeline.text_encoder.parameters())
+    theirs.save_pretrained(tmp_path)
+    ref.edit_json(tmp_path / "config.json", rms_norm_eps=0.5)
+    with pytest.raises(Flux2TEError, match=r"has the eps 0\.5"):
+        attach(pipeline, tmp_path)
+
+
 def test_no_pipeline_on_our_trunks_is_left_out():
     root = Path(diffusers.__file__).parent
     if not diffusers.__version__.startswith("0.44."):

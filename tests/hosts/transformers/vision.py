@@ -21,6 +21,7 @@ def _randomized(model):
 def _with_rope(text, theta, **more):
     rope = {"rope_type": "default", **more}
     if transformers.__version__.startswith("4."):
+        text = {name: value for name, value in text.items() if name != "rope_parameters"}
         return text | {"rope_theta": theta, "rope_scaling": rope}
     return text | {"rope_parameters": rope | {"rope_theta": theta}}
 
