@@ -40,6 +40,10 @@ class Source(Protocol):
 
     def provider(self, device: torch.device) -> StateProvider: ...
 
+    def check_device(self, device: torch.device) -> None:
+        """Raises `Unsupported` if ComfyUI's own encoder would run on a device that ours cannot."""
+        return None
+
     def look_up(self, ids: list[int]) -> Tensor:
         """Returns these tokens' embeddings, on the host."""
         raise Unsupported("the prompt has an image or an embedding")
@@ -85,6 +89,10 @@ class FileSource(Source):
         config = replace(config, depth=self._depth)
         self._trunk = Trunk(self.name, config, tensors, FOR_ONE_PERSON, ComfyUI())
         self._whole = cache(partial(whole_model, checkpoint))
+
+    def check_device(self, device: torch.device) -> None:
+        if device.type not in ("cpu", "cuda", "mps"):
+            raise Unsupported(f"it runs on {device.type}, where flux2-te would take the CPU")
 
     def _settings_on(self, device: torch.device) -> RunSettings:
         if device.type == "cuda":

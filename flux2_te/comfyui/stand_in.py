@@ -74,6 +74,8 @@ class StandIn:
         trunk = self._trunk
         encoder = clip.cond_stage_model
         _check_unpatched(patcher, [trunk.module])
+        if clip.has_weights:  # without them, the CPU is better than nothing
+            self._source.check_device(patcher.load_device)
         provider = self._source.provider(patcher.load_device)
         kinds = _kinds_besides_ids(tokens)
         towers = {}

@@ -25,6 +25,7 @@ from flux2_te.model.weights import Layer, Matrix
 
 MOST_SCORES = 2**23  # of one head at a time, so that memory is linear in the length
 VALUES_AT_ONCE = 2**22  # of a matrix that is widened to fp32
+_MOST_METAL_VECTOR_ROWS = 8
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
@@ -115,13 +116,27 @@ def _joined(parts: list[Tensor], axis: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
 
 
+def _attention_by_matmuls(q: Tensor, k: Tensor, v: Tensor, sees: Tensor | None) -> Tensor:
+    scores = q.float() @ k.float().mT * q.shape[-1] ** -0.5
+    if sees is not None:
+        scores = scores.masked_fill(~sees, -torch.inf)
+    return (scores.softmax(-1) @ v.float()).to(q.dtype)
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, sees: Tensor | None = None) -> Tensor:
+    # For so few rows torch has Metal kernels of its own. In 2.8 they misread views, and until 2.11
+    # they overran a buffer from 1,024 keys on.
+    if q.is_mps and q.shape[2] <= _MOST_METAL_VECTOR_ROWS:
+        return _attention_by_matmuls(q, k, v, sees)
+    return F.scaled_dot_product_attention(q, k, v, sees)
+
+
 def _masked_attention(q: Tensor, k: Tensor, v: Tensor, last_keys: Tensor) -> Tensor:
     """Each row of `q` sees the keys up to its entry in `last_keys`."""
     places = torch.arange(k.shape[2], device=k.device)
     step = MOST_SCORES // k.shape[2]
     parts = zip(q.split(step, 2), last_keys[:, None].split(step), strict=True)
-    pieces = [F.scaled_dot_product_attention(rows, k, v, places <= last) for rows, last in parts]
-    return _joined(pieces, 2)
+    return _joined([_attention(rows, k, v, places <= last) for rows, last in parts], 2)
 
 
 @dataclass(frozen=True)
@@ -205,7 +220,7 @@ class TorchOps:
             v = v[None].transpose(1, 2)
             with sdpa_kernel(self.cuda_attention) if qkv.is_cuda else nullcontext():
                 if count == keys == 1:  # a new token sees every key
-                    mixed = F.scaled_dot_product_attention(q, k, v)[0]
+                    mixed = _attention(q, k, v)[0]
                 else:
                     mixed = _masked_attention(q, k, v, last_keys.repeat(group))[0]
             out[start : start + count] = mixed.unflatten(1, (group, count)).permute(2, 0, 1, 3)

@@ -9,6 +9,8 @@ def int8_advice(plan: Plan, in_int8: Plan, machine: Machine) -> str | None:
     gain = None
     if plan.device == "cpu":
         gain = "be over twice as fast as fp32" if plan.precision == "fp32" else None
+    elif machine.gpu and machine.gpu.amd_architecture:
+        gain = None  # nothing is known of its speed there
     elif plan.streamed_layers and not in_int8.streamed_layers:
         gain = "keep every layer on the GPU"
     elif plan.streamed_layers and not plan.packed and plan.precision != "fp8":

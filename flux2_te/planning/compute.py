@@ -71,18 +71,29 @@ def _device(asked: str, machine: Machine) -> str:
     return asked
 
 
+def _check_card(precision: str, gpu: Gpu) -> None:
+    """Raises if the card cannot multiply in these 8 bits."""
+    if gpu.amd_architecture:
+        can_run = gpu.has_bf16
+        needed = "an AMD card with bf16 (RX 7000, MI100)"
+    else:
+        oldest, examples = _OLDEST_CARDS[precision]
+        can_run = gpu.capability >= oldest
+        needed = f"sm_{oldest} or later ({examples})"
+    if not can_run:
+        raise Flux2TEError(
+            f"--precision {precision} needs {needed}, and {gpu.name} is {gpu.architecture}"
+        )
+
+
 def _precision(asked: str, device: str, machine: Machine, config: Config) -> str:
     gpu = machine.gpu if device.startswith("cuda") else None
     if asked == "auto":
-        return "bf16" if device == "mps" or (gpu and gpu.capability >= 80) else "fp32"
+        return "bf16" if device == "mps" or (gpu and gpu.has_bf16) else "fp32"
     if asked not in _OLDEST_CARDS:
         return asked
-    oldest, examples = _OLDEST_CARDS[asked]
-    if gpu and gpu.capability < oldest:
-        raise Flux2TEError(
-            f"--precision {asked} needs sm_{oldest} or later ({examples}), "
-            f"and {gpu.name} is sm_{gpu.capability}"
-        )
+    if gpu:
+        _check_card(asked, gpu)
     if device == "mps":
         raise Flux2TEError(f"--precision {asked} does not run on Apple GPUs")
     widths = (config.hidden, config.mlp_width, config.q_width, config.kv_width)
@@ -108,6 +119,6 @@ def triton_obstacle(
         return machine.triton_problem
     if gpu is None:
         return why_no_gpu(machine) if settings.device == "auto" else "Triton needs a CUDA GPU"
-    if gpu.capability < 80:
+    if gpu.capability < 80 and not gpu.amd_architecture:
         return f"Triton needs Ampere (sm_80) or later, and {gpu.name} is sm_{gpu.capability}"
     return machine.triton_problem

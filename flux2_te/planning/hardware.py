@@ -4,13 +4,25 @@ import math
 from dataclasses import dataclass
 
 _FOR_OTHERS = 12 * 2**30  # of main memory: the system, and klein-4b's image model in bf16
+_AMD_WITHOUT_BF16 = ("gfx8", "gfx900", "gfx902", "gfx906", "gfx90c", "gfx10")  # to the RX 6000
 
 
 @dataclass(frozen=True)
 class Gpu:
     name: str
-    capability: int  # 86 for sm_86
+    capability: int  # 86 for sm_86, and 0 for an AMD card
     free_bytes: int
+    amd_architecture: str = ""  # such as gfx1030
+
+    @property
+    def architecture(self) -> str:
+        return self.amd_architecture or f"sm_{self.capability}"
+
+    @property
+    def has_bf16(self) -> bool:
+        if self.amd_architecture:
+            return not self.amd_architecture.startswith(_AMD_WITHOUT_BF16)
+        return self.capability >= 80
 
 
 @dataclass(frozen=True)

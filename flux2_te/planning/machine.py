@@ -19,6 +19,7 @@ from flux2_te.planning.compute import triton_obstacle
 from flux2_te.planning.hardware import Gpu, Machine
 from flux2_te.planning.host import host_memory
 from flux2_te.planning.no_gpu import nvidia_card, why_unseen
+from flux2_te.planning.triton_install import how_to_install_triton
 from flux2_te.torch_private import has_amx, has_vnni
 
 
@@ -38,7 +39,7 @@ def probe(device: str, idle: bool = False) -> Machine:
     if index < count:
         card = torch.cuda.get_device_properties(index)
         free = card.total_memory if idle else _free_bytes(index, card)
-        gpu = Gpu(card.name, 10 * card.major + card.minor, free)
+        gpu = _gpu(card, free)
     mps = torch.backends.mps.is_available()
     old = bool(gpu and old_triton())
     amx = has_amx()
@@ -48,6 +49,12 @@ def probe(device: str, idle: bool = False) -> Machine:
     return Machine(
         gpu, index, count, mps, problem, interpreter, free, old, amx, unseen, total, has_vnni()
     )
+
+
+def _gpu(card: Any, free_bytes: int) -> Gpu:
+    if torch.version.hip:  # whose major and minor look like NVIDIA's: gfx1030 has 10 and 3
+        return Gpu(card.name, 0, free_bytes, card.gcnArchName.partition(":")[0])
+    return Gpu(card.name, 10 * card.major + card.minor, free_bytes)
 
 
 def _free_bytes(index: int, card: Any) -> int:
@@ -100,11 +107,10 @@ def _interpreting() -> bool:
 
 
 def _triton_problem(interpreter: bool) -> str | None:
-    if find_spec("triton") is None:
-        package = "triton-windows" if sys.platform == "win32" else "triton"
-        return f"Triton is not installed (pip install {package})"
     if torch.version.hip:
         return "the kernels are written for NVIDIA cards"
+    if find_spec("triton") is None:
+        return f"Triton is not installed. {how_to_install_triton(torch.__version__)}"
     has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
     if sys.platform == "win32" and not (has_headers or interpreter):
         version = f"{sys.version_info.major}.{sys.version_info.minor}"

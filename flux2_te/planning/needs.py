@@ -151,7 +151,7 @@ def _on_a_card(
     if is_int8:  # its weights are balanced, and so cannot be made layer by layer
         sizes = ()
     can_multiply = needs.generates and bool(sizes) and has_kernels and has_triton_ops
-    if files.are_sixteen_bits and compute.precision == "fp32" and gpu.capability < 80:
+    if files.are_sixteen_bits and compute.precision == "fp32" and not gpu.has_bf16:
         sizes = [layer_bytes(needs.config, "bf16")] * needs.layers  # and are widened for each use
     batch_size = min(settings.batch_size or math.inf, needs.prompts or math.inf)
     multiplies = can_multiply and batch_size <= MOST_PACKED_ROWS

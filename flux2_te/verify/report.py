@@ -67,7 +67,7 @@ class Report:
             "precision": self.precision,
             "device": plan.device,
             "backend": plan.backend,
-            "card": machine.gpu and f"{machine.gpu.name} (sm_{machine.gpu.capability})",
+            "card": machine.gpu and f"{machine.gpu.name} ({machine.gpu.architecture})",
             "versions": versions(),
             "reference": self.judgement.sources,
             "groups": [

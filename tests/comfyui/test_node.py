@@ -6,6 +6,7 @@ import shutil
 from functools import partial, wraps
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -13,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from flux2_te import Flux2TEError
 from flux2_te.checkpoint.containers.synthetic import byte_tokenizer
 from flux2_te.comfyui import NODE_CLASS_MAPPINGS
+from flux2_te.hosts.trunk.prompt import Prompt
 from flux2_te.hosts.trunk.trunk import Trunk
 from flux2_te.verify.accuracy import row_errors
 from tests import references as ref
@@ -477,3 +479,19 @@ import runpy, sys
 (node,) = runpy.run_path({str(clone / "__init__.py")!r})["NODE_CLASS_MAPPINGS"].values()
 print(sys.modules[node.__module__].__file__)"""
     assert Path(ref.run_python("-c", code).stdout.strip()).is_relative_to(clone)
+
+
+def test_an_intel_card_is_left_to_comfyui(load_clip, comfy, monkeypatch, reports):
+    clip = load_clip()
+    monkeypatch.setattr(clip.patcher, "load_device", torch.device("xpu", 0))
+    monkeypatch.setattr(comfy.sd.CLIP, "encode_from_tokens", lambda clip, _: clip._is_on_ours)
+    assert encode(clip) is False
+    assert "it runs on xpu" in reports[-1]
+
+
+def test_a_macs_gpu_is_used_where_comfyui_uses_it(load_clip, monkeypatch):
+    clip = load_clip()
+    monkeypatch.setattr(clip.patcher, "load_device", torch.device("mps"))
+    monkeypatch.setattr(Trunk, "states", lambda trunk, prompts, taps, settings: settings.device)
+    provider = clip.stand_in._source.provider(clip.patcher.load_device)
+    assert provider.states([Prompt(np.array([1]), np.array([True]), np.array([0]))], [1]) == "mps"

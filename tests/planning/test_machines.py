@@ -20,9 +20,11 @@ GIB = 2**30
 LAYERS = {"klein-4b": (27, 202e6), "klein-9b": (27, 386e6), "dev": (30, 1112e6)}  # in 16 bits
 
 
-def computer(ram, name=None, capability=0, vram=0, **more):
+def computer(ram, name=None, capability=0, vram=0, amd="", **more):
     """A desktop takes 4 GiB of main memory, and 0.8 GiB of a card's."""
-    gpu = name and Gpu(name, capability, int((vram - 0.8) * GIB))
+    gpu = name and Gpu(name, capability, int((vram - 0.8) * GIB), amd)
+    if amd:
+        more["triton_problem"] = "not NVIDIA"
     return Machine(gpu, 0, bool(gpu), host_bytes=(ram - 4) * GIB, host_total=ram * GIB, **more)
 
 
@@ -34,7 +36,7 @@ MACHINES = [
     (computer(16, "RTX 4060", 89, 8), "triton bf16", "gpu both both"),
     (computer(32, "RTX 4060", 89, 8), "triton bf16", "gpu pinned both"),
     (computer(64, "RTX 4090", 89, 24), "triton bf16", "gpu gpu pinned"),
-    (computer(32, "RX 7900", 110, 24, triton_problem="not NVIDIA"), "torch bf16", "gpu gpu both"),
+    (computer(32, "RX 7900", 0, 24, "gfx1100"), "torch bf16", "gpu gpu both"),
     (computer(8, mps=True), "torch bf16", "files files files"),
     (computer(16, mps=True), "torch bf16", "gpu gpu files"),
     (computer(64, mps=True), "torch bf16", "gpu gpu gpu"),
