@@ -1,61 +1,55 @@
-"""One prompt on the CPU in fp32, against diffusers (Linux): cpu.py MODEL_FOLDER."""
+"""One prompt on each kind of CPU: cpu.py MODEL_FOLDER INT8_FILE PROMPTS.
 
-import re
-import statistics
-import subprocess
+diffusers' own prompt function runs three new prompts with each encoder, whose file is in the
+system's cache. transformers has its quickest dtype, which is bf16 only on the newest kind of CPU.
+`TextEncoder` has its defaults, and INT8 runs from a file in that precision.
+"""
+
 import sys
-import threading
-import time
-from pathlib import Path
+from functools import partial
 
+from benchmarks.cpu_kinds import KINDS, NEWEST, in_child, read_ahead, time_prompts
 from benchmarks.record import record
+from flux2_te.prompts.read import read_prompts
 
-PROMPTS = [
-    "A red fox crosses a snowy field at dawn, its breath hanging in the cold air. " * 4,
-    "Three fishing boats lie beside an old stone pier, their nets drying under gulls. " * 4,
-    "Inside some dim workshop, one clockmaker bends over brass wheels by lamplight. " * 4,
-]
-folder = sys.argv[1]
+THEIRS, OURS, FP32, INT8 = "transformers", "`TextEncoder`", "in fp32", "in INT8"
+folder, int8_file, file, *in_this_process = sys.argv[1:]
 
 
-def load(who: str):
-    if who == "flux2-te":
-        from flux2_te import Encoder
-
-        return Encoder.load(folder, device="cpu", precision="fp32").encode
+def measure(who: str, dtype: str) -> None:
     import torch
     from diffusers import Flux2KleinPipeline
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoTokenizer, Qwen3ForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    from flux2_te import TextEncoder
+
+    loaders = {
+        THEIRS: partial(Qwen3ForCausalLM.from_pretrained, folder, dtype=dtype),
+        OURS: partial(TextEncoder.from_pretrained, folder),
+        FP32: partial(TextEncoder.from_pretrained, folder, precision="fp32"),
+        INT8: partial(TextEncoder.from_pretrained, int8_file, precision="int8"),
+    }
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    return lambda prompt: Flux2KleinPipeline._get_qwen3_prompt_embeds(model, tokenizer, prompt)
+    prompts = [prompt.text for prompt in read_prompts(file)[:3]]
+    read_ahead(int8_file if who == INT8 else folder)
+    embed = Flux2KleinPipeline._get_qwen3_prompt_embeds
+    with torch.no_grad():
+        time_prompts(lambda: partial(embed, loaders[who](), tokenizer), prompts)
 
 
-def measure(who: str) -> None:
-    unshared = [0]
-
-    def watch() -> None:
-        while True:
-            status = Path("/proc/self/status").read_text()
-            unshared[0] = max(unshared[0], int(re.search(r"RssAnon:\s*(\d+)", status)[1]) * 1024)
-            time.sleep(0.02)
-
-    threading.Thread(target=watch, daemon=True).start()
-    encode, times = load(who), []
-    for prompt in PROMPTS:
-        began = time.perf_counter()
-        encode(prompt)
-        times.append(time.perf_counter() - began)
-    print(statistics.median(times), unshared[0])
+def compare(kind: str) -> list[dict[str, object]]:
+    dtype = "bfloat16" if kind == NEWEST else "float32"
+    contenders = (THEIRS, OURS, FP32, INT8) if kind == NEWEST else (THEIRS, OURS, INT8)
+    figures = {who: in_child("cpu", kind, who, dtype) for who in contenders}
+    theirs = figures[THEIRS]["A later one, s"]
+    return [
+        {"CPU": kind if who == THEIRS else "", "Encoder": who, **own}
+        | {"Times transformers": own["A later one, s"] / theirs}
+        for who, own in figures.items()
+    ]
 
 
-if len(sys.argv) > 2:
-    measure(sys.argv[2])
+if in_this_process:
+    measure(*in_this_process)
 else:
-    rows = []
-    for who in ("diffusers", "flux2-te"):  # apart, since both at once need over 24 GB
-        output = subprocess.check_output([sys.executable, "-m", "benchmarks.cpu", folder, who])
-        seconds, memory = map(float, output.split())
-        rows.append({"Encoder": who, "Seconds": seconds, "Unshared memory, GB": memory / 1e9})
-    record(rows, gpu=False)
+    record([row for kind in KINDS for row in compare(kind)], gpu=False)

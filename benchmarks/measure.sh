@@ -11,7 +11,7 @@
 # A public kernel is timed as a caller runs it: 50 calls and then one wait, with no CUDA graph.
 set -euo pipefail
 tokenizer=$1/qwen3-tokenizer prompts=$1/prompts/dpg-bench.jsonl parti=$1/prompts/PartiPrompts.tsv
-results=$2 model=build/klein-4b int8=build/int8.safetensors
+results=$2 model=build/klein-4b int8=build/int8.safetensors whole_int8=build/whole/int8.safetensors
 shift 2
 mkdir -p build "$results"
 
@@ -29,13 +29,19 @@ need_quantized() {
     [ -e "$file" ] || script quantized_model klein-4b "$(basename "${file%.*}")" "$tokenizer" "$file"
   done
 }
+need_whole() {
+  mkdir -p build/whole
+  for file in "$@"; do
+    [ -e "$file" ] || script quantized_model klein-4b "$(basename "${file%.*}")" "$tokenizer" "$file" whole
+  done
+}
 need_for_comfyui() { # 8b-int8, 32b-nvfp4, 4b-bf16, klein-9b-image and the like
   for stem in "$@"; do
     local file=build/$stem.safetensors
     [[ ! -e $file && $stem != *@* ]] || continue
     case $stem in
       *-image) script random_image_model "${stem%-image}" "$file" & ;;
-      4b-*) script quantized_model klein-4b "${stem#*-}" "$tokenizer" "$file" & ;;
+      4b-*) script quantized_model klein-4b "${stem#*-}" "$tokenizer" "$file" whole & ;;
       *) script quantized_model "qwen3-vl-${stem%-*}" "${stem#*-}" "$tokenizer" "$file" & ;;
     esac
   done
@@ -47,7 +53,7 @@ for name in "$@"; do
   case $name in
     klein) bench --tokenizer "$tokenizer" --peers --precision bf16,fp8 --batch-size 16 ;;
     recipes) save "$tokenizer" "$prompts" ;;
-    start | cpu) need_model && save $model ;;
+    start) need_model && save $model ;;
     memory) save "$tokenizer" ;;
     streaming) save "$tokenizer" "$prompts" klein-4b=2GiB klein-9b=3GiB ;;
     from_files) need_model && save 1.5GiB $model "$prompts" ;;
@@ -56,15 +62,12 @@ for name in "$@"; do
       need_quantized "${files[@]}" && save 768MiB "$tokenizer" "$prompts" "${files[@]}" $int8=int8
       ;;
     int8) save "$tokenizer" "$prompts" ;; # it needs torchao
-    cpu_int8) # LLAMA_BENCH names llama.cpp's program.
-      need_model && need_quantized $int8 build/Q8_0.gguf
-      save $model $int8 "$prompts" "$LLAMA_BENCH" build/Q8_0.gguf
+    cpu) need_model && need_whole $whole_int8 && save $model $whole_int8 "$prompts" ;;
+    cpu_tokens) # LLAMA_BENCH names llama.cpp's program.
+      need_model && need_whole $whole_int8 build/whole/Q8_0.gguf
+      save $model $whole_int8 "$LLAMA_BENCH" build/whole/Q8_0.gguf
       ;;
-    cpu_amx) need_model && need_quantized $int8 && save_from cpu_int8 $model $int8 "$prompts" ;;
-    cpu_vnni) # the same CPU, kept from AMX
-      need_model && need_quantized $int8
-      ONEDNN_MAX_CPU_ISA=AVX512_CORE_VNNI save_from cpu_int8 $model $int8 "$prompts"
-      ;;
+    comfyui_cpu) need_for_comfyui 4b-bf16 4b-fp8 && save "$COMFYUI" "$prompts" build ;;
     comfyui) # COMFYUI names its folder, and CASES may choose among the files.
       read -ra cases <<<"${CASES:-8b-int8 8b-int8@12 8b-nvfp4_awq 8b-fp8 8b-w4a8 8b-bf16 4b-bf16}"
       need_for_comfyui "${cases[@]}" klein-{4b,9b}-image

@@ -1,7 +1,7 @@
-"""Writes one quantised file of random weights: quantized_model.py SHAPE KIND TOKENIZER FILE.
+"""Writes a quantised file of random weights: quantized_model.py SHAPE KIND TOKENIZER FILE [whole].
 
 KIND is bf16, fp8, int8, nvfp4, nvfp4_awq, w4a8 or a GGUF type such as Q4_K. A quantised file has
-only the layers that the recipe needs, unless it is Qwen3-VL, which is whole.
+only the layers that the recipe needs, unless it is Qwen3-VL or the word whole follows.
 """
 
 import json
@@ -21,11 +21,11 @@ from flux2_te.config.recipe_choice import choose_recipe
 from flux2_te.tokenizer.files import read_tokenizer
 from tests.quantized import gguf_blocks
 
-shape, kind, tokenizer, file = sys.argv[1:]
+shape, kind, tokenizer, file, *whole = sys.argv[1:]
 H3 = {"hidden": 5120, "mlp_width": 25600, "heads": 64, "depth": 50}  # MiniMax H3's encoder
 config = replace(SHAPES["qwen3-vl-8b"], **H3) if shape == "qwen3-vl-32b" else SHAPES[shape]
 is_vl = config.family == "qwen3_vl"
-if not (is_vl or kind == "bf16"):
+if not (whole or is_vl or kind == "bf16"):
     config = replace(config, depth=max(choose_recipe(config.family, None).taps))
 depth = config.depth
 shapes = needed_shapes(config, depth, False) | {FINAL_NORM: (config.hidden,)}  # for llama.cpp

@@ -107,19 +107,7 @@ def comfyui() -> Rows:
     return table
 
 
-def cpu_int8() -> Rows:
-    cpus = {"cpu_int8": "AMD EPYC, 2 cores", "cpu_amx": "Xeon, 16 cores", "cpu_vnni": "Without AMX"}
-    seconds = {
-        title: {row["Encoder"]: row["Seconds"] for row in result(name)["rows"]}
-        for name, title in cpus.items()
-    }
-    return [
-        {"One prompt, s": encoder} | {title: times.get(encoder) for title, times in seconds.items()}
-        for encoder in seconds[cpus["cpu_int8"]]
-    ]
-
-
-JOINED = {make.__name__: make for make in (klein, int8, library, headline, comfyui, cpu_int8)}
+JOINED = {make.__name__: make for make in (klein, int8, library, headline, comfyui)}
 LEFT_OUT = {
     "recipes": ("The job's bare matmuls",),
     "decoding": ("Times the reading", "Peak under a cap of 6.5 GiB"),
@@ -156,7 +144,7 @@ def table(name: str) -> str:
     rows = [{key: row[key] for key in row if key not in LEFT_OUT.get(name, ())} for row in rows]
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(cell, row.values()) for row in rows)]
     text = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    if name in ("headline", "cpu_int8"):  # their columns name the machines
+    if name == "headline":  # a column names the machines
         return text
     source = "klein" if name == "library" else name
     return f"{text}\nMeasured by `{source}` on {result(source)['device']}.\n"

@@ -58,7 +58,7 @@ class Encoder:
     ) -> Encoder:
         """Load a model, or reach a service. The arguments are the flags of `flux2-te encode`.
 
-        Without `dtype`, results are fp32 if the precision is, and bf16 otherwise.
+        Without `dtype`, results are fp32 if the precision is or a CPU chooses it, and else bf16.
         """
         options = Options.parse(
             model=model,

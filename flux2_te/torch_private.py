@@ -36,14 +36,35 @@ def int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return torch._int_mm(a, b)
 
 
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """Returns x @ weight.T from oneDNN, to which torch itself gives no fp32 matmul on x86."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+class OnednnInt8:
+    """The operand of an INT8 matmul that oneDNN has packed."""
+
+    def __init__(self, codes: torch.Tensor, usual_rows: int) -> None:
+        self._packed = torch.ops.onednn.qlinear_prepack(codes, [usual_rows, codes.shape[1]])
+        self._one = torch.ones(1, dtype=torch.float32, device="cpu")
+        self._zero = torch.zeros(1, dtype=torch.int64, device="cpu")
+
+    def times(self, rows: torch.Tensor, zero_point: int = 0) -> torch.Tensor:
+        """Returns (rows - zero_point) @ codes.T in fp32. The rows must be unsigned."""
+        operands = rows, 1.0, zero_point, self._packed, self._one, self._zero
+        return torch.ops.onednn.qlinear_pointwise(
+            *operands, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+
+
 def has_vnni() -> bool:
-    """Whether torch's INT8 matmul uses AVX-512 VNNI or AMX. Otherwise it is a plain loop."""
+    """Whether the CPU has AVX-512 VNNI, and torch's INT8 matmul uses it."""
     return torch.__version__ >= "2.6" and torch.cpu._is_vnni_supported()
 
 
-def has_amx() -> bool:
-    """Whether the CPU has matrix units for bf16."""
-    return torch.cpu._is_amx_tile_supported()
+def has_avx512_bf16() -> bool:
+    """Every CPU with AMX has it too."""
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def has_cpu_tf32() -> bool:

@@ -14,6 +14,8 @@ from tests import references
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 os.environ.pop("FLUX2_TE_MODEL", None)
+# So that `auto` is fp32 on every CPU, here and in what the tests start. See `cpu_with_bf16`.
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_VNNI")
 if "PYTEST_XDIST_WORKER" in os.environ:  # each worker, and what it starts, keeps to one core
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
@@ -154,13 +156,6 @@ def computed(monkeypatch):
 
 
 @pytest.fixture
-def vnni(monkeypatch):
-    """Lets a CPU without VNNI run INT8, on sums that are as exact and far quicker than torch's."""
-    if not torch.cpu._is_vnni_supported():
-        on_a_card = torch._int_mm
-
-        def sums(a, b):
-            return on_a_card(a, b) if a.is_cuda else (a.double() @ b.double()).int()
-
-        monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: True)
-        monkeypatch.setattr(torch, "_int_mm", sums)
+def cpu_with_bf16(monkeypatch):
+    """Lets any CPU pass for one with bf16 instructions. Its values are right, only slower."""
+    monkeypatch.setattr("flux2_te.planning.cpu.has_bf16", lambda: True)

@@ -20,15 +20,14 @@ def metadata(path):
         return file.metadata()
 
 
-@pytest.mark.parametrize("amx", [False, True])
-def test_the_main_job(cli, monkeypatch, amx):
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_main_job(cli, monkeypatch, precision):
+    monkeypatch.setattr("flux2_te.planning.cpu.has_bf16", lambda: precision == "bf16")
     result = cli("encode", "a red fox", "--layers", "9,18,27", "--model", "tiny", "--device", "cpu")
     assert (result.code, result.out) == (0, "a-red-fox.safetensors\n")
     assert result.err.splitlines() == [
         "warning: the model tiny has random weights: its output is no use for images",
-        "running on cpu in fp32 with torch ops: Triton needs a CUDA GPU",
-        *["this CPU has AMX, on which --precision bf16 is over twice as fast as fp32"] * amx,
+        f"running on cpu in {precision} with torch ops: Triton needs a CUDA GPU",
     ]
     stored, about = load_file("a-red-fox.safetensors"), metadata("a-red-fox.safetensors")
     out = Encoder.load("tiny", device="cpu").encode("a red fox")
@@ -39,7 +38,12 @@ def test_the_main_job(cli, monkeypatch, amx):
     torch.testing.assert_close(stored["attention_mask"], out.attention_mask)
     assert "no use for images" in about["warning"]
     expected = {"format_version": "1", "prompts": '["a red fox"]', "model": "tiny"}
-    expected |= {"layers": "9,18,27", "precision": "fp32", "recipe": "klein", "max_length": "512"}
+    expected |= {
+        "layers": "9,18,27",
+        "precision": precision,
+        "recipe": "klein",
+        "max_length": "512",
+    }
     assert expected.items() <= about.items()
 
 

@@ -26,9 +26,9 @@ def test_one_module_has_them(pattern, home):
 
 def test_torch_has_them():
     flags = Path("/proc/cpuinfo").read_text().split() if Path("/proc/cpuinfo").exists() else None
-    assert flags is None or torch_private.has_amx() == ("amx_tile" in flags)
+    assert flags is None or torch_private.has_avx512_bf16() == ("avx512_bf16" in flags)
     if hasattr(torch.backends.mkldnn, "matmul"):
-        assert flags is None or torch_private.has_cpu_tf32() <= torch_private.has_amx()
+        assert flags is None or torch_private.has_cpu_tf32() <= ("amx_tile" in flags)
     stubs = Path(torch.__file__).with_name("_C").joinpath("__init__.pyi").read_text("utf-8")
     assert "def _cuda_releasePool(" in stubs  # a build for the CPU lacks the function itself
 

@@ -41,7 +41,8 @@ def _worth_timing(spec: Spec, machine: Machine) -> list[str]:
     """Returns the default precision, and the others for which this machine has the hardware."""
     plan = spec.plan(machine)
     if plan.device == "cpu":
-        return ["fp32", *(["bf16"] if machine.amx else []), *(["int8"] if machine.vnni else [])]
+        on_cpu = {"fp32": True, "bf16": machine.cpu_has_bf16, "int8": bool(machine.cpu_int8)}
+        return [name for name, is_quick in on_cpu.items() if is_quick]
     capability = machine.gpu.capability if machine.gpu else 0
     has_fp8 = capability >= 89 and plan.backend == "triton"
     return [plan.precision, *(["int8"] if capability >= 80 else []), *(["fp8"] if has_fp8 else [])]

@@ -1,14 +1,17 @@
 """A tensor that a host program has loaded, in the form in which the engine reads weights."""
 
+from __future__ import annotations
+
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from flux2_te.checkpoint.tensors import CHUNK_BYTES, SAMPLE_BYTES, Stamp, Table
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +41,8 @@ class HostTensor:
         return self.values
 
     def read_into(self, target: Tensor) -> None:
+        import torch
+
         values = self.read()
         if not target.is_cuda:
             target.copy_(values)
@@ -50,6 +55,8 @@ class HostTensor:
             place.copy_(pinned.copy_(chunk), non_blocking=True)
 
     def _bytes(self) -> memoryview:
+        import torch
+
         return self.read().view(-1).view(torch.uint8).numpy().data
 
     def sample(self) -> bytes:

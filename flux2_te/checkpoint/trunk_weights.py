@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
+from flux2_te.checkpoint.mapping import mapped_type
 from flux2_te.checkpoint.quant.base import all_have_kernels, packed_sizes, sixteen_bit_type
 from flux2_te.checkpoint.quant.comfy_int8 import all_run_as_stored
 from flux2_te.checkpoint.tensor_names import EMBEDDING, layer_of
@@ -42,6 +43,7 @@ class TrunkWeights:
             have_kernels=all_have_kernels(tensors),
             are_sixteen_bits=bool(sixteen_bit_type(tensors)),
             are_int8=bool(tensors) and all_run_as_stored(tensors),
+            mapped_type=mapped_type(tensors),
             have_own_head=self.has_own_head,
         )
         return make_plan(settings, machine, self.config, workload, files)

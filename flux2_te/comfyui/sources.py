@@ -20,7 +20,7 @@ from flux2_te.comfyui.host import ComfyUI
 from flux2_te.comfyui.their_trunk import StateProvider
 from flux2_te.comfyui.tower import Tower
 from flux2_te.config.options import Options, join_taps
-from flux2_te.config.run_settings import RunSettings
+from flux2_te.config.run_settings import GpuMemory, RunSettings
 from flux2_te.config.sampling import Sampling
 from flux2_te.config.shapes import Config
 from flux2_te.engine.decoder import Watch
@@ -97,7 +97,9 @@ class FileSource(Source):
     def _settings_on(self, device: torch.device) -> RunSettings:
         if device.type == "cuda":
             return replace(self._settings, device=f"cuda:{device.index or 0}")
-        return replace(self._settings, device="mps" if device.type == "mps" else "cpu")
+        if device.type == "mps":
+            return replace(self._settings, device="mps")
+        return replace(self._settings, device="cpu", gpu_memory=GpuMemory())
 
     def _own_trunk(self) -> Trunk:
         """ComfyUI keeps old loaders' outputs, and memory is to hold a file once."""

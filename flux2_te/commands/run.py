@@ -17,7 +17,7 @@ from flux2_te.hosts.transformers.settings import Settings
 
 PRECISION = flag(
     "|".join(PRECISIONS),
-    "The arithmetic. auto is bf16 on a GPU that has it, unless the program asks for fp32.",
+    "The arithmetic. auto is bf16 on a device with units for it, unless the program asks for fp32.",
     default="auto",
 )
 GPU_MEMORY = flag(

@@ -52,7 +52,7 @@ class Options:
     backend: str = _flag("|".join(BACKENDS), "Whose kernels to run.", default="auto")
     precision: str = _flag(
         "|".join(PRECISIONS),
-        "The arithmetic. auto is bf16 on a GPU that has it, and fp32 elsewhere. "
+        "The arithmetic. auto is bf16 on a device with units for it, and else fp32. "
         "int8 has nearly bf16's accuracy in half its memory.",
         default="auto",
     )

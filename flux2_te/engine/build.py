@@ -15,10 +15,8 @@ from flux2_te.engine.prefixes import Prefixes
 from flux2_te.engine.retained import Retained
 from flux2_te.engine.self_check import check_on_this_card
 from flux2_te.engine.weights.placement import loading_weights
-from flux2_te.errors import Flux2TEError
 from flux2_te.model.exact_ops import ExactOps
 from flux2_te.model.forward import Residual, run_layer
-from flux2_te.model.int8 import cpu_sums_are_exact
 from flux2_te.model.rows import Rows, Span
 from flux2_te.model.weights import DTYPES, KVCache
 from flux2_te.planning.hardware import Gpu
@@ -71,11 +69,6 @@ def build_engine(
     check_cancelled: Callable[[], None],
 ) -> Engine:
     """Raises `TritonFailed` if the plan's kernels cannot run, or give wrong values on `gpu`."""
-    if plan.precision == "int8" and plan.device == "cpu" and not cpu_sums_are_exact():
-        raise Flux2TEError(
-            "--precision int8: torch's INT8 matmul gives wrong sums on this CPU, as it does when "
-            "ONEDNN_MAX_CPU_ISA keeps it from VNNI. Unset that variable, or leave out --precision"
-        )
     with explaining_gpu_errors(LOADING_ADVICE):
         with loading_weights(stored, plan, retained, check_cancelled) as weights:
             engine = Engine(plan, weights, Prefixes(plan, weights, retained.prefixes))

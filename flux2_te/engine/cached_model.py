@@ -15,12 +15,13 @@ from torch import Tensor
 from flux2_te.engine.engine import Engine
 from flux2_te.engine.packing import Shape
 from flux2_te.engine.request import SharedPrefix, States
+from flux2_te.model import cpu_matmul
 from flux2_te.model.forward import forward
 from flux2_te.model.rotary import Rotary
 from flux2_te.model.row_inputs import DeepStack, RowInputs
 from flux2_te.model.rows import Rows, Span, describe
 from flux2_te.model.torch_ops import rotate
-from flux2_te.model.weights import KVCache
+from flux2_te.model.weights import DTYPES, KVCache
 from flux2_te.planning.needs import MOST_PACKED_ROWS, ROWS_READ_AT_ONCE, sequence_bytes
 
 _GRAPH_ROWS = (16, 64, 128)  # a batch that empties takes these sizes, so that few are captured
@@ -60,6 +61,7 @@ class CachedModel:
         self._engine = engine
         self._table = table
         self._head = head
+        self._dtype = DTYPES[engine.plan.arithmetic]  # a CPU's table and head may be narrower
         self._states = States((engine.config.depth,), final_norm=True)
 
         self._common = _common_count(sequences)
@@ -75,7 +77,7 @@ class CachedModel:
         self._first_row = prefix.keys_and_values[:, 0].to(engine.device)  # computed in fp32
         depth, width = self._first_row.shape
         self._spare_row = self._common + self.slots * self._slot_rows  # for a graph's idle rows
-        self._cache = table.new_empty(depth, self._spare_row + 1, width)
+        self._cache = table.new_empty(depth, self._spare_row + 1, width, dtype=self._dtype)
         self.last_tokens = torch.zeros(self.slots, dtype=torch.int64, device=engine.device)
         if self._common:
             self._cache[:, 0] = self._first_row
@@ -85,9 +87,17 @@ class CachedModel:
 
     def _fitting_slots(self) -> int:
         plan = self._engine.plan
-        size = partial(sequence_bytes, self._engine.config, self._table.element_size())
+        size = partial(sequence_bytes, self._engine.config, self._dtype.itemsize)
         room = plan.sequences * size(plan.workload.context) - (size(self._common) - size(0))
         return min(max(room // size(self._slot_rows), plan.sequences), plan.most_sequences)
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        return self._table.index_select(0, ids).to(self._dtype)
+
+    def _logits(self, states: Tensor) -> Tensor:
+        if states.is_cpu:
+            return cpu_matmul.linear(states, self._head, self._engine.plan.may_round_one_row)
+        return F.linear(states, self._head)
 
     def _span(self, sequence: Running, start: int, rows: int, position: int) -> Span:
         """The first slot follows the common rows, so it needs no second stretch of the cache."""
@@ -99,7 +109,7 @@ class CachedModel:
         """Reads prompts into their slots, and returns their logits."""
         unread = [(sequence, self._begin(sequence)) for sequence in sequences]
         last_states = [self._read(pieces) for pieces in self._passes(unread)]
-        return F.linear(torch.cat(last_states), self._head)
+        return self._logits(torch.cat(last_states))
 
     def _begin(self, sequence: Running) -> int:
         """Returns how many of a prompt's tokens the cache has already."""
@@ -145,9 +155,9 @@ class CachedModel:
         sequence, positions = pieces[0]
         inputs = sequence.inputs.take(slice(positions.start, positions.stop)).to(engine.device)
         if inputs.embeddings is None:
-            x = self._table.index_select(0, engine.send(torch.tensor(ids, device="cpu")))
+            x = self._embed(engine.send(torch.tensor(ids, device="cpu")))
         else:
-            x = inputs.embeddings.to(self._table.dtype, copy=True).contiguous()
+            x = inputs.embeddings.to(self._dtype, copy=True).contiguous()
         rotaries = engine.rotaries
         if inputs.rotary is not None:
             rotaries = [self._own_rotary(sequence, positions.start)] * len(rotaries)
@@ -189,10 +199,10 @@ class CachedModel:
         shape = Shape(prompts=count, rows=count, longest=1)
         states = engine.run_as_graph(engine.generating_graphs, compute, shape, table)
         # In the graph, cuBLAS would take a second workspace, which is slow to give back.
-        return F.linear(states[: len(sequences)], self._head)
+        return self._logits(states[: len(sequences)])
 
     def _step(self, spans: list[Span], table: Tensor) -> Tensor:
-        x = self._table.index_select(0, self.last_tokens[: len(spans)])
+        x = self._embed(self.last_tokens[: len(spans)])
         return self._last_states(x, Rows(spans, table, longest=1), self._engine.rotaries)
 
     def _last_states(

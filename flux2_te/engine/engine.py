@@ -21,6 +21,7 @@ from flux2_te.engine.prefixes import Prefixes
 from flux2_te.engine.request import Request, SharedPrefix, States
 from flux2_te.engine.token_vectors import INLINE_BYTES, TokenVectors
 from flux2_te.engine.weights.placement import Weights
+from flux2_te.model.cpu_generating import CpuGeneratingOps
 from flux2_te.model.cpu_ops import CpuOps
 from flux2_te.model.forward import Ops, forward
 from flux2_te.model.prefix import PrefixCache
@@ -55,6 +56,13 @@ class Engine:
         encoding_ops = CpuOps if plan.lean_cpu_ops else TorchOps
         self.ops: Backend = encoding_ops(self.config, wide_stream=True)
         self.generating_ops: Backend = TorchOps(self.config, wide_stream=True)
+        if self.device.type == "cpu":
+            self.generating_ops = CpuGeneratingOps(
+                self.config,
+                wide_stream=True,
+                may_round_one_row=plan.may_round_one_row,
+                packs_int8=plan.packs_int8,
+            )
         self.fewest_rows = math.inf  # of a batch that `ops` are ready for
         self.graphs = self._new_graphs()
         self.generating_graphs = self._new_graphs()
@@ -109,6 +117,7 @@ class Engine:
         final_norm = self.weights.final_norm if states.final_norm else None
 
         x, rows = batch.unpack(packed, self.vectors)
+        x = x.to(DTYPES[self.plan.arithmetic])  # a CPU's whole table may be narrower
         rotaries = self.rotaries
         deepstack = DeepStack()
         if request.inputs is not None:

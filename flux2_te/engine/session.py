@@ -33,7 +33,9 @@ def _serves(plan: Plan, wanted: Workload) -> bool:
         return False
     if planned.generates:
         return plan.holds_every_layer
-    if plan.streamed_layers:  # a pass that ended early would leave copies under way
+    if (
+        plan.streamed_layers and not plan.mapped
+    ):  # a pass that ended early would leave copies under way
         return planned.depth == wanted.depth
     return planned.depth >= wanted.depth
 
@@ -44,6 +46,12 @@ def _grown(plan: Plan, wanted: Workload) -> Workload:
     if wanted.generates or not (planned.generates and plan.holds_every_layer):
         return wanted
     return replace(planned, states=wanted.states, rows=wanted.rows)
+
+
+def _decisive(settings: RunSettings) -> tuple[object, ...]:
+    """Returns what decides the arithmetic, and so whether retained layers and rows still serve."""
+    asks_a_cpu_for_fp32 = settings.device == "cpu" and settings.dtype == "fp32"
+    return settings.device, settings.precision, asks_a_cpu_for_fp32
 
 
 class Session:
@@ -140,10 +148,8 @@ class Session:
         return engine
 
     def _settle(self, plan: Plan) -> None:
-        """Keeps what "auto" meant, so that a later load gives the same values in the same place."""
-        self._settings = replace(
-            self._settings, device=plan.device, precision=plan.precision, dtype=plan.dtype
-        )
+        """Keeps the device that "auto" meant. That also settles the precision of later loads."""
+        self._settings = replace(self._settings, device=plan.device)
 
     def configure(self, settings: RunSettings) -> None:
         """Sets how later engines run. Any change takes the loaded one off its device."""
@@ -151,7 +157,7 @@ class Session:
             if settings == self._asked:
                 return
             self.offload()
-            if settings.device != self._asked.device or settings.precision != self._asked.precision:
+            if _decisive(settings) != _decisive(self._asked):
                 self._loader = None
             self._asked = settings
             self._settings = settings

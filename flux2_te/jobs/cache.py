@@ -9,6 +9,7 @@ import sys
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from flux2_te.outputs.tool_caches import survey
 from flux2_te.prompts.prompt import Collector, Prompt
 from flux2_te.tools.tool import Tool
 
+_SAMPLE = 1000
 _NOT_NOTED = "an input that is not noted"
 
 
@@ -136,16 +138,40 @@ class Cache:
             return frozenset()
         return frozenset(filter(self._exists, note.inputs - self._inputs))
 
+    def _keys(self, settings: dict[str, Any], names: Collection[str]) -> dict[str, str]:
+        texts = (self.prompts[name].text for name in names)
+        return dict(zip(names, file_names(settings, texts, ""), strict=True))
+
+    def _matching_keys(self, settings: dict[str, Any], names: Collection[str]) -> dict[str, str]:
+        """Returns the keys of those of our files that were made with these settings."""
+        keys = self._keys(settings, names)
+        return {name: key for name, key in keys.items() if self._ours[name].key == key}
+
+    def sample_made_with(self, settings: dict[str, Any]) -> int:
+        """Counts how many of the first listed files were made with these settings."""
+        noted = (name for name in self.prompts if name in self._ours)
+        return len(self._matching_keys(settings, list(islice(noted, _SAMPLE))))
+
     def settle(
-        self, settings: dict[str, Any], overwrite: bool, check: bool, findings: Findings
+        self,
+        settings: dict[str, Any],
+        also_right: dict[str, Any] | None,
+        overwrite: bool,
+        check: bool,
+        findings: Findings,
     ) -> None:
-        """Works out what to write and to delete. With `check`, every listed file is read."""
+        """Works out what to write and to delete. With `check`, every listed file is read.
+
+        Files that were made with the settings `also_right` stay too.
+        """
         ours = self._ours
-        texts = (prompt.text for prompt in self.prompts.values())
-        self.keys = dict(zip(self.prompts, file_names(settings, texts, ""), strict=True))
+        self.keys = self._keys(settings, self.prompts)
         damaged = self._find_damage(check, findings)
         noted = [name for name in self.prompts if name in ours]
         outdated = [name for name in noted if ours[name].key != self.keys[name]]
+        if also_right:
+            self.keys |= self._matching_keys(also_right, set(outdated) - damaged)
+            outdated = [name for name in outdated if ours[name].key != self.keys[name]]
         self.stale = damaged.union(outdated)
         self.todo = [name for name in self.prompts if name not in ours or name in self.stale]
         if not overwrite:

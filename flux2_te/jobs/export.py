@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from flux2_te.config.options import DEFAULT_MODEL, check_choice
 from flux2_te.config.recipe_choice import padded_on
@@ -12,6 +13,7 @@ from flux2_te.config.run_settings import DTYPE_BYTES
 from flux2_te.config.shapes import PUBLISHED
 from flux2_te.errors import Flux2TEError, log, warn
 from flux2_te.jobs.cache import Cache, by_name
+from flux2_te.jobs.earlier_precision import keeping, other_settings
 from flux2_te.jobs.preflight import Job, Preflight
 from flux2_te.jobs.run import FILE_OVERHEAD, running
 from flux2_te.jobs.writer import Destination, Task, settings_of
@@ -112,6 +114,18 @@ def _bytes_to_do(spec: Spec, tool: Tool, cache: Cache, tokens: Mapping[str, int]
     return rows * row_bytes + len(cache.todo) * FILE_OVERHEAD
 
 
+def _in_the_caches_precision(
+    job: Job, spec: Spec, caches: list[Cache], settings: dict[str, Any]
+) -> Spec:
+    """Under `auto`, new files get the precision that most of the earlier ones have."""
+    other = other_settings(job, settings)
+    if other is None or isinstance(spec, ServedSpec):
+        return spec
+    with_ours = sum(cache.sample_made_with(settings) for cache in caches)
+    with_other = sum(cache.sample_made_with(other) for cache in caches)
+    return keeping(spec, other) if with_other > with_ours else spec
+
+
 def encode_export(job: Job, export: Export) -> None:
     tool = export.tool
     dtype = job.options.dtype or "bf16"
@@ -137,11 +151,13 @@ def encode_export(job: Job, export: Export) -> None:
         ]
         digests = {k: v for cache in caches for k, v in cache.ledger.weights.items()}
         spec = _with_tools_dev(spec, tool)
+        spec = _in_the_caches_precision(job, spec, caches, settings_of(spec, digests))
         settings = settings_of(spec, digests)
+        also_right = other_settings(job, settings)
         findings = Findings()
         for cache in caches:
             cache.ledger.weights = digests
-            cache.settle(settings, job.overwrite, job.check, findings)
+            cache.settle(settings, also_right, job.overwrite, job.check, findings)
         findings.report()
 
         prompts = [prompt for cache in caches for prompt in cache.prompts.values()]

@@ -6,6 +6,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from flux2_te.errors import Flux2TEError, log, size_text
+from flux2_te.jobs.earlier_precision import keeping, other_settings
 from flux2_te.jobs.preflight import Job, Preflight
 from flux2_te.jobs.run import FILE_OVERHEAD, running
 from flux2_te.jobs.writer import Destination, Task, settings_of
@@ -17,7 +18,7 @@ from flux2_te.outputs.formats import FORMATS, Format
 from flux2_te.outputs.inputs import located, noted
 from flux2_te.outputs.ledger import Ledger, State, write_noted
 from flux2_te.prompts.prompt import ARGUMENT, Prompt
-from flux2_te.spec import resolve
+from flux2_te.spec import ServedSpec, Spec, resolve
 
 
 def _store(kind: Format, root: Path, task: Task, contents: Contents, data: memoryview) -> None:
@@ -36,7 +37,12 @@ def encode_folder(job: Job, root: Path) -> None:
         if not job.overwrite:
             _refuse_another_inputs_folder(folder, listed, job.prompts)
         record.inputs = _noted_inputs(job.prompts, root)
-        record.settings = settings_of(spec, record.weights)
+        settings = settings_of(spec, record.weights)
+        other = other_settings(job, settings)
+        if other and file_names(other, [""], "") == file_names(record.settings, [""], ""):
+            spec = keeping(spec, other)
+        else:
+            record.settings = settings
         size_for = cache(lambda count: kind.data_bytes(Contents(spec, [""], [count])))
 
         names = file_names(record.settings, (prompt.text for prompt in job.prompts), kind.suffix)
@@ -48,6 +54,8 @@ def encode_folder(job: Job, root: Path) -> None:
         present = [name for name in texts if name in stored]
         damaged = _damaged(job, folder, ledger, present, kind, lambda name: size_for(tokens[name]))
         todo = [name for name in texts if name not in stored or name in damaged]
+        if todo:
+            _refuse_services_precision(spec, root)
         unlisted = [root / name for name in sorted(folder.claimed(stored.difference(texts)))]
         unlisted = [p for p in unlisted if FORMATS[p.suffix[1:]].data_size(str(p)) is not None]
 
@@ -96,6 +104,17 @@ def encode_folder(job: Job, root: Path) -> None:
             log.info(f"deleted {what}")
         elif unlisted:
             log.info(f"{what} are not in the manifest; --prune deletes them")
+
+
+def _refuse_services_precision(spec: Spec, root: Path) -> None:
+    """A folder has one precision, and a service cannot change its own."""
+    kept = spec.options.precision
+    if isinstance(spec, ServedSpec) and spec.service.precision != kept:
+        served = spec.service.precision
+        raise Flux2TEError(
+            f"{root} was made in {kept}, and the service runs in {served}. Start the service with "
+            f"--precision {kept}, or pass --precision {served} to encode the whole folder again"
+        )
 
 
 def _save_notes(ledger: Ledger, names: Collection[str]) -> None:

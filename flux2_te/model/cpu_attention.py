@@ -1,4 +1,4 @@
-"""Attention for bf16 on a CPU with AMX, in as few passes over the rows as torch allows.
+"""Attention for a CPU with quick matmuls, in as few passes over the rows as torch allows.
 
 Beside such quick matmuls each pass counts. So Q is never copied or widened, and rounds as it does
 in transformers; K is rotated in fp32. What all layers share is worked out once.

@@ -1,4 +1,4 @@
-"""The torch ops for bf16 on a CPU with AMX: a leaner attention, and for few rows another layout.
+"""The torch ops for a CPU with quick matmuls: a leaner attention, and for few rows another layout.
 
 oneDNN rearranges a matmul's second operand in every call. With the MLP's rows in columns, that is
 the rows, which are far smaller than the weights. For many rows, turning them costs more.
@@ -7,6 +7,7 @@ the rows, which are far smaller than the weights. For many rows, turning them co
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from flux2_te.model.cpu_attention import Geometry, Raw, attention
@@ -17,11 +18,9 @@ from flux2_te.model.torch_ops import MOST_SCORES, TorchOps, gated, gates_and_ups
 from flux2_te.model.weights import Layer, Matrix
 
 
-def _products(matrix: Matrix, columns: Tensor) -> list[Tensor]:
-    products = [piece @ columns for piece in matrix.pieces()]
-    if matrix.bias is not None:
-        products[0].add_(matrix.bias[:, None])
-    return products
+def _product_in_columns(matrix: Matrix, columns: Tensor) -> Tensor:
+    product = matrix.weight @ columns
+    return product if matrix.bias is None else product.add_(matrix.bias[:, None])
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class CpuOps(TorchOps):
 
     def for_rows(self, count: int) -> "CpuOps":
         """Returns ops for one batch of `count` rows."""
-        return CpuOps(self.config, self.wide_stream, count <= 128)
+        return CpuOps(self.config, self.wide_stream, in_columns=count <= 128)
 
     def qkv(self, x: Residual, layer: Layer, rotary: Rotary, rows: Rows) -> Any:
         config = self.config
@@ -59,10 +58,11 @@ class CpuOps(TorchOps):
         return super().attend(qkv, layer, rotary, rows)
 
     def gate(self, x: Residual, layer: Layer) -> Tensor:
-        if layer.gate_up.is_int8 or not self.in_columns:
+        if layer.gate_up.weight.dtype != torch.bfloat16 or not self.in_columns:
             return super().gate(x, layer)
         h = rms_norm(x.total, layer.mlp_norm, self.config.eps).bfloat16()
-        products = _products(layer.gate_up, h.T.contiguous())
+        columns = h.T.contiguous()
+        products = [_product_in_columns(piece, columns) for piece in layer.gate_up.split()]
         gates, ups = gates_and_ups(products, axis=0)
         return gated(gates, ups, self.config.activation).T
 
@@ -70,4 +70,4 @@ class CpuOps(TorchOps):
         if h.is_contiguous():
             super().add_product(x, h, matrix)
         else:
-            x.total += _products(matrix, h.T)[0].T
+            x.total += _product_in_columns(matrix, h.T).T

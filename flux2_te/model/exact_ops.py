@@ -8,11 +8,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from flux2_te.model import cpu_matmul
 from flux2_te.model.anchors import PAD_POSITIONS
 from flux2_te.model.int8 import rotated
 from flux2_te.model.rows import Rows
 from flux2_te.model.torch_ops import VALUES_AT_ONCE, TorchOps
 from flux2_te.model.weights import Layer, Matrix
+
+
+def _widened_product(x: Tensor, weight: Tensor) -> Tensor:
+    if x.is_cpu:
+        return cpu_matmul.linear(x, weight)
+    step = max(VALUES_AT_ONCE // x.shape[1], 1)
+    return torch.cat([F.linear(x, chunk.float()) for chunk in weight.split(step)], 1)
 
 
 @dataclass(frozen=True)
@@ -32,9 +40,7 @@ class ExactOps(TorchOps):
             x = torch.cat([x, anchor.row[None].float()])
         if matrix.is_int8:
             x = rotated(x)
-        step = max(VALUES_AT_ONCE // x.shape[1], 1)
-        chunks = (chunk for piece in matrix.pieces() for chunk in piece.split(step))
-        product = torch.cat([F.linear(x, chunk.float()) for chunk in chunks], 1)
+        product = torch.cat([_widened_product(x, piece) for piece in matrix.pieces()], 1)
         if matrix.scales is not None:
             product *= matrix.scales
         if anchor:

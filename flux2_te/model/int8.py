@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flux2_te.config.shapes import rotation_group
+from flux2_te.model import cpu_int8
 from flux2_te.model.weights import Matrix
 from flux2_te.torch_private import int_mm
 
@@ -48,17 +49,33 @@ def rotated(x: Tensor) -> Tensor:
     return values.view(x.shape)
 
 
-def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns codes [rows, width] and fp32 scales [rows], whose product is about `x` rotated."""
+def _peaks(x: Tensor) -> Tensor:
+    return torch.maximum(x.amax(-1), -x.amin(-1))
+
+
+def quantize_rows(
+    x: Tensor, small_pairs: bool = False, largest: int = INT8_MAX
+) -> tuple[Tensor, Tensor]:
+    """Returns codes [rows, width] and fp32 scales [rows], whose product is about `x` rotated.
+
+    With `small_pairs`, no two codes at an even and the next place sum past 128.
+    """
     x = rotated(x)
-    peaks = torch.maximum(x.amax(-1), -x.amin(-1)).clamp_min(SMALLEST_PEAK)
-    return x.mul_((INT8_MAX / peaks)[:, None]).round_().to(torch.int8), peaks / INT8_MAX
+    peaks = _peaks(x).clamp_min(SMALLEST_PEAK)
+    if small_pairs:
+        peaks = torch.maximum(peaks, _peaks(x[:, :-1:2] + x[:, 1::2]))
+    return x.mul_((largest / peaks)[:, None]).round_().to(torch.int8), peaks / largest
 
 
 def _sums(codes: Tensor, weight: Tensor) -> Tensor:
     if codes.is_cuda and len(codes) < _FEWEST_GPU_ROWS:
         return int_mm(F.pad(codes, (0, 0, 0, _FEWEST_GPU_ROWS)), weight.T)[: len(codes)]
     return int_mm(codes, weight.T)
+
+
+def _sums_as_floats(codes: Tensor, weight: Tensor) -> Tensor:
+    sums = _sums(codes, weight)
+    return sums.view(torch.float32).copy_(sums)  # in place, to save the memory
 
 
 def rotated_codes(codes: Tensor, group: int) -> tuple[Tensor, float]:
@@ -85,25 +102,18 @@ def _signs(size: int, device: torch.device) -> Tensor:
         return _hadamard(size, torch.device("cpu")).sign().to(torch.int8).to(device)
 
 
+def scaled(sums: list[Tensor], row_scales: Tensor, matrix: Matrix) -> list[Tensor]:
+    """Turns the sums for each of the matrix's pieces into its products, in place."""
+    for product, piece in zip(sums, matrix.split(), strict=True):
+        assert piece.scales is not None
+        product.mul_(row_scales[:, None]).mul_(piece.scales)
+        if piece.bias is not None:
+            product.add_(piece.bias)
+    return sums
+
+
 def products(x: Tensor, matrix: Matrix) -> list[Tensor]:
     """Returns x @ weight.T + bias in fp32, for each of the matrix's pieces."""
-    codes, scales = quantize_rows(x)
-    results = []
-    start = 0
-    for weight in matrix.pieces():
-        part = matrix.part(start, start + len(weight))
-        start += len(weight)
-        assert part.scales is not None
-        sums = _sums(codes, weight)
-        product = sums.view(torch.float32).copy_(sums)  # in place: new memory is slow to touch
-        product.mul_(scales[:, None]).mul_(part.scales)
-        results.append(product if part.bias is None else product.add_(part.bias))
-    return results
-
-
-def cpu_sums_are_exact() -> bool:
-    """Whether the CPU's matmul gets extreme sums right. Some of oneDNN's saturate in silence."""
-    signs = torch.tensor([1, -1], dtype=torch.int8, device="cpu").repeat(32)[:, None]
-    codes = (INT8_MAX * signs).repeat(1, 1024)
-    truth = signs.int() * signs.int().T * (1024 * INT8_MAX**2)
-    return all(torch.equal(_sums(codes[:rows], codes), truth[:rows]) for rows in (1, len(codes)))
+    codes, scales = quantize_rows(x, small_pairs=x.is_cpu and cpu_int8.needs_small_pairs())
+    sums = cpu_int8.sums if x.is_cpu else _sums_as_floats
+    return scaled([sums(codes, weight) for weight in matrix.pieces()], scales, matrix)

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flux2_te.config.shapes import Config
-from flux2_te.model import int8
+from flux2_te.model import cpu_matmul, int8
 from flux2_te.model.forward import Residual
 from flux2_te.model.fp8 import quantize_rows
 from flux2_te.model.rotary import Rotary
@@ -111,6 +111,10 @@ def _emulated_fp8_product(x: Tensor, matrix: Matrix, weight_scales: Tensor) -> T
     return product
 
 
+def _with_bias(product: Tensor, bias: Tensor | None) -> Tensor:
+    return product if bias is None else product.add_(bias)
+
+
 def _joined(parts: list[Tensor], axis: int) -> Tensor:
     """Concatenates the parts. One part is not copied."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
@@ -157,7 +161,13 @@ class TorchOps:
         if matrix.scales is not None:
             return [_emulated_fp8_product(x, matrix, matrix.scales).to(dtype)]
         x = x.to(dtype)
-        return [F.linear(x, piece, matrix.bias) for piece in matrix.pieces()]
+        if not x.is_cpu:
+            return [F.linear(x, matrix.weight, matrix.bias)]
+        return [_with_bias(self.linear(x, piece.weight), piece.bias) for piece in matrix.split()]
+
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Returns x @ weight.T on a CPU, where the weight may have another type."""
+        return cpu_matmul.linear(x, weight)
 
     def project(self, x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
         return _joined(self.products(x, matrix, dtype), -1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -40,29 +40,40 @@ class Matrix:
         """The weight's rows, in order."""
         return (self.weight,)
 
+    def split(self) -> list["Matrix"]:
+        """A matrix for each piece, with its own bias and scales."""
+        return [self]
+
 
 @dataclass(frozen=True)
 class Stacked(Matrix):
-    """Projections that are not merged, since they lie in a file. They have no bias."""
+    """Projections that are not merged, since they lie in a file. The bias and scales are merged."""
 
     others: tuple[Tensor, ...] = ()  # the rows after `weight`'s
 
     @classmethod
-    def of(cls, pieces: list[Tensor], scales: Tensor | None = None) -> Matrix:
+    def of(
+        cls, pieces: list[Tensor], bias: Tensor | None = None, scales: Tensor | None = None
+    ) -> Matrix:
         first, *others = pieces
         if others:
-            return cls(first, scales=scales, others=tuple(others))
-        return Matrix(first, scales=scales)
+            return cls(first, bias, scales, others=tuple(others))
+        return Matrix(first, bias, scales)
 
     def part(self, start: int, end: int) -> Matrix:
         """A view of some of the outputs, which must be whole pieces."""
         starts = accumulate(map(len, self.pieces()), initial=0)
         placed = zip(self.pieces(), starts, strict=False)
+        bias = None if self.bias is None else self.bias[start:end]
         scales = None if self.scales is None else self.scales[start:end]
-        return self.of([piece for piece, at in placed if start <= at < end], scales)
+        return self.of([piece for piece, at in placed if start <= at < end], bias, scales)
 
     def pieces(self) -> tuple[Tensor, ...]:
         return self.weight, *self.others
+
+    def split(self) -> list[Matrix]:
+        bounds = accumulate(map(len, self.pieces()), initial=0)
+        return [self.part(start, end) for start, end in pairwise(bounds)]
 
 
 @dataclass(frozen=True, kw_only=True)

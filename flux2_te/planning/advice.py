@@ -8,7 +8,7 @@ def int8_advice(plan: Plan, in_int8: Plan, machine: Machine) -> str | None:
     """Says what INT8 would gain over `plan`, where that is much."""
     gain = None
     if plan.device == "cpu":
-        gain = "be over twice as fast as fp32" if plan.precision == "fp32" else None
+        gain = "be over twice as fast as fp32" if plan.precision == "fp32" else "halve the weights"
     elif machine.gpu and machine.gpu.amd_architecture:
         gain = None  # nothing is known of its speed there
     elif plan.streamed_layers and not in_int8.streamed_layers:
@@ -22,7 +22,7 @@ def int8_advice(plan: Plan, in_int8: Plan, machine: Machine) -> str | None:
 
 def ways_to_be_faster(plan: Plan, machine: Machine) -> list[str]:
     gpu = machine.gpu if plan.device.startswith("cuda") else None
-    ways = [machine.unseen_gpu, plan.advice, plan.fallback if gpu else None]
+    ways = [machine.unseen_gpu, plan.fallback if gpu else None]
     if plan.precision == "fp8" and plan.backend != "triton":
         ways.append("FP8 is emulated here, so leave out --precision fp8")
     if plan.streamed_layers and plan.device != "cpu":

@@ -36,7 +36,7 @@ def arithmetic_of(precision: str, device: str) -> str:
 def choose_compute(settings: RunSettings, machine: Machine, config: Config) -> Compute:
     device = _device(settings.device, machine)
     gpu = machine.gpu if device.startswith("cuda") else None
-    precision = _precision(settings.precision, device, machine, config)
+    precision = _precision(settings, device, machine, config)
     obstacle = triton_obstacle(settings, machine, gpu, precision)
     if obstacle and settings.backend == "triton":
         raise Flux2TEError(f"--backend triton cannot run: {obstacle}")
@@ -45,7 +45,7 @@ def choose_compute(settings: RunSettings, machine: Machine, config: Config) -> C
         device=device,
         gpu=gpu,
         precision=precision,
-        dtype=settings.dtype or ("fp32" if precision == "fp32" else "bf16"),
+        dtype=_results_dtype(settings, device, precision),
         has_triton=not obstacle and settings.backend != "torch",
         triton_obstacle=obstacle,
         waits_for_copies=streams_for_a_person
@@ -86,10 +86,27 @@ def _check_card(precision: str, gpu: Gpu) -> None:
         )
 
 
-def _precision(asked: str, device: str, machine: Machine, config: Config) -> str:
+def _auto_precision(settings: RunSettings, device: str, machine: Machine) -> str:
+    """Returns the quickest arithmetic that meets bf16's limit on error."""
+    if device == "cpu":
+        wants_fp32 = settings.dtype == "fp32" or settings.backend == "triton"  # its interpreter's
+        has_bf16 = machine.cpu_has_bf16 and not wants_fp32
+    else:
+        has_bf16 = machine.gpu is None or device == "mps" or machine.gpu.has_bf16
+    return "bf16" if has_bf16 else "fp32"
+
+
+def _results_dtype(settings: RunSettings, device: str, precision: str) -> str:
+    """A program on a CPU gets the same type whichever arithmetic `auto` finds there."""
+    is_fp32 = precision == "fp32" or (settings.precision, device) == ("auto", "cpu")
+    return settings.dtype or ("fp32" if is_fp32 else "bf16")
+
+
+def _precision(settings: RunSettings, device: str, machine: Machine, config: Config) -> str:
+    asked = settings.precision
     gpu = machine.gpu if device.startswith("cuda") else None
     if asked == "auto":
-        return "bf16" if device == "mps" or (gpu and gpu.has_bf16) else "fp32"
+        return _auto_precision(settings, device, machine)
     if asked not in _OLDEST_CARDS:
         return asked
     if gpu:
@@ -101,10 +118,10 @@ def _precision(asked: str, device: str, machine: Machine, config: Config) -> str
         raise Flux2TEError(
             f"--precision {asked} needs widths that 16 divides, and this model's are {widths}"
         )
-    if (asked, device) == ("int8", "cpu") and not machine.vnni:
+    if (asked, device) == ("int8", "cpu") and machine.cpu_int8 is None:
         raise Flux2TEError(
-            "--precision int8 on a CPU needs AVX-512 VNNI or AMX, and this one has neither. "
-            "Without them torch's INT8 matmul is far slower than fp32, so leave out --precision"
+            "--precision int8 on a CPU needs an x86 one with AVX2, on which torch's INT8 sums "
+            "are seen to be exact. They are not here, so leave out --precision"
         )
     return asked
 

@@ -14,13 +14,12 @@ from typing import Any
 import torch
 
 from flux2_te.config.run_settings import RunSettings
-from flux2_te.planning import nvml
+from flux2_te.planning import cpu, nvml
 from flux2_te.planning.compute import triton_obstacle
 from flux2_te.planning.hardware import Gpu, Machine
 from flux2_te.planning.host import host_memory
 from flux2_te.planning.no_gpu import nvidia_card, why_unseen
 from flux2_te.planning.triton_install import how_to_install_triton
-from flux2_te.torch_private import has_amx, has_vnni
 
 
 def probe(device: str, idle: bool = False) -> Machine:
@@ -41,13 +40,21 @@ def probe(device: str, idle: bool = False) -> Machine:
         free = card.total_memory if idle else _free_bytes(index, card)
         gpu = _gpu(card, free)
     mps = torch.backends.mps.is_available()
-    old = bool(gpu and old_triton())
-    amx = has_amx()
     nvidia = nvidia_card() if wants_cuda and not count else None
-    unseen = nvidia and why_unseen(nvidia, torch.version.cuda)
     free, total = host_memory()
     return Machine(
-        gpu, index, count, mps, problem, interpreter, free, old, amx, unseen, total, has_vnni()
+        gpu=gpu,
+        gpu_index=index,
+        gpu_count=count,
+        mps=mps,
+        triton_problem=problem,
+        interpreter=interpreter,
+        host_bytes=free,
+        host_total=total,
+        old_triton=bool(gpu and old_triton()),
+        unseen_gpu=nvidia and why_unseen(nvidia, torch.version.cuda),
+        cpu_has_bf16=gpu is None and cpu.has_bf16(),
+        cpu_int8=None if gpu else cpu.int8_matmul(),
     )
 
 

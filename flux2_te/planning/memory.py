@@ -1,12 +1,10 @@
 """The part of the plan that fits the layers and a batch into a device's memory. No torch."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from flux2_te.config.run_settings import RunSettings
 from flux2_te.errors import NoRoom, size_text
-from flux2_te.planning.hardware import Machine
 from flux2_te.planning.needs import DECODING_BYTES, Needs, decoded_at_once
 
 HOST_BATCH = 4  # enough to hide widening a layer, in a few hundred MB
@@ -30,6 +28,7 @@ class Placement:
     pinned_layers: int = 0
     pinnable_layers: int = 0
     unpacked_layers: int = 0
+    mapped: bool = False
     has_room_for_graphs: bool = True
     room: float = 0  # bytes that are left for batches, where no layer is streamed
 
@@ -84,7 +83,7 @@ def slow_tokens(place: Placement, device: str, needs: Needs) -> str | None:
     is_decoded_anew = place.packed and not needs.multiplies_packed
     if not (place.streamed_layers or is_decoded_anew):
         return None
-    if device == "cpu" and precision == "int8":  # its matmuls read the mapped file
+    if place.mapped and place.room > 0:  # the system keeps the files in memory
         return None
     largest_layer = max(needs.packed_sizes) if place.packed else needs.layer_bytes
     moved = place.streamed_layers * largest_layer
@@ -105,7 +104,7 @@ def slow_tokens(place: Placement, device: str, needs: Needs) -> str | None:
     )
 
 
-def _useful(batch_size: int, needs: Needs) -> int:
+def useful_batch(batch_size: int, needs: Needs) -> int:
     """Returns a batch size of at least one, and no more than the prompts that will come."""
     return max(min(batch_size, needs.prompts or batch_size), 1)
 
@@ -121,13 +120,13 @@ def _resident(settings: RunSettings, needs: Needs, form: _Form, budget: int) -> 
     """Keeps every layer on the card, if they fit in this form."""
     each = needs.prompt_bytes
     room = budget - _fixed_bytes(needs) - sum(form.sizes) - form.scratch
-    if room < max(each * _useful(settings.batch_size or 1, needs), form.loading):
+    if room < max(each * useful_batch(settings.batch_size or 1, needs), form.loading):
         return None
     if needs.generates:
         fitting = min(int(_SHARE_FOR_SEQUENCES * room) // each, GPU_SEQUENCES)
     else:
         fitting = min(room // (2 * each), GPU_BATCH)  # a batch counts twice, for its graph
-    batch_size = _useful(settings.batch_size or fitting, needs)
+    batch_size = useful_batch(settings.batch_size or fitting, needs)
     why = f"every layer stays on the card: {_about(form, budget)}"
     if not form.is_packed:
         # The table saves a warm prompt a few hundredths of its time, so only spare room goes.
@@ -139,7 +138,7 @@ def _resident(settings: RunSettings, needs: Needs, form: _Form, budget: int) -> 
         return Placement(0, batch_size, why, packed=True, room=room)
 
     # torch may take longer to decode a layer than to multiply by it, so most room goes to that.
-    batch_size = _useful(settings.batch_size or batch_size // 2, needs)
+    batch_size = useful_batch(settings.batch_size or batch_size // 2, needs)
     room -= max(each * batch_size, needs.unpacking_bytes)
     growth = needs.layer_bytes - min(form.sizes)
     unpacked = min(max(room // growth, 0), needs.layers)
@@ -177,7 +176,7 @@ def _streamed(
     buffers = 2 * max(form.sizes, default=needs.layer_bytes)
     room = budget - _LIBRARY_BYTES - needs.generating_bytes - buffers - form.scratch - form.loading
     most = GPU_BATCH if needs.generates else STREAMED_BATCH
-    batch_size = _useful(settings.batch_size or min(room // each, most), needs)
+    batch_size = useful_batch(settings.batch_size or min(room // each, most), needs)
     room -= batch_size * each
     if room < 0:
         return budget - room
@@ -229,7 +228,7 @@ def place_on_card(settings: RunSettings, needs: Needs, free: int, pinnable: int)
         if isinstance(result, Placement):
             return result
         needed.append(result)
-    batch_size = _useful(settings.batch_size or 1, needs)
+    batch_size = useful_batch(settings.batch_size or 1, needs)
     error = NoRoom(
         f"streaming this model in batches of {batch_size} needs {size_text(min(needed))} of "
         f"GPU memory, and {size_text(budget)} is free or allowed. "
@@ -237,45 +236,3 @@ def place_on_card(settings: RunSettings, needs: Needs, free: int, pinnable: int)
     )
     error.needed = min(needed)
     raise error
-
-
-def _room_on_a_mac(settings: RunSettings, machine: Machine, batch_bytes: int) -> float:
-    """Metal lets a process use two thirds of a small Mac's memory."""
-    if settings.gpu_memory.offloads:
-        return 0
-    allowed = (machine.host_total or math.inf) * 2 / 3
-    return min(allowed - batch_bytes, settings.gpu_memory.limit or math.inf)
-
-
-def place_on_host(
-    settings: RunSettings, needs: Needs, device: str, machine: Machine, rows: int
-) -> Placement:
-    """Places the layers for a CPU or a Mac, which would kill or swap rather than refuse memory."""
-    free = machine.host_bytes or math.inf  # where it is not known
-    each = needs.prompt_bytes
-    if free < each:
-        raise NoRoom(
-            f"a prompt of {rows:,} rows needs about {size_text(each)} of main "
-            f"memory, and {size_text(free)} is free. Lower --max-length, or close other programs"
-        )
-    batch_size = settings.batch_size or int(min(free / each, HOST_BATCH))
-    weights = needs.layers * needs.layer_bytes + needs.generating_bytes
-    if needs.generates:  # more sequences take half of what the weights leave, if it is a CPU's
-        spare = (free - weights) / 2 if device == "cpu" else 0
-        widest = max(batch_size, int(min(spare / each, HOST_SEQUENCES)))
-        batch_size = _useful(settings.batch_size or widest, needs)
-    batch_bytes = batch_size * each
-    room = free - batch_bytes
-    if device == "mps":
-        room = min(room, _room_on_a_mac(settings, machine, batch_bytes))
-    widens_for_each_token = needs.generates and needs.precision != "int8"
-    if (needs.quantizes or widens_for_each_token or device == "mps") and weights < room:
-        left = room - weights + batch_bytes
-        return Placement(0, batch_size, "every layer stays in memory", room=left)
-    if needs.quantizes and needs.precision == "int8":
-        raise NoRoom(
-            f"INT8 needs {size_text(weights + batch_bytes)} of main memory, and "
-            f"{size_text(free)} is free. Write it to a file with `flux2-te quantize`, and run that"
-        )
-    why = "each layer is read from its file as it is needed, so memory holds only one"
-    return Placement(needs.layers, batch_size, why)

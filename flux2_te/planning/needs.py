@@ -28,6 +28,7 @@ class Files:
     have_kernels: bool = True  # Triton can decode every quantised matrix
     are_sixteen_bits: bool = True  # every layer is in one plain type of that size
     are_int8: bool = False  # every matrix is as the INT8 matmuls take it
+    mapped_type: str | None = None  # the one type of all matrices, if they can be used in place
     have_own_head: bool = False  # the output head is not the embedding table
 
 
@@ -46,6 +47,7 @@ class Needs:
     can_multiply_packed: bool = False  # kernels can generate straight from packed weights
     multiplies_packed: bool = False  # and the batch is small enough for them
     prefers_packed: bool = False  # and no plain layers are loaded already
+    mapped_type: str | None = None  # of the matrices, if a CPU can multiply straight from the file
 
     @property
     def generates(self) -> bool:
@@ -166,6 +168,15 @@ def _on_a_card(
     )
 
 
+def _can_map(needs: Needs, files: Files) -> bool:
+    """Whether a CPU does as well to convert the weights as it multiplies, if need be."""
+    if needs.quantizes or (files.mapped_type == "int8") != (needs.precision == "int8"):
+        return False
+    if needs.generates and needs.precision == "bf16":  # converting takes longer than one row
+        return files.mapped_type == "bfloat16"
+    return True
+
+
 def needs_of(
     settings: RunSettings,
     compute: Compute,
@@ -187,4 +198,6 @@ def needs_of(
         needs = _for_generating(needs, compute, workload, files)
     if compute.gpu:
         needs = _on_a_card(needs, settings, compute, compute.gpu, machine, files)
+    elif compute.device == "cpu" and compute.backend == "torch" and _can_map(needs, files):
+        needs = replace(needs, mapped_type=files.mapped_type)
     return needs

@@ -10,7 +10,8 @@ from flux2_te.config.shapes import Config
 from flux2_te.config.workload import Workload
 from flux2_te.errors import NoRoom
 from flux2_te.planning.compute import Compute, arithmetic_of, choose_compute, why_no_gpu
-from flux2_te.planning.hardware import Machine
+from flux2_te.planning.hardware import Int8Matmul, Machine
+from flux2_te.planning.host_placement import place_on_host
 from flux2_te.planning.memory import (
     GPU_BATCH,
     GPU_SEQUENCES,
@@ -19,14 +20,12 @@ from flux2_te.planning.memory import (
     KEPT_VECTORS,
     Placement,
     place_on_card,
-    place_on_host,
     resident_bytes,
     slow_tokens,
 )
 from flux2_te.planning.needs import Files, Needs, encoding_bytes, needs_of
 
 _ONLY_COPIES = "a prompt waits for the layers' copies, whatever the ops"
-_AMX = "this CPU has AMX, on which --precision bf16 is over twice as fast as fp32"
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,7 @@ class Plan:
     streamed_layers: int  # are read in each pass; the others stay on the device
     pinned_layers: int  # of those, which the host keeps ready, so that their files are read once
     pinnable_layers: int  # in all, with those that earlier engines have left pinned
+    mapped: bool  # a CPU's matmuls read the layers in their files
     packed: bool  # layers stay as their file has them, and are decoded in each pass
     unpacked_layers: int  # the first ones of a packed plan, which are decoded only once
     unpacks_in_triton: bool  # formats that have a kernel use it, whatever the ops
@@ -48,13 +48,14 @@ class Plan:
     graphs: bool
     quantizes: bool  # weights become FP8 or INT8 as they are read
     lean_cpu_ops: bool  # the CPU's matmuls are so quick that the passes between them count
+    may_round_one_row: bool  # a CPU multiplies a new token in bf16, whatever the arithmetic
+    packs_int8: bool  # a CPU holds a second copy of the layers, which oneDNN reads sooner
     resident_bytes: int  # with which every layer would stay on the device
     slow_tokens: str | None  # why text is generated slowly here, and what would help
     batch_size: int  # prompts that are encoded at once
     sequences: int  # of the whole context that fit at once, or 0 if the workload generates none
     most_sequences: int  # that may be generated at once, where shorter ones fit in that room
     fallback: str | None  # why `auto` did not choose Triton
-    advice: str | None  # what would be much faster here
     reasons: dict[str, str]
 
     @property
@@ -66,7 +67,7 @@ class Plan:
     def holds_every_layer(self) -> bool:
         """Whether the layers stay on the device, in a form that is quick for any work."""
         if self.streamed_layers:
-            return False
+            return self.mapped
         return self.multiplies_packed or not self.packed
 
     def describe(self) -> str:
@@ -108,7 +109,10 @@ def make_plan(
     why_no_graphs = _why_no_graphs(compute, place, needs)
     misses_triton = not compute.waits_for_copies or needs.decodes_in_torch
     is_cpu = compute.device == "cpu"
-    has_quick_matmuls = compute.precision == "int8" or (compute.precision == "bf16" and machine.amx)
+    asks_for_fp32 = compute.precision == "fp32" and "fp32" in (settings.precision, settings.dtype)
+    has_quick_matmuls = compute.precision == "int8" or (
+        compute.precision == "bf16" and machine.cpu_has_bf16
+    )
     return Plan(
         workload=workload,
         device=compute.device,
@@ -118,6 +122,7 @@ def make_plan(
         streamed_layers=place.streamed_layers,
         pinned_layers=place.pinned_layers,
         pinnable_layers=place.pinnable_layers,
+        mapped=place.mapped,
         packed=place.packed,
         unpacked_layers=place.unpacked_layers,
         unpacks_in_triton=compute.has_triton and compute.gpu is not None,
@@ -127,15 +132,23 @@ def make_plan(
         graphs=why_no_graphs is None,
         quantizes=needs.quantizes,
         lean_cpu_ops=is_cpu and has_quick_matmuls,
+        may_round_one_row=is_cpu and not asks_for_fp32,
+        packs_int8=is_cpu and _packs_int8(compute, machine, place, needs),
         resident_bytes=resident_bytes(needs),
         slow_tokens=slow_tokens(place, compute.device, needs) if workload.generates else None,
         batch_size=batch_size,
         sequences=place.batch_size if workload.generates else 0,
         most_sequences=settings.batch_size or (GPU_SEQUENCES if compute.gpu else HOST_SEQUENCES),
         fallback=compute.triton_obstacle if settings.backend == "auto" and misses_triton else None,
-        advice=_AMX if is_cpu and machine.amx and settings.precision == "auto" else None,
         reasons=_reasons(settings, compute, machine, place, why_no_graphs),
     )
+
+
+def _packs_int8(compute: Compute, machine: Machine, place: Placement, needs: Needs) -> bool:
+    if compute.precision != "int8" or not needs.generates:
+        return False
+    has_room = place.room > needs.layers * needs.layer_bytes
+    return has_room and machine.cpu_int8 is not Int8Matmul.AVX512_VNNI
 
 
 def _why_no_graphs(compute: Compute, place: Placement, needs: Needs) -> str | None:
@@ -159,7 +172,7 @@ def _reasons(
     reasons = {
         "device": compute.gpu.name if compute.gpu else why_no_gpu(machine),
         "backend": compute.triton_obstacle or backend,
-        "precision": "bf16 on a GPU that has it, and fp32 elsewhere",
+        "precision": "bf16 on a device that has units for it, and fp32 elsewhere",
         "batch_size": "the most that pays and fits",
     }
     for name in reasons:

@@ -99,11 +99,10 @@ def test_new_prompts_keep_their_lengths_while_they_can():
     assert [len(prompt) for prompt in prompts[:6]] == [9, 10] * 3 and len(set(prompts)) == 50
 
 
-def test_a_cpu_with_amx_is_timed_on_the_ops_that_its_forward_runs(monkeypatch):
+def test_a_cpu_with_bf16_is_timed_on_the_ops_that_its_forward_runs(cpu_with_bf16):
     from flux2_te import Encoder
     from flux2_te.bench.cases import make_cases
 
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
     embedder = Encoder.load("tiny", device="cpu", precision="bf16", layers=(1,)).embedder
     engine = embedder.engine()
     cases = make_cases(embedder, layer := next(engine.layers()), [20])
@@ -161,7 +160,7 @@ def test_the_first_lines_say_which_precision_to_use(times, expected):
     assert len(lines) == len(times) + 2
 
 
-def test_int8_is_timed_where_the_cpu_has_it(cli, vnni):
+def test_int8_is_timed_where_the_cpu_has_it(cli):
     flags = ("--device", "cpu", "--max-length", 40, "--max-memory", "1GiB")
     assert "\n  int8: " in cli("bench", *flags).out
     assert "flux2-te int8" in cli("bench", *flags, "--precision", "int8").out

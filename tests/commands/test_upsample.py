@@ -19,7 +19,7 @@ from flux2_te.commands import upsample
 from flux2_te.config.chats import INSTRUCTION, Instruction
 from flux2_te.config.options import Options
 from flux2_te.config.sampling import Sampling
-from flux2_te.planning.hardware import Gpu, Machine
+from flux2_te.planning.hardware import Gpu, Int8Matmul, Machine
 from flux2_te.spec import resolve
 from flux2_te.text.upsampling import Upsampling
 from tests import references as ref
@@ -162,13 +162,15 @@ def test_memory_is_planned_for_the_prompts_that_are_given():
         assert encoder.embedder.session.loaded.plan.sequences == size
 
 
-def test_layers_that_are_passed_on_count_as_free_main_memory(vnni, monkeypatch):
+def test_layers_that_are_passed_on_count_as_free_main_memory(monkeypatch):
     from flux2_te.engine import room
 
     encoder, seen = Encoder.load("tiny", device="cpu", precision="int8"), []
     held = sum(layer.storage.nbytes for layer in encoder.embedder.engine().weights.layers)
     plan = TrunkWeights.plan
-    monkeypatch.setattr(room, "probe", lambda _: Machine(vnni=True, host_bytes=2**33))
+    monkeypatch.setattr(
+        room, "probe", lambda _: Machine(cpu_int8=Int8Matmul.AVX512_VNNI, host_bytes=2**33)
+    )
     monkeypatch.setattr(TrunkWeights, "plan", lambda *a: seen.append(a[2].host_bytes) or plan(*a))
     encoder.upsample("a", system="", max_new_tokens=1)
     assert seen == [2**33 + held]

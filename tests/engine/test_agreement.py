@@ -124,7 +124,11 @@ def test_trained_weights_in_low_precision(smollm2, trained, precision, quick_bf1
     ref.assert_as_close_as(out, peer, truth[:count])
 
 
-def test_trained_weights_in_int8_on_text_unlike_the_balancing_text(smollm2, data, vnni):
+def test_trained_weights_in_int8_on_text_unlike_the_balancing_text(smollm2, data):
+    assert_int8_on_unlike_text(smollm2, data, "auto")
+
+
+def assert_int8_on_unlike_text(smollm2, data, device):
     tokenizer = ref.load_tokenizer(smollm2)
     captions = " ".join(p.text for p in read_prompts(str(data / "prompts/dpg-bench.jsonl"))[:12])
     long = tokenizer.decode(tokenizer(captions).input_ids[:480])  # 500 with the template
@@ -132,7 +136,8 @@ def test_trained_weights_in_int8_on_text_unlike_the_balancing_text(smollm2, data
     models = ref.load_model(smollm2), peer_model(smollm2, "int8")
     taps = [min(tap, models[0].config.num_hidden_layers - 1) for tap in (9, 18, 27)]
     truth, peer = (ref.diffusers_embeds(model, tokenizer, prompts, taps) for model in models)
-    out = Encoder.load(smollm2, recipe="klein", layers=taps, precision="int8").encode(prompts)
+    flags = {"recipe": "klein", "layers": taps, "precision": "int8", "device": device}
+    out = Encoder.load(smollm2, **flags).encode(prompts)
     for n in range(len(prompts)):  # apart, or the long one's rows would hide the others'
         one = replace(
             out, prompt_embeds=out.prompt_embeds[[n]], attention_mask=out.attention_mask[[n]]
@@ -141,13 +146,11 @@ def test_trained_weights_in_int8_on_text_unlike_the_balancing_text(smollm2, data
 
 
 @pytest.mark.parametrize(
-    ("precision", "amx"), [("bf16", False), ("fp8", False), ("int8", False), ("bf16", True)]
+    ("precision", "lean"), [("bf16", False), ("fp8", False), ("int8", False), ("bf16", True)]
 )
-def test_trained_weights_with_other_first_tokens(
-    smollm2, precision, amx, quick_bf16, vnni, monkeypatch
-):
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
-    device = "cuda" if torch.cuda.is_available() and not amx else "cpu"
+def test_trained_weights_with_other_first_tokens(smollm2, precision, lean, quick_bf16, monkeypatch):
+    monkeypatch.setattr("flux2_te.planning.cpu.has_bf16", lambda: lean)
+    device = "cuda" if torch.cuda.is_available() and not lean else "cpu"
     model, peer = ref.load_model(smollm2, device=device), peer_model(smollm2, precision, device)
     tokenizer, depth = ref.load_tokenizer(smollm2), model.config.num_hidden_layers
     taps = [min(tap, depth - 1) for tap in (9, 18, 27)]

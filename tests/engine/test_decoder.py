@@ -98,7 +98,7 @@ def assert_logits_within_the_limit(ours, ids, truth, peer, precision):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "int8"])
-def test_trained_logits_in_low_precision(smollm2, precision, vnni, monkeypatch):
+def test_trained_logits_in_low_precision(smollm2, precision, monkeypatch):
     from tests.engine.test_agreement import peer_model
 
     prompt = ref.load_tokenizer(smollm2)("<|im_start|>user\nDescribe a fox.<|im_end|>\n").input_ids

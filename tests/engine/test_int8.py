@@ -15,8 +15,10 @@ from flux2_te.cli import main
 from flux2_te.engine.weights import placement
 from flux2_te.engine.weights.mapped import MappedLayers
 from flux2_te.model import int8
-from flux2_te.planning.hardware import Gpu, Machine
+from flux2_te.planning import cpu
+from flux2_te.planning.hardware import Gpu, Int8Matmul, Machine
 from flux2_te.text.local import LocalEmbedder
+from flux2_te.torch_private import OnednnInt8
 from flux2_te.verify.accuracy import row_errors
 from tests import references as ref
 from tests.engine import pretend
@@ -24,7 +26,6 @@ from tests.kernels.test_ops import RELU
 from tests.planning.test_plan import H100, RTX_3060, T4, plan
 from tests.quantize.test_quantize import with_kitchens_matmuls
 
-pytestmark = pytest.mark.usefixtures("vnni")
 FLAGS = {"layers": (1, 2), "max_length": 64, "precision": "int8", "dtype": "fp32"}
 ARGUMENTS = ("--layers", "1,2", "--max-length", 64, "--precision", "int8")
 PROMPTS = ["a red fox", "雪の森"]
@@ -127,27 +128,22 @@ def test_on_a_card_streamed_layers_give_the_same_bits(source, file, backend, mon
             assert torch.equal(Encoder(embedder).encode(PROMPTS).prompt_embeds.cpu(), resident)
 
 
-def test_a_cpu_whose_sums_saturate_is_refused(source, monkeypatch):
-    def in_pairs_of_16_bits(a, b):
-        """What VPMADDUBSW does, on signed values that are shifted to be unsigned."""
-        products = (a.int() + 128)[:, None] * b.int().T
-        pairs = products.unflatten(2, (-1, 2)).sum(3).clamp(-(2**15), 2**15 - 1)
-        return (pairs.sum(2) - 128 * b.int().sum(0)).int()
-
-    small = torch.randint(-60, 60, (4, 8), dtype=torch.int8)
-    assert torch.equal(in_pairs_of_16_bits(small, small.T), small.int() @ small.int().T)
-    monkeypatch.setattr(torch, "_int_mm", in_pairs_of_16_bits)
-    with pytest.raises(Flux2TEError, match="wrong sums"):
+def test_a_cpu_whose_sums_are_all_wrong_is_refused(source, monkeypatch):
+    times = OnednnInt8.times
+    monkeypatch.setattr(torch, "_int_mm", lambda a, b: (a.int() @ b.int()).clamp_max(2**15))
+    monkeypatch.setattr(OnednnInt8, "times", lambda *a, **k: times(*a, **k).clamp_max(2**15))
+    monkeypatch.setattr(cpu, "int8_matmul", cpu.int8_matmul.__wrapped__)
+    with pytest.raises(Flux2TEError, match="seen to be exact"):
         embeds(source, device="cpu")
 
 
 @pytest.mark.parametrize(
     ("machine", "why"),
     [
-        (Machine(), "needs AVX-512 VNNI"),
+        (Machine(), "needs an x86 one"),
         (T4, "needs sm_80"),
         (Machine(mps=True), "Apple"),
-        (Machine(vnni=True, host_bytes=2**31), "flux2-te quantize"),
+        (Machine(cpu_int8=Int8Matmul.AVX512_VNNI, host_bytes=2**31), "flux2-te quantize"),
     ],
 )
 def test_what_cannot_run_it_says_why(machine, why):
@@ -161,7 +157,7 @@ def test_what_cannot_run_it_says_why(machine, why):
         (replace(RTX_3060, gpu=Gpu("RTX 3060", 86, 4 * 2**30)), "keep every layer"),
         (replace(RTX_3060, gpu=Gpu("RTX 3060", 86, 2 * 2**30)), "halve the bytes"),
         (replace(H100, gpu=Gpu("NVIDIA GeForce RTX 4090", 89, 2**34)), "use this card's INT8"),
-        (Machine(vnni=True), "as fast as fp32"),
+        (Machine(cpu_int8=Int8Matmul.AVX512_VNNI), "as fast as fp32"),
         (H100, None),
         (Machine(), None),
         (T4, None),

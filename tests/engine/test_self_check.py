@@ -79,7 +79,7 @@ def test_rows_that_are_gathered_wrongly_give_way_to_torch(monkeypatch):
     assert backend() == "torch"
 
 
-def test_a_fault_in_only_the_large_batchs_tile_is_found(monkeypatch, vnni, caplog):
+def test_a_fault_in_only_the_large_batchs_tile_is_found(monkeypatch, caplog):
     caplog.set_level("INFO", "flux2_te")
     matmul = fused_ops.matmul
 

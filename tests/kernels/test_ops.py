@@ -35,7 +35,7 @@ def test_fp32(tmp_path, settings):
 
 @has_loops
 @pytest.mark.parametrize("settings", [ODD, GELU])
-def test_int8_has_under_half_of_fp8s_error(tmp_path, vnni, settings):
+def test_int8_has_under_half_of_fp8s_error(tmp_path, settings):
     ref.save_random_model(tmp_path, num_hidden_layers=3, **settings)
     model, tokenizer = ref.load_model(tmp_path), ref.load_tokenizer(tmp_path)
     truth = ref.diffusers_embeds(model, tokenizer, PROMPTS[1:2], (1, 2), 48)

@@ -36,7 +36,7 @@ def test_the_mlp_is_transformers(rows, in_columns, kind):
     theirs = LlamaMLP(LlamaConfig(hidden_size=64, intermediate_size=160, mlp_bias=config.mlp_bias))
     theirs.load_state_dict({n: tensors[f"layers.0.mlp.{n}"].read() for n in theirs.state_dict()})
     x = torch.randn(rows, 64, generator=torch.Generator().manual_seed(rows))
-    mlp_block(CpuOps(config, True, in_columns), ours := Residual(x.clone()), layer)
+    mlp_block(CpuOps(config, True, in_columns=in_columns), ours := Residual(x.clone()), layer)
     truth = theirs(torch.rms_norm(x, (64,), layer.mlp_norm.float(), config.eps))
     assert row_errors(ours.total - x, truth).max() < 0.015
 
@@ -75,8 +75,7 @@ def test_attention_is_the_plain_ops_for_any_spans_and_tables(seed, monkeypatch):
 
 
 @pytest.mark.parametrize("length", [64, 512])
-def test_bf16_meets_its_limit_and_neighbours_change_no_bit(qwen, length, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
+def test_bf16_meets_its_limit_and_neighbours_change_no_bit(qwen, length, cpu_with_bf16):
     tokenizer, edges = ref.load_tokenizer(qwen), [length + n for n in (-12, -1, 0, 88)]
     prompts = ["", *CAPTIONS, *prompts_of_lengths(tokenizer, "x", edges)[0]]
     peer, truth = (

@@ -191,19 +191,12 @@ def test_the_whole_table_goes_only_where_room_is_spare_and_prompts_keep_coming()
     assert not plan_of(Options(), H100, SHAPES["klein-4b"], KLEIN, 1).whole_table
 
 
-def test_a_cpu_with_amx_is_told_of_bf16_and_stays_in_fp32():
-    made = plan(Machine(amx=True))
-    assert made.precision == "fp32" and "--precision bf16" in made.advice
-    assert plan(Machine()).advice is plan(Machine(amx=True), precision="fp32").advice is None
-
-
-def test_only_bf16_on_a_cpu_with_amx_gets_its_layout():
-    assert plan(Machine(amx=True), precision="bf16").lean_cpu_ops
+def test_only_bf16_on_a_cpu_that_has_it_gets_its_layout():
+    new = Machine(cpu_has_bf16=True)
+    assert plan(new).lean_cpu_ops
     assert not plan(Machine(), precision="bf16").lean_cpu_ops
-    assert not any(
-        plan(Machine(amx=True), precision=other).lean_cpu_ops for other in ("auto", "fp8")
-    )
-    assert not plan(replace(H100, amx=True), precision="bf16").lean_cpu_ops
+    assert not any(plan(new, precision=other).lean_cpu_ops for other in ("fp32", "fp8"))
+    assert not plan(replace(H100, cpu_has_bf16=True), precision="bf16").lean_cpu_ops
 
 
 def test_too_little_memory_is_an_error():

@@ -72,7 +72,9 @@ class Weights:
         return take_rows(self.embedding, ids, like.is_cuda).to(like, non_blocking=like.is_cuda)
 
     def resident_layers(self) -> list[Layer]:
-        """Returns the layers if all stay on the device as the ops take them, and else none."""
+        """Returns the first layers, as far as they stay on the device as the ops take them."""
+        if isinstance(self.layers, CopiedLayers):
+            return self.layers.kept
         return self.layers if isinstance(self.layers, list) else []
 
     def resident_matrix(self, name: str) -> Tensor | None:
@@ -189,17 +191,17 @@ class _Placer:
         """Returns the layers, and an example."""
         plan = self._plan
         if not (plan.streamed_layers or plan.packed):
-            layers = self._resident_layers()
+            layers = self._resident_layers(self._depth)
             return layers, layers[0] if layers else self._blank_layer()
+        if self._device.type != "cuda" and not plan.mapped:
+            kept = self._resident_layers(self._depth - plan.streamed_layers)
+            example = self._blank_layer()
+            return CopiedLayers(kept, example, self._sources, self._depth), example
         self._retained.layers = []
         example = self._blank_layer()
-        if self._device.type == "cuda":
-            return self._streamed_layers(example), example
-        if plan.backend == "torch" and self._device.type == "cpu":
-            mapped = MappedLayers.of(example, self._stored.tensors)
-            if mapped:
-                return mapped, example
-        return CopiedLayers(example, self._sources, self._depth), example
+        if plan.mapped:
+            return MappedLayers(example, self._stored.tensors), example
+        return self._streamed_layers(example), example
 
     def _copy_if_pinned(self, block: Tensor, index: int, is_packed: bool) -> bool:
         """Fills a layer's block from main memory, if an earlier engine has left it there."""
@@ -209,10 +211,10 @@ class _Placer:
         self.layer_reads.append(partial(block.copy_, pinned.blocks[index], non_blocking=True))
         return True
 
-    def _resident_layers(self) -> list[Layer]:
-        layers = self._retained.layers[: self._depth]
+    def _resident_layers(self, count: int) -> list[Layer]:
+        layers = self._retained.layers[:count]
         self._retained.layers = []
-        for index in range(len(layers), self._depth):
+        for index in range(len(layers), count):
             layer = self._blank_layer()
             layers.append(layer)
             if not self._copy_if_pinned(layer.storage, index, is_packed=False):
@@ -271,7 +273,9 @@ class _Placer:
         return plan.quantizes and not plan.packed
 
     def _on_device(self, stored: Stored) -> Tensor:
-        matrix = torch.empty(stored.shape, dtype=self._dtype, device=self._device)
+        stays_narrow = self._plan.backend == "torch" and self._device.type == "cpu"
+        dtype = torch.bfloat16 if stays_narrow and stored.kind == "bfloat16" else self._dtype
+        matrix = torch.empty(stored.shape, dtype=dtype, device=self._device)
         self.table_reads += table_reads(stored, matrix)
         return matrix
 

@@ -13,7 +13,7 @@ from flux2_te.checkpoint.tensor_names import EMBEDDING, layer_of
 from flux2_te.checkpoint.tensors import Stored
 from flux2_te.checkpoint.trunk_weights import TrunkWeights
 from flux2_te.checkpoint.whole_model import WholeModel
-from flux2_te.config.run_settings import RunSettings
+from flux2_te.config.run_settings import GpuMemory, RunSettings
 from flux2_te.config.sampling import Sampling
 from flux2_te.config.shapes import Config
 from flux2_te.config.workload import USUAL_ROWS, Workload
@@ -159,7 +159,8 @@ class Trunk:
                 raise
             log.warning("%s. This prompt is encoded on the CPU, which is slow", str(error))
         self.session.offload()
-        on_cpu = replace(settings, device="cpu", precision="auto", backend="torch")
+        once = GpuMemory(offloads=True)
+        on_cpu = replace(settings, device="cpu", precision="auto", backend="torch", gpu_memory=once)
         session = Session(self.session.weights, on_cpu, host=self._host)
         return self._launch(session, prompts, settings)
 

@@ -112,8 +112,8 @@ class Driver(Executor):
             nodes.append(Node(node["NodeID"], node["NodeManagerAddress"], cpus, gpus))
         self._allocation = allocate(self._asked.count, options.device, nodes, "the cluster")
         if self._allocation.threads:  # any CPU runs the other precisions, and asking takes seconds
-            is_int8 = options.precision == "int8"
-            return _on_each(self._allocation.nodes, node_cpu) if is_int8 else [Machine()]
+            depends_on_cpu = options.precision in ("auto", "int8")
+            return _on_each(self._allocation.nodes, node_cpu) if depends_on_cpu else [Machine()]
         found = _on_each(self._allocation.nodes, partial(node_cards, at_least_one=True))
         return [card for cards in found for card in cards]
 

@@ -45,9 +45,9 @@ def node_cards(at_least_one: bool = False) -> list[Machine]:
 
 
 def node_cpu() -> Machine:
-    from flux2_te.torch_private import has_vnni
+    from flux2_te.planning import cpu
 
-    return Machine(vnni=has_vnni())
+    return Machine(cpu_has_bf16=cpu.has_bf16(), cpu_int8=cpu.int8_matmul())
 
 
 def check(options: Options, to: Destination, marker: Path) -> Spec:

@@ -110,7 +110,7 @@ def in_fp32(text_model):
 @pytest.mark.usefixtures("no_fallback")
 @pytest.mark.parametrize("gpu_memory", ["all", "none"])
 @pytest.mark.parametrize("precision", ["bf16", "int8", "fp8"])
-def test_lower_precisions_keep_their_limits(saved, family, precision, gpu_memory, vnni):
+def test_lower_precisions_keep_their_limits(saved, family, precision, gpu_memory):
     if DEVICE == "cpu" and gpu_memory == "none":
         pytest.skip("a CPU always reads its layers from their files")
     folder, theirs = saved

@@ -3,7 +3,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
-import torch
 
 from flux2_te import Flux2TEError
 from flux2_te.checkpoint.containers.synthetic import RandomCheckpoint
@@ -13,7 +12,7 @@ from flux2_te.config.shapes import PUBLISHED
 from flux2_te.jobs.preflight import Workers
 from flux2_te.jobs.ray.allocation import Allocation, Node, allocate, chunk_size, common_precision
 from flux2_te.jobs.ray.driver import Driver
-from flux2_te.planning.hardware import Gpu, Machine
+from flux2_te.planning.hardware import Gpu, Int8Matmul, Machine
 from flux2_te.spec import resolve
 from tests.planning.plans import plan_of
 
@@ -69,13 +68,19 @@ def test_the_precision_suits_every_card():
             settle([H100, T4], **options)
 
 
-def test_int8_on_cpus_is_settled_by_what_each_one_has(monkeypatch):
+def test_int8_on_cpus_is_settled_by_what_each_one_has():
     spec = resolve(Options("tiny", device="cpu", precision="int8"))
-    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: True)
     with ExitStack() as stack:
         assert Driver(Workers(1, None), stack).precision(spec) == "int8"
-    with pytest.raises(Flux2TEError, match="needs AVX-512 VNNI"):
-        common_precision(spec, [Machine(vnni=True), Machine()])
+    with pytest.raises(Flux2TEError, match="needs an x86 one"):
+        common_precision(spec, [Machine(cpu_int8=Int8Matmul.AVX512_VNNI), Machine()])
+
+
+def test_auto_on_cpus_is_bf16_only_if_all_have_it():
+    spec = resolve(Options("tiny", device="cpu"))
+    new = Machine(cpu_has_bf16=True)
+    assert common_precision(spec, [new, new]) == "bf16"
+    assert common_precision(spec, [new, Machine()]) == "fp32"
 
 
 def test_chunks_are_whole_batches_and_reach_every_worker():

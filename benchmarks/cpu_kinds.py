@@ -1,0 +1,68 @@
+"""Runs a benchmark's contenders in processes of their own, each as one kind of CPU (Linux)."""
+
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+# The newest kind is this machine as it is. MKL, which is transformers' fp32, obeys neither limit.
+NEWEST = "AVX-512 with bf16"
+KINDS = {
+    NEWEST: {},
+    "AVX-VNNI": {"ONEDNN_MAX_CPU_ISA": "AVX2_VNNI", "ATEN_CPU_CAPABILITY": "avx2"},
+    "AVX2 alone": {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"},
+}
+
+
+def in_child(module: str, kind: str, *arguments: str) -> dict[str, float]:
+    """Runs a benchmark again with more arguments, and returns the last line that it prints."""
+    command = [sys.executable, "-m", f"benchmarks.{module}", *sys.argv[1:], *arguments]
+    output = subprocess.check_output(command, env=os.environ | KINDS[kind], text=True)
+    print(kind, *arguments, output.splitlines()[-1], file=sys.stderr)
+    return json.loads(output.splitlines()[-1])
+
+
+def _gigabytes(field: str) -> float:
+    status = Path("/proc/self/status").read_text()
+    return int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024 / 1e9
+
+
+def time_prompts(load: Callable[[], Callable[[str], object]], prompts: Iterable[str]) -> None:
+    """Prints the times and the peaks of memory. The first prompt's time includes the loading."""
+    unshared = [0.0]
+
+    def watch() -> None:
+        while True:
+            unshared[0] = max(unshared[0], _gigabytes("RssAnon"))
+            time.sleep(0.05)
+
+    threading.Thread(target=watch, daemon=True).start()
+    times = []
+    began = time.perf_counter()
+    encode = load()
+    for prompt in prompts:
+        encode(prompt)
+        times.append(time.perf_counter() - began)
+        began = time.perf_counter()
+    figures = {
+        "The first prompt, s": times[0],
+        "A later one, s": statistics.median(times[1:]),
+        "Unshared memory, GB": unshared[0],
+        "With mapped files, GB": _gigabytes("VmHWM"),
+    }
+    print(json.dumps(figures))
+
+
+def read_ahead(*paths: str) -> None:
+    """Puts files into the system's cache, from which an earlier contender may have pushed them."""
+    for path in map(Path, paths):
+        for file in path.glob("*.safetensors") if path.is_dir() else [path]:
+            with file.open("rb") as opened:
+                while opened.read(2**24):
+                    pass

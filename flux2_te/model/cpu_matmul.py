@@ -1,0 +1,46 @@
+"""Floating-point matmuls on a CPU, straight from weights in the type that their file has."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flux2_te.planning import cpu
+from flux2_te.torch_private import onednn_linear
+
+_CONVERTED_AT_ONCE = 2**21  # weights, which are still in the CPU's cache when they multiply
+_FEW_ROWS = 64  # up to which it is quicker to have oneDNN rearrange the rows than the weights
+_HAS_BF16_GEMV = torch.__version__ >= "2.6"  # which sums in fp32, on any CPU
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    """MKL, which is torch's default for fp32, takes up to 2.4 times as long as oneDNN."""
+    if x.dtype != torch.float32 or not cpu.has_onednn():
+        return F.linear(x, weight)
+    if len(x) <= _FEW_ROWS:
+        return onednn_linear(weight, x).T.contiguous()
+    return onednn_linear(x, weight)
+
+
+def _converted_product(x: Tensor, weight: Tensor) -> Tensor:
+    step = max(_CONVERTED_AT_ONCE // weight.shape[1] // 64, 1) * 64
+    buffer = x.new_empty(min(step, len(weight)), weight.shape[1])
+    out = x.new_empty(len(x), len(weight))
+    for chunk, columns in zip(weight.split(step), out.split(step, 1), strict=True):
+        columns.copy_(_product(x, buffer[: len(chunk)].copy_(chunk)))
+    return out
+
+
+def linear(x: Tensor, weight: Tensor, may_round_one_row: bool = False) -> Tensor:
+    """Returns x @ weight.T in the type of `x`, which is bf16 or fp32.
+
+    One row waits only for memory, so it is quickest in bf16 if the weights are. An fp32 row is
+    rounded to that only with `may_round_one_row`.
+    """
+    dtype = x.dtype
+    may_be_bf16 = may_round_one_row or dtype == torch.bfloat16
+    if len(x) == 1 and may_be_bf16 and weight.dtype == torch.bfloat16 and _HAS_BF16_GEMV:
+        return F.linear(x.bfloat16(), weight).to(dtype)
+    if dtype == torch.bfloat16 and not cpu.has_bf16():  # torch would take several times as long
+        x = x.float()
+    product = _product if weight.dtype == x.dtype else _converted_product
+    return product(x.contiguous(), weight).to(dtype)
