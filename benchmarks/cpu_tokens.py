@@ -4,7 +4,7 @@ A token's time is the difference between calls for 2 and for 22 tokens, and the 
 such pairs. The first call writes 2 tokens, and includes the loading and any packing.
 
 llama.cpp writes 20 tokens three times, just before each kind's turn. It is conda-forge's build,
-which uses AVX2 alone on any CPU.
+which uses no instruction later than SSE2, so a build for the CPU may be quicker.
 """
 
 import json
