@@ -44,7 +44,7 @@ def compare(kind: str) -> list[dict[str, object]]:
     figures = {who: in_child("comfyui_cpu", NEWEST, who, FILES[kind]) for who in (THEIRS, OURS)}
     theirs = figures[THEIRS]["A later one, s"]
     return [
-        {"File": kind if who == THEIRS else "", "Loader": who, **own}
+        {"CPU and file": f"{NEWEST}, {kind}" if who == THEIRS else "", "Loader": who, **own}
         | {"Times Load CLIP": own["A later one, s"] / theirs}
         for who, own in figures.items()
     ]

@@ -1,14 +1,14 @@
-"""One prompt on each kind of CPU: cpu.py MODEL_FOLDER INT8_FILE PROMPTS.
+"""One prompt on each kind of CPU that this one can be: cpu.py MODEL_FOLDER INT8_FILE PROMPTS.
 
 diffusers' own prompt function runs three new prompts with each encoder, whose file is in the
-system's cache. transformers has its quickest dtype, which is bf16 only on the newest kind of CPU.
+system's cache. transformers has its quickest dtype, which is bf16 only on a CPU that has it.
 `TextEncoder` has its defaults, and INT8 runs from a file in that precision.
 """
 
 import sys
 from functools import partial
 
-from benchmarks.cpu_kinds import KINDS, NEWEST, in_child, read_ahead, time_prompts
+from benchmarks.cpu_kinds import KINDS, WITH_BF16, in_child, read_ahead, time_prompts
 from benchmarks.record import record
 from flux2_te.prompts.read import read_prompts
 
@@ -38,8 +38,8 @@ def measure(who: str, dtype: str) -> None:
 
 
 def compare(kind: str) -> list[dict[str, object]]:
-    dtype = "bfloat16" if kind == NEWEST else "float32"
-    contenders = (THEIRS, OURS, FP32, INT8) if kind == NEWEST else (THEIRS, OURS, INT8)
+    dtype = "bfloat16" if kind == WITH_BF16 else "float32"
+    contenders = (THEIRS, OURS, FP32, INT8) if kind == WITH_BF16 else (THEIRS, OURS, INT8)
     figures = {who: in_child("cpu", kind, who, dtype) for who in contenders}
     theirs = figures[THEIRS]["A later one, s"]
     return [

@@ -11,13 +11,17 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-# The newest kind is this machine as it is. MKL, which is transformers' fp32, obeys neither limit.
-NEWEST = "AVX-512 with bf16"
-KINDS = {
-    NEWEST: {},
-    "AVX-VNNI": {"ONEDNN_MAX_CPU_ISA": "AVX2_VNNI", "ATEN_CPU_CAPABILITY": "avx2"},
-    "AVX2 alone": {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"},
+# Each kind's flag, and the limits that keep a newer CPU to it. MKL, which is transformers' fp32,
+# obeys neither limit.
+WITH_BF16 = "AVX-512 with bf16"
+_ALL_KINDS = {
+    WITH_BF16: ("avx512_bf16", {}),
+    "AVX-VNNI": ("avx_vnni", {"ONEDNN_MAX_CPU_ISA": "AVX2_VNNI", "ATEN_CPU_CAPABILITY": "avx2"}),
+    "AVX2 alone": ("avx2", {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}),
 }
+_FLAGS = Path("/proc/cpuinfo").read_text().split()
+KINDS = {kind: limits for kind, (flag, limits) in _ALL_KINDS.items() if flag in _FLAGS}
+NEWEST = next(iter(KINDS))  # that this machine can be
 
 
 def in_child(module: str, kind: str, *arguments: str) -> dict[str, float]:

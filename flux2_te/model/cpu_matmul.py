@@ -8,17 +8,17 @@ from flux2_te.planning import cpu
 from flux2_te.torch_private import onednn_linear
 
 _CONVERTED_AT_ONCE = 2**21  # weights, which are still in the CPU's cache when they multiply
-_FEW_ROWS = 64  # up to which it is quicker to have oneDNN rearrange the rows than the weights
+_FEW_ROWS = 64  # up to which it is quicker to have the rows rearranged than the weights
 _HAS_BF16_GEMV = torch.__version__ >= "2.6"  # which sums in fp32, on any CPU
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
-    """MKL, which is torch's default for fp32, takes up to 2.4 times as long as oneDNN."""
     if x.dtype != torch.float32 or not cpu.has_onednn():
         return F.linear(x, weight)
+    multiply = onednn_linear if cpu.onednn_is_quickest_in_fp32() else F.linear
     if len(x) <= _FEW_ROWS:
-        return onednn_linear(weight, x).T.contiguous()
-    return onednn_linear(x, weight)
+        return multiply(weight, x).T.contiguous()
+    return multiply(x, weight)
 
 
 def _converted_product(x: Tensor, weight: Tensor) -> Tensor:

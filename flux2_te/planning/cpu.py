@@ -22,6 +22,15 @@ def has_onednn() -> bool:
 
 
 @cache
+def onednn_is_quickest_in_fp32() -> bool:
+    """MKL, which is torch's default, leaves AMD's AVX-512 unused, and takes 2.4 times as long.
+
+    With AVX2 alone, MKL is a fifth quicker.
+    """
+    return has_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+@cache
 def has_bf16() -> bool:
     """Whether bf16 matmuls run on instructions of their own, and so are quicker than fp32's.
 
