@@ -57,6 +57,29 @@ class OnednnInt8:
         )
 
 
+class OnednnInt8Convolution:
+    """The same product as a 1 x 1 convolution, which AVX2 also runs from packed weights."""
+
+    _GEOMETRY = [1, 1], [0, 0], [1, 1], 1  # stride, padding, dilation and groups
+
+    def __init__(self, codes: torch.Tensor) -> None:
+        self._one = torch.ones(1, dtype=torch.float32, device="cpu")
+        self._zero = torch.zeros(1, dtype=torch.int64, device="cpu")
+        one_pixel = [1, codes.shape[1], 1, 1]
+        self._packed = torch.ops.onednn.qconv_prepack(
+            codes[:, :, None, None], self._one, 1.0, 0, *self._GEOMETRY, one_pixel
+        )
+
+    def times(self, rows: torch.Tensor) -> torch.Tensor:
+        """Returns rows @ codes.T in fp32. The rows must be unsigned."""
+        pixels = rows[None, :, None, :].permute(0, 3, 1, 2)
+        operands = pixels, 1.0, 0, self._packed, self._one, self._zero
+        sums = torch.ops.onednn.qconv2d_pointwise(
+            *operands, None, *self._GEOMETRY, 1.0, 0, torch.float32, "none", [], ""
+        )
+        return sums[0, :, :, 0].T
+
+
 def has_vnni() -> bool:
     """Whether the CPU has AVX-512 VNNI, and torch's INT8 matmul uses it."""
     return torch.__version__ >= "2.6" and torch.cpu._is_vnni_supported()

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from flux2_te.planning.cpu import int8_matmul
 from flux2_te.planning.hardware import Int8Matmul
-from flux2_te.torch_private import OnednnInt8, int_mm
+from flux2_te.torch_private import OnednnInt8, OnednnInt8Convolution, int_mm
 
 _SHIFTED_AT_ONCE = 2**22  # weights, which are still in the CPU's cache when they multiply
 
@@ -17,7 +17,11 @@ class PackedWeight:
     """
 
     def __init__(self, weight: Tensor) -> None:
-        self._packed = OnednnInt8(weight, usual_rows=1)
+        self._packed: OnednnInt8 | OnednnInt8Convolution
+        if int8_matmul() is Int8Matmul.AVX2:  # whose matmul would pack them again in every call
+            self._packed = OnednnInt8Convolution(weight)
+        else:
+            self._packed = OnednnInt8(weight, usual_rows=1)
         self._offset = largest_code_when_packed() + 1
         # With a zero point, oneDNN would sum the weights again in every call.
         offsets = torch.full((1, weight.shape[1]), self._offset, dtype=torch.uint8, device="cpu")
