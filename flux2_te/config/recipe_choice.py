@@ -20,6 +20,15 @@ def recipes_known_as(name: str) -> list[Recipe]:
     return [recipe for recipe in CHOICES.values() if recipe.is_known_as(name)]
 
 
+def taps_beginning_with(first: int, config: Config) -> tuple[int, ...]:
+    """Returns the taps that a program is likely to read, if this is the first that it does."""
+    for recipe in CHOICES.values():
+        is_for_it = recipe.family == config.family and max(recipe.taps) <= config.depth
+        if is_for_it and recipe.taps[0] == first:
+            return recipe.taps
+    return (first,)
+
+
 def padded_on(side: str | None, recipe: Recipe) -> Recipe:
     if side in (None, recipe.pad_side):
         return recipe

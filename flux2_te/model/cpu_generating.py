@@ -6,12 +6,10 @@ import torch
 from torch import Tensor
 
 from flux2_te.model import cpu_matmul, int8
-from flux2_te.model.cpu_int8 import PackedWeight, largest_code_when_packed
+from flux2_te.model.cpu_int8 import PackedWeight, most_rows_when_packed
 from flux2_te.model.rows import Rows
 from flux2_te.model.torch_ops import TorchOps
 from flux2_te.model.weights import Layer, Matrix
-
-_MOST_ROWS = 16  # for packed weights. More rows are worth packing themselves.
 
 
 @dataclass(frozen=True)
@@ -28,9 +26,9 @@ class CpuGeneratingOps(TorchOps):
         return self.project(h, layer.qkv, layer.mlp_norm.dtype)
 
     def products(self, x: Tensor, matrix: Matrix, dtype: torch.dtype) -> list[Tensor]:
-        if not (self.packs_int8 and len(x) <= _MOST_ROWS):
+        if not (self.packs_int8 and len(x) <= most_rows_when_packed()):
             return super().products(x, matrix, dtype)
-        codes, scales = int8.quantize_rows(x, largest=largest_code_when_packed())
+        codes, scales = int8.quantize_rows(x)
         sums = [self._pack(weight).sums(codes) for weight in matrix.pieces()]
         return int8.scaled(sums, scales, matrix)
 

@@ -13,27 +13,36 @@ _SHIFTED_AT_ONCE = 2**22  # weights, which are still in the CPU's cache when the
 class PackedWeight:
     """A copy of a weight from which oneDNN multiplies a few rows at the rate of memory.
 
-    The rows are the unsigned operand here, so with AVX2 they have only 7 bits.
+    The rows are the unsigned operand here, which with AVX2 may have only 7 bits. There each row
+    is split in two: its codes' upper 7 bits, and their last.
     """
 
     def __init__(self, weight: Tensor) -> None:
+        self._splits_rows = needs_small_pairs()
         self._packed: OnednnInt8 | OnednnInt8Convolution
-        if int8_matmul() is Int8Matmul.AVX2:  # whose matmul would pack them again in every call
+        if self._splits_rows:  # AVX2's matmul would pack the weights again in every call
             self._packed = OnednnInt8Convolution(weight)
         else:
             self._packed = OnednnInt8(weight, usual_rows=1)
-        self._offset = largest_code_when_packed() + 1
+        self._offset = 64 if self._splits_rows else 128
         # With a zero point, oneDNN would sum the weights again in every call.
         offsets = torch.full((1, weight.shape[1]), self._offset, dtype=torch.uint8, device="cpu")
         self._offsets_sums = self._packed.times(offsets)
 
     def sums(self, codes: Tensor) -> Tensor:
+        if not self._splits_rows:
+            return self._sums(codes)
+        upper, last = self._sums(torch.cat([codes >> 1, codes & 1])).chunk(2)
+        return last.add_(upper, alpha=2)
+
+    def _sums(self, codes: Tensor) -> Tensor:
         unsigned = codes.view(torch.uint8) + self._offset
         return self._packed.times(unsigned).sub_(self._offsets_sums)
 
 
-def largest_code_when_packed() -> int:
-    return 63 if needs_small_pairs() else 127
+def most_rows_when_packed() -> int:
+    """More rows are worth packing themselves."""
+    return 8 if needs_small_pairs() else 16
 
 
 def needs_small_pairs() -> bool:

@@ -53,9 +53,7 @@ def _peaks(x: Tensor) -> Tensor:
     return torch.maximum(x.amax(-1), -x.amin(-1))
 
 
-def quantize_rows(
-    x: Tensor, small_pairs: bool = False, largest: int = INT8_MAX
-) -> tuple[Tensor, Tensor]:
+def quantize_rows(x: Tensor, small_pairs: bool = False) -> tuple[Tensor, Tensor]:
     """Returns codes [rows, width] and fp32 scales [rows], whose product is about `x` rotated.
 
     With `small_pairs`, no two codes at an even and the next place sum past 128.
@@ -64,7 +62,7 @@ def quantize_rows(
     peaks = _peaks(x).clamp_min(SMALLEST_PEAK)
     if small_pairs:
         peaks = torch.maximum(peaks, _peaks(x[:, :-1:2] + x[:, 1::2]))
-    return x.mul_((largest / peaks)[:, None]).round_().to(torch.int8), peaks / largest
+    return x.mul_((INT8_MAX / peaks)[:, None]).round_().to(torch.int8), peaks / INT8_MAX
 
 
 def _sums(codes: Tensor, weight: Tensor) -> Tensor:

@@ -104,8 +104,7 @@ def test_int8_sums_are_exact(seed, monkeypatch):
 def test_packed_int8_sums_are_exact(seed):
     rows, outputs, width = random_sides(seed)
     width = min(width, 256)  # beyond which sums with the rows' offset round to fp32
-    largest = cpu_int8.largest_code_when_packed()
-    codes, _ = int8.quantize_rows(extreme_rows(rows, width), largest=largest)
+    codes, _ = int8.quantize_rows(extreme_rows(rows, width))
     weight = extreme_weight(outputs, width)
     sums = cpu_int8.PackedWeight(weight).sums(codes)
     np.testing.assert_array_equal(sums, exact_product(codes, weight).float())
@@ -118,4 +117,4 @@ def test_small_pairs_cost_less_than_a_whole_bit():
         codes, scales = int8.quantize_rows(x, **how)
         return row_errors(codes * scales[:, None], int8.rotated(x)).mean()
 
-    assert error() < error(small_pairs=True) < 0.7 * error(largest=63)
+    assert error() < error(small_pairs=True) < 0.7 * 2 * error()  # a bit fewer doubles the error

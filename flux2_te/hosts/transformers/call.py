@@ -4,7 +4,7 @@ So no layer past the deepest state in use is loaded, and no logits are made for 
 reads none. An output depends only on what was noted at the call, whatever has changed since.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
+from flux2_te.config.recipe_choice import taps_beginning_with
 from flux2_te.config.run_settings import RunSettings
 from flux2_te.errors import Flux2TEError
 from flux2_te.hosts.transformers import patches
@@ -52,7 +53,7 @@ class Call:
         if memory.trunk.taps:
             self._compute([])
 
-    def _compute(self, depths: list[int]) -> None:
+    def _compute(self, depths: Sequence[int]) -> None:
         trunk = self._memory.trunk
         self._memory.make_room_for_engine(max([trunk.depth, *depths]))
         self._computed |= trunk.states(self._trace.prompts, depths, self._settings)
@@ -65,6 +66,8 @@ class Call:
                 f"{self._source.name} is pruned: it has {self._source.config.depth} layers, and "
                 "no later state"
             )
+        if not self._memory.trunk.taps:  # one pass for each of them would repeat the early layers
+            self._compute(taps_beginning_with(depth, self._source.config))
         if depth not in self._computed:
             self._compute([depth])
         return self._computed[depth].contiguous()

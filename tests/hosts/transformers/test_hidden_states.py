@@ -261,6 +261,18 @@ def test_no_layer_past_the_deepest_state_is_read_and_none_twice(pair, monkeypatc
     assert filled == [0, 1, 2]
 
 
+@pytest.mark.parametrize(
+    ("depth", "taps", "passes"), [(28, (9, 18, 27), 1), (28, (8, 9), 2), (20, (9, 18), 2)]
+)
+def test_the_first_call_for_kleins_states_is_one_pass(tmp_path, computed, depth, taps, passes):
+    folder = ref.save_random_model(tmp_path, num_hidden_layers=depth, dtype=torch.float32)
+    out = TextEncoder.from_pretrained(folder)(**batch()).hidden_states
+    truth = ref.load_model(folder)(**batch()).hidden_states
+    for k in taps:
+        assert_rows_agree(out[k], truth[k])
+    assert len(computed) == 2 * passes
+
+
 def test_a_prompt_that_comes_again_is_not_computed_and_its_result_is_the_callers(pair, computed):
     ours, theirs = pair
     ours(**batch()).hidden_states[2].zero_()
