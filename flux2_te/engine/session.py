@@ -33,9 +33,8 @@ def _serves(plan: Plan, wanted: Workload) -> bool:
         return False
     if planned.generates:
         return plan.holds_every_layer
-    if (
-        plan.streamed_layers and not plan.mapped
-    ):  # a pass that ended early would leave copies under way
+    if plan.streamed_layers and not plan.mapped:
+        # A pass that ended early would leave copies under way.
         return planned.depth == wanted.depth
     return planned.depth >= wanted.depth
 
