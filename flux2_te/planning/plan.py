@@ -110,6 +110,8 @@ def make_plan(
     misses_triton = not compute.waits_for_copies or needs.decodes_in_torch
     is_cpu = compute.device == "cpu"
     asks_for_fp32 = compute.precision == "fp32" and "fp32" in (settings.precision, settings.dtype)
+    # Among several, a text would depend on whether it was left alone in its batch.
+    writes_one_text = workload.sequences in (None, 1)
     has_quick_matmuls = compute.precision == "int8" or (
         compute.precision == "bf16" and machine.cpu_has_bf16
     )
@@ -132,7 +134,7 @@ def make_plan(
         graphs=why_no_graphs is None,
         quantizes=needs.quantizes,
         lean_cpu_ops=is_cpu and has_quick_matmuls,
-        may_round_one_row=is_cpu and not asks_for_fp32,
+        may_round_one_row=is_cpu and writes_one_text and not asks_for_fp32,
         packs_int8=is_cpu and _packs_int8(compute, machine, place, needs),
         resident_bytes=resident_bytes(needs),
         slow_tokens=slow_tokens(place, compute.device, needs) if workload.generates else None,

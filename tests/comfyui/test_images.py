@@ -31,7 +31,11 @@ def pair(weights, vision_files, load_clip, their_clip):
     """Returns our CLIP and Load CLIP's."""
     for file in vision_files.iterdir():
         (weights / file.name).symlink_to(file)
-    return lambda kind: (load_clip(FILES[kind], recipe=kind), their_clip(kind, FILES[kind]))
+
+    def load(kind, **inputs):
+        return load_clip(FILES[kind], recipe=kind, **inputs), their_clip(kind, FILES[kind])
+
+    return load
 
 
 def tokens_with(clip, images):
@@ -55,7 +59,7 @@ def test_conditioning_is_load_clips_for_each_number_of_images(pair, their_runs, 
 
 @pytest.mark.parametrize("kind", ["krea2", "boogu"])
 def test_text_generated_after_an_image_is_load_clips(pair, their_runs, kind):
-    ours, theirs = pair(kind)
+    ours, theirs = pair(kind, precision="fp32")  # as Load CLIP's is on a CPU
     images = [vision.image(1), vision.image(2, 256, 256)]
     prompts = [ours.tokenize("Describe it", image=image) for image in images]
     written = [generate(ours, tokens) for tokens in prompts]

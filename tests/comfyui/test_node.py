@@ -209,7 +209,8 @@ def test_comfyuis_own_encoder_does_the_rest(load_clip, their_clip, their_runs, c
 def test_text_is_generated_on_our_trunk_with_progress(
     load_clip, their_clip, comfy, their_runs, monkeypatch, caplog
 ):
-    ours, theirs, shown = load_clip(recipe="z-image"), their_clip("lumina2"), []
+    ours = load_clip(recipe="z-image", precision="fp32")  # as Load CLIP's is on a CPU
+    theirs, shown = their_clip("lumina2"), []
     monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", lambda *given, **_: shown.append(given))
     tokens = ours.tokenize("a fox")
     written = generate(ours, tokens)
