@@ -117,7 +117,7 @@ def test_generating_keeps_the_engine_and_its_graphs_for_encoding(session, model)
 
 def test_a_model_that_streams_to_generate_is_placed_anew_to_encode(session, monkeypatch):
     with monkeypatch.context() as patch:
-        pretend.planned(patch, streamed_layers=DEPTH)
+        pretend.planned(patch, streamed_layers=DEPTH, mapped=False)
         session.engine(GENERATING)
     assert not session.engine(replace(ENCODING, depth=2)).plan.workload.generates
 
