@@ -6,7 +6,7 @@ The real ComfyUI encodes three new prompts for klein 4B, from a file in the syst
 import sys
 from functools import partial
 
-from benchmarks.cpu_kinds import NEWEST, in_child, read_ahead, time_prompts
+from benchmarks.cpu_kinds import NEWEST, beside_the_first, in_child, read_ahead, time_prompts
 from benchmarks.record import record
 from flux2_te.prompts.read import read_prompts
 
@@ -42,12 +42,7 @@ def measure(loader: str, name: str) -> None:
 
 def compare(kind: str) -> list[dict[str, object]]:
     figures = {who: in_child("comfyui_cpu", NEWEST, who, FILES[kind]) for who in (THEIRS, OURS)}
-    theirs = figures[THEIRS]["A later one, s"]
-    return [
-        {"CPU and file": f"{NEWEST}, {kind}" if who == THEIRS else "", "Loader": who, **own}
-        | {"Times Load CLIP": own["A later one, s"] / theirs}
-        for who, own in figures.items()
-    ]
+    return beside_the_first(figures, ("CPU and file", "Loader"), f"{NEWEST}, {kind}")
 
 
 if in_this_process:

@@ -8,7 +8,14 @@ system's cache. transformers has its quickest dtype, which is bf16 only on a CPU
 import sys
 from functools import partial
 
-from benchmarks.cpu_kinds import KINDS, WITH_BF16, in_child, read_ahead, time_prompts
+from benchmarks.cpu_kinds import (
+    KINDS,
+    WITH_BF16,
+    beside_the_first,
+    in_child,
+    read_ahead,
+    time_prompts,
+)
 from benchmarks.record import record
 from flux2_te.prompts.read import read_prompts
 
@@ -41,12 +48,7 @@ def compare(kind: str) -> list[dict[str, object]]:
     dtype = "bfloat16" if kind == WITH_BF16 else "float32"
     contenders = (THEIRS, OURS, FP32, INT8) if kind == WITH_BF16 else (THEIRS, OURS, INT8)
     figures = {who: in_child("cpu", kind, who, dtype) for who in contenders}
-    theirs = figures[THEIRS]["A later one, s"]
-    return [
-        {"CPU": kind if who == THEIRS else "", "Encoder": who, **own}
-        | {"Times transformers": own["A later one, s"] / theirs}
-        for who, own in figures.items()
-    ]
+    return beside_the_first(figures, ("CPU", "Encoder"), kind)
 
 
 if in_this_process:

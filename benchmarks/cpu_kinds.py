@@ -63,6 +63,19 @@ def time_prompts(load: Callable[[], Callable[[str], object]], prompts: Iterable[
     print(json.dumps(figures))
 
 
+def beside_the_first(
+    figures: dict[str, dict[str, float]], headings: tuple[str, str], case: str
+) -> list[dict[str, object]]:
+    """Returns a row for each contender of `time_prompts`, with its ratio to the first one."""
+    first = next(iter(figures))
+    return [
+        dict(zip(headings, (case if who == first else "", who), strict=True))
+        | own
+        | {f"Times {first}": own["A later one, s"] / figures[first]["A later one, s"]}
+        for who, own in figures.items()
+    ]
+
+
 def read_ahead(*paths: str) -> None:
     """Puts files into the system's cache, from which an earlier contender may have pushed them."""
     for path in map(Path, paths):

@@ -16,8 +16,7 @@ shift 2
 mkdir -p build "$results"
 
 script() { python -m "benchmarks.$1" "${@:2}"; }
-save_from() { script "$@" >"build/$name.json" && mv "build/$name.json" "$results"; }
-save() { save_from "$name" "$@"; }
+save() { script "$name" "$@" >"build/$name.json" && mv "build/$name.json" "$results"; }
 bench() { python -m flux2_te bench --file "$prompts" --json "$results/$name.json" --overwrite "$@"; }
 compiling() { TRITON_CACHE_DIR=$(mktemp -d -p "$PWD/build") "$@"; } # as on a machine's first run
 need_model() {

@@ -6,8 +6,7 @@ from flux2_te.checkpoint.host_tensor import HostTensor
 from flux2_te.checkpoint.quant.comfy_int8 import runs_as_stored
 from flux2_te.checkpoint.tensor_names import layer_of
 from flux2_te.checkpoint.tensors import FileTensor, Stored
-
-_ALIGNMENT = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
+from flux2_te.planning.needs import MAPPED_BYTES
 
 
 def matrices_in_place(tensors: Mapping[str, Stored]) -> dict[str, FileTensor | HostTensor]:
@@ -17,9 +16,9 @@ def matrices_in_place(tensors: Mapping[str, Stored]) -> dict[str, FileTensor | H
         if layer_of(name) is None or len(stored.shape) == 1:
             continue
         values = stored.parts[0] if runs_as_stored(stored) else stored
-        if not isinstance(values, FileTensor | HostTensor) or values.kind not in _ALIGNMENT:
+        if not isinstance(values, FileTensor | HostTensor) or values.kind not in MAPPED_BYTES:
             return {}
-        if isinstance(values, FileTensor) and values.start % _ALIGNMENT[values.kind]:
+        if isinstance(values, FileTensor) and values.start % MAPPED_BYTES[values.kind]:
             return {}
         matrices[name] = values
     return matrices

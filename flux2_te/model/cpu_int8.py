@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from flux2_te.model.cpu_matmul import rows_in_a_chunk
 from flux2_te.planning.cpu import int8_matmul
 from flux2_te.planning.hardware import Int8Matmul
 from flux2_te.torch_private import OnednnInt8, OnednnInt8Convolution, int_mm
@@ -59,7 +60,7 @@ def sums(codes: Tensor, weight: Tensor) -> Tensor:
         whole = int_mm(codes, weight.T)
         return whole.view(torch.float32).copy_(whole)  # in place: new memory is slow to touch
     # The rows stand where oneDNN expects weights, since they are far sooner packed.
-    step = max(_SHIFTED_AT_ONCE // weight.shape[1] // 64, 1) * 64
+    step = rows_in_a_chunk(weight, _SHIFTED_AT_ONCE)
     rows = OnednnInt8(codes, min(step, len(weight)))
     out = torch.empty(len(codes), len(weight), dtype=torch.float32, device="cpu")
     for chunk, columns in zip(weight.split(step), out.split(step, 1), strict=True):

@@ -21,8 +21,13 @@ def _product(x: Tensor, weight: Tensor) -> Tensor:
     return multiply(x, weight)
 
 
+def rows_in_a_chunk(weight: Tensor, values: int) -> int:
+    """Returns how many of a weight's rows hold about this many values, in whole blocks of 64."""
+    return max(values // weight.shape[1] // 64, 1) * 64
+
+
 def _converted_product(x: Tensor, weight: Tensor) -> Tensor:
-    step = max(_CONVERTED_AT_ONCE // weight.shape[1] // 64, 1) * 64
+    step = rows_in_a_chunk(weight, _CONVERTED_AT_ONCE)
     buffer = x.new_empty(min(step, len(weight)), weight.shape[1])
     out = x.new_empty(len(x), len(weight))
     for chunk, columns in zip(weight.split(step), out.split(step, 1), strict=True):

@@ -6,9 +6,7 @@ from flux2_te.config.run_settings import RunSettings
 from flux2_te.errors import NoRoom, size_text
 from flux2_te.planning.hardware import Machine
 from flux2_te.planning.memory import HOST_BATCH, HOST_SEQUENCES, Placement, useful_batch
-from flux2_te.planning.needs import Needs
-
-_MAPPED_BYTES = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
+from flux2_te.planning.needs import MAPPED_BYTES, Needs
 
 
 def _room_on_a_mac(settings: RunSettings, machine: Machine, batch_bytes: int) -> float:
@@ -22,7 +20,7 @@ def _room_on_a_mac(settings: RunSettings, machine: Machine, batch_bytes: int) ->
 def _weight_bytes(needs: Needs) -> int:
     layer_bytes = needs.layer_bytes
     if needs.mapped_type:
-        layer_bytes = needs.config.layer_parameters * _MAPPED_BYTES[needs.mapped_type]
+        layer_bytes = needs.config.layer_parameters * MAPPED_BYTES[needs.mapped_type]
     return needs.layers * layer_bytes + needs.generating_bytes
 
 

@@ -17,6 +17,8 @@ MOST_PACKED_ROWS = 4  # that multiply straight from packed weights. More decode 
 DECODING_BYTES = 16  # the most that a decoder in torch holds for each value
 _WEIGHT_BYTES = {"fp8": 1, "int8": 1, "bf16": 2, "fp32": 4}
 _SAMPLING_BYTES = 64  # for each token of the vocabulary
+# The types in which a CPU can multiply matrices where they lie, and the size of a value.
+MAPPED_BYTES = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 
 
 @dataclass(frozen=True)
