@@ -8,7 +8,7 @@ def int8_advice(plan: Plan, in_int8: Plan, machine: Machine) -> str | None:
     """Says what INT8 would gain over `plan`, where that is much."""
     gain = None
     if plan.device == "cpu":
-        gain = "be over twice as fast as fp32" if plan.precision == "fp32" else "halve the weights"
+        gain = "be about twice as fast as fp32" if plan.precision == "fp32" else "halve the weights"
     elif machine.gpu and machine.gpu.amd_architecture:
         gain = None  # nothing is known of its speed there
     elif plan.streamed_layers and not in_int8.streamed_layers:
