@@ -57,7 +57,7 @@ def _rounded_shape(spans: list[Span], usual_rows: int, is_cuda: bool) -> Shape:
     """Rounds the batch's rows and its longest span's, so that shapes come again."""
     rows = spans[-1].start + spans[-1].rows
     if is_cuda:  # with no graph too, so that the bits are the same
-        rows = rounded_rows(rows)
+        rows = rounded_rows(rows, len(spans))
     longest = max(span.rows for span in spans)
     if longest > usual_rows:
         bound = rounded_rows(longest)
@@ -71,7 +71,7 @@ def _rounded_shape(spans: list[Span], usual_rows: int, is_cuda: bool) -> Shape:
 def pack(requests: Sequence[Request], vectors: TokenVectors, usual_rows: int) -> Batch:
     """The requests must share a prefix. The batch must be run before the next is packed."""
     prefix = requests[0].prefix
-    vectors.send({prefix.pad_id}.union(*(request.ids for request in requests)))
+    vectors.send([[prefix.pad_id], *(request.ids for request in requests)])
     prefix_ids = array("i", prefix.ids)
     layouts = [request.layout for request in requests]
     shared = [shared_count(prefix_ids, each.ids, each.layout.tokens) for each in requests]

@@ -44,10 +44,11 @@ class TokenVectors:
     def can_hold(self, tokens: int) -> bool:
         return len(self.values) >= min(tokens, self._vocabulary)
 
-    def send(self, ids: set[int]) -> None:
+    def send(self, texts: Sequence[Sequence[int]]) -> None:
         """Puts these tokens' vectors on the device. If it is full, all others are dropped."""
         if self._on_host is None:
             return
+        ids = set[int]().union(*texts)
         new = list(ids.difference(self._places))
         if len(self._places) + len(new) > len(self.values):
             self._places = {}

@@ -47,14 +47,15 @@ def lay_out(layouts: Sequence[Layout], shared: Iterable[int], stride: int = 0) -
     return spans
 
 
-def rounded_rows(rows: int) -> int:
+def rounded_rows(rows: int, prompts: int = 1) -> int:
     """Rounds a count of rows up, so that a few CUDA graphs serve every count.
 
     Past one block they stop short of a round number, for which cuBLAS picks slower tiles on Hopper.
-    Steps of 64 would cost one prompt 3% more time. In a large batch, small steps would make so many
+    Steps of 64 would cost one prompt 3% more time. In a batch, small steps would make so many
     graphs that a job of a thousand prompts could not repay their captures.
     """
-    step = 32 if rows <= 1024 else 128
+    most_in_small_steps = 1024 if prompts == 1 else 256
+    step = 32 if rows <= most_in_small_steps else 128
     short = 8 if rows > KEY_BLOCK else 0
     return rows + -(rows + short) % step
 

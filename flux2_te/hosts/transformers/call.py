@@ -28,9 +28,17 @@ from flux2_te.model.torch_ops import rms_norm
 
 class Call:
     def __init__(
-        self, source: Source, memory: ModelMemory, trace: Trace, settings: RunSettings
+        self,
+        source: Source,
+        memory: ModelMemory,
+        trace: Trace,
+        settings: RunSettings,
+        meanwhile: Callable[[], None],
     ) -> None:
-        """Computes the layers that earlier calls were read for. Others follow if they are read."""
+        """Computes the layers that earlier calls were read for. Others follow if they are read.
+
+        `meanwhile` is called once, while a card works.
+        """
         self._source = source
         self._memory = memory
         self._trace = trace
@@ -51,12 +59,14 @@ class Call:
                 vocabulary = source.config.vocabulary
                 raise IndexError(f"a token id is outside the {vocabulary} of {source.name}")
         if memory.trunk.taps:
-            self._compute([])
+            self._compute([], meanwhile)
+        else:
+            meanwhile()
 
-    def _compute(self, depths: Sequence[int]) -> None:
+    def _compute(self, depths: Sequence[int], meanwhile: Callable[[], None] = lambda: None) -> None:
         trunk = self._memory.trunk
         self._memory.make_room_for_engine(max([trunk.depth, *depths]))
-        self._computed |= trunk.states(self._trace.prompts, depths, self._settings)
+        self._computed |= trunk.states(self._trace.prompts, depths, self._settings, meanwhile)
         if self._memory.changes != self._changes:  # the model may have left the card since
             trunk.session.offload()
 
@@ -70,7 +80,7 @@ class Call:
             self._compute(taps_beginning_with(depth, self._source.config))
         if depth not in self._computed:
             self._compute([depth])
-        return self._computed[depth].contiguous()
+        return self._computed[depth]
 
     def _input_of_norm(self) -> Tensor:
         if self._last_layers_output is None:

@@ -21,6 +21,7 @@ from flux2_te.hosts.transformers.weights.mapped_tensor import MappedTensor, need
 from flux2_te.hosts.transformers.weights.tracking import drop_values
 from flux2_te.hosts.transformers.weights.weight import Owner, Weight
 from flux2_te.hosts.trunk.prompt import Unsupported
+from flux2_te.torch_private import has_global_forward_hooks
 
 TRUNK_PARTS = ("embed_tokens", "layers", "rotary_emb")  # of the text model, beside its final norm
 _CHANGE_NO_VALUE = ("training", "gradient_checkpointing", "name_or_path")
@@ -49,6 +50,18 @@ def check_attention(text: Any) -> None:
     attention = text.config._attn_implementation
     if attention not in ("sdpa", "eager"):
         raise Unsupported(f"{attention} treats padding in its own way")
+
+
+def check_modes(text: Any) -> None:
+    """Raises `Unsupported` for a mode of torch or of the model that our layers would not obey."""
+    if torch.jit.is_tracing():  # which would take our result for a constant
+        raise Unsupported("the program traces it")
+    if has_global_forward_hooks():
+        raise Unsupported("the program has hooked every module")
+    check_attention(text)
+    has_dropout = getattr(text.config, "attention_dropout", 0)
+    if has_dropout and any(layer.self_attn.training for layer in text.layers):
+        raise Unsupported("it is in training mode, with dropout")
 
 
 class TrunkState:
@@ -135,6 +148,10 @@ class TrunkState:
 
     def _tensors_now(self) -> list[torch.Tensor]:
         return [tensor for dictionary in self._with_tensors for tensor in dictionary.values()]
+
+    def check_current(self) -> None:
+        if not self.is_current():
+            raise Unsupported("the program has changed it")
 
     def is_current(self) -> bool:
         if self._changes != self._owner.changes or self._types != list(map(type, self._modules)):

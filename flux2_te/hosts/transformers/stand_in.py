@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -17,10 +17,11 @@ from flux2_te.errors import Flux2TEError, log
 from flux2_te.hosts.transformers import patches
 from flux2_te.hosts.transformers.call import Call
 from flux2_te.hosts.transformers.generating import read_generation
+from flux2_te.hosts.transformers.images import has_embeddings
 from flux2_te.hosts.transformers.model_state import (
     TrunkState,
     changed_setting,
-    check_attention,
+    check_modes,
     shown_weight,
 )
 from flux2_te.hosts.transformers.put_off import PutOffQuantizer, Step, count_fallback
@@ -41,7 +42,6 @@ from flux2_te.hosts.transformers.weights.weight import Weight
 from flux2_te.hosts.trunk.prompt import Unsupported
 from flux2_te.hosts.trunk.trunk import Trunk
 from flux2_te.model.weights import DTYPES
-from flux2_te.torch_private import has_global_forward_hooks
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 OFFLOADERS_HOOKS = ("_hf_hook", "_diffusers_hook")
@@ -112,15 +112,12 @@ class StandIn:
             twin = self._twin.get_submodule(self.text_path)
             state = TrunkState(text, twin, self.source.stored, self.memory, set(map(type, twins)))
             self._state = state
-        if torch.jit.is_tracing():  # which would take our result for a constant
-            raise Unsupported("the program traces it")
-        if has_global_forward_hooks():
-            raise Unsupported("the program has hooked every module")
-        check_attention(text)
-        has_dropout = getattr(text.config, "attention_dropout", 0)
-        if has_dropout and any(layer.self_attn.training for layer in text.layers):
-            raise Unsupported("it is in training mode, with dropout")
+        check_modes(text)
         return state
+
+    def _is_on_a_card(self) -> bool:
+        engine = self.memory.trunk.session.loaded
+        return engine is not None and engine.device.type == "cuda"
 
     def _tail(self, module: Any, path: str, stored: Stored | None) -> Any:
         """Returns the weight of an unchanged final norm or head, or else the module itself."""
@@ -174,15 +171,33 @@ class StandIn:
         self.source.check_files()
         check_arguments(arguments)
         text = self._text_model(module)
-        state = self._unchanged(text)
+        state = self._state
+        # Comparing the model takes a tenth of a prompt's time, so a card starts on it meanwhile.
+        if state is not None and self._is_on_a_card() and not has_embeddings(arguments):
+            try:
+                check_modes(text)
+                return self._serve(module, text, state, arguments, state.check_current)
+            except Exception:
+                if state.is_current():
+                    raise
+        return self._serve(module, text, self._unchanged(text), arguments)
+
+    def _serve(
+        self,
+        module: Any,
+        text: Any,
+        state: TrunkState,
+        arguments: dict[str, Any],
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> Any:
         if state.needs_gradients():
             raise Unsupported("it needs gradients. If it is not being trained, use torch.no_grad()")
         trace = self._trace(module, text, arguments)
         run_settings = self._run_settings(module, state, arguments.values(), len(trace.prompts))
+        call = Call(self.source, self.memory, trace, run_settings, meanwhile)
         if self._tracer.has_recording_hooks:
             patches.install_recording_hooks(text)
         self.memory.put_off.fallbacks_in_a_row = 0
-        call = Call(self.source, self.memory, trace, run_settings)
         last_layer = text.layers[-1]
         if trace.depth == len(text.layers) and patches.forward_hooks(last_layer):
             call.run_hooks(last_layer)

@@ -8,6 +8,7 @@ they return: the embedding gives 0, each layer adds 1, and the final norm adds a
 
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,6 +65,11 @@ def _additions_follow_taps(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return any(map(_additions_follow_taps, value))
     return isinstance(value, Tensor) and value.ndim == 3 and float(value[0, 0, 0]) == 1
+
+
+def _making_on_cpu() -> AbstractContextManager[object]:
+    """Sets a program's default device aside. That slows each op, so it is done only if need be."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 def paths_down_to(path: str) -> list[str]:
@@ -207,7 +213,7 @@ class Tracer:
         return repr((path, given, [(k, v) for k, v in fields if isinstance(v, int | str | list)]))
 
     def _follow(self, path: str, given: Mapping[str, Any]) -> Trace:
-        with self._lock, torch.no_grad(), torch.device("cpu"):
+        with self._lock, torch.no_grad(), _making_on_cpu():
             output = self._run(self._skeleton.get_submodule(path), given)
             return self._read(output, given["input_ids"].long().numpy())
 
@@ -225,7 +231,7 @@ class Tracer:
 
         def on_marks(**named: Any) -> Any:
             text_calls.append(named)
-            with torch.device("cpu"):
+            with _making_on_cpu():
                 return text_forward(**images.marked(named))
 
         paths = self._paths[self._paths.index(module._path) :]
@@ -242,7 +248,7 @@ class Tracer:
                 raise Unsupported("its input embeddings have another width")
             ids = images.token_ids(arguments.get("input_ids"), looked_up, embeddings)
             inputs = images.row_inputs(text_arguments, _additions_follow_taps(_values(output)))
-            with torch.no_grad(), torch.device("cpu"):
+            with torch.no_grad(), _making_on_cpu():
                 trace = self._read(output, ids, inputs)
         if len(inputs[0].deepstack.additions) >= trace.depth:
             raise Unsupported("DeepStack adds to the output of its last layer")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flux2_te.config.layouts import BLIND, ZEROS, Layout
+from flux2_te.config.layouts import BLIND, ZEROS, Layout, padded_left, padded_right
 from flux2_te.config.shapes import Config
 from flux2_te.engine.request import NO_TOKEN
 from flux2_te.hosts.trunk.prompt import Integers, Prompt, Unsupported
@@ -62,8 +62,26 @@ def _piece(computed: Prompt, layout: Layout, blind_id: int | None, config: Confi
     return Piece(array("i", ids.tolist()), layout, computed.inputs, blind_id)
 
 
+def _usual_layout(prompt: Prompt) -> Layout | None:
+    """Returns it for a text that is padded on one side, and whose positions count on."""
+    length = len(prompt.ids)
+    tokens = int(prompt.mask.sum())
+    if prompt.inputs is not None or not tokens or (np.diff(prompt.positions) != 1).any():
+        return None
+    if prompt.mask[:tokens].all():
+        return padded_right(tokens, length)
+    if prompt.mask[-tokens:].all() and (prompt.ids[:-tokens] == prompt.ids[0]).all():
+        return padded_left(tokens, length)
+    return None
+
+
 def pieces_of(prompt: Prompt, config: Config) -> list[Piece]:
     """Returns a prompt's pieces. Padding on one side or in the middle needs only one."""
+    usual = _usual_layout(prompt)  # which takes a tenth of the time of what follows
+    if usual:
+        ids = prompt.ids[-(usual.tokens + usual.pads) :]
+        pad_id = None if prompt.mask[0] else int(prompt.ids[0])
+        return [Piece(array("i", ids.tolist()), usual, None, pad_id)]
     keys = np.flatnonzero(prompt.mask)
     masked = np.flatnonzero(~prompt.mask)
     seen = np.cumsum(prompt.mask)[masked]  # how many keys each masked row sees

@@ -2,7 +2,7 @@
 
 import threading
 import traceback
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -103,11 +103,16 @@ class Trunk:
         return object()  # which is never found, and never kept
 
     def states(
-        self, prompts: Sequence[Prompt], taps: Collection[int], settings: RunSettings
+        self,
+        prompts: Sequence[Prompt],
+        taps: Collection[int],
+        settings: RunSettings,
+        meanwhile: Callable[[], None] = lambda: None,
     ) -> dict[int, Tensor]:
         """Returns [prompts, rows, hidden] for these taps and for earlier ones, with no final norm.
 
-        The prompts have one length. The tensors are views of a new one, on the settings' device.
+        The prompts have one length. The tensors are new, and on the settings' device. `meanwhile`
+        is called once, while a card works.
         """
         with self._lock, torch.no_grad(), _letting_go_on_errors():
             self.taps = tuple(sorted({*self.taps, *taps}))
@@ -123,29 +128,31 @@ class Trunk:
                 if rows is None:
                     new[key] = prompt
                 else:
-                    found[key] = rows
+                    found[key] = rows.to(settings.device)
+            checks: list[Check] = []
             if new:
-                computed = self._compute_and_keep(new, settings)
+                computed, checks = self._launch_anywhere(list(new.values()), settings)
                 found.update(zip(new, computed, strict=True))
-            joined = torch.stack([found[key].to(settings.device) for key in keys])
-            return dict(zip(self.taps, joined.chunk(len(self.taps), -1), strict=True))
+            by_prompt = [found[key].chunk(len(self.taps), -1) for key in keys]
+            by_tap = [torch.stack(rows) for rows in zip(*by_prompt, strict=True)]
+            meanwhile()
+            if new:
+                self._keep({key: found[key] for key in new if isinstance(key, bytes)}, checks)
+            return dict(zip(self.taps, by_tap, strict=True))
 
-    def _compute_and_keep(
-        self, prompts: dict[Hashable, Prompt], settings: RunSettings
-    ) -> list[Tensor]:
-        results, checks = self._launch_anywhere(list(prompts.values()), settings)
-        pairs = zip(prompts, results, strict=True)
-        kept = {key: rows for key, rows in pairs if isinstance(key, bytes)}
+    def _keep(self, results: dict[bytes, Tensor], checks: list[Check]) -> None:
+        """Waits for the device, and keeps a copy of each result if all are finite."""
         # A copy to pinned memory is quick, and the next call moves it on while the card works.
         self._results.unpin()
-        is_small = sum(rows.nbytes for rows in kept.values()) <= _MOST_PINNED_BYTES
-        pins = is_small and self._host is None and results[0].is_cuda
-        copies = {key: _blank_on_host(rows, pins) for key, rows in kept.items()}
+        is_small = sum(rows.nbytes for rows in results.values()) <= _MOST_PINNED_BYTES
+        pins = is_small and self._host is None and all(check.peaks.is_cuda for check in checks)
+        copies = {key: _blank_on_host(rows, pins) for key, rows in results.items()}
+        for key, copy in copies.items():
+            copy.copy_(results[key], non_blocking=pins)
         for check in checks:
             check.of_all()
         for key, copy in copies.items():
-            self._results.keep(key, copy.copy_(kept[key]), pins)
-        return results
+            self._results.keep(key, copy, pins)
 
     def _launch_anywhere(
         self, prompts: Sequence[Prompt], settings: RunSettings
