@@ -17,7 +17,7 @@ from flux2_te.verify.accuracy import row_errors
 
 # The worst row's error against the torch equivalent. bf16 rounds to 2^-9 a few times; in 8 bits a
 # last-bit difference before quantising can move a code by a step.
-WORST_ERROR = {"fp32": 1e-4, "bf16": 1e-2, "fp8": 2e-2, "int8": 2e-2}
+WORST_ERROR = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 1e-2, "fp8": 2e-2, "int8": 2e-2}
 FP8_ROUNDING = 2**-4  # where only our kernel ends in FP8 codes
 _CALLS = 27  # in one graph, so that its launch does not count
 

@@ -27,6 +27,21 @@ from flux2_te.model.rows import Rows
 from flux2_te.model.weights import KVCache, Prefix
 
 
+@triton.jit
+def softmax_step(qa, qb, ka, kb, v, sees, log2_scale, peak, total, mixed):
+    """Takes in a block of keys. Returns the largest score, the sum of weights and their mix."""
+    scores = tl.dot(qa, tl.trans(ka), input_precision="ieee")
+    scores = tl.dot(qb, tl.trans(kb), scores, input_precision="ieee")
+    if sees is not None:
+        scores = tl.where(sees, scores, -float("inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * log2_scale)
+    weights = tl.exp2(scores * log2_scale - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    total = total * decay + tl.sum(weights, 1)
+    mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
+    return new_peak, total, mixed
+
+
 @triton.jit(do_not_specialize=["prefix_peak", "tiles", "pieces"])
 def attention_kernel(
     qkv,
@@ -52,6 +67,7 @@ def attention_kernel(
     ALIGNMENT: tl.constexpr,
     OVERLAP: tl.constexpr,
     IS_KV_CACHE: tl.constexpr,
+    IS_LONG: tl.constexpr,
 ):
     GROUP: tl.constexpr = HEADS // KV_HEADS
     HEAD: tl.constexpr = 2 * HALF
@@ -102,8 +118,24 @@ def attention_kernel(
         peak = tl.full([SLOTS], -float("inf"), tl.float32)
         total = tl.zeros([SLOTS], tl.float32)
         mixed = tl.zeros([SLOTS, 2 * BLOCK_HALF], tl.float32)
-        for block in range(0, shared + tl.minimum(keys, (first + SLOTS - 1) // GROUP + 1), KEYS):
-            j = block + tl.arange(0, KEYS)
+        end = shared + tl.minimum(keys, (first + SLOTS - 1) // GROUP + 1)
+        # Most blocks of a long prompt hold only its own keys, which every slot sees.
+        plain_begin = 0
+        plain_keys = 0
+        if IS_LONG:
+            plain_begin = tl.cdiv(shared, KEYS) * KEYS
+            seen_by_all = shared + tl.minimum(first // GROUP + 1, keys - unseen)
+            plain_keys = tl.maximum(seen_by_all // KEYS * KEYS - plain_begin, 0)
+            plain = qkv + (start - shared + plain_begin) * STRIDE + (HEADS + kv_head) * HEAD
+            for block in range(0, plain_keys, KEYS):
+                k = plain + (block + tl.arange(0, KEYS)[:, None]) * STRIDE
+                ka, kb = load_pairs(k, 1, 0, True, HALF, BLOCK_HALF, False)
+                v = tl.load(k + KV_HEADS * HEAD + whole, whole < HEAD, 0.0)
+                peak, total, mixed = softmax_step(
+                    qa, qb, ka, kb, v, None, log2_scale, peak, total, mixed
+                )
+        for block in range(0, end - plain_keys, KEYS):
+            j = block + tl.where(block < plain_begin, 0, plain_keys) + tl.arange(0, KEYS)
             own = qkv + (start - shared) * STRIDE + (j * STRIDE + HEADS * HEAD)
             earlier = prefix + j * (2 * KV_HEADS * HEAD)
             if IS_KV_CACHE:
@@ -114,15 +146,10 @@ def attention_kernel(
             is_key = j[:, None] < shared + keys
             ka, kb = load_pairs(k, 1, 0, is_key, HALF, BLOCK_HALF, False)
             v = tl.load(k + KV_HEADS * HEAD + whole, is_key & (whole < HEAD), 0.0)
-            scores = tl.dot(qa, tl.trans(ka), input_precision="ieee")
-            scores = tl.dot(qb, tl.trans(kb), scores, input_precision="ieee")
-            scores = tl.where(j[None, :] <= last_key, scores * log2_scale, -float("inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            weights = tl.exp2(scores - new_peak[:, None])
-            decay = tl.exp2(peak - new_peak)
-            total = total * decay + tl.sum(weights, 1)
-            mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
-            peak = new_peak
+            sees = j[None, :] <= last_key
+            peak, total, mixed = softmax_step(
+                qa, qb, ka, kb, v, sees, log2_scale, peak, total, mixed
+            )
 
         mixed *= (widen / total)[:, None]
         targets = out + start * (HEADS * HEAD) + (rows * (HEADS * HEAD) + heads)[:, None]
@@ -135,17 +162,22 @@ class AttentionTile:
     keys: int
     stages: int
     registers: int | None = None  # a thread's most
+    warps: int = 4
+    is_long: bool = False  # blocks that need no mask have a loop of their own
 
 
-# For one row of each span, with heads of 256 bytes at most.
-ONE_ROW = AttentionTile(slots=16, keys=64, stages=3)
+LONG_ROWS = 2048  # from which a span takes Hopper's large tile
 
 
-def tile_for(head_bytes: int, hopper: bool = False) -> AttentionTile:
-    """Chooses a tile that fits the smallest cards' 99 KiB, and lets programs share an SM."""
-    if head_bytes <= 256:
-        return AttentionTile(slots=64, keys=32, stages=2, registers=128 if hopper else None)
-    return AttentionTile(slots=32, keys=16, stages=1)
+def tile_for(head_bytes: int, hopper: bool = False, rows: int = 0) -> AttentionTile:
+    """Chooses a tile that lets programs share an SM. `rows` are those of the longest span."""
+    if head_bytes > 256:
+        return AttentionTile(slots=32, keys=16, stages=1)
+    if not hopper:  # it fits the smallest cards' 99 KiB
+        return AttentionTile(slots=64, keys=32, stages=2)
+    if rows < LONG_ROWS:
+        return AttentionTile(slots=64, keys=32, stages=2, registers=128)
+    return AttentionTile(slots=128, keys=64, stages=2, registers=128, warps=8, is_long=True)
 
 
 def attention(
@@ -194,7 +226,8 @@ def attention(
         IS_KV_CACHE=isinstance(past, KVCache),
         ALIGNMENT=math.gcd(16, head_bytes, qkv.data_ptr(), kept.data_ptr()),
         num_stages=tile.stages,
-        num_warps=4,
+        num_warps=tile.warps,
+        IS_LONG=tile.is_long,
         **({"maxnreg": tile.registers} if tile.registers else {}),
         **head_constants(config),
         **launch_options(overlaps),

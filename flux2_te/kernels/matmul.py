@@ -14,6 +14,7 @@ from torch import Tensor
 
 from flux2_te.kernels.activation import activate, row_factors, scale_and_shift
 from flux2_te.kernels.card import Card
+from flux2_te.kernels.hopper.overlap import admit_next, launch_options, wait
 from flux2_te.kernels.launch import launch
 from flux2_te.model.forward import Quantized
 from flux2_te.model.rows import KEY_BLOCK, Rows
@@ -48,6 +49,15 @@ def _place(blocks, columns, key_blocks, KEY_COLUMNS: tl.constexpr, BLOCK_M: tl.c
     return block, column
 
 
+@triton.jit
+def weight_rows(places, n, N: tl.constexpr, GATED: tl.constexpr):
+    """Returns the matrix's rows for a tile whose first output is `n`."""
+    if GATED:  # a gate's row and its up's are neighbours, so that one thread has both sums
+        return tl.minimum(n + places // 2, N - 1) + places % 2 * N
+    else:
+        return tl.minimum(n + places, N - 1)
+
+
 @triton.jit(do_not_specialize=["M"])
 def pointer_matmul_kernel(
     x,
@@ -66,6 +76,7 @@ def pointer_matmul_kernel(
     BLOCK_M: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     GATED: tl.constexpr = ACTIVATION is not None
     BLOCK_N: tl.constexpr = WIDTH // 2 if GATED else WIDTH
@@ -73,14 +84,12 @@ def pointer_matmul_kernel(
     block, column = _place(tl.cdiv(M, BLOCK_M), COLUMNS, key_blocks, KEY_COLUMNS, BLOCK_M)
     first = block * BLOCK_M
     n = column * BLOCK_N
+    wait(OVERLAP)  # the table is older than the kernel before
+    admit_next(OVERLAP)
     if first < M:
         own = tl.arange(0, BLOCK_M)[:, None]
         depths = tl.arange(0, BLOCK_K)[None, :]
-        lines = tl.arange(0, WIDTH)[:, None]
-        if GATED:  # a gate's row and its up's are neighbours, so that one thread has both sums
-            lines = tl.minimum(n + lines // 2, N - 1) + lines % 2 * N
-        else:
-            lines = tl.minimum(n + lines, N - 1)
+        lines = weight_rows(tl.arange(0, WIDTH)[:, None], n, N, GATED)
         inside_rows = own < M - first
         inputs = x + first.to(tl.int64) * K + (own * K + depths)
         weights = weight + (lines * K + depths)
@@ -124,18 +133,17 @@ class Tiles(NamedTuple):
     small: Tile
     large: Tile
 
-    def choose(self, rows: int, matrix: Matrix, card: Card) -> Tile:
-        """The large tile reads the least, and is taken as soon as it fills the card."""
-        if rows <= FEW_ROWS:
-            return self.few
-        columns = triton.cdiv(len(matrix.weight), self.large.width)
-        fills = triton.cdiv(rows, self.large.rows) * columns >= card.multiprocessors
-        return self.large if fills else self.small
 
-
-TILES = Tiles(Tile(FEW_ROWS, 32, 512, 4), Tile(64, 64, 128, 4), Tile(128, 128, 128, 3, warps=8))
+TILES = Tiles(Tile(FEW_ROWS, 32, 256, 6), Tile(64, 64, 128, 4), Tile(128, 128, 128, 3, warps=8))
 # Those that add to the stream have few outputs, and long rows.
 ADDING_TILES = Tiles(Tile(FEW_ROWS, 16, 1024, 3, warps=2), TILES.small, Tile(128, 128, 128, 3))
+
+
+def fills_card(rows: int, matrix: Matrix, card: Card) -> bool:
+    """Whether there is a large tile for each multiprocessor. That tile reads the least."""
+    tile = TILES.large
+    tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(len(matrix.weight), tile.width)
+    return tiles >= card.multiprocessors
 
 
 def matmul(
@@ -146,6 +154,7 @@ def matmul(
     activation: str | None = None,
     add: bool = False,
     keys: tuple[Rows, int] | None = None,
+    overlaps: bool = False,
 ) -> None:
     """Writes or adds the product to `out`. With an activation the matrix is gate and up.
 
@@ -177,4 +186,5 @@ def matmul(
         BLOCK_K=tile.depth_bytes // x.element_size(),
         num_warps=tile.warps,
         num_stages=tile.stages,
+        **launch_options(overlaps),
     )

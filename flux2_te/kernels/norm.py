@@ -154,19 +154,15 @@ def quantize(
 ) -> Quantized:
     """Quantises `x` to FP8, or its RMSNorm if there is a norm weight."""
     out = activation.blank_codes(x.total, x.total.shape[1], anchor)
-    run(
-        x,
-        norm_weight,
-        eps,
-        out,
-        anchor,
-    )
+    run(x, norm_weight, eps, out, anchor)
     return out
 
 
-def quantize_int8(x: Tensor, norm_weight: Tensor | None, eps: float) -> Quantized:
+def quantize_int8(
+    x: Tensor, norm_weight: Tensor | None, eps: float, overlaps: bool = False
+) -> Quantized:
     """Rotates `x` and quantises it to INT8, or its RMSNorm if there is a norm weight."""
     codes = x.new_empty(x.shape, dtype=torch.int8)
     out = Quantized(codes, x.new_empty(len(x), dtype=torch.float32))
-    run(Residual(x), norm_weight, eps, out)
+    run(Residual(x), norm_weight, eps, out, overlaps=overlaps)
     return out

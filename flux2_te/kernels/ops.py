@@ -35,7 +35,6 @@ class TritonOps:
         self.config = config
         self.card = card
         self.thin = ThinOps.of(config, example, card)
-        self.tile = tile_for(config.head_size * example.mlp_norm.element_size(), card.hopper)
         self._one = example.mlp_norm.new_ones((), dtype=torch.float32)
 
     def for_rows(self, count: int) -> "TritonOps | ThinOps":
@@ -77,7 +76,9 @@ class TritonOps:
         self, qkv: Tensor | Bounded, layer: Layer, rotary: Rotary, rows: Rows
     ) -> Tensor | Quantized:
         qkv, peaks = qkv if isinstance(qkv, Bounded) else (qkv, None)
-        return attention(qkv, layer.q_norm, rotary, rows, self.config, self.tile, layer.past, peaks)
+        head_bytes = self.config.head_size * qkv.element_size()
+        tile = tile_for(head_bytes, self.card.hopper, rows.longest)
+        return attention(qkv, layer.q_norm, rotary, rows, self.config, tile, layer.past, peaks)
 
     def gate(self, x: Residual, layer: Layer) -> Tensor | Quantized:
         matrix = layer.gate_up

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from flux2_te.config.shapes import Config
+from flux2_te.kernels.hopper.overlap import admit_next, launch_options, wait
 from flux2_te.kernels.launch import launch
 from flux2_te.model.rotary import Rotary
 from flux2_te.model.rows import Rows, Span
@@ -104,12 +105,15 @@ def rotate_keys_kernel(
     HALF: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     SLOTS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     span = spans + SPAN * (tl.program_id(0) // tiles)
     start = tl.load(span).to(tl.int64)
     keys = tl.load(span + 2)
     shared = tl.load(span + 3)
     first = tl.program_id(0) % tiles * SLOTS
+    wait(OVERLAP)  # the table is older than the kernel before
+    admit_next(OVERLAP)
     if first < keys * KV_HEADS:
         slots = first + tl.arange(0, SLOTS)  # a slot is one head of one row
         rows = slots // KV_HEADS
@@ -153,6 +157,7 @@ def rotate_keys(
     config: Config,
     with_peaks: bool = False,
     cache: Tensor | None = None,
+    overlaps: bool = False,
 ) -> Tensor | None:
     """Norm and rotate, in place, the K columns of the rows that are keys.
 
@@ -176,5 +181,6 @@ def rotate_keys(
         tiles,
         SLOTS=slots,
         **head_constants(config),
+        **launch_options(overlaps),
     )
     return peaks

@@ -13,16 +13,17 @@ import torch
 
 from flux2_te.config.shapes import Config
 from flux2_te.kernels.activation import blank_codes, gated_activation, scaled
-from flux2_te.kernels.attention import attention
+from flux2_te.kernels.attention import LONG_ROWS
 from flux2_te.kernels.card import Card, card_of
-from flux2_te.kernels.fused_ops import FusedOps
+from flux2_te.kernels.fused_ops import FusedOps, Kernel
 from flux2_te.kernels.hopper import matmul
+from flux2_te.kernels.hopper.overlap import can_overlap
 from flux2_te.kernels.hopper.thin_matmul import SIDE
 from flux2_te.kernels.hopper.thin_ops import ThinOps
 from flux2_te.kernels.launch import compiles_ahead
-from flux2_te.kernels.matmul import TILES
-from flux2_te.kernels.ops import TritonOps
+from flux2_te.kernels.ops import Bounded, TritonOps
 from flux2_te.kernels.rotary import rotate_keys
+from flux2_te.kernels.token_attention import token_attention
 from flux2_te.model.anchors import with_blank_anchors
 from flux2_te.model.forward import Quantized, Residual, Unscaled
 from flux2_te.model.rotary import Rotary
@@ -30,6 +31,11 @@ from flux2_te.model.rows import Rows, Span
 from flux2_te.model.weights import Layer, Matrix
 
 _readied: set[object] = set()
+
+
+def _each_length(rows: Rows) -> list[Rows]:
+    """Returns the rows as attention takes them for short prompts, and for long ones."""
+    return [replace(rows, longest=longest) for longest in (2, LONG_ROWS)]
 
 
 def every_launch(
@@ -62,9 +68,10 @@ def every_launch(
         partial(ops.read, Residual(x), norm_weight),
         partial(ops.tap, Residual(x), None, row(config.hidden)),
         partial(rotate_keys, qkv, layer.k_norm, rotary, rows, config, fp8),
-        partial(attention, qkv, layer.q_norm, rotary, rows, config, ops.tile, peaks=peaks),
         partial(ops.gather_rows, row(1, config.hidden, dtype=result), rows.table.new_zeros(1, 1)),
     ]
+    projected = qkv if peaks is None else Bounded(qkv, peaks)
+    calls += [partial(ops.attend, projected, layer, rotary, each) for each in _each_length(rows)]
     matrix = layer.qkv
     if matmul.suits(matrix, card):
         h = operand(matrix)
@@ -130,13 +137,19 @@ def every_fused_launch(
         partial(ops.read, x, norm_weight),
         partial(ops.tap, x, norm_weight, row(config.hidden, dtype=result)),
         partial(ops.tap, x, None, row(config.hidden, dtype=result)),
-        partial(ops.attend, qkv, layer, rotary, rows),
-        partial(ops.attend, qkv, layer, rotary, replace(rows, longest=2)),
         partial(ops.gather_rows, row(1, config.hidden, dtype=result), rows.table.new_zeros(1, 1)),
     ]
-    for fixed in (replace(ops, size=size) for size in range(len(TILES))):
+    calls += [partial(ops.attend, qkv, layer, rotary, each) for each in _each_length(rows)]
+    kernels = [Kernel.FEW, Kernel.SMALL, Kernel.LARGE]
+    if ops.may_use_hopper(layer.qkv) and ops.may_use_hopper(layer.down):
+        kernels.append(Kernel.HOPPER)
+    if layer.kv_cache is not None:
+        kernels.append(Kernel.MATVEC)
+        attend = partial(token_attention, qkv, layer, rotary, rows, config, overlaps=ops.overlaps)
+        calls += [partial(attend, parts) for parts in (1, 2)]
+    for fixed in (replace(ops, forced=kernel) for kernel in kernels):
         calls += [
-            partial(fixed.qkv, x, layer, rotary, rows),
+            partial(fixed.qkv, x, layer, rotary, replace(rows, longest=2)),
             partial(fixed.gate, x, layer),
             partial(fixed.add_product, x, row(config.q_width), layer.attention_out),
             partial(fixed.add_product, x, row(config.mlp_width), layer.down),
@@ -145,16 +158,23 @@ def every_fused_launch(
 
 
 def ops_and_launches(
-    config: Config, rotary: Rotary, layer: Layer, card: Card, fewest_rows: int, result: torch.dtype
+    config: Config,
+    rotary: Rotary,
+    layer: Layer,
+    card: Card,
+    fewest_rows: int,
+    result: torch.dtype,
+    weights_stay: bool = True,
 ) -> tuple[TritonOps | FusedOps, list[Callable[[], object]]]:
     """Returns the ops for such a layer, and calls that launch each of their kernels' variants.
 
-    A layer that is for writing text comes with a KV cache.
+    A layer that is for writing text comes with a KV cache. Unless the `weights_stay`, they are
+    copied or decoded during each pass.
     """
-    ops = TritonOps(config, layer, card)
     if layer.qkv.is_int8 or layer.kv_cache is not None:
-        fused = FusedOps(config, card, ops.tile)
+        fused = FusedOps(config, card, overlaps=weights_stay and can_overlap(card))
         return fused, every_fused_launch(fused, rotary, layer, result)
+    ops = TritonOps(config, layer, card)
     calls = every_launch(ops, rotary, layer, result)
     thin = ops.for_rows(fewest_rows)
     return ops, calls + (
@@ -168,17 +188,21 @@ def choose_and_compile_ops(
     layer: Layer,
     fewest_rows: int,
     result: torch.dtype,
+    weights_stay: bool,
     meanwhile: Callable[[], object],
 ) -> TritonOps | FusedOps:
     """Readies each kernel variant in threads. If there are any, this one runs `meanwhile`."""
     device = rotary.cos.device
-    ops, calls = ops_and_launches(config, rotary, layer, card_of(device), fewest_rows, result)
+    ops, calls = ops_and_launches(
+        config, rotary, layer, card_of(device), fewest_rows, result, weights_stay
+    )
     variants = (
         config,
         device,
         ops.card,
         layer.qkv.weight.dtype,
         result,
+        weights_stay,
         len(calls),
         layer.kv_cache is None,
     )

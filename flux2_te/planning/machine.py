@@ -27,7 +27,7 @@ def probe(device: str, idle: bool = False) -> Machine:
 
     With `idle` that one is not opened either, and all of its memory counts as free.
     """
-    interpreter = _interpreting()
+    interpreter = is_interpreted()
     problem = _triton_problem(interpreter)
     wants_cuda = device not in ("cpu", "mps")
     count = torch.cuda.device_count() if wants_cuda and torch.cuda.is_available() else 0
@@ -89,7 +89,7 @@ def idle_cards() -> list[Machine]:
 
 def probe_triton(capability: int) -> str | None:
     """Why a card cannot run the kernels, if it cannot."""
-    machine = Machine(triton_problem=_triton_problem(False), interpreter=_interpreting())
+    machine = Machine(triton_problem=_triton_problem(False), interpreter=is_interpreted())
     return triton_obstacle(RunSettings(), machine, Gpu("the card", capability, 0), "bf16")
 
 
@@ -109,7 +109,7 @@ def old_triton() -> bool:
     return release is not None and tuple(map(int, release.split()[1].split(".")[:2])) < (3, 6)
 
 
-def _interpreting() -> bool:
+def is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 

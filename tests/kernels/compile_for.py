@@ -55,6 +55,9 @@ def compile_only(function, grid):
             assert "mma" in kernel.asm["ptx"], "the sums do not use the tensor cores"
             has_steps = options["K"] > options["BLOCK_K"]
             assert not has_steps or "cp.async" in kernel.asm["ptx"], "the loads are not pipelined"
+        if kernel.name == "matvec_kernel" and options["K"] >= options["BLOCK_K"]:
+            loop = kernel.asm["ttgir"].partition("scf.for")[2].partition("scf.yield")[0]
+            assert "convert_layout" not in loop, "threads exchange the row in every step"
         if kernel.name == "packed_matmul_kernel" and not old_triton():
             barriers = kernel.asm["ptx"].count("bar.sync")
             assert 0 < barriers < 8, "threads exchange what they have loaded, and not only sums"
@@ -89,12 +92,13 @@ for config in (SHAPES["klein-4b"], *more.get(card.capability, [largest_heads])):
         layer, rotary = blank_layer(config, precision, CPU), layer_tables(config, 8, CPU)[0]
         for call in ops_and_launches(config, rotary, layer, card, 1, torch.bfloat16)[1]:
             call()
-for config in (SHAPES["klein-4b"], *([largest_heads] if card.capability == 86 else [])):
-    layer, rotary = blank_layer(config, "bf16", CPU), layer_tables(config, 8, CPU)[0]
+for_writing = [(SHAPES["klein-4b"], "bf16"), (SHAPES["klein-4b"], "int8")]
+if card.capability == 86:
+    for_writing += [(largest_heads, "bf16"), (largest_heads, "fp32")]
+for config, precision in for_writing:
+    layer, rotary = blank_layer(config, precision, CPU), layer_tables(config, 8, CPU)[0]
     layer = replace(layer, past=KVCache(layer.mlp_norm.new_empty(1, 2 * config.kv_width)))
-    for call in ops_and_launches(config, rotary, layer, card, 1, torch.bfloat16)[
-        1
-    ]:  # to write text
+    for call in ops_and_launches(config, rotary, layer, card, 1, torch.bfloat16)[1]:
         call()
 x, table = torch.zeros(2, 8, 4, 128, dtype=torch.bfloat16), torch.zeros(8, 1, 64)
 for interleaved in (True, False):

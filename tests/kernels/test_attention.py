@@ -8,11 +8,13 @@ import torch
 import torch.nn.functional as F
 
 from flux2_te.checkpoint.containers.synthetic import SHAPES
-from flux2_te.kernels.attention import attention
+from flux2_te.engine.weights.loading import blank_layer
+from flux2_te.kernels.attention import attention, tile_for
 from flux2_te.kernels.rotary import rotate_keys
+from flux2_te.kernels.token_attention import token_attention
 from flux2_te.model.rotary import layer_tables
 from flux2_te.model.rows import Rows, Span
-from flux2_te.model.weights import Prefix
+from flux2_te.model.weights import KVCache, Prefix
 from tests.kernels.devices import DEVICE, HALF, assert_rows_close, has_fp8, has_loops, randn
 
 
@@ -63,6 +65,68 @@ def test_ragged_prompts(dtype, heads, kv_heads, head_size, normed):
         k, mixed = expected_for(before[start : start + count], keys, norm_weights, config)
         assert_rows_close(qkv[start : start + keys, config.q_width :][:, : config.kv_width], k)
         assert_rows_close(out[start : start + count], mixed)
+
+
+@has_loops
+@pytest.mark.parametrize(("shared", "keys", "rows"), [(0, 200, 200), (1, 191, 260), (70, 150, 151)])
+def test_the_tile_for_long_prompts(shared, keys, rows):
+    torch.manual_seed(rows)
+    config = replace(SHAPES["tiny"], heads=2, kv_heads=1, head_size=32)
+    before = randn(shared + rows, 4 * 32, dtype=HALF)
+    k, expected = expected_for(before, shared + keys, [None, None], config)
+    before[: shared + keys, 64:96] = k
+    before[shared + keys :, 64:] = torch.nan
+    prefix = Prefix(before[: shared + 1, 64:].contiguous(), None)
+    rotary = layer_tables(config, len(before), DEVICE)[0]
+    spans = Rows.on(DEVICE, [Span(0, rows, keys, shared)])
+    tile = tile_for(64, hopper=True, rows=4096)
+    assert tile.is_long
+    out = attention(before[shared:].clone(), None, rotary, spans, config, tile, prefix)
+    assert_rows_close(out, expected[shared:])
+
+
+@has_loops
+@pytest.mark.parametrize("parts", [1, 3, 16])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "dtype"),
+    [(4, 1, 128, HALF), (6, 2, 10, torch.float32), (20, 1, 80, torch.float32)],
+)
+def test_new_tokens_see_their_own_cached_keys_and_add_theirs(
+    heads, kv_heads, head_size, dtype, parts
+):
+    torch.manual_seed(head_size)
+    config = replace(SHAPES["tiny"], heads=heads, kv_heads=kv_heads, head_size=head_size)
+    width = config.q_width + 2 * config.kv_width
+    norm_weights = [torch.rand(head_size, device=DEVICE).add(0.5).to(dtype) for _ in "qk"]
+    common = randn(5, width, dtype=dtype)
+    texts = [torch.cat([common, randn(count, width, dtype=dtype)]) for count in (140, 60)]
+    texts.append(randn(1, width, dtype=dtype))
+    spans = [Span(0, 1, 1, 144), Span(1, 1, 1, 64, 0, 0, 150, 5), Span(2, 1, 1, 0, 0, 0, 230)]
+    full = torch.full((240, 2 * config.kv_width), torch.nan, device=DEVICE, dtype=dtype)
+    expected = []
+    for span, text in zip(spans, texts, strict=True):
+        k, mixed = expected_for(text, len(text), norm_weights, config)
+        kept = torch.cat([k, text[:, -config.kv_width :]], 1)[span.common :]
+        full[span.cache_start + span.common :][: len(kept)] = kept
+        expected.append(mixed[-1])
+    new = [span.cache_start + span.shared for span in spans]
+    cache = full.clone()
+    cache[new] = torch.nan
+    layer = replace(
+        blank_layer(config, "fp32", DEVICE),
+        q_norm=norm_weights[0],
+        k_norm=norm_weights[1],
+        past=KVCache(cache),
+    )
+    qkv = torch.stack([text[-1] for text in texts])
+    rotary = layer_tables(config, 145, DEVICE)[0]
+
+    out = token_attention(qkv, layer, rotary, Rows.on(DEVICE, spans), config, parts, False)
+
+    assert_rows_close(out, torch.stack(expected))
+    assert_rows_close(cache[new], full[new])
+    cache[new] = full[new]
+    assert torch.equal(cache.nan_to_num(7), full.nan_to_num(7))
 
 
 @pytest.mark.gpu

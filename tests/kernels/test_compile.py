@@ -16,6 +16,7 @@ def test_kernels_compile_within_the_cards_shared_memory(capability):
     kernels = {"norm_kernel", "rotate_keys_kernel", "attention_kernel", "activation_kernel"}
     kernels |= {"strided_rotary_kernel", "unpack_kernel", "gather_kernel", "pointer_matmul_kernel"}
     kernels |= {"unrotate_kernel", "packed_matmul_kernel", "rotate_kernel"}
+    kernels |= {"matvec_kernel", "quantize_chunks_kernel", "token_attention_kernel", "merge_kernel"}
     if capability == 90:
         kernels |= {"matmul_kernel", "activated_matmul_kernel"}
         kernels |= {"thin_qkv_kernel", "thin_parts_kernel", "thin_gate_kernel"}

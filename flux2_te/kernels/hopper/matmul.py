@@ -1,12 +1,13 @@
-"""Hopper's matmul, x @ weight.T, with what follows it done on the fp32 accumulator.
+"""Hopper's matmul, x @ weight.T, with what follows it done on the accumulator.
 
-That is FP8's scales and anchor, the bias, and then the gated activation or the residual add.
-The kernel is persistent and moves every tile by TMA, which also clips tiles at the edges.
+That is the scales of FP8 or INT8, FP8's anchor, the bias, and then the gated activation or the
+residual add. The kernel is persistent and moves every tile by TMA, which also clips it at an edge.
 Triton 3.6 does not compile it with warp specialisation or clusters.
 """
 
 from dataclasses import dataclass
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -64,7 +65,9 @@ def matmul_kernel(
     BLOCK_K: tl.constexpr,
 ):
     WIDTH: tl.constexpr = 2 * BLOCK_N if GATED else BLOCK_N
-    BAND: tl.constexpr = 32 if x.dtype.is_fp8() and not ADD else 16  # about 10 MB of rows
+    BAND: tl.constexpr = (
+        32 if x.dtype.primitive_bitwidth == 8 and not ADD else 16
+    )  # about 10 MB of rows
     blocks = tl.cdiv(M, BLOCK_M)
     tiles = blocks * columns
     if KEY_COLUMNS > 0:
@@ -73,20 +76,22 @@ def matmul_kernel(
         block, column = _place(tile, blocks, columns, key_blocks, KEY_COLUMNS, BAND)
         m = block * BLOCK_M
         n = (first_column + column) * BLOCK_N
-        product = tl.zeros([BLOCK_M, WIDTH], tl.float32)
+        product = tl.zeros([BLOCK_M, WIDTH], tl.int32 if x.dtype == tl.int8 else tl.float32)
         for k in range(0, K, BLOCK_K):
             a = x.load([m, k])
             b = weight.load([0, n, k]).reshape(WIDTH, BLOCK_K) if GATED else weight.load([n, k])
-            product = tl.dot(a, b.T, product)
+            product = tl.dot(a, b.T, product, out_dtype=product.dtype)
 
         rows = m + tl.arange(0, BLOCK_M)[:, None]
         outputs = n + tl.arange(0, BLOCK_N)[None, :]
         inside = outputs < N
         scale, share = row_factors(rows, rows < M, x_scales, shares)
         if GATED:
-            result, ups = product.reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1).split()
+            result, ups = (
+                product.to(tl.float32).reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1).split()
+            )
         else:
-            result = product
+            result = product.to(tl.float32)
         result = scale_and_shift(
             result, outputs, inside, scale, share, weight_scales, anchor_product, bias
         )
@@ -95,7 +100,11 @@ def matmul_kernel(
             result *= scale_and_shift(
                 ups, N + outputs, inside, scale, share, weight_scales, anchor_product, bias
             )
-        if ADD:
+        if ADD and out.dtype == tl.float32:  # of which shared memory holds half a tile
+            left, right = result.reshape(BLOCK_M, 2, BLOCK_N // 2).permute(0, 2, 1).split()
+            out.atomic_add([m, n], left)
+            out.atomic_add([m, n + BLOCK_N // 2], right)
+        elif ADD:
             out.atomic_add([m, n], result.to(out.dtype))  # once an element, so in no order
         else:
             out.store([m, n], result.to(out.dtype))
@@ -105,6 +114,8 @@ def matmul_kernel(
 class Tile:
     width: int  # weight rows; a gated tile gives half as many outputs
     stages: int
+    warps: int = 8
+    each: int = 1
 
 
 WIDE = Tile(width=256, stages=3)
@@ -119,10 +130,10 @@ def suits(matrix: Matrix, card: Card) -> bool:
     return card.hopper and weight.element_size() <= 2 and not any(n % 16 for n in weight.shape)
 
 
-def fills_card(rows: int, matrix: Matrix, card: Card) -> bool:
-    """Whether there are two tiles for each SM. With fewer, cuBLAS's odd tile sizes win."""
+def fills_card(rows: int, matrix: Matrix, card: Card, waves: int = 2) -> bool:
+    """Whether each SM has that many tiles. With fewer than two, cuBLAS's odd tile sizes win."""
     tiles = triton.cdiv(rows, KEY_BLOCK) * triton.cdiv(len(matrix.weight), WIDE.width)
-    return tiles >= 2 * card.multiprocessors
+    return tiles >= waves * card.multiprocessors
 
 
 def _launch(
@@ -144,17 +155,18 @@ def _launch(
     n = out.shape[1]
     gated = len(matrix.weight) == 2 * n
     block_n = tile.width // (1 + gated)
+    in_halves = add and out.dtype == torch.float32
     block_k = _DEPTH_BYTES // x.element_size()
     weight = matrix.weight.view(2, n, k) if gated else matrix.weight
     tiles = triton.cdiv(m, KEY_BLOCK) * (len(columns) + keys[1])
     launch(
         matmul_kernel,
-        (min(tiles, card.multiprocessors),),
+        (min(tiles, card.multiprocessors * tile.each),),
         TensorDescriptor.from_tensor(x, [KEY_BLOCK, block_k]),
         TensorDescriptor.from_tensor(
             weight, [2, block_n, block_k] if gated else [block_n, block_k]
         ),
-        TensorDescriptor.from_tensor(out, [KEY_BLOCK, block_n]),
+        TensorDescriptor.from_tensor(out, [KEY_BLOCK, block_n // 2 if in_halves else block_n]),
         *factors,
         *column_arguments(matrix),
         keys[0],
@@ -170,7 +182,7 @@ def _launch(
         BLOCK_M=KEY_BLOCK,
         BLOCK_N=block_n,
         BLOCK_K=block_k,
-        num_warps=8,
+        num_warps=tile.warps,
         num_stages=tile.stages,
     )
 
@@ -199,6 +211,10 @@ def gated_columns(rows: int, width: int, card: Card) -> dict[Tile, range]:
         whole = wide
     narrow = range(2 * whole, triton.cdiv(width, NARROW.width // 2))
     return {GATED_WIDE: range(whole), NARROW: narrow}
+
+
+def all_wide(out: Tensor) -> dict[Tile, range]:
+    return {GATED_WIDE: range(triton.cdiv(out.shape[1], WIDE.width // 2))}
 
 
 def gated_matmul(

@@ -7,23 +7,32 @@ anything, or reads what an earlier kernel wrote.
 import triton
 import triton.language as tl
 
+from flux2_te.kernels.card import Card
+from flux2_te.planning.machine import is_interpreted
+
 _LINE = tl.constexpr(64)  # 16-bit values in a cache line
 
 
+def can_overlap(card: Card) -> bool:
+    return card.hopper and not is_interpreted()
+
+
 def launch_options(overlap: bool) -> dict[str, bool]:
-    return {"OVERLAP": True, "launch_pdl": True} if overlap else {"OVERLAP": False}
+    return {"OVERLAP": overlap, "launch_pdl": True} if overlap else {"OVERLAP": False}
 
 
 @triton.jit
 def wait(OVERLAP: tl.constexpr):
     """Waits until the kernel before has ended."""
+    if OVERLAP == 2:
+        admit_next(1)
     if OVERLAP:
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
 def admit_next(OVERLAP: tl.constexpr):
-    if OVERLAP:
+    if OVERLAP == 1:
         tl.inline_asm_elementwise(
             "griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1
         )

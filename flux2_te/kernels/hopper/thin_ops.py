@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import partial
 
-import triton
 from torch import Tensor
 
 from flux2_te.config.shapes import Config
@@ -11,6 +10,7 @@ from flux2_te.kernels import norm
 from flux2_te.kernels.attention import AttentionTile, attention
 from flux2_te.kernels.card import Card
 from flux2_te.kernels.hopper import thin_matmul
+from flux2_te.kernels.hopper.overlap import can_overlap
 from flux2_te.kernels.hopper.thin_matmul import SIDE
 from flux2_te.model.forward import Residual
 from flux2_te.model.rotary import Rotary
@@ -33,7 +33,7 @@ class ThinOps:
         whole = config.head_size == SIDE and not (config.hidden % SIDE or config.mlp_width % SIDE)
         if not (card.hopper and layer.qkv.weight.element_size() == 2 and plain and whole):
             return None
-        return cls(config, card, not triton.knobs.runtime.interpret)
+        return cls(config, card, can_overlap(card))
 
     def for_rows(self, count: int) -> "ThinOps":
         return self
