@@ -24,7 +24,7 @@ from flux2_te.spec import Spec, resolve
 from flux2_te.text.local import LocalEmbedder
 
 DIFFUSERS = "diffusers"
-_MOST_EXACT_FIRST = ("fp32", "bf16", "int8", "fp8")
+_MOST_EXACT_FIRST = ("fp32", "fp16", "bf16", "int8", "fp8")
 _WORTH_SOME_ERROR = 1.15  # times as fast
 
 

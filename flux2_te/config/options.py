@@ -14,7 +14,7 @@ from flux2_te.errors import Flux2TEError
 
 DEFAULT_MODEL = "klein-4b"
 BACKENDS = ("auto", "triton", "torch")
-PRECISIONS = ("auto", "bf16", "fp32", "fp8", "int8")
+PRECISIONS = ("auto", "bf16", "fp16", "fp32", "fp8", "int8")
 LONGEST_LENGTH = 32768  # keeps offsets within one prompt inside 32 bits
 
 
@@ -52,7 +52,8 @@ class Options:
     backend: str = _flag("|".join(BACKENDS), "Whose kernels to run.", default="auto")
     precision: str = _flag(
         "|".join(PRECISIONS),
-        "The arithmetic. auto is bf16 on a device with units for it, and else fp32. "
+        "The arithmetic. auto is bf16 on a device with units for it, fp16 on an RTX 20, "
+        "and else fp32. "
         "int8 has nearly bf16's accuracy in half its memory.",
         default="auto",
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from flux2_te.errors import Flux2TEError
 
 DTYPE_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
+WITH_FP32_ROWS = ("fp32", "fp16")  # the precisions whose activations are fp32 on every device
 _LEAST_PLAIN_BYTES = 2**20  # a smaller number with no unit was meant as a share, or as GiB
 
 

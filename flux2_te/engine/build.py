@@ -47,7 +47,10 @@ def _triton_ops(engine: Engine, workload: Workload) -> Backend:
 
         rotary = engine.rotaries[0]
         rows = workload.fewest_rows
-        return choose_and_compile_ops(engine.config, rotary, layer, rows, DTYPES[result], meanwhile)
+        weights_stay = not (engine.plan.streamed_layers or engine.plan.packed)
+        return choose_and_compile_ops(
+            engine.config, rotary, layer, rows, DTYPES[result], weights_stay, meanwhile
+        )
 
 
 def _ready_ops(engine: Engine, workload: Workload) -> None:

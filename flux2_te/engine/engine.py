@@ -28,6 +28,7 @@ from flux2_te.model.prefix import PrefixCache
 from flux2_te.model.rotary import layer_tables
 from flux2_te.model.row_inputs import DeepStack
 from flux2_te.model.rows import gather_indices
+from flux2_te.model.fp16_ops import Fp16Ops
 from flux2_te.model.torch_ops import TorchOps
 from flux2_te.model.weights import DTYPES, Layer
 from flux2_te.planning.plan import Plan
@@ -56,7 +57,9 @@ class Engine:
         encoding_ops = CpuOps if plan.lean_cpu_ops else TorchOps
         self.ops: Backend = encoding_ops(self.config, wide_stream=True)
         self.generating_ops: Backend = TorchOps(self.config, wide_stream=True)
-        if self.device.type == "cpu":
+        if plan.precision == "fp16":
+            self.ops = self.generating_ops = Fp16Ops(self.config)
+        elif self.device.type == "cpu":
             self.generating_ops = CpuGeneratingOps(
                 self.config,
                 wide_stream=True,

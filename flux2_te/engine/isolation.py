@@ -28,8 +28,13 @@ def _rounds_fp32(device: torch.device) -> bool:
     return device.type == "cpu" and torch.get_float32_matmul_precision() == "medium"
 
 
+def _sums_in_fp16() -> bool:
+    """Whether a host has had fp16 products summed in fp16, as ComfyUI's --fast does (torch 2.7)."""
+    return getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
+
+
 def _make_exact() -> Callable[[], None]:
-    """Makes the process's fp32 matmuls exact, and returns the call that undoes that.
+    """Makes the process's matmuls sum in exact fp32, and returns the call that undoes that.
 
     torch has an older and a newer switch, and raises where they disagree, so both are set.
     """
@@ -39,6 +44,9 @@ def _make_exact() -> Callable[[], None]:
     with suppress(RuntimeError):  # the host has used only the newer switch
         undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
     torch.set_float32_matmul_precision("highest")
+    if _sums_in_fp16():
+        undo.callback(setattr, torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
     return undo.close
 
 
@@ -54,7 +62,7 @@ class _ExactMatmuls:
     def on(self, device: torch.device) -> Iterator[None]:
         with self._lock:
             self._users += 1
-            if self._undo is None and _rounds_fp32(device):
+            if self._undo is None and (_rounds_fp32(device) or _sums_in_fp16()):
                 self._undo = _make_exact()
         try:
             yield

@@ -52,7 +52,8 @@ def _as_for_a_large_batch(ops: Any) -> Backend:
 
 def _generating_cases(ops: Backend) -> Iterator[Case]:
     """Yields a prompt and then one more token, for each kernel that generating can use."""
-    for some_ops, rows in ((ops, _SOME_ROWS), (_as_for_a_large_batch(ops), _MANY_ROWS)):
+    large = _as_for_a_large_batch(ops)
+    for some_ops, rows in ((ops, _FEW_ROWS), (ops, _SOME_ROWS), (large, _MANY_ROWS)):
         prompt = Span(start=0, rows=rows, keys=rows)
         next_token = Span(start=0, rows=1, keys=1, shared=rows)
         yield some_ops, [prompt, next_token]

@@ -155,22 +155,22 @@ class Cache:
     def settle(
         self,
         settings: dict[str, Any],
-        also_right: dict[str, Any] | None,
+        also_right: list[dict[str, Any]],
         overwrite: bool,
         check: bool,
         findings: Findings,
     ) -> None:
         """Works out what to write and to delete. With `check`, every listed file is read.
 
-        Files that were made with the settings `also_right` stay too.
+        Files that were made with any of the settings `also_right` stay too.
         """
         ours = self._ours
         self.keys = self._keys(settings, self.prompts)
         damaged = self._find_damage(check, findings)
         noted = [name for name in self.prompts if name in ours]
         outdated = [name for name in noted if ours[name].key != self.keys[name]]
-        if also_right:
-            self.keys |= self._matching_keys(also_right, set(outdated) - damaged)
+        for other in also_right:
+            self.keys |= self._matching_keys(other, set(outdated) - damaged)
             outdated = [name for name in outdated if ours[name].key != self.keys[name]]
         self.stale = damaged.union(outdated)
         self.todo = [name for name in self.prompts if name not in ours or name in self.stale]

@@ -1,6 +1,6 @@
 """Keeps stored files right where `auto` meant another precision when they were made.
 
-That happens on another machine, and on a CPU with bf16, where 0.1.0 took fp32.
+That happens on another machine, and on an RTX 20 or a CPU with bf16, where 0.1.0 took fp32.
 """
 
 from typing import Any
@@ -9,15 +9,15 @@ from flux2_te.errors import log
 from flux2_te.jobs.preflight import Job
 from flux2_te.spec import Spec
 
-_OTHER_MEANING = {"bf16": "fp32", "fp32": "bf16"}
+_MEANINGS = ("bf16", "fp16", "fp32")
 
 
-def other_settings(job: Job, settings: dict[str, Any]) -> dict[str, Any] | None:
-    """Returns a job's settings with the other meaning of `auto`, unless it names a precision."""
-    other = _OTHER_MEANING.get(settings["precision"])
-    if job.options.precision != "auto" or other is None:
-        return None
-    return settings | {"precision": other}
+def other_settings(job: Job, settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns a job's settings with each other meaning of `auto`, unless it names a precision."""
+    own = settings["precision"]
+    if job.options.precision != "auto" or own not in _MEANINGS:
+        return []
+    return [settings | {"precision": other} for other in _MEANINGS if other != own]
 
 
 def keeping(spec: Spec, settings: dict[str, Any]) -> Spec:

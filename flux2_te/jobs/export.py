@@ -118,12 +118,15 @@ def _in_the_caches_precision(
     job: Job, spec: Spec, caches: list[Cache], settings: dict[str, Any]
 ) -> Spec:
     """Under `auto`, new files get the precision that most of the earlier ones have."""
-    other = other_settings(job, settings)
-    if other is None or isinstance(spec, ServedSpec):
+    others = other_settings(job, settings)
+    if not others or isinstance(spec, ServedSpec):
         return spec
-    with_ours = sum(cache.sample_made_with(settings) for cache in caches)
-    with_other = sum(cache.sample_made_with(other) for cache in caches)
-    return keeping(spec, other) if with_other > with_ours else spec
+
+    def files_made_with(some: dict[str, Any]) -> int:
+        return sum(cache.sample_made_with(some) for cache in caches)
+
+    usual = max([settings, *others], key=files_made_with)
+    return spec if usual is settings else keeping(spec, usual)
 
 
 def encode_export(job: Job, export: Export) -> None:

@@ -38,9 +38,11 @@ def encode_folder(job: Job, root: Path) -> None:
             _refuse_another_inputs_folder(folder, listed, job.prompts)
         record.inputs = _noted_inputs(job.prompts, root)
         settings = settings_of(spec, record.weights)
-        other = other_settings(job, settings)
-        if other and file_names(other, [""], "") == file_names(record.settings, [""], ""):
-            spec = keeping(spec, other)
+        earlier_names = file_names(record.settings, [""], "")
+        for other in other_settings(job, settings):
+            if file_names(other, [""], "") == earlier_names:
+                spec = keeping(spec, other)
+                break
         else:
             record.settings = settings
         size_for = cache(lambda count: kind.data_bytes(Contents(spec, [""], [count])))

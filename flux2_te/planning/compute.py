@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from flux2_te.config.run_settings import RunSettings
+from flux2_te.config.run_settings import WITH_FP32_ROWS, RunSettings
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError
 from flux2_te.planning.hardware import Gpu, Machine
@@ -28,7 +28,7 @@ class Compute:
 
 def arithmetic_of(precision: str, device: str) -> str:
     """Returns the type of the activations."""
-    if precision == "fp32" or (precision == "int8" and device == "cpu"):
+    if precision in WITH_FP32_ROWS or (precision == "int8" and device == "cpu"):
         return "fp32"
     return "bf16"
 
@@ -88,17 +88,18 @@ def _check_card(precision: str, gpu: Gpu) -> None:
 
 def _auto_precision(settings: RunSettings, device: str, machine: Machine) -> str:
     """Returns the quickest arithmetic that meets bf16's limit on error."""
+    gpu = machine.gpu
     if device == "cpu":
         wants_fp32 = settings.dtype == "fp32" or settings.backend == "triton"  # its interpreter's
-        has_bf16 = machine.cpu_has_bf16 and not wants_fp32
-    else:
-        has_bf16 = machine.gpu is None or device == "mps" or machine.gpu.has_bf16
-    return "bf16" if has_bf16 else "fp32"
+        return "bf16" if machine.cpu_has_bf16 and not wants_fp32 else "fp32"
+    if gpu is None or device == "mps" or gpu.has_bf16:
+        return "bf16"
+    return "fp16" if gpu.has_fp16_tensor_cores else "fp32"
 
 
 def _results_dtype(settings: RunSettings, device: str, precision: str) -> str:
     """A program on a CPU gets the same type whichever arithmetic `auto` finds there."""
-    is_fp32 = precision == "fp32" or (settings.precision, device) == ("auto", "cpu")
+    is_fp32 = precision in WITH_FP32_ROWS or (settings.precision, device) == ("auto", "cpu")
     return settings.dtype or ("fp32" if is_fp32 else "bf16")
 
 
@@ -138,4 +139,6 @@ def triton_obstacle(
         return why_no_gpu(machine) if settings.device == "auto" else "Triton needs a CUDA GPU"
     if gpu.capability < 80 and not gpu.amd_architecture:
         return f"Triton needs Ampere (sm_80) or later, and {gpu.name} is sm_{gpu.capability}"
+    if precision == "fp16":
+        return "the kernels do not multiply in fp16"
     return machine.triton_problem

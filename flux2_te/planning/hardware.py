@@ -1,6 +1,7 @@
 """What a plan knows of a machine. `machine.py` finds it out."""
 
 import math
+import re
 from dataclasses import dataclass
 from enum import Enum
 
@@ -32,6 +33,12 @@ class Gpu:
         if self.amd_architecture:
             return not self.amd_architecture.startswith(_AMD_WITHOUT_BF16)
         return self.capability >= 80
+
+    @property
+    def has_fp16_tensor_cores(self) -> bool:
+        if self.capability == 75:  # the GTX 16 and its Quadro and laptop kin have none
+            return bool(re.search(r"RTX|\bT4G?\b", self.name))
+        return self.capability >= 70
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from flux2_te.config.run_settings import DTYPE_BYTES, RunSettings
+from flux2_te.config.run_settings import DTYPE_BYTES, WITH_FP32_ROWS, RunSettings
 from flux2_te.config.shapes import Config
 from flux2_te.config.workload import Workload
 from flux2_te.planning.compute import Compute, arithmetic_of
@@ -15,7 +15,7 @@ QUANTIZERS = 3  # threads that may quantise a matrix at once
 DECODED_WHILE_LOADING = 2**21  # values that each of those threads decodes at once in torch
 MOST_PACKED_ROWS = 4  # that multiply straight from packed weights. More decode them first.
 DECODING_BYTES = 16  # the most that a decoder in torch holds for each value
-_WEIGHT_BYTES = {"fp8": 1, "int8": 1, "bf16": 2, "fp32": 4}
+_WEIGHT_BYTES = {"fp8": 1, "int8": 1, "bf16": 2, "fp16": 2, "fp32": 4}
 _SAMPLING_BYTES = 64  # for each token of the vocabulary
 # The types in which a CPU can multiply matrices where they lie, and the size of a value.
 MAPPED_BYTES = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
@@ -62,7 +62,7 @@ class Needs:
     @property
     def vector_bytes(self) -> int:
         """Of one row of the embedding table."""
-        return self.config.hidden * max(_WEIGHT_BYTES[self.precision], 2)
+        return self.config.hidden * _row_value_bytes(self.precision)
 
     @property
     def quantizing_bytes(self) -> int:
@@ -83,6 +83,10 @@ class Needs:
         if self.decodes_in_torch:
             each += DECODED_WHILE_LOADING * DECODING_BYTES
         return QUANTIZERS * each
+
+
+def _row_value_bytes(precision: str) -> int:
+    return 4 if precision in WITH_FP32_ROWS else 2
 
 
 def layer_bytes(config: Config, precision: str) -> int:
@@ -107,7 +111,7 @@ def _prompt_bytes(config: Config, compute: Compute, rows: int, states: int, hopp
         mlp_width = 3 * config.mlp_width  # cuBLAS writes gate and up, and then comes their product
     attention_width = 2 * (config.q_width + config.kv_width)
     row_width = max(mlp_width, attention_width) + 3 * config.hidden
-    scratch = row_width * max(_WEIGHT_BYTES[precision], 2)
+    scratch = row_width * _row_value_bytes(precision)
     if not in_triton:  # torch's ops make fp32 copies
         scratch *= 3 if precision == "int8" else 2
     results = 2 * states * config.hidden * DTYPE_BYTES[compute.dtype]
@@ -147,7 +151,7 @@ def _on_a_card(
     needs: Needs, settings: RunSettings, compute: Compute, gpu: Gpu, machine: Machine, files: Files
 ) -> Needs:
     """Adds whether the layers could stay packed there, and who would decode them."""
-    sizes = files.packed_sizes(_value_bytes(compute))
+    sizes = files.packed_sizes(4 if compute.precision == "fp32" else 2)
     has_kernels = compute.has_triton and files.have_kernels
     has_triton_ops = compute.backend == "triton"
     is_int8 = compute.precision == "int8"

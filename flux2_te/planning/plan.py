@@ -174,7 +174,7 @@ def _reasons(
     reasons = {
         "device": compute.gpu.name if compute.gpu else why_no_gpu(machine),
         "backend": compute.triton_obstacle or backend,
-        "precision": "bf16 on a device that has units for it, and fp32 elsewhere",
+        "precision": "the quickest on this device that is as exact as bf16",
         "batch_size": "the most that pays and fits",
     }
     for name in reasons:

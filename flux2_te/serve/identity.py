@@ -8,7 +8,7 @@ from typing import Any
 
 from flux2_te.checkpoint.base import public_name
 from flux2_te.client import protocol
-from flux2_te.config.run_settings import DTYPE_BYTES
+from flux2_te.config.run_settings import DTYPE_BYTES, WITH_FP32_ROWS
 from flux2_te.spec import Spec
 
 
@@ -29,7 +29,7 @@ def offered_dtypes(spec: Spec) -> list[str]:
     """Returns the types that clients may ask for: all, unless the results are already rounded."""
     kept = str(spec.options.dtype)
     precision = spec.options.precision
-    is_exact = kept == "fp32" or (kept == "bf16" and precision != "fp32")
+    is_exact = kept == "fp32" or (kept == "bf16" and precision not in WITH_FP32_ROWS)
     return list(DTYPE_BYTES) if is_exact else [kept]
 
 

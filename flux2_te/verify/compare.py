@@ -17,7 +17,7 @@ from flux2_te.verify.transformers_reference import TransformersReference
 
 FP32_WORST = 1e-3
 # For each other precision: whose error in transformers it is held to, and the most times that.
-PEERS = {"bf16": ("bf16", 1.25), "fp8": ("fp8", 1.25), "int8": ("fp8", 0.5)}
+PEERS = {"bf16": ("bf16", 1.25), "fp16": ("bf16", 1.25), "fp8": ("fp8", 1.25), "int8": ("fp8", 0.5)}
 
 
 @dataclass(frozen=True)

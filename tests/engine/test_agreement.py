@@ -110,15 +110,15 @@ def quick_bf16(monkeypatch):
 
 
 def peer_model(folder, precision, device="cpu"):
-    if precision == "bf16":
+    if precision in ("bf16", "fp16"):
         return ref.load_model(folder, torch.bfloat16, device)
     return ref.emulate_qwen_fp8(ref.load_model(folder, device=device))
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp8"])
 def test_trained_weights_in_low_precision(smollm2, trained, precision, quick_bf16):
     tokenizer, prompts, truth = trained
-    count = 5 if precision == "bf16" else 4  # both are slow on a CPU
+    count = 5 if precision == "bf16" else 4  # all are slow on a CPU
     peer = ref.diffusers_embeds(peer_model(smollm2, precision), tokenizer, prompts[:count])
     out = Encoder.load(smollm2, recipe="klein", precision=precision).encode(prompts[:count])
     ref.assert_as_close_as(out, peer, truth[:count])

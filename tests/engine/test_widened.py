@@ -1,4 +1,4 @@
-"""The path of cards without bf16. With no GPU it runs on stand-ins for CUDA's streams."""
+"""The path of cards that compute in fp32. With no GPU it runs on stand-ins for CUDA's streams."""
 
 from dataclasses import replace
 from functools import partial
@@ -61,8 +61,8 @@ def test_widened_layers_give_diffusers_answer_in_fp32(tmp_path, monkeypatch, dty
 def test_klein_4b_stays_on_an_8_gb_card_without_bf16(monkeypatch):
     need(25)
     machine, free = probe("cuda"), int(7.2 * 2**30)  # beside a desktop
-    turing = replace(machine, gpu=replace(machine.gpu, capability=75, free_bytes=free))
-    monkeypatch.setattr("flux2_te.engine.room.probe", lambda _: turing)
+    pascal = replace(machine, gpu=replace(machine.gpu, capability=61, free_bytes=free))
+    monkeypatch.setattr("flux2_te.engine.room.probe", lambda _: pascal)
     spec = resolve(Options(), RandomCheckpoint("4b", replace(SHAPES["klein-4b"], vocabulary=272)))
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()

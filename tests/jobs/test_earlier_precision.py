@@ -18,7 +18,7 @@ def encode(cli, monkeypatch):
     """Runs a job on captions, on a CPU whose `auto` has that meaning, and gives its log."""
 
     def run(auto, kind, captions, *flags, model=(*MODEL, "--device", "cpu")):
-        monkeypatch.setattr("flux2_te.planning.cpu.has_bf16", lambda: auto == "bf16")
+        monkeypatch.setattr("flux2_te.planning.compute._auto_precision", lambda *_: auto)
         Path("p.csv").write_text("id,prompt\n" + "".join(f"{c}.png,{c}\n" for c in captions))
         result = cli("encode", "--file", "p.csv", "-o", "out/", *KINDS[kind], *model, *flags)
         return result.err
@@ -35,7 +35,9 @@ def precisions():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("first", "later"), [("fp32", "bf16"), ("bf16", "fp32")])
+@pytest.mark.parametrize(
+    ("first", "later"), [("fp32", "bf16"), ("bf16", "fp32"), ("fp32", "fp16"), ("fp16", "bf16")]
+)
 def test_a_rerun_keeps_the_precision_for_new_captions_too(encode, kind, first, later):
     encode(first, kind, "ab")
     log = encode(later, kind, "abc")

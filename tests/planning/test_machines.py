@@ -30,8 +30,10 @@ def computer(ram, name=None, capability=0, vram=0, amd="", **more):
 
 # Where the layers of klein-4b, klein-9b and dev are: all on the GPU, or pinned, in files or both.
 MACHINES = [
-    (computer(16, "RTX 2060", 75, 6), "torch fp32", "both both both"),
-    (computer(16, "RTX 2060 Super", 75, 8), "torch fp32", "gpu both both"),
+    (computer(16, "GTX 1660", 75, 6), "torch fp32", "both both both"),
+    (computer(16, "GTX 1080", 61, 8), "torch fp32", "gpu both both"),
+    (computer(16, "RTX 2060", 75, 6), "torch fp16", "both both both"),
+    (computer(16, "RTX 2060 Super", 75, 8), "torch fp16", "gpu both both"),
     (computer(32, "RTX 3060", 86, 12), "triton bf16", "gpu gpu both"),
     (computer(16, "RTX 4060", 89, 8), "triton bf16", "gpu both both"),
     (computer(32, "RTX 4060", 89, 8), "triton bf16", "gpu pinned both"),
@@ -85,11 +87,26 @@ def test_beside_an_image_model_16_gb_pin_only_some_layers():
     assert not ways_to_be_faster(plan(small), small)
 
 
-def test_a_card_without_bf16_keeps_16_bits_only_where_the_files_have_them():
-    turing = computer(32, "RTX 2070", 75, 8)
-    assert plan(turing).packed and not plan(turing).streamed_layers
-    assert not plan(turing, sixteen_bits=False).packed
-    assert not plan(computer(32, "Titan RTX", 75, 24)).packed
+def test_a_card_without_tensor_cores_keeps_16_bits_only_where_the_files_have_them():
+    pascal = computer(32, "GTX 1080", 61, 8)
+    assert plan(pascal).packed and not plan(pascal).streamed_layers
+    assert not plan(pascal, sixteen_bits=False).packed
+    assert not plan(computer(32, "Tesla P40", 61, 24)).packed
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "precision"),
+    [
+        ("NVIDIA TITAN RTX", 75, "fp16"),
+        ("Tesla T4", 75, "fp16"),
+        ("Tesla V100-SXM2-16GB", 70, "fp16"),
+        ("NVIDIA T400 4GB", 75, "fp32"),
+        ("NVIDIA GeForce MX450", 75, "fp32"),
+    ],
+)
+def test_fp16_is_chosen_for_tensor_cores_and_its_results_are_fp32(name, capability, precision):
+    made = plan(computer(32, name, capability, 16))
+    assert (made.precision, made.dtype) == (precision, "fp32")
 
 
 def test_emulated_fp8_is_named_and_held_only_where_it_fits():

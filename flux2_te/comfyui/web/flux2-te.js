@@ -70,7 +70,7 @@ app.registerExtension({
       name: "Precision",
       tooltip: "auto is bf16 on a card that has it. int8 halves what is copied from a bf16 file.",
       type: "combo",
-      options: ["auto", "bf16", "fp32", "fp8", "int8"],
+      options: ["auto", "bf16", "fp16", "fp32", "fp8", "int8"],
       defaultValue: "auto",
     },
     {

@@ -114,7 +114,10 @@ def _lay_out(
     """Lays a layer out in `storage`, and returns it and its size. None only measures it."""
     codes = _CODES.get(precision)
     used = 0
+    matrix_type = codes or DTYPES[precision]
     dtype = DTYPES[arithmetic if codes else precision]
+    if precision == "fp16":  # which only the matrices have
+        dtype = torch.float32
     nothing = torch.empty(0, device="cpu")
 
     def take(*shape: int, dtype: torch.dtype = dtype) -> torch.Tensor:
@@ -126,7 +129,7 @@ def _lay_out(
 
     def matrix(outputs: int, inputs: int, bias: bool) -> Matrix:
         return Matrix(
-            take(outputs, inputs, dtype=codes or dtype),
+            take(outputs, inputs, dtype=matrix_type),
             take(outputs) if bias else None,
             take(outputs, dtype=torch.float32) if codes else None,
         )

@@ -22,8 +22,8 @@ _Key = tuple[int, int]  # a block's address, and a layer's index
 class Packed:
     """A form of layer: its files' bytes in one block, decoded into `scratch` for each use.
 
-    A tensor that is not quantised lies there in the arithmetic's type. Cards without bf16 compute
-    in fp32, and there a model that is stored in 16 bits keeps its own type.
+    A tensor that is not quantised lies there in the type that the ops take. But on a card that
+    must compute in fp32, a model that is stored in 16 bits keeps its own type.
     """
 
     def __init__(self, tensors: Mapping[str, Stored], scratch: Layer, unpacker: Unpacker) -> None:
@@ -32,6 +32,8 @@ class Packed:
         self._unpacker = unpacker
         self._dtype = scratch.mlp_norm.dtype
         self._matrix_type = DTYPES.get(sixteen_bit_type(tensors) or "", self._dtype)
+        if scratch.qkv.weight.dtype == torch.float16:
+            self._matrix_type = torch.float16
         self._places: dict[int, dict[str, list[slice]]] = {}
         self._sizes: dict[int, int] = {}
         self._decodes: dict[_Key, tuple[Layer, Reads]] = {}

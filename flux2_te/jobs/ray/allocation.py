@@ -51,7 +51,8 @@ def common_precision(spec: Spec, machines: Sequence[Machine]) -> str:
     """
     spec = spec.using(device="cuda" if machines[0].gpu else "cpu")
     chosen = {spec.plan(each).precision: each.gpu and each.gpu.name for each in machines}
-    if len(chosen) > 1 and not machines[0].gpu:  # CPUs without bf16 would gain nothing from it
+    # It is quick on all CPUs, and on all cards without bf16.
+    if len(chosen) > 1 and not (machines[0].gpu and "bf16" in chosen):
         return "fp32"
     if len(chosen) > 1:
         each = " and ".join(f"{precision} on {name}" for precision, name in chosen.items())
