@@ -50,7 +50,7 @@ in_comfyui() { PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync "$@"; } # as Comf
 
 for name in "$@"; do
   case $name in
-    klein) bench --tokenizer "$tokenizer" --peers --precision bf16,fp8 --batch-size 16 ;;
+    klein) bench --tokenizer "$tokenizer" --peers --precision bf16,fp8,int8 --batch-size 16 ;;
     recipes) save "$tokenizer" "$prompts" ;;
     start) need_model && save $model ;;
     memory) save "$tokenizer" ;;
@@ -82,11 +82,11 @@ for name in "$@"; do
       need_for_comfyui klein-4b-image
       in_comfyui compiling save "$COMFYUI" "$KREA_WORKFLOW" build
       ;;
-    decoding) save "$tokenizer" "$prompts" ;;
+    fp16 | tokens | decoding) save "$tokenizer" "$prompts" ;;
     rewriting) save "$tokenizer" "$parti" ;;
     captures) save "$tokenizer" "$prompts" "$parti" ;;
     stand_in) need_model && compiling save $model "$prompts" ;;
-    fallback) need_model && save $model "$prompts" ;;
+    calls | fallback) need_model && save $model "$prompts" ;;
     ai_toolkit) need_model && save "$AI_TOOLKIT" $model "$prompts" build/training ;; # its folder
     ai_toolkit_page) need_model && save "$AI_TOOLKIT" $model "$prompts" build/page ;;
     ai_toolkit_edit) save "$AI_TOOLKIT" "$tokenizer" "$prompts" build/edit ;;

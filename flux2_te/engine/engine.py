@@ -24,11 +24,11 @@ from flux2_te.engine.weights.placement import Weights
 from flux2_te.model.cpu_generating import CpuGeneratingOps
 from flux2_te.model.cpu_ops import CpuOps
 from flux2_te.model.forward import Ops, forward
+from flux2_te.model.fp16_ops import Fp16Ops
 from flux2_te.model.prefix import PrefixCache
 from flux2_te.model.rotary import layer_tables
 from flux2_te.model.row_inputs import DeepStack
 from flux2_te.model.rows import gather_indices
-from flux2_te.model.fp16_ops import Fp16Ops
 from flux2_te.model.torch_ops import TorchOps
 from flux2_te.model.weights import DTYPES, Layer
 from flux2_te.planning.plan import Plan

@@ -105,7 +105,9 @@ def matvec_kernel(
     admit_next(OVERLAP)
     if ADD:
         before = tl.load(out + outputs, outputs < N, 0.0)
-    sums = tl.zeros([WIDTH, BLOCK_K], tl.float32)
+    # A thread loads four words of INT8, and adds them up before it scales them.
+    SUMS: tl.constexpr = BLOCK_K if x_scales is None else BLOCK_K // 4
+    sums = tl.zeros([WIDTH, SUMS], tl.float32)
     squares = tl.zeros([1, BLOCK_K], tl.float32)
     for k in range(0, K, BLOCK_K):
         current = coming
@@ -113,8 +115,10 @@ def matvec_kernel(
         inside = depths < K - k
         values = tl.load(x + k + depths, inside, 0)
         if x_scales is not None:
-            chunk_scales = tl.load(x_scales + (k + depths) // (_CHUNK // 4), inside, 0.0)
-            sums += _dot_of_bytes(current, values, HAS_DP4A).to(tl.float32) * chunk_scales
+            words = k + 4 * tl.arange(0, SUMS)[None, :]
+            chunk_scales = tl.load(x_scales + words // (_CHUNK // 4), words < K, 0.0)
+            dots = _dot_of_bytes(current, values, HAS_DP4A).reshape(WIDTH, SUMS, 4)
+            sums += tl.sum(dots, 2).to(tl.float32) * chunk_scales
         else:
             values = values.to(tl.float32)
             if norm_weight is not None:

@@ -60,6 +60,7 @@ def test_real_shapes_agree_with_diffusers(data, tmp_path, name):
     del model.model.layers[28:]
     peers["fp8"] = ref.diffusers_embeds(ref.emulate_qwen_fp8(model), tokenizer, prompts)
     peers["int8"] = peers["fp8"]
+    peers["fp16"] = peers["bf16"]
     del model
     held = {}
     for precision, peer in peers.items():
@@ -68,13 +69,14 @@ def test_real_shapes_agree_with_diffusers(data, tmp_path, name):
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
             options = {"tokenizer": source, "precision": precision, "batch_size": batch_size}
-            encoder = Encoder.load(tmp_path / "model", backend="triton", **options)
+            backend = "torch" if precision == "fp16" else "triton"
+            encoder = Encoder.load(tmp_path / "model", backend=backend, **options)
             held[precision] = (torch.cuda.memory_allocated() - before) / 2**30
             for _ in range(3):
                 encoder.encode("a red fox")
             peak = (torch.cuda.max_memory_allocated() - before) / 2**30
             print(f"{name} {precision} by {batch_size}: {held[precision]:.2f} GiB, peak {peak:.2f}")
-            if name == "klein-4b":
+            if name == "klein-4b" and backend == "triton":
                 assert peak <= (6.0 if encoder.embedder.engine().plan.whole_table else 5.7)
             ref.assert_as_close_as(encoder.encode(prompts), peer, truth, precision=precision)
             del encoder

@@ -1,6 +1,7 @@
 """Layers that stay as their file has them."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from flux2_te.engine.weights.loading import blank_layer, fill_layer
 from flux2_te.engine.weights.pinning import PinnedLayers
 from flux2_te.engine.weights.streaming import StreamedLayers
 from flux2_te.engine.weights.unpacking import Unpacker
+from flux2_te.model.weights import DTYPES
 from flux2_te.spec import resolve
 from flux2_te.verify.accuracy import row_errors
 from tests import quantized
@@ -40,25 +42,26 @@ def mixed(tmp_path_factory):
     return files.write(path, model, "qwen3", byte_tokenizer(), KINDS)
 
 
-def test_packed_layers_decode_to_the_loaded_ones(mixed, monkeypatch):
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_packed_layers_decode_to_the_loaded_ones(mixed, monkeypatch, precision):
     if DEVICE.type == "cpu":
         pretend.streams(monkeypatch)
     spec = resolve(Options(str(mixed), layers=(3,)))
     unpacker = Unpacker(DEVICE.type == "cuda", 9999)  # the interpreter would take minutes
-    form = packed.Packed(spec.tensors, blank_layer(spec.config, "fp32", DEVICE), unpacker)
+    form = packed.Packed(spec.tensors, blank_layer(spec.config, precision, DEVICE), unpacker)
     sizes = [form.size(index) for index in range(3)]
-    assert sizes == packed_sizes(spec.tensors, 4) and len(set(sizes)) > 1
+    assert sizes == packed_sizes(spec.tensors, DTYPES[precision].itemsize) and len(set(sizes)) > 1
     kept, *buffers = torch.empty(3, max(sizes), dtype=torch.uint8, device=DEVICE)
     for read in form.reads(kept, 1):
         read()
     layers = StreamedLayers([None, kept, None], buffers, form, DEVICE, pinned := PinnedLayers())
     pinned.pin(form, [2], torch.empty(0, device=DEVICE).device)
     for index, layer in enumerate(layers):
-        whole = fill_layer(blank_layer(spec.config, "fp32", DEVICE), spec.tensors, index)
+        whole = fill_layer(blank_layer(spec.config, precision, DEVICE), spec.tensors, index)
         for name in ("qkv", "attention_out", "gate_up", "down"):
             assert torch.equal(getattr(layer, name).weight, getattr(whole, name).weight)
         assert torch.equal(layer.k_norm, whole.k_norm)
-    form.unpack_into(layer := blank_layer(spec.config, "fp32", DEVICE), pinned.blocks[2], 2)
+    form.unpack_into(layer := blank_layer(spec.config, precision, DEVICE), pinned.blocks[2], 2)
     assert torch.equal(layer.down.weight, whole.down.weight)
     assert torch.equal(layer.k_norm, whole.k_norm)
 
@@ -69,9 +72,10 @@ def decoded_on_the_host(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["triton", "torch"])
 @pytest.mark.parametrize(("streamed", "pinned", "unpacked"), [(0, 0, 2), (2, 0, 0), (5, 3, 0)])
-@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize(
+    ("precision", "backend"), [*product(("bf16", "fp8"), ("triton", "torch")), ("fp16", "torch")]
+)
 def test_staying_packed_changes_no_bit(
     mixed, monkeypatch, precision, streamed, pinned, unpacked, backend
 ):

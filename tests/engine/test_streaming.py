@@ -63,7 +63,7 @@ def test_a_buffer_is_refilled_only_once_its_layer_has_been_computed(monkeypatch,
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("host_bytes", [0, 2**40])
-@pytest.mark.parametrize("precision", ["bf16", "fp8", "fp32"])
+@pytest.mark.parametrize("precision", ["bf16", "fp8", "fp16", "fp32"])
 def test_streaming_changes_no_bit(tmp_path, monkeypatch, precision, host_bytes):
     if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("FP8 needs sm_89")
@@ -75,7 +75,7 @@ def test_streaming_changes_no_bit(tmp_path, monkeypatch, precision, host_bytes):
     monkeypatch.setattr(
         "flux2_te.engine.room.probe", lambda d: replace(probe(d), host_bytes=host_bytes)
     )
-    mib = {"bf16": 300, "fp8": 460, "fp32": 330}[precision]
+    mib = {"bf16": 300, "fp8": 460, "fp16": 330, "fp32": 330}[precision]
     encoder = Encoder.load(tmp_path, max_memory=f"{mib}MiB", **options)
     plan = encoder.embedder.engine().plan
     assert plan.streamed_layers > 4 and bool(plan.pinned_layers) == bool(host_bytes)

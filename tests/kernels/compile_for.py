@@ -56,8 +56,7 @@ def compile_only(function, grid):
             has_steps = options["K"] > options["BLOCK_K"]
             assert not has_steps or "cp.async" in kernel.asm["ptx"], "the loads are not pipelined"
         if kernel.name == "matvec_kernel" and options["K"] >= options["BLOCK_K"]:
-            loop = kernel.asm["ttgir"].partition("scf.for")[2].partition("scf.yield")[0]
-            assert "convert_layout" not in loop, "threads exchange the row in every step"
+            assert kernel.metadata.shared <= 256, "threads exchange more than their last sums"
         if kernel.name == "packed_matmul_kernel" and not old_triton():
             barriers = kernel.asm["ptx"].count("bar.sync")
             assert 0 < barriers < 8, "threads exchange what they have loaded, and not only sums"

@@ -25,7 +25,7 @@ def plan(machine, config=SHAPES["klein-4b"], offloads=False, **options):
     ("machine", "expected", "why"),
     [
         (H100, ("cuda:0", "triton", "bf16", True), None),
-        (T4, ("cuda:0", "torch", "fp32", False), "T4 is sm_75"),
+        (T4, ("cuda:0", "torch", "fp16", False), "T4 is sm_75"),
         (NO_COMPILER, ("cuda:0", "torch", "bf16", False), "no C compiler"),
         (replace(H100, interpreter=True), ("cuda:0", "torch", "bf16", False), "TRITON_INTERPRET"),
         (Machine(mps=True), ("mps", "torch", "bf16", False), "no CUDA GPU"),

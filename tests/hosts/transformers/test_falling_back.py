@@ -147,9 +147,15 @@ CHANGES = {
 }
 
 
+@pytest.fixture(params=["before the call", "meanwhile, as on a card"])
+def checked(request, monkeypatch):
+    """When the model is compared with its files."""
+    monkeypatch.setattr(StandIn, "_is_on_a_card", lambda _: request.param != "before the call")
+
+
 @pytest.mark.parametrize("change", CHANGES)
 @torch.no_grad()
-def test_a_change_counts_in_the_next_call_and_is_reported_once(any_pair, change, caplog):
+def test_a_change_counts_in_the_next_call_and_is_reported_once(any_pair, change, caplog, checked):
     if change == "is_causal" and transformers.__version__.startswith("4."):
         pytest.skip("transformers 4 ignores it")
     ours, theirs = any_pair
@@ -177,7 +183,7 @@ def test_a_change_counts_in_the_next_call_and_is_reported_once(any_pair, change,
 )
 @torch.no_grad()
 def test_patched_code_runs_for_as_long_as_it_is_there(
-    small, pair, holder, name, is_before_loading, fallbacks
+    small, pair, holder, name, is_before_loading, fallbacks, checked
 ):
     ours, theirs = pair
     before, original = state(ours), getattr(holder, name)
