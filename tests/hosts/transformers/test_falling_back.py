@@ -15,6 +15,7 @@ from torch import nn
 from transformers.models.qwen3 import modeling_qwen3
 
 from flux2_te import TextEncoder
+from flux2_te.hosts.transformers.stand_in import StandIn
 from tests.hosts.transformers.conftest import DEVICE, assert_rows_agree, batch, state
 
 
