@@ -83,7 +83,7 @@ for name in "$@"; do
       in_comfyui compiling save "$COMFYUI" "$KREA_WORKFLOW" build
       ;;
     fp16 | tokens | decoding) save "$tokenizer" "$prompts" ;;
-    rewriting) save "$tokenizer" "$parti" ;;
+    rewriting) save "$tokenizer" "$parti" "$prompts" ;;
     captures) save "$tokenizer" "$prompts" "$parti" ;;
     stand_in) need_model && compiling save $model "$prompts" ;;
     calls | fallback) need_model && save $model "$prompts" ;;

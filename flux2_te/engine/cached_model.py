@@ -25,6 +25,8 @@ from flux2_te.model.weights import DTYPES, KVCache
 from flux2_te.planning.needs import MOST_PACKED_ROWS, ROWS_READ_AT_ONCE, sequence_bytes
 
 _GRAPH_ROWS = (16, 64, 128)  # a batch that empties takes these sizes, so that few are captured
+# A capture takes as long as ten tokens, so one short text's cache and graph stay for the next.
+_KEPT_ROWS = 1024
 
 
 @dataclass(eq=False)
@@ -69,16 +71,12 @@ class CachedModel:
         self.slots = min(len(sequences), self._fitting_slots())
         if self.slots > 1 and engine.graphs:  # the plan counts on their memory
             engine.release_scratch()
-        if engine.generating_graphs is not None:
-            engine.generating_graphs.clear()  # an earlier call's graphs have that call's cache
 
         self._first_id = max(sequences[0].ids[0], 0)
         prefix = engine.prefixes.computed(SharedPrefix((self._first_id,)), self._states)
         self._first_row = prefix.keys_and_values[:, 0].to(engine.device)  # computed in fp32
-        depth, width = self._first_row.shape
         self._spare_row = self._common + self.slots * self._slot_rows  # for a graph's idle rows
-        self._cache = table.new_empty(depth, self._spare_row + 1, width, dtype=self._dtype)
-        self.last_tokens = torch.zeros(self.slots, dtype=torch.int64, device=engine.device)
+        self._cache, self.last_tokens = self._buffers(self._spare_row + 1)
         if self._common:
             self._cache[:, 0] = self._first_row
             common = Running(sequences[0].ids[: self._common], 0, RowInputs())
@@ -90,6 +88,24 @@ class CachedModel:
         size = partial(sequence_bytes, self._engine.config, self._dtype.itemsize)
         room = plan.sequences * size(plan.workload.context) - (size(self._common) - size(0))
         return min(max(room // size(self._slot_rows), plan.sequences), plan.most_sequences)
+
+    @torch.inference_mode(False)  # a later call outside that mode must be able to write them
+    def _buffers(self, rows: int) -> tuple[Tensor, Tensor]:
+        """Returns a KV cache of at least these rows, and room for each slot's last token."""
+        engine = self._engine
+        kept_rows = min(_KEPT_ROWS, engine.plan.workload.context) + 1
+        is_kept = engine.generating_graphs is not None and self.slots == 1 and rows <= kept_rows
+        if is_kept and engine.kept_slot:
+            return engine.kept_slot
+        engine.drop_generating_graphs()  # they read an earlier call's buffers
+        depth, width = self._first_row.shape
+        cache = self._table.new_empty(
+            depth, kept_rows if is_kept else rows, width, dtype=self._dtype
+        )
+        last_tokens = torch.zeros(self.slots, dtype=torch.int64, device=engine.device)
+        if is_kept:
+            engine.kept_slot = cache, last_tokens
+        return cache, last_tokens
 
     def _embed(self, ids: Tensor) -> Tensor:
         return self._table.index_select(0, ids).to(self._dtype)

@@ -69,6 +69,8 @@ class Engine:
         self.fewest_rows = math.inf  # of a batch that `ops` are ready for
         self.graphs = self._new_graphs()
         self.generating_graphs = self._new_graphs()
+        # The KV cache and the last token that those graphs read, if a later text may use them too.
+        self.kept_slot: tuple[Tensor, Tensor] | None = None
 
         positions = max(workload.rows + _TEMPLATE_TOKENS, workload.context)
         self.rotaries = layer_tables(self.config, positions, self.device)
@@ -180,6 +182,7 @@ class Engine:
         positions = max(request.layout.position_count for request in requests)
         if positions > len(self.rotaries[0].cos):
             self._drop_graphs()
+            self.drop_generating_graphs()
             self.rotaries = layer_tables(self.config, 1 << positions.bit_length(), self.device)
         tokens = 1 + sum(len(request.ids) for request in requests)
         if not self.vectors.can_hold(tokens):
@@ -203,6 +206,11 @@ class Engine:
         """A shape must then come twice again, so that alternating requests never capture."""
         if self.graphs is not None:
             self.graphs.forget()
+
+    def drop_generating_graphs(self) -> None:
+        if self.generating_graphs is not None:
+            self.generating_graphs.clear()
+        self.kept_slot = None
 
     def run_as_graph(
         self,
@@ -228,6 +236,7 @@ class Engine:
         if stream == self._last_stream:
             return
         torch.cuda.synchronize(self.device)
+        self.drop_generating_graphs()
         buffers = [self.vectors.values, *(self._prefix_cache or ())]
         if self.graphs is not None:
             buffers += self.graphs.inputs()
@@ -260,4 +269,5 @@ class Engine:
         with self._lock:
             if self.graphs is not None:
                 self.graphs.clear()
+            self.drop_generating_graphs()
             torch.cuda.empty_cache()

@@ -44,8 +44,8 @@ def quantize_chunks_kernel(
     inside = columns < WIDTH
     if norm_weight is not None:
         norm_weights = tl.load(norm_weight + columns, inside, 0.0).to(tl.float32)
+    admit_next(OVERLAP)  # first, so that the product reads its weights during the kernel before
     wait(OVERLAP)
-    admit_next(OVERLAP)
     y = tl.load(x + columns, inside, 0.0).to(tl.float32)
     factor = 1.0
     if norm_weight is not None:
@@ -150,11 +150,12 @@ class Strip(NamedTuple):
 
 
 STRIP = Strip(rows=4, depth_bytes=1024, warps=1)
+INT8_STRIP = Strip(rows=8, depth_bytes=512, warps=1)
 ADDING_STRIP = Strip(rows=4, depth_bytes=2048, warps=4)  # those have few and long rows
 
 
 def quantize_chunks(
-    x: Tensor, norm_weight: Tensor | None, eps: float, overlaps: bool, warps: int = 4
+    x: Tensor, norm_weight: Tensor | None, eps: float, overlaps: bool
 ) -> tuple[Tensor, Tensor]:
     """Returns the INT8 codes of one row, and each chunk's scale."""
     width = x.shape[1]
@@ -171,7 +172,7 @@ def quantize_chunks(
         WIDTH=width,
         BLOCK=triton.next_power_of_2(width),
         ROTATION=rotation_group(width),
-        num_warps=warps,
+        num_warps=4,
         **launch_options(overlaps),
     )
     return codes, scales
@@ -186,7 +187,6 @@ def matvec(
     activation: str | None = None,
     add: bool = False,
     overlaps: bool = False,
-    lab=None,
 ) -> None:
     """Writes or adds to `out` the product of `x`, or of its RMSNorm if there is a norm weight.
 
@@ -195,16 +195,15 @@ def matvec(
     """
     weight = matrix.weight
     scales = None
-    strip = ADDING_STRIP if add else STRIP
-    small, warps = overlaps, 4
-    if lab:
-        strip, small, warps = Strip(*lab[0]), lab[1], lab[2]
+    strip = STRIP
     if matrix.is_int8:
-        x, scales = quantize_chunks(x, norm_weight, eps, small, warps)
+        strip = INT8_STRIP
+        x, scales = quantize_chunks(x, norm_weight, eps, overlaps)
         norm_weight = None
         x = x.view(torch.int32)
         weight = weight.view(torch.int32)
-    outputs = out.shape[1]
+    if add:
+        strip = ADDING_STRIP
     launch(
         matvec_kernel,
         (triton.cdiv(len(weight), strip.rows),),
@@ -216,7 +215,7 @@ def matvec(
         matrix.bias,
         out,
         eps,
-        N=outputs,
+        N=out.shape[1],
         K=x.shape[1],
         ACTIVATION=activation,
         ADD=add,

@@ -1,5 +1,7 @@
 """Floating-point matmuls on a CPU, straight from weights in the type that their file has."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -35,6 +37,21 @@ def _converted_product(x: Tensor, weight: Tensor) -> Tensor:
     return out
 
 
+def _one_row_product(x: Tensor, weight: Tensor) -> Tensor:
+    """Where a CPU has bf16, torch gives even one row to oneDNN, which takes twice as long for it.
+
+    The switch is the whole process's, so it is off for this one product alone.
+    """
+    if not (cpu.has_bf16() and torch.backends.mkldnn.enabled):
+        return F.linear(x, weight)
+    onednn: Any = torch.backends.mkldnn
+    onednn.enabled = False
+    try:
+        return F.linear(x, weight)
+    finally:
+        onednn.enabled = True
+
+
 def linear(x: Tensor, weight: Tensor, may_round_one_row: bool = False) -> Tensor:
     """Returns x @ weight.T in the type of `x`, which is bf16 or fp32.
 
@@ -44,7 +61,7 @@ def linear(x: Tensor, weight: Tensor, may_round_one_row: bool = False) -> Tensor
     dtype = x.dtype
     may_be_bf16 = may_round_one_row or dtype == torch.bfloat16
     if len(x) == 1 and may_be_bf16 and weight.dtype == torch.bfloat16 and _HAS_BF16_GEMV:
-        return F.linear(x.bfloat16(), weight).to(dtype)
+        return _one_row_product(x.bfloat16(), weight).to(dtype)
     if dtype == torch.bfloat16 and not cpu.has_bf16():  # torch would take several times as long
         x = x.float()
     product = _product if weight.dtype == x.dtype else _converted_product

@@ -7,6 +7,7 @@ from itertools import product
 import pytest
 import torch
 
+from flux2_te import Encoder
 from flux2_te.checkpoint.containers.synthetic import SHAPES, RandomCheckpoint, byte_tokenizer
 from flux2_te.checkpoint.whole_model import whole_model
 from flux2_te.config.chats import Instruction
@@ -209,6 +210,38 @@ def test_a_long_prompt_is_read_in_pieces(qwen, monkeypatch):
     assert decoder.generate(PROMPTS[2:], Sampling(9)) == greedy(
         ref.load_model(qwen), PROMPTS[2:], 9
     )
+
+
+@pytest.mark.gpu
+def test_a_later_text_takes_the_same_graph_while_its_buffers_last(qwen):
+    decoder = decoder_for(qwen, precision="fp32")
+    engine = decoder.engine
+    model = ref.load_model(qwen)
+
+    def graph_after(prompts):
+        written = decoder.generate(prompts, Sampling(9, repetition_penalty=3.0))
+        assert written == [greedy(model, [p], 9, repetition_penalty=3.0)[0] for p in prompts]
+        return engine.generating_graphs.inputs()[0]
+
+    with torch.inference_mode():
+        first = graph_after(PROMPTS[2:])
+    assert graph_after(PROMPTS[:1]) is first
+    graph_after(PROMPTS)
+    assert engine.kept_slot is None
+    second = graph_after(PROMPTS[:1])
+    engine.release_scratch()
+    assert graph_after(PROMPTS[2:]) is not second
+
+
+def test_longer_rotary_tables_drop_the_kept_text_graph(monkeypatch):
+    pretend.graphs(monkeypatch)
+    encoder = Encoder.load("tiny", device="cpu", layers=(1,), max_length=64)
+    encoder.upsample("a", system="", max_new_tokens=2)
+    engine = encoder.embedder.session.loaded
+    assert engine.kept_slot is not None
+    engine.rotaries = [table.take(slice(8)) for table in engine.rotaries]
+    encoder.encode("a fox")
+    assert encoder.embedder.session.loaded is engine and engine.kept_slot is None
 
 
 @pytest.mark.gpu

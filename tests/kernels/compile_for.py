@@ -51,7 +51,7 @@ def compile_only(function, grid):
             norm_weights = 2 if options["HALF"] == 128 else 0
             singles = kernel.asm["ptx"].count("ld.global.b16")
             assert singles <= norm_weights, "K and V load an element at a time"
-        if kernel.name == "pointer_matmul_kernel":
+        if kernel.name == "pointer_matmul_kernel" and arguments[0].dtype != torch.float32:
             assert "mma" in kernel.asm["ptx"], "the sums do not use the tensor cores"
             has_steps = options["K"] > options["BLOCK_K"]
             assert not has_steps or "cp.async" in kernel.asm["ptx"], "the loads are not pipelined"

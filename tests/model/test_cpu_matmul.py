@@ -71,6 +71,22 @@ def test_only_one_row_is_rounded_and_only_if_it_may_be(rows, may_round, is_round
     assert (1e-4 < error < 1e-2) if is_rounded else error < 1e-6
 
 
+@pytest.mark.parametrize("is_on", [True, False])
+def test_one_row_avoids_onednn_and_leaves_the_hosts_switch_as_it_was(monkeypatch, is_on):
+    monkeypatch.setattr(cpu_matmul.cpu, "has_bf16", lambda: True)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", is_on)
+    seen = []
+
+    def failing(*_):
+        seen.append(torch.backends.mkldnn.enabled)
+        raise ZeroDivisionError
+
+    monkeypatch.setattr(cpu_matmul.F, "linear", failing)
+    with pytest.raises(ZeroDivisionError):
+        cpu_matmul.linear(torch.ones(1, 64).bfloat16(), torch.ones(96, 64).bfloat16())
+    assert seen == [False] and torch.backends.mkldnn.enabled == is_on
+
+
 def extreme_weight(outputs, width):
     """Whole rows of each extreme, which saturate 16 bits soonest, and then random ones."""
     weight = torch.randint(-128, 128, (outputs + 2, width), dtype=torch.int8)

@@ -65,9 +65,8 @@ def matmul_kernel(
     BLOCK_K: tl.constexpr,
 ):
     WIDTH: tl.constexpr = 2 * BLOCK_N if GATED else BLOCK_N
-    BAND: tl.constexpr = (
-        32 if x.dtype.primitive_bitwidth == 8 and not ADD else 16
-    )  # about 10 MB of rows
+    IS_8_BIT: tl.constexpr = x.dtype.primitive_bitwidth == 8
+    BAND: tl.constexpr = 32 if IS_8_BIT and not ADD else 16  # about 10 MB of rows
     blocks = tl.cdiv(M, BLOCK_M)
     tiles = blocks * columns
     if KEY_COLUMNS > 0:
@@ -86,12 +85,9 @@ def matmul_kernel(
         outputs = n + tl.arange(0, BLOCK_N)[None, :]
         inside = outputs < N
         scale, share = row_factors(rows, rows < M, x_scales, shares)
+        result = product.to(tl.float32)
         if GATED:
-            result, ups = (
-                product.to(tl.float32).reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1).split()
-            )
-        else:
-            result = product.to(tl.float32)
+            result, ups = result.reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1).split()
         result = scale_and_shift(
             result, outputs, inside, scale, share, weight_scales, anchor_product, bias
         )
@@ -114,8 +110,6 @@ def matmul_kernel(
 class Tile:
     width: int  # weight rows; a gated tile gives half as many outputs
     stages: int
-    warps: int = 8
-    each: int = 1
 
 
 WIDE = Tile(width=256, stages=3)
@@ -161,7 +155,7 @@ def _launch(
     tiles = triton.cdiv(m, KEY_BLOCK) * (len(columns) + keys[1])
     launch(
         matmul_kernel,
-        (min(tiles, card.multiprocessors * tile.each),),
+        (min(tiles, card.multiprocessors),),
         TensorDescriptor.from_tensor(x, [KEY_BLOCK, block_k]),
         TensorDescriptor.from_tensor(
             weight, [2, block_n, block_k] if gated else [block_n, block_k]
@@ -182,7 +176,7 @@ def _launch(
         BLOCK_M=KEY_BLOCK,
         BLOCK_N=block_n,
         BLOCK_K=block_k,
-        num_warps=tile.warps,
+        num_warps=8,
         num_stages=tile.stages,
     )
 

@@ -24,15 +24,13 @@ def launch_options(overlap: bool) -> dict[str, bool]:
 @triton.jit
 def wait(OVERLAP: tl.constexpr):
     """Waits until the kernel before has ended."""
-    if OVERLAP == 2:
-        admit_next(1)
     if OVERLAP:
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
 def admit_next(OVERLAP: tl.constexpr):
-    if OVERLAP == 1:
+    if OVERLAP:
         tl.inline_asm_elementwise(
             "griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1
         )
