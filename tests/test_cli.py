@@ -116,7 +116,7 @@ def test_a_cut_prompt_is_reported_as_text(cli):
         (("a", "--batch-size", "0"), "--batch-size"),
         (("a", "--device", "gpu"), "--device"),
         (("a", "--device", "cuda:99"), "--device cuda:99"),
-        (("a", "--precision", "fp16"), "--precision"),
+        (("a", "--precision", "fp64"), "--precision"),
         (("a", "--recipe", "other"), "--recipe"),
         (("a", "--tokenizer", "gone"), "--tokenizer gone"),
         (("a", "--model", "./gone"), "--model './gone'"),

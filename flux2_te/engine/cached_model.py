@@ -25,8 +25,10 @@ from flux2_te.model.weights import DTYPES, KVCache
 from flux2_te.planning.needs import MOST_PACKED_ROWS, ROWS_READ_AT_ONCE, sequence_bytes
 
 _GRAPH_ROWS = (16, 64, 128)  # a batch that empties takes these sizes, so that few are captured
-# A capture takes as long as ten tokens, so one short text's cache and graph stay for the next.
+# To launch or capture a pass takes as long as ten tokens. So one short text's cache and graphs
+# stay for the next, and its prompt is padded to a multiple of this step.
 _KEPT_ROWS = 1024
+_PROMPT_STEP = 128
 
 
 @dataclass(eq=False)
@@ -124,8 +126,37 @@ class CachedModel:
     def prefill(self, sequences: Sequence[Running]) -> Tensor:
         """Reads prompts into their slots, and returns their logits."""
         unread = [(sequence, self._begin(sequence)) for sequence in sequences]
+        if self._may_replay_prompt(sequences[0]):
+            return self._logits(self._read_padded(*unread[0]))
         last_states = [self._read(pieces) for pieces in self._passes(unread)]
         return self._logits(torch.cat(last_states))
+
+    def _may_replay_prompt(self, sequence: Running) -> bool:
+        plan = self._engine.plan
+        is_plain = not (self._common or sequence.inputs.tensors())
+        waits_for_weights = plan.streamed_layers or plan.packed
+        return self._engine.kept_slot is not None and is_plain and not waits_for_weights
+
+    def _read_padded(self, sequence: Running, first: int) -> Tensor:
+        """Returns a prompt's last state, from a graph that prompts of like length share.
+
+        The pads follow the prompt, so it never sees them, and new tokens overwrite their keys.
+        """
+        engine = self._engine
+        length = len(sequence.ids)
+        end = min(length + -length % _PROMPT_STEP, self._cache.shape[1] - 1)
+        ids = [*sequence.ids[first:], *[sequence.ids[-1]] * (end - length)]
+        span = self._span(sequence, 0, len(ids), first)
+        packed = torch.tensor([*describe([span], len(ids)), *ids], dtype=torch.int32, device="cpu")
+        compute = partial(self._read_span, span)
+        shape = Shape(prompts=1, rows=len(ids), longest=len(ids))
+        states = engine.run_as_graph(engine.generating_graphs, compute, shape, packed)
+        return states[length - first - 1, None]
+
+    def _read_span(self, span: Span, packed: Tensor) -> Tensor:
+        table, ids = packed.split([len(packed) - span.rows, span.rows])
+        rows = Rows([span], table, longest=span.rows)
+        return self._last_states(self._embed(ids), rows, self._engine.rotaries)
 
     def _begin(self, sequence: Running) -> int:
         """Returns how many of a prompt's tokens the cache has already."""

@@ -225,12 +225,27 @@ def test_a_later_text_takes_the_same_graph_while_its_buffers_last(qwen):
 
     with torch.inference_mode():
         first = graph_after(PROMPTS[2:])
-    assert graph_after(PROMPTS[:1]) is first
+    for length in (1, 2, 40, 127, 128, 129, 200, 128, 3):
+        assert graph_after([[257, *range(20, 19 + length)]]) is first
+    assert len(engine.generating_graphs) == 3  # a step's, and those of two lengths of prompt
     graph_after(PROMPTS)
     assert engine.kept_slot is None
     second = graph_after(PROMPTS[:1])
     engine.release_scratch()
     assert graph_after(PROMPTS[2:]) is not second
+
+
+@pytest.mark.parametrize("context", [150, 4096])
+def test_the_pads_after_a_prompt_change_no_token(tmp_path, monkeypatch, context):
+    pretend.graphs(monkeypatch)
+    ref.save_random_model(tmp_path, num_hidden_layers=2, max_position_embeddings=context)
+    model = ref.load_model(tmp_path)
+    decoder = decoder_for(tmp_path, precision="fp32", device="cpu")
+    for first, length in product((257, 3), (140, 1, 2, 127, 128, 129)):
+        prompt = [first, *range(20, 19 + length)]
+        written = decoder.generate([prompt], Sampling(9, repetition_penalty=3.0))
+        assert written == greedy(model, [prompt], 9, repetition_penalty=3.0)
+        assert decoder.engine.kept_slot is not None
 
 
 def test_longer_rotary_tables_drop_the_kept_text_graph(monkeypatch):
@@ -250,8 +265,10 @@ def test_graphs_are_captured_under_comfyuis_allocator():
 from flux2_te import Encoder
 for precision in ("bf16", "int8"):
     encoder = Encoder.load("tiny", precision=precision)
-    print(ascii(encoder.upsample("a", temperature=30, top_k=0, seed=1, max_new_tokens=9)))
-    assert len(encoder.embedder.session.loaded.generating_graphs) == 1
+    how = {"temperature": 30, "top_k": 0, "seed": 1, "max_new_tokens": 9, "system": "Go on."}
+    texts = [encoder.upsample(prompt, **how) for prompt in ("a", "a fox", "a")]
+    assert texts[0] == texts[2] and len(encoder.embedder.session.loaded.generating_graphs) == 2
+    print(ascii(texts))
 """
     runs = [
         ref.run_python("-c", code, PYTORCH_CUDA_ALLOC_CONF=f"backend:{allocator}")

@@ -59,7 +59,7 @@ def test_the_precision_suits_every_card():
     assert [settle([Machine()]), settle([H100] * 2)] == ["fp32", "bf16"]
     assert settle([H100, T4], precision="fp32") == "fp32"
     for options, message in (
-        ({}, "bf16 on H100 and fp32 on T4; name one"),
+        ({}, "bf16 on H100 and fp16 on T4; name one"),
         ({"precision": "fp8"}, "T4 is sm_75"),
         ({"precision": "fp32", "backend": "triton"}, "T4 is sm_75"),
         ({"precision": "bf16", "max_memory": 2**20}, "Raise --max-memory"),
