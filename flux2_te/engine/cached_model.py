@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flux2_te.engine.capture import allocates_late
 from flux2_te.engine.engine import Engine
 from flux2_te.engine.packing import Shape
 from flux2_te.engine.request import SharedPrefix, States
@@ -150,7 +151,8 @@ class CachedModel:
         packed = torch.tensor([*describe([span], len(ids)), *ids], dtype=torch.int32, device="cpu")
         compute = partial(self._read_span, span)
         shape = Shape(prompts=1, rows=len(ids), longest=len(ids))
-        states = engine.run_as_graph(engine.generating_graphs, compute, shape, packed)
+        graphs = None if allocates_late() else engine.generating_graphs  # each would keep scratch
+        states = engine.run_as_graph(graphs, compute, shape, packed)
         return states[length - first - 1, None]
 
     def _read_span(self, span: Span, packed: Tensor) -> Tensor:

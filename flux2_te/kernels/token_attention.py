@@ -76,7 +76,8 @@ def token_attention_kernel(
     own_a, own_b = load_rotated(own_key, positions, valid, k_norm, cos, sin, eps, HALF, BLOCK_HALF)
     whole = tl.arange(0, 2 * BLOCK_HALF)[None, :]
     inside = valid[:, None] & (whole < HEAD)
-    own_value = tl.load(own_key[:, None] + KV_WIDTH + whole, inside & (part == 0), 0.0)
+    is_first = tl.zeros_like(whole) + part == 0  # Triton 3.9's interpreter takes no scalar mask
+    own_value = tl.load(own_key[:, None] + KV_WIDTH + whole, inside & is_first, 0.0)
     qa = qa.to(TYPE)
     qb = qb.to(TYPE)
     own_a = own_a.to(TYPE)
@@ -96,7 +97,7 @@ def token_attention_kernel(
         peak, total, mixed = softmax_step(qa, qb, ka, kb, v, sees, log2_scale, peak, total, mixed)
 
     kept = cache + (tl.zeros_like(slots) + cache_start + position)[:, None] * (2 * KV_WIDTH)
-    keeps = (slots[:, None] == 0) & (part == 0)
+    keeps = slots[:, None] + part == 0  # the first slot of the first part
     store_pairs(kept, own_a, own_b, 0, keeps, HALF, False)
     tl.store(kept + KV_WIDTH + whole, own_value, keeps & (whole < HEAD))
     places = (row * HEADS + heads) * tl.num_programs(1) + part

@@ -71,6 +71,7 @@ def graphs(monkeypatch):
     planned(monkeypatch, graphs=True, streamed_layers=0)
     monkeypatch.setattr("flux2_te.engine.graphs.capture", capture)
     monkeypatch.setattr("flux2_te.engine.graphs.allocates_late", lambda: False)
+    monkeypatch.setattr("flux2_te.engine.cached_model.allocates_late", lambda: False)
     capture_graph = Graphs._capture
 
     def from_device_bytes_alone(self, compute, shape, packed):

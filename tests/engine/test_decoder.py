@@ -263,11 +263,13 @@ def test_longer_rotary_tables_drop_the_kept_text_graph(monkeypatch):
 def test_graphs_are_captured_under_comfyuis_allocator():
     code = """
 from flux2_te import Encoder
+from flux2_te.engine.capture import allocates_late
 for precision in ("bf16", "int8"):
     encoder = Encoder.load("tiny", precision=precision)
     how = {"temperature": 30, "top_k": 0, "seed": 1, "max_new_tokens": 9, "system": "Go on."}
     texts = [encoder.upsample(prompt, **how) for prompt in ("a", "a fox", "a")]
-    assert texts[0] == texts[2] and len(encoder.embedder.session.loaded.generating_graphs) == 2
+    graphs = encoder.embedder.session.loaded.generating_graphs
+    assert texts[0] == texts[2] and len(graphs) == (1 if allocates_late() else 2)
     print(ascii(texts))
 """
     runs = [

@@ -71,6 +71,7 @@ def test_only_one_row_is_rounded_and_only_if_it_may_be(rows, may_round, is_round
     assert (1e-4 < error < 1e-2) if is_rounded else error < 1e-6
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="one row is widened like any others")
 @pytest.mark.parametrize("is_on", [True, False])
 def test_one_row_avoids_onednn_and_leaves_the_hosts_switch_as_it_was(monkeypatch, is_on):
     monkeypatch.setattr(cpu_matmul.cpu, "has_bf16", lambda: True)
