@@ -39,7 +39,7 @@ def klein() -> Rows:
             "One prompt, ms": ms(times[name, 1]),
             "In a job, ms a prompt": ms(times[name, 16]),
         }
-        for name in ("diffusers", "compiled", MATMULS, OURS, "flux2-te fp8")
+        for name in ("diffusers", "compiled", MATMULS, OURS, "flux2-te fp8", "flux2-te int8")
     ]
 
 

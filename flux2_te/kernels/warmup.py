@@ -172,7 +172,8 @@ def ops_and_launches(
     copied or decoded during each pass.
     """
     if layer.qkv.is_int8 or layer.kv_cache is not None:
-        fused = FusedOps(config, card, overlaps=weights_stay and can_overlap(card))
+        writes_text = layer.kv_cache is not None  # a prompt's larger kernels gain nothing
+        fused = FusedOps(config, card, overlaps=writes_text and weights_stay and can_overlap(card))
         return fused, every_fused_launch(fused, rotary, layer, result)
     ops = TritonOps(config, layer, card)
     calls = every_launch(ops, rotary, layer, result)
