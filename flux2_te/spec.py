@@ -34,7 +34,6 @@ from flux2_te.config.layouts import Layout
 from flux2_te.config.options import Options, is_url, join_taps, parse_layers, user_path
 from flux2_te.config.recipe_choice import Clue, check_trunk, choose_recipe, padded_on
 from flux2_te.config.recipes import PRESETS, RECIPES, Recipe
-from flux2_te.config.run_settings import WITH_FP32_ROWS
 from flux2_te.config.shapes import Config
 from flux2_te.config.workload import Workload
 from flux2_te.errors import Flux2TEError, naming_read_errors, warn
@@ -193,8 +192,7 @@ def _served(options: Options) -> Spec:
     service = Service(options.model_name)
     service.refuse_others(options)
     service.prompts_a_request = min(options.batch_size or service.prompts_a_request, MAX_PROMPTS)
-    usual = "fp32" if service.precision in WITH_FP32_ROWS else "bf16"
-    dtype = options.dtype or (usual if usual in service.dtypes else service.dtypes[0])
+    dtype = options.dtype or service.default_dtype
     options = replace(options, precision=service.precision, dtype=dtype)
     checkpoint = ServedCheckpoint(service.name, service.config, service.notice)
     return ServedSpec(options, checkpoint, service.recipe, ServedTokenizer(service), {}, service)

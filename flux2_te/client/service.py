@@ -12,7 +12,7 @@ from flux2_te.client import protocol
 from flux2_te.client.connection import Connection, json_reply
 from flux2_te.config.options import Options, join_taps
 from flux2_te.config.recipes import RECIPES
-from flux2_te.config.run_settings import DTYPE_BYTES
+from flux2_te.config.run_settings import DTYPE_BYTES, WITH_FP32_ROWS
 from flux2_te.config.shapes import Config
 from flux2_te.errors import Flux2TEError
 from flux2_te.tokenizer.tokens import PromptTokenizer, places_of
@@ -93,6 +93,12 @@ class Service:
             self.weights_sha256 = about["weights_sha256"]
             self.tokenizer_sha256 = about["tokenizer_sha256"]
             self.dtypes = about["dtypes"]
+
+    @property
+    def default_dtype(self) -> str:
+        """The type that loses nothing of its results, or else the one that it offers."""
+        usual = "fp32" if self.precision in WITH_FP32_ROWS else "bf16"
+        return usual if usual in self.dtypes else self.dtypes[0]
 
     def refuse_others(self, options: Options) -> None:
         """Raises if `options` ask for other values than the service was started with."""

@@ -20,7 +20,7 @@ from flux2_te.comfyui.host import ComfyUI
 from flux2_te.comfyui.their_trunk import StateProvider
 from flux2_te.comfyui.tower import Tower
 from flux2_te.config.options import Options, join_taps
-from flux2_te.config.run_settings import WITH_FP32_ROWS, GpuMemory, RunSettings
+from flux2_te.config.run_settings import GpuMemory, RunSettings
 from flux2_te.config.sampling import Sampling
 from flux2_te.config.shapes import Config
 from flux2_te.engine.decoder import Watch
@@ -222,8 +222,7 @@ class ServedSource(Source):
                 f"this needs --max-length {length - recipe.dropped}, which {self.name} lacks"
             )
         replies = list[memoryview]()
-        dtype = "fp32" if service.precision in WITH_FP32_ROWS else "bf16"
-        dtype = dtype if dtype in service.dtypes else service.dtypes[0]
+        dtype = service.default_dtype
         service.encode(dtype, [text], lambda _, data: replies.append(data))
         width = len(service.taps) * service.config.hidden
         served = torch.frombuffer(replies[0], dtype=DTYPES[dtype]).view(-1, width)

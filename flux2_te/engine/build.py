@@ -47,9 +47,8 @@ def _triton_ops(engine: Engine, workload: Workload) -> Backend:
 
         rotary = engine.rotaries[0]
         rows = workload.fewest_rows
-        weights_stay = not (engine.plan.streamed_layers or engine.plan.packed)
         return choose_and_compile_ops(
-            engine.config, rotary, layer, rows, DTYPES[result], weights_stay, meanwhile
+            engine.config, rotary, layer, rows, DTYPES[result], engine.plan.weights_stay, meanwhile
         )
 
 

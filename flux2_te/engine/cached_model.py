@@ -133,10 +133,9 @@ class CachedModel:
         return self._logits(torch.cat(last_states))
 
     def _may_replay_prompt(self, sequence: Running) -> bool:
-        plan = self._engine.plan
+        engine = self._engine
         is_plain = not (self._common or sequence.inputs.tensors())
-        waits_for_weights = plan.streamed_layers or plan.packed
-        return self._engine.kept_slot is not None and is_plain and not waits_for_weights
+        return engine.kept_slot is not None and is_plain and engine.plan.weights_stay
 
     def _read_padded(self, sequence: Running, first: int) -> Tensor:
         """Returns a prompt's last state, from a graph that prompts of like length share.

@@ -96,5 +96,5 @@ def _report(plan: Plan, machine: Machine) -> None:
     has_card = plan.device.startswith("cuda") or machine.unseen_gpu
     level = logging.WARNING if plan.fallback and has_card else logging.INFO
     log.log(level, "%s", plan.describe())
-    if (plan.streamed_layers or plan.packed) and plan.device != "cpu":
+    if not plan.weights_stay and plan.device != "cpu":
         log.info("%s", plan.reasons["weights"])

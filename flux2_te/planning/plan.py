@@ -64,6 +64,11 @@ class Plan:
         return arithmetic_of(self.precision, self.device)
 
     @property
+    def weights_stay(self) -> bool:
+        """Whether a pass neither copies nor decodes any layer."""
+        return not (self.streamed_layers or self.packed)
+
+    @property
     def holds_every_layer(self) -> bool:
         """Whether the layers stay on the device, in a form that is quick for any work."""
         if self.streamed_layers:

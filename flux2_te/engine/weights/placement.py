@@ -190,7 +190,7 @@ class _Placer:
     def _layers(self) -> tuple[Iterable[Layer], Layer]:
         """Returns the layers, and an example."""
         plan = self._plan
-        if not (plan.streamed_layers or plan.packed):
+        if plan.weights_stay:
             layers = self._resident_layers(self._depth)
             return layers, layers[0] if layers else self._blank_layer()
         if self._device.type != "cuda" and not plan.mapped:

@@ -51,7 +51,7 @@ def common_precision(spec: Spec, machines: Sequence[Machine]) -> str:
     """
     spec = spec.using(device="cuda" if machines[0].gpu else "cpu")
     chosen = {spec.plan(each).precision: each.gpu and each.gpu.name for each in machines}
-    # It is quick on all CPUs, and on all cards without bf16.
+    # fp32 suits a mix of CPUs, or of cards without bf16. It would waste a card that has bf16.
     if len(chosen) > 1 and not (machines[0].gpu and "bf16" in chosen):
         return "fp32"
     if len(chosen) > 1:

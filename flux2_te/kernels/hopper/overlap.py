@@ -18,7 +18,7 @@ def can_overlap(card: Card) -> bool:
 
 
 def launch_options(overlap: bool) -> dict[str, bool]:
-    return {"OVERLAP": overlap, "launch_pdl": True} if overlap else {"OVERLAP": False}
+    return {"OVERLAP": True, "launch_pdl": True} if overlap else {"OVERLAP": False}
 
 
 @triton.jit
