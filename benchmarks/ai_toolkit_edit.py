@@ -3,7 +3,7 @@
 The method is that of `ai_toolkit_page.py`, for Qwen-Image-Edit-2509, whose prompts hold a control
 image. Its encoder is a random Qwen2.5-VL-7B, with Qwen3's tokenizer. The image model has only 4 of
 its 60 blocks, so that it loads quickly: the difference of the peaks counts, and not their ratio.
-Images have 512 pixels a side, and there are no samples.
+Images have 512 pixels a side, there are no samples, and a second epoch follows the first 12 steps.
 """
 
 import multiprocessing
@@ -71,7 +71,7 @@ def edit_job(name: str, _model: str, quantises: bool) -> dict:
     job = ai_toolkit_page.job_config(name, names, "weighted", quantises)
     (process,) = job["config"]["process"]
     process["datasets"][0] |= {"resolution": [SIDE], "control_path_1": "controls"}
-    process["train"]["disable_sampling"] = True
+    process["train"] |= {"disable_sampling": True, "steps": 2 * ai_toolkit_page.STEPS}
     return job
 
 

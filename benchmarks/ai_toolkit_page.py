@@ -155,7 +155,10 @@ def train(config_of, model: str, encoder: str, all_loaded, turn) -> dict[str, ob
         "GPU peak, GiB": torch.cuda.max_memory_reserved() / 2**30,
         "Main memory, GiB": own_peak[0],
         "With mapped files, GiB": memory_gib("VmHWM"),
-        "A step, ms": statistics.median(times[1:]) * 1e3,
+        "A step, ms": statistics.median(times[1:STEPS]) * 1e3,
+        "In the second epoch, ms": statistics.median(times[STEPS:]) * 1e3
+        if times[STEPS:]
+        else None,
         "losses": losses,
     }
 

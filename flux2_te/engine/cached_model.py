@@ -79,7 +79,12 @@ class CachedModel:
         prefix = engine.prefixes.computed(SharedPrefix((self._first_id,)), self._states)
         self._first_row = prefix.keys_and_values[:, 0].to(engine.device)  # computed in fp32
         self._spare_row = self._common + self.slots * self._slot_rows  # for a graph's idle rows
-        self._cache, self.last_tokens = self._buffers(self._spare_row + 1)
+        is_short = self.slots == 1 and self._spare_row <= self._kept_rows
+        self._is_kept = is_short and engine.kept_graphs is not None
+        self._graphs = engine.kept_graphs if self._is_kept else engine.generating_graphs
+        self._cache, self.last_tokens = (
+            self._kept_buffers() if self._is_kept else self._own_buffers()
+        )
         if self._common:
             self._cache[:, 0] = self._first_row
             common = Running(sequences[0].ids[: self._common], 0, RowInputs())
@@ -92,22 +97,31 @@ class CachedModel:
         room = plan.sequences * size(plan.workload.context) - (size(self._common) - size(0))
         return min(max(room // size(self._slot_rows), plan.sequences), plan.most_sequences)
 
-    @torch.inference_mode(False)  # a later call outside that mode must be able to write them
-    def _buffers(self, rows: int) -> tuple[Tensor, Tensor]:
-        """Returns a KV cache of at least these rows, and room for each slot's last token."""
+    @property
+    def _kept_rows(self) -> int:
+        return min(_KEPT_ROWS, self._engine.plan.workload.context)
+
+    def _kept_buffers(self) -> tuple[Tensor, Tensor]:
         engine = self._engine
-        kept_rows = min(_KEPT_ROWS, engine.plan.workload.context) + 1
-        is_kept = engine.generating_graphs is not None and self.slots == 1 and rows <= kept_rows
-        if is_kept and engine.kept_slot:
-            return engine.kept_slot
-        engine.drop_generating_graphs()  # they read an earlier call's buffers
+        if engine.kept_slot is None:
+            engine.drop_generating_graphs()  # an earlier call's scratch is of no more use
+            engine.kept_slot = self._new_buffers(self._kept_rows + 1)
+        return engine.kept_slot
+
+    def _own_buffers(self) -> tuple[Tensor, Tensor]:
+        engine = self._engine
+        if not engine.plan.has_spare_sequence:
+            engine.drop_generating_graphs()
+        if self._graphs is not None:
+            self._graphs.clear()  # they read an earlier call's buffers
+        return self._new_buffers(self._spare_row + 1)
+
+    @torch.inference_mode(False)  # a later call outside that mode must be able to write them
+    def _new_buffers(self, rows: int) -> tuple[Tensor, Tensor]:
+        """Returns a KV cache, and room for each slot's last token."""
         depth, width = self._first_row.shape
-        cache = self._table.new_empty(
-            depth, kept_rows if is_kept else rows, width, dtype=self._dtype
-        )
-        last_tokens = torch.zeros(self.slots, dtype=torch.int64, device=engine.device)
-        if is_kept:
-            engine.kept_slot = cache, last_tokens
+        cache = self._table.new_empty(depth, rows, width, dtype=self._dtype)
+        last_tokens = torch.zeros(self.slots, dtype=torch.int64, device=self._engine.device)
         return cache, last_tokens
 
     def _embed(self, ids: Tensor) -> Tensor:
@@ -133,9 +147,8 @@ class CachedModel:
         return self._logits(torch.cat(last_states))
 
     def _may_replay_prompt(self, sequence: Running) -> bool:
-        engine = self._engine
         is_plain = not (self._common or sequence.inputs.tensors())
-        return engine.kept_slot is not None and is_plain and engine.plan.weights_stay
+        return self._is_kept and is_plain and self._engine.plan.weights_stay
 
     def _read_padded(self, sequence: Running, first: int) -> Tensor:
         """Returns a prompt's last state, from a graph that prompts of like length share.
@@ -150,7 +163,7 @@ class CachedModel:
         packed = torch.tensor([*describe([span], len(ids)), *ids], dtype=torch.int32, device="cpu")
         compute = partial(self._read_span, span)
         shape = Shape(prompts=1, rows=len(ids), longest=len(ids))
-        graphs = None if allocates_late() else engine.generating_graphs  # each would keep scratch
+        graphs = None if allocates_late() else self._graphs  # each would keep scratch
         states = engine.run_as_graph(graphs, compute, shape, packed)
         return states[length - first - 1, None]
 
@@ -238,14 +251,14 @@ class CachedModel:
             for row, sequence in enumerate(sequences)
         ]
         count = len(spans)
-        if engine.generating_graphs is not None:
+        if self._graphs is not None:
             count = min(size for size in (*_GRAPH_ROWS, self.slots) if size >= len(spans))
         spans += [Span(row, 1, 1, cache_start=self._spare_row) for row in range(len(spans), count)]
 
         compute = partial(self._step, spans)
         table = torch.frombuffer(describe(spans, count), dtype=torch.int32)
         shape = Shape(prompts=count, rows=count, longest=1)
-        states = engine.run_as_graph(engine.generating_graphs, compute, shape, table)
+        states = engine.run_as_graph(self._graphs, compute, shape, table)
         # In the graph, cuBLAS would take a second workspace, which is slow to give back.
         return self._logits(states[: len(sequences)])
 

@@ -68,9 +68,10 @@ class Engine:
             )
         self.fewest_rows = math.inf  # of a batch that `ops` are ready for
         self.graphs = self._new_graphs()
-        self.generating_graphs = self._new_graphs()
-        # The KV cache and the last token that those graphs read, if a later text may use them too.
+        self.generating_graphs = self._new_graphs()  # they read one call's KV cache
+        # The KV cache and the last token that short texts share, and the graphs that read them.
         self.kept_slot: tuple[Tensor, Tensor] | None = None
+        self.kept_graphs = self._new_graphs()
 
         positions = max(workload.rows + _TEMPLATE_TOKENS, workload.context)
         self.rotaries = layer_tables(self.config, positions, self.device)
@@ -208,8 +209,9 @@ class Engine:
             self.graphs.forget()
 
     def drop_generating_graphs(self) -> None:
-        if self.generating_graphs is not None:
-            self.generating_graphs.clear()
+        for graphs in (self.generating_graphs, self.kept_graphs):
+            if graphs is not None:
+                graphs.clear()
         self.kept_slot = None
 
     def run_as_graph(

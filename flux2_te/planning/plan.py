@@ -55,6 +55,7 @@ class Plan:
     batch_size: int  # prompts that are encoded at once
     sequences: int  # of the whole context that fit at once, or 0 if the workload generates none
     most_sequences: int  # that may be generated at once, where shorter ones fit in that room
+    has_spare_sequence: bool  # one more would fit than the workload has
     fallback: str | None  # why `auto` did not choose Triton
     reasons: dict[str, str]
 
@@ -146,6 +147,7 @@ def make_plan(
         batch_size=batch_size,
         sequences=place.batch_size if workload.generates else 0,
         most_sequences=settings.batch_size or (GPU_SEQUENCES if compute.gpu else HOST_SEQUENCES),
+        has_spare_sequence=place.room >= (place.batch_size + 1) * needs.prompt_bytes,
         fallback=compute.triton_obstacle if settings.backend == "auto" and misses_triton else None,
         reasons=_reasons(settings, compute, machine, place, why_no_graphs),
     )

@@ -28,10 +28,10 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PROMPTS = [[257, 9, 40, 41], [257], [3, *range(20, 90)]]  # 257 is the template's first token
 
 
-def decoder_for(model, checkpoint=None, **options):
+def decoder_for(model, checkpoint=None, new_tokens=1, **options):
     options = Options(str(model), recipe="klein", layers=(1,), **options)
     spec = resolve(options, checkpoint)
-    upsampling = Upsampling(spec, ["a"] * 20, Instruction(""), Sampling(1))
+    upsampling = Upsampling(spec, ["a"] * 20, Instruction(""), Sampling(new_tokens))
     return upsampling.load(Session(spec.weights, options.run_settings()))
 
 
@@ -214,20 +214,22 @@ def test_a_long_prompt_is_read_in_pieces(qwen, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_later_text_takes_the_same_graph_while_its_buffers_last(qwen):
-    decoder = decoder_for(qwen, precision="fp32")
+    decoder = decoder_for(qwen, new_tokens=1300, precision="fp32")
     engine = decoder.engine
     model = ref.load_model(qwen)
 
     def graph_after(prompts):
         written = decoder.generate(prompts, Sampling(9, repetition_penalty=3.0))
         assert written == [greedy(model, [p], 9, repetition_penalty=3.0)[0] for p in prompts]
-        return engine.generating_graphs.inputs()[0]
+        return (engine.kept_graphs.inputs() or [None])[0]
 
     with torch.inference_mode():
         first = graph_after(PROMPTS[2:])
     for length in (1, 2, 40, 127, 128, 129, 200, 128, 3):
         assert graph_after([[257, *range(20, 19 + length)]]) is first
-    assert len(engine.generating_graphs) == 3  # a step's, and those of two lengths of prompt
+    assert len(engine.kept_graphs) == 3  # a step's, and those of two lengths of prompt
+    assert graph_after([[257, *[20, 21, 22] * 400]]) is first
+    assert graph_after(PROMPTS[2:]) is first
     graph_after(PROMPTS)
     assert engine.kept_slot is None
     second = graph_after(PROMPTS[:1])
@@ -246,6 +248,22 @@ def test_the_pads_after_a_prompt_change_no_token(tmp_path, monkeypatch, context)
         written = decoder.generate([prompt], Sampling(9, repetition_penalty=3.0))
         assert written == greedy(model, [prompt], 9, repetition_penalty=3.0)
         assert decoder.engine.kept_slot is not None
+
+
+@pytest.mark.parametrize("has_room", [False, True])
+def test_a_long_text_leaves_the_kept_cache_only_with_room_to_spare(tmp_path, monkeypatch, has_room):
+    pretend.graphs(monkeypatch)
+    pretend.planned(monkeypatch, has_spare_sequence=has_room)
+    ref.save_random_model(tmp_path, num_hidden_layers=2, max_position_embeddings=4096)
+    model = ref.load_model(tmp_path)
+    decoder = decoder_for(tmp_path, new_tokens=1300, precision="fp32", device="cpu")
+    slots = []
+    for prompt in ([257, 20], [257, *[20, 21, 22] * 400], [257, 21]):
+        written = decoder.generate([prompt], Sampling(9, repetition_penalty=3.0))
+        assert written == greedy(model, [prompt], 9, repetition_penalty=3.0)
+        slots.append(decoder.engine.kept_slot)
+    assert (slots[1] is None) != has_room
+    assert (slots[2] is slots[0]) == has_room
 
 
 def test_longer_rotary_tables_drop_the_kept_text_graph(monkeypatch):
@@ -268,7 +286,7 @@ for precision in ("bf16", "int8"):
     encoder = Encoder.load("tiny", precision=precision)
     how = {"temperature": 30, "top_k": 0, "seed": 1, "max_new_tokens": 9, "system": "Go on."}
     texts = [encoder.upsample(prompt, **how) for prompt in ("a", "a fox", "a")]
-    graphs = encoder.embedder.session.loaded.generating_graphs
+    graphs = encoder.embedder.session.loaded.kept_graphs
     assert texts[0] == texts[2] and len(graphs) == (1 if allocates_late() else 2)
     print(ascii(texts))
 """

@@ -160,7 +160,7 @@ def test_text_from_packed_weights_is_as_exact_as_from_decoded_ones(
     monkeypatch.setattr(packed.Packed, "layer", lambda *a: decodes.append(a[2]) or layer(*a))
     ours, ids = logits_and_tokens(decoder, prompt, 12, monkeypatch)
     assert decodes == list(range(decoder.engine.config.depth))  # for the prompt alone
-    assert len(decoder.engine.generating_graphs) == 1
+    assert len(decoder.engine.kept_graphs) == 1
 
     def logits(precision):
         other = decoder_for(path, precision=precision, backend="torch")

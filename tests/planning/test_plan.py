@@ -202,3 +202,15 @@ def test_only_bf16_on_a_cpu_that_has_it_gets_its_layout():
 def test_too_little_memory_is_an_error():
     with pytest.raises(Flux2TEError, match=r"needs 6\d\d MB.*--max-memory"):
         plan(H100, max_memory=2**28)
+
+
+def test_a_spare_sequence_is_planned_only_where_a_second_kv_cache_fits():
+    def one_text(free):
+        machine = Machine(Gpu("RTX 4090", 89, free), gpu_count=1)
+        options = Options(max_length=4096, layers=(36,))
+        return plan_of(options, machine, SHAPES["klein-4b"], KLEIN, prompts=1, tables=1)
+
+    least = one_text(24 * 2**30).resident_bytes
+    kv_cache = 4096 * 36 * 2 * 1024 * 2
+    assert not one_text(least + kv_cache // 2).has_spare_sequence
+    assert one_text(least + 2 * kv_cache).has_spare_sequence
