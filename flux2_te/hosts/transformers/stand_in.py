@@ -57,7 +57,7 @@ class StandIn:
         self.text_path = text_model_path(twin)
         trunk = Trunk(source.name, source.config, source.stored, settings.cache_bytes())
         put_off = PutOffQuantizer(source.name, self.parts)
-        self.memory = ModelMemory(trunk, settings.gpu_memory, put_off)
+        self.memory = ModelMemory(trunk, settings.gpu_memory, put_off, source.stored_head)
         self._twin = twin
         self._tracer = Tracer(twin_of(twin))
         self._state: TrunkState | None = None

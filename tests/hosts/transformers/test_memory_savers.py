@@ -14,6 +14,7 @@ from flux2_te.hosts.transformers.weights import streamed_ops
 from flux2_te.hosts.transformers.weights.memory import ModelMemory
 from flux2_te.hosts.transformers.weights.weight import Weight
 from tests import references as ref
+from tests.hosts.transformers import vision
 from tests.hosts.transformers.conftest import DEVICE, assert_rows_agree, batch, state
 from tests.hosts.transformers.test_falling_back import add_a_peft_lora, through_each_layer, up
 
@@ -299,3 +300,27 @@ def test_their_layers_and_ours_keep_within_the_gpu_memory(large, gpu_memory, sha
     peak, weights = map(int, result.stdout.split())
     print(gpu_memory, peak / 2**20, weights / 2**20)
     assert peak <= share * weights
+
+
+@pytest.mark.parametrize(
+    ("save", "gpu_memory", "tower_stays"),
+    [
+        (with_quanto, "auto", True),
+        (offloaded_by_accelerate, "auto", False),
+        pytest.param(with_quanto, "none", False, marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.usefixtures("no_fallback")
+def test_only_the_vision_tower_stays_after_a_skipped_quantiser(
+    tmp_path, copies, save, gpu_memory, tower_stays
+):
+    theirs = vision.saved("qwen3_vl", tmp_path).bfloat16()
+    theirs.save_pretrained(tmp_path)  # so that on a CPU too, each use of a matrix takes a copy
+    ours = TextEncoder.from_pretrained(tmp_path, dtype=torch.float32, gpu_memory=gpu_memory)
+    save(ours.to(DEVICE))
+    call = vision.call_of("qwen3_vl", [[20, (1, 2, 3), 22]], "right", device=DEVICE)
+    theirs = type(theirs).from_pretrained(tmp_path, dtype=torch.float32).to(DEVICE)
+    for _ in range(2):
+        assert_rows_agree(ours(**call).logits, theirs(**call).logits)
+    linears = [part for part in theirs.model.visual.modules() if isinstance(part, torch.nn.Linear)]
+    assert copies() == (sum(4 * part.weight.numel() for part in linears) if tower_stays else 0)

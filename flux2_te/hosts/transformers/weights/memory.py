@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from flux2_te.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, layer_of
+from flux2_te.checkpoint.tensors import Stored
 from flux2_te.config.run_settings import GpuMemory
 from flux2_te.hosts.transformers.put_off import PutOffQuantizer
 from flux2_te.hosts.transformers.weights.streamed_ops import LARGEST_PIECE_BYTES
@@ -19,11 +20,14 @@ _FOR_ACTIVATIONS = 2**30  # of a card that copies would otherwise fill
 class ModelMemory:
     """The `Owner` of a model's weights."""
 
-    def __init__(self, trunk: Trunk, gpu_memory: str | int, put_off: PutOffQuantizer) -> None:
+    def __init__(
+        self, trunk: Trunk, gpu_memory: str | int, put_off: PutOffQuantizer, head: Stored | None
+    ) -> None:
         self.trunk = trunk
         self.put_off = put_off
         self.changes = 0
         self.is_shrunk = False  # the program has asked for a quantiser or an offloader
+        self._head = head
         self._is_auto = gpu_memory == "auto"
         self._asked = GpuMemory() if self._is_auto else GpuMemory.parse(gpu_memory, "gpu_memory")
         self._kept = weakref.WeakSet[Weight]()  # those with a copy, but for the small ones
@@ -60,8 +64,19 @@ class ModelMemory:
         weight.kept = weight.values()
         return weight.kept
 
+    def _is_too_large_to_keep(self, weight: Weight) -> bool:
+        """Whether copies like it would take more than the program meant to keep.
+
+        A vision tower takes far less than the quantised layers would have, and it runs for every
+        prompt, even one whose result is remembered.
+        """
+        if not self.is_shrunk:
+            return False
+        is_in_tower = not weight.name and weight.stored is not self._head
+        return self.put_off.is_offloaded or not is_in_tower
+
     def _may_keep(self, weight: Weight) -> bool:
-        if self.is_shrunk:  # a copy is larger than what the program meant to keep
+        if self._is_too_large_to_keep(weight):
             return False
         if weight.device.type == "cpu":
             return True
