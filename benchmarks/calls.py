@@ -29,6 +29,7 @@ LONG = 4096
 folder, file = sys.argv[1:]
 card = torch.device("cuda")
 texts = unseen([prompt.text for prompt in read_prompts(file)])
+first_tokens = iter(range(1000, 2000))
 tokenizer = AutoTokenizer.from_pretrained(folder)
 theirs = Qwen3ForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda()
 encoder = Encoder.load(folder)
@@ -42,6 +43,12 @@ def tokenized(count: int, **padding):
 def long_prompt():
     tokens = chain.from_iterable(tokenizer.encode(KLEIN.render(text)) for text in texts)
     ids = torch.tensor([list(islice(tokens, LONG))], device=card)
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+def without_template():
+    """Each prompt begins with a token that no earlier one began with, which is our worst case."""
+    ids = torch.tensor([[next(first_tokens), *tokenizer.encode(next(texts))]], device=card)
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
@@ -76,6 +83,7 @@ record(
         compare("klein, one prompt", partial(as_klein, 1), KLEIN_TAPS, 1),
         compare("klein, 16 prompts", partial(as_klein, 16), KLEIN_TAPS, 16),
         compare("8 prompts, padded on the left", on_the_left, KLEIN_TAPS),
+        compare("One prompt with a new first token", without_template, (35,)),
         compare("4,096 tokens, 35 layers", long_prompt, (35,)),
     ]
 )

@@ -154,12 +154,13 @@ class Engine:
         return cache.attach(self.weights.first_layers(depth), self.config)
 
     def use_prefix(self, prefix: SharedPrefix, states: States) -> None:
-        """Puts a prefix into the cache. A new one is left for the next batch, except in FP8."""
+        """Puts a prefix into the cache. The first new one is left for a batch, except in FP8."""
         with self._lock:
             self.follow_current_stream()
             shape = len(prefix.ids), states
             if prefix == self._cached_prefix and shape == self._prefix_shape:
                 return
+            is_another = self._cached_prefix is not None and shape == self._prefix_shape
             self._cached_prefix = None
             if self._prefix_cache is None or shape != self._prefix_shape:
                 self._drop_graphs()
@@ -171,6 +172,9 @@ class Engine:
             if found is not None:
                 for buffer, values in zip(self._prefix_cache, found, strict=True):
                     buffer.copy_(values)
+                self._cached_prefix = prefix
+            elif is_another and self.graphs is not None and self.plan.weights_stay:
+                self.prefixes.refill(self._prefix_cache, prefix, states, self.graphs)
                 self._cached_prefix = prefix
 
     def use_ops(self, ops: Backend, fewest_rows: int) -> None:

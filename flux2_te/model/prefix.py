@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from flux2_te.config.shapes import Config
-from flux2_te.model.anchors import PAD_POSITIONS, anchored, blank_anchors
+from flux2_te.model.anchors import anchored, blank_anchors
 from flux2_te.model.exact_ops import ExactOps
 from flux2_te.model.forward import Residual, run_layer
 from flux2_te.model.rotary import Rotary
-from flux2_te.model.rows import CONSTANT_ROWS, Rows, Span
+from flux2_te.model.rows import CONSTANT_ROWS, Rows
 from flux2_te.model.weights import KVCache, Layer, Prefix
 
 
@@ -68,6 +68,7 @@ class PrefixCache(NamedTuple):
         embedded: Tensor,
         layers: Iterable[Layer],
         rotaries: Sequence[Rotary],
+        rows: Rows,
         final_norm: Tensor | None,
         taps: Sequence[int],
         config: Config,
@@ -79,12 +80,8 @@ class PrefixCache(NamedTuple):
         """
         ops = ExactOps(config)
         tokens = self.keys_and_values.shape[1]
-        count = len(embedded) - 1
-        pads = len(PAD_POSITIONS) if self.has_anchors else 0
-        # The first row is in no span, and so attends to nothing.
-        rows = Rows.on(embedded.device, [Span(start=1, rows=count, keys=count - pads)])
         x = Residual(embedded.to(torch.float32, copy=True))
-        kv_cache = KVCache(x.total.new_empty(count, 2 * config.kv_width))
+        kv_cache = KVCache(x.total.new_empty(len(embedded) - 1, 2 * config.kv_width))
 
         def tap(depth: int) -> None:
             norm_weight = final_norm if depth == max(taps) else None

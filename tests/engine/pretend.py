@@ -75,6 +75,8 @@ def graphs(monkeypatch):
     capture_graph = Graphs._capture
 
     def from_device_bytes_alone(self, compute, shape, packed):
+        if not shape.prompts:  # the prefix cache's pass
+            return capture_graph(self, compute, shape, packed)
         batch = compute.args[-1]
         if not isinstance(batch, Batch):  # a step of generating, which then runs with no graph
             return

@@ -357,3 +357,19 @@ def test_a_theta_that_transformers_4_overlooks_is_obeyed(small, tmp_path):
     truth = transformers.Qwen3ForCausalLM.from_pretrained(small)(**batch()).hidden_states
     assert_rows_agree(ours(**batch()).hidden_states[2], truth[2])
     assert isinstance(ours, TextEncoder) and not ours.config.use_cache
+
+
+def test_new_first_tokens_share_one_graph(small, monkeypatch):
+    if DEVICE == "cpu":
+        pretend.graphs(monkeypatch)
+    ours = TextEncoder.from_pretrained(small, cache_memory="none").to(DEVICE)
+    theirs = transformers.Qwen3ForCausalLM.from_pretrained(small).to(DEVICE)
+
+    def states(model, first):
+        ids = torch.tensor([[first, 20, 21]], device=DEVICE)
+        return model(input_ids=ids, output_hidden_states=True).hidden_states[3]
+
+    for first in (3, 4, 5, 6, 3, 7, 5):
+        assert_rows_agree(states(ours, first), states(theirs, first))
+    graphs = ours._stand_in.memory.trunk.session.loaded.graphs
+    assert len(graphs) == 2  # and one for the prompts' own rows
