@@ -3,7 +3,7 @@
 Run it with ComfyUI's Python. FOLDER holds CASE.safetensors and the image models. Each loader gets
 a new process, and this one takes the rest of the card's memory.
 
-It leaves 15.2 GiB free, or 11.2 for 12 GB. ComfyUI has dynamic VRAM and comfy-kitchen's CUDA
+It leaves a card's size less 0.8 GiB free. ComfyUI has dynamic VRAM and comfy-kitchen's CUDA
 kernels, the files are in main memory, and the node has its defaults. cuDNN's attention is turned
 off, since torch would choose it on Hopper, where it slows Load CLIP further. Qwen3-VL is loaded as
 Boogu's encoder, which reads all 36 layers. After each prompt, a random klein in bf16 samples 1024 x
@@ -51,6 +51,7 @@ CASES = {
     "8b-fp8": Case("Qwen3-VL-8B, FP8"),
     "8b-w4a8": Case("Qwen3-VL-8B, W4A8", comfyui_reads_it=False),
     "8b-bf16": Case("Qwen3-VL-8B, bf16"),
+    "4b-bf16@32": Case("Qwen3-4B, bf16, on 32 GB", "flux2", "klein-4b", 32),
     "4b-bf16": Case("Qwen3-4B, bf16, on 12 GB", "flux2", "klein-4b", 12),
 }
 

@@ -68,7 +68,7 @@ for name in "$@"; do
       ;;
     comfyui_cpu) need_for_comfyui 4b-bf16 4b-fp8 && save "$COMFYUI" "$prompts" build ;;
     comfyui) # COMFYUI names its folder, and CASES may choose among the files.
-      read -ra cases <<<"${CASES:-8b-int8 8b-int8@12 8b-nvfp4_awq 8b-fp8 8b-w4a8 8b-bf16 4b-bf16}"
+      read -ra cases <<<"${CASES:-8b-int8 8b-int8@12 8b-nvfp4_awq 8b-w4a8 4b-bf16@32 4b-bf16}"
       need_for_comfyui "${cases[@]}" klein-{4b,9b}-image
       in_comfyui save "$COMFYUI" "$prompts" build "${cases[@]}"
       ;;
