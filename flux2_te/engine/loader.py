@@ -13,13 +13,16 @@ from flux2_te.config.workload import Workload
 from flux2_te.engine.build import build_engine, ready_to_encode
 from flux2_te.engine.engine import Engine
 from flux2_te.engine.fallback import TritonFailed
+from flux2_te.engine.release import release_memory
 from flux2_te.engine.retained import Retained
 from flux2_te.engine.room import HostProgram, machine_for, make_room_to_generate
 from flux2_te.engine.weights.pinning import PinnedLayers
-from flux2_te.errors import NoRoom, log
+from flux2_te.errors import NoRoom, OutOfMemory, log
 from flux2_te.kernels import head_start
 from flux2_te.planning.hardware import Gpu, Machine
 from flux2_te.planning.plan import Plan
+
+_SPARE_AFTER_OVERRUN = 2**30  # which the second plan leaves free, where the first did not fit
 
 
 class Loader:
@@ -46,6 +49,10 @@ class Loader:
             return self._load(weights, settings, workload)
         except NoRoom as error:
             needed = error.needed
+            has_overrun = isinstance(error, OutOfMemory)
+        if has_overrun:  # the error's traceback holds what was loaded, until it is collected
+            release_memory()
+            return self._load(weights, settings, workload, _SPARE_AFTER_OVERRUN)
         host.make_room(needed, settings.device)
         return self._load(weights, settings, workload)
 
@@ -64,8 +71,10 @@ class Loader:
         self._triton_problem = f"Triton failed to start ({cause})"
         self._has_reported = False
 
-    def _load(self, weights: TrunkWeights, settings: RunSettings, workload: Workload) -> Engine:
-        machine = machine_for(settings.device, self.retained, self._host)
+    def _load(
+        self, weights: TrunkWeights, settings: RunSettings, workload: Workload, spare_bytes: int = 0
+    ) -> Engine:
+        machine = machine_for(settings.device, self.retained, self._host, spare_bytes)
         self._gpu = machine.gpu
         head_start.end()
         if self._triton_problem is None:

@@ -31,7 +31,9 @@ class HostProgram(Protocol):
         """Raises once its user has cancelled the work."""
 
 
-def machine_for(device: str, retained: Retained, host: HostProgram | None) -> Machine:
+def machine_for(
+    device: str, retained: Retained, host: HostProgram | None, spare_bytes: int = 0
+) -> Machine:
     """Looks at the machine. A plan is for all layers, so those that are loaded count as free."""
     machine = replace(
         probe(device),
@@ -48,7 +50,7 @@ def machine_for(device: str, retained: Retained, host: HostProgram | None) -> Ma
     if host is not None and device.startswith("cuda"):
         free += host.evictable_bytes(device)
         machine = replace(machine, hosts_pinnable=host.pinnable_bytes())
-    return replace(machine, gpu=replace(gpu, free_bytes=free))
+    return replace(machine, gpu=replace(gpu, free_bytes=max(free - spare_bytes, 0)))
 
 
 def make_room_to_generate(

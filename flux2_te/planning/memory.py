@@ -15,6 +15,7 @@ STREAMED_BATCH = 48  # about 30 prompts hide a layer's copy on an H100, and fewe
 KEPT_VECTORS = 16384  # of the embedding table, on a card that holds every layer
 _LIBRARY_BYTES = 160 * 2**20  # cuBLAS's workspaces, and the allocator's rounding
 _SHARE_FOR_SEQUENCES = 0.85  # of the room, since freed blocks do not all fit again
+_SPARE_BESIDE_DECODED = 2**29  # the loading threads' workspaces, and the blocks that they free
 _BUS_RATE = 25e9  # bytes a second, over 16 lanes
 
 
@@ -139,7 +140,7 @@ def _resident(settings: RunSettings, needs: Needs, form: _Form, budget: int) -> 
 
     # torch may take longer to decode a layer than to multiply by it, so most room goes to that.
     batch_size = useful_batch(settings.batch_size or batch_size // 2, needs)
-    room -= max(each * batch_size, needs.unpacking_bytes)
+    room -= max(each * batch_size, needs.unpacking_bytes) + _SPARE_BESIDE_DECODED
     growth = needs.layer_bytes - min(form.sizes)
     unpacked = min(max(room // growth, 0), needs.layers)
     if unpacked:

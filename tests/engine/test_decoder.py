@@ -230,11 +230,10 @@ def test_a_later_text_takes_the_same_graph_while_its_buffers_last(qwen):
     assert len(engine.kept_graphs) == 3  # a step's, and those of two lengths of prompt
     assert graph_after([[257, *[20, 21, 22] * 400]]) is first
     assert graph_after(PROMPTS[2:]) is first
-    graph_after(PROMPTS)
-    assert engine.kept_slot is None
-    second = graph_after(PROMPTS[:1])
+    assert graph_after(PROMPTS) is first
     engine.release_scratch()
-    assert graph_after(PROMPTS[2:]) is not second
+    assert engine.kept_slot is None
+    assert graph_after(PROMPTS[2:]) is not first
 
 
 @pytest.mark.parametrize("context", [150, 4096])

@@ -73,7 +73,7 @@ def test_any_first_token_and_padding_replays_one_graph(session, model):
         for first in (5, 9, 200):
             request = request_for([first, 30, 31], padded_left, 16, pad_id=first + 1)
             assert_transformers_rows(engine, model, [request])
-    assert len(engine.graphs) == 1
+    assert len(engine.graphs) == 2  # and one that fills the prefix cache
     assert session.engine(ENCODING) is engine
 
 

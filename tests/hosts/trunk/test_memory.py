@@ -1,5 +1,6 @@
 """How the trunk shares a card with its host."""
 
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -8,8 +9,9 @@ import torch
 
 from flux2_te.checkpoint.opening import open_checkpoint
 from flux2_te.config.run_settings import GpuMemory, RunSettings
-from flux2_te.engine import release
+from flux2_te.engine import loader, release
 from flux2_te.engine.session import Session
+from flux2_te.errors import OutOfMemory
 from flux2_te.hosts.trunk.prompt import Prompt
 from flux2_te.hosts.trunk.trunk import Trunk
 from tests import references as ref
@@ -95,6 +97,25 @@ def test_the_hosts_weights_give_way_before_the_cpu_is_used(
     expected = encode(None, device="cpu")
     assert (encode(host) - expected).norm() < 0.02 * expected.norm()
     assert (bool(host.asked), "encoded on the CPU" in caplog.text) == (is_asked, is_on_the_cpu)
+
+
+def test_a_load_that_overruns_is_freed_and_planned_again_with_less(encode, monkeypatch, caplog):
+    expected = encode(None, device="cpu")
+    build_engine, alive, attempts = loader.build_engine, weakref.WeakSet(), []
+
+    def overrunning_once(stored, plan, retained, gpu, check_cancelled):
+        attempts.append((gpu.free_bytes, len(alive)))
+        engine = build_engine(stored, plan, retained, gpu, check_cancelled)
+        if len(attempts) == 1:
+            alive.add(engine)
+            error = OutOfMemory("")  # this frame and the error hold each other, as a future's do
+            raise error
+        return engine
+
+    monkeypatch.setattr(loader, "build_engine", overrunning_once)
+    assert (encode(Host(2**31)) - expected).norm() < 0.02 * expected.norm()
+    assert attempts[:2] == [(2**31 + 2**20, 0), (2**30 + 2**20, 0)]
+    assert "encoded on the CPU" not in caplog.text
 
 
 def test_a_prompt_that_the_cpu_has_taken_over_can_be_cancelled(encode):
