@@ -142,7 +142,8 @@ def test_where_torch_decodes_spare_room_holds_decoded_layers(how):
     assert 0 < small.unpacked_layers < large.unpacked_layers < 36
     assert not (small.streamed_layers or small.graphs or small.multiplies_packed)
     assert f"decode {36 - large.unpacked_layers} of them anew" in large.slow_tokens
-    assert (36 + large.unpacked_layers + 2) * 193e6 + 2.49e9 < 15.2 * 2**30
+    weights = (36 + large.unpacked_layers + 2) * 193e6 + 2.49e9
+    assert 15.2 * 2**30 - weights > 1.25 * 2**30  # 1 GiB beside them is too little in ComfyUI
 
 
 def test_packed_layers_stream_in_a_graph_if_all_are_pinned():

@@ -79,8 +79,14 @@ class Call:
         if not self._memory.trunk.taps:  # one pass for each of them would repeat the early layers
             self._compute(taps_beginning_with(depth, self._source.config))
         if depth not in self._computed:
-            self._compute([depth])
+            self._compute(self._likely_depths(depth))
         return self._computed[depth]
+
+    def _likely_depths(self, depth: int) -> Sequence[int]:
+        """A program that reads a third state in a row is taken to read all that follow."""
+        if depth - 1 in self._computed and depth - 2 in self._computed:
+            return range(depth, min(self._trace.depth, self._source.config.depth) + 1)
+        return [depth]
 
     def _input_of_norm(self) -> Tensor:
         if self._last_layers_output is None:

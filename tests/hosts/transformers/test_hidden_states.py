@@ -273,6 +273,14 @@ def test_the_first_call_for_kleins_states_is_one_pass(tmp_path, computed, depth,
     assert len(computed) == 2 * passes
 
 
+def test_the_first_call_for_every_state_is_three_passes(tmp_path, computed):
+    folder = ref.save_random_model(tmp_path, num_hidden_layers=9, dtype=torch.float32)
+    out = TextEncoder.from_pretrained(folder)(**batch()).hidden_states
+    truth = ref.load_model(folder)(**batch()).hidden_states
+    assert_rows_agree(torch.stack(out), torch.stack(truth))
+    assert len(computed) == 2 * 3
+
+
 def test_a_prompt_that_comes_again_is_not_computed_and_its_result_is_the_callers(pair, computed):
     ours, theirs = pair
     ours(**batch()).hidden_states[2].zero_()
