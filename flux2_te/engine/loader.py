@@ -22,7 +22,8 @@ from flux2_te.kernels import head_start
 from flux2_te.planning.hardware import Gpu, Machine
 from flux2_te.planning.plan import Plan
 
-_SPARE_AFTER_OVERRUN = 2**30  # which the second plan leaves free, where the first did not fit
+_RETRIES = 2  # in a host: a plan may prove too tight, and the host may have to unload its models
+_SPARE_AFTER_OVERRUN = 2**30  # that the next plan leaves free
 
 
 class Loader:
@@ -45,16 +46,17 @@ class Loader:
             return self._load(weights, settings, workload)
         if workload.generates:
             make_room_to_generate(host, weights, settings, workload, self.retained)
-        try:
-            return self._load(weights, settings, workload)
-        except NoRoom as error:
-            needed = error.needed
-            has_overrun = isinstance(error, OutOfMemory)
-        if has_overrun:  # the error's traceback holds what was loaded, until it is collected
-            release_memory()
-            return self._load(weights, settings, workload, _SPARE_AFTER_OVERRUN)
-        host.make_room(needed, settings.device)
-        return self._load(weights, settings, workload)
+        spare = 0
+        for _ in range(_RETRIES):
+            try:
+                return self._load(weights, settings, workload, spare)
+            except OutOfMemory:
+                spare += _SPARE_AFTER_OVERRUN
+            except NoRoom as error:
+                host.make_room(error.needed + spare, settings.device)
+                continue
+            release_memory()  # the error's traceback holds what was loaded, until it is collected
+        return self._load(weights, settings, workload, spare)
 
     def ready_ops(self, engine: Engine, workload: Workload) -> bool:
         """Returns False if Triton failed. The engine must then be loaded again."""

@@ -114,6 +114,7 @@ class Prefixes:
         if self._refilled is None or self._refilled[0] is not cache:
             self._refilled = cache, self._rows_of(prefix)  # which the graph goes on reading
         given = self._refilled[1]
+        _ = given.rows.span_keys  # made during a capture, they would lie in the graphs' scratch
 
         def compute(embedded: Tensor) -> Tensor:
             layers = self._weights.first_layers(states.depth)

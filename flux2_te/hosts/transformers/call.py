@@ -79,14 +79,18 @@ class Call:
         if not self._memory.trunk.taps:  # one pass for each of them would repeat the early layers
             self._compute(taps_beginning_with(depth, self._source.config))
         if depth not in self._computed:
-            self._compute(self._likely_depths(depth))
+            guessed = self._likely_next(depth)
+            self._compute([depth, *guessed])
+            self._memory.trunk.forget(guessed)  # later calls compute only those that get read
+        self._memory.trunk.expect(depth)
         return self._computed[depth]
 
-    def _likely_depths(self, depth: int) -> Sequence[int]:
+    def _likely_next(self, depth: int) -> set[int]:
         """A program that reads a third state in a row is taken to read all that follow."""
-        if depth - 1 in self._computed and depth - 2 in self._computed:
-            return range(depth, min(self._trace.depth, self._source.config.depth) + 1)
-        return [depth]
+        if not (depth - 1 in self._computed and depth - 2 in self._computed):
+            return set()
+        last = min(self._trace.depth, self._source.config.depth)
+        return set(range(depth + 1, last + 1)) - set(self._memory.trunk.taps)
 
     def _input_of_norm(self) -> Tensor:
         if self._last_layers_output is None:

@@ -19,6 +19,7 @@ from flux2_te.config.shapes import Config
 from flux2_te.config.workload import USUAL_ROWS, Workload
 from flux2_te.engine.decoder import Decoder, Watch
 from flux2_te.engine.loop import Check, run_batches
+from flux2_te.engine.release import release_memory
 from flux2_te.engine.request import Request, SharedPrefix, States
 from flux2_te.engine.room import HostProgram
 from flux2_te.engine.session import Session
@@ -93,6 +94,16 @@ class Trunk:
         """How many layers the states that have been asked for need."""
         return max(self.taps, default=0)
 
+    def expect(self, tap: int) -> None:
+        """Has later calls compute this state too."""
+        if tap not in self.taps:
+            with self._lock:
+                self.taps = tuple(sorted({*self.taps, tap}))
+
+    def forget(self, taps: Collection[int]) -> None:
+        with self._lock:
+            self.taps = tuple(tap for tap in self.taps if tap not in taps)
+
     def _workload(self, rows: int = USUAL_ROWS) -> Workload:
         rounded = rows + -rows % USUAL_ROWS
         return Workload(self.depth, states=max(len(self.taps), 1), rows=rounded)
@@ -166,6 +177,7 @@ class Trunk:
                 raise
             log.warning("%s. This prompt is encoded on the CPU, which is slow", str(error))
         self.session.offload()
+        release_memory()  # a load that has overrun leaves what it had placed
         once = GpuMemory(offloads=True)
         on_cpu = replace(settings, device="cpu", precision="auto", backend="torch", gpu_memory=once)
         session = Session(self.session.weights, on_cpu, host=self._host)

@@ -273,12 +273,15 @@ def test_the_first_call_for_kleins_states_is_one_pass(tmp_path, computed, depth,
     assert len(computed) == 2 * passes
 
 
-def test_the_first_call_for_every_state_is_three_passes(tmp_path, computed):
+@pytest.mark.parametrize("read", [slice(None), slice(2, 5)])
+def test_states_that_are_read_in_a_row_take_three_passes_and_then_one(tmp_path, computed, read):
     folder = ref.save_random_model(tmp_path, num_hidden_layers=9, dtype=torch.float32)
-    out = TextEncoder.from_pretrained(folder)(**batch()).hidden_states
-    truth = ref.load_model(folder)(**batch()).hidden_states
-    assert_rows_agree(torch.stack(out), torch.stack(truth))
-    assert len(computed) == 2 * 3
+    ours, theirs = TextEncoder.from_pretrained(folder), ref.load_model(folder)
+    for seed, passes in ((0, 3), (1, 4)):
+        out, truth = (model(**batch(seed)).hidden_states[read] for model in (ours, theirs))
+        assert_rows_agree(torch.stack(out), torch.stack(truth))
+        assert len(computed) == 2 * passes
+    assert ours._stand_in.memory.trunk.taps == tuple(range(10))[read]
 
 
 def test_a_prompt_that_comes_again_is_not_computed_and_its_result_is_the_callers(pair, computed):

@@ -322,5 +322,8 @@ def test_only_the_vision_tower_stays_after_a_skipped_quantiser(
     theirs = type(theirs).from_pretrained(tmp_path, dtype=torch.float32).to(DEVICE)
     for _ in range(2):
         assert_rows_agree(ours(**call).logits, theirs(**call).logits)
+    for model in (ours, theirs):  # on a card, a head that was written must not pass for the tower
+        model.lm_head.weight.mul_(2)
+    assert_rows_agree(ours(**call).logits, theirs(**call).logits)
     linears = [part for part in theirs.model.visual.modules() if isinstance(part, torch.nn.Linear)]
     assert copies() == (sum(4 * part.weight.numel() for part in linears) if tower_stays else 0)

@@ -99,23 +99,34 @@ def test_the_hosts_weights_give_way_before_the_cpu_is_used(
     assert (bool(host.asked), "encoded on the CPU" in caplog.text) == (is_asked, is_on_the_cpu)
 
 
-def test_a_load_that_overruns_is_freed_and_planned_again_with_less(encode, monkeypatch, caplog):
+@pytest.mark.parametrize(
+    ("host", "overruns", "is_asked", "is_on_the_cpu"),
+    [
+        (Host(2**31), 1, False, False),
+        (Host(2**30, 2**31), 1, True, False),
+        (Host(2**32), 3, False, True),
+    ],
+)
+def test_a_load_that_overruns_is_freed_and_planned_again_with_less(
+    encode, monkeypatch, caplog, host, overruns, is_asked, is_on_the_cpu
+):
     expected = encode(None, device="cpu")
-    build_engine, alive, attempts = loader.build_engine, weakref.WeakSet(), []
+    build_engine, alive, budgets = loader.build_engine, weakref.WeakSet(), []
 
-    def overrunning_once(stored, plan, retained, gpu, check_cancelled):
-        attempts.append((gpu.free_bytes, len(alive)))
+    def overrunning(stored, plan, retained, gpu, check_cancelled):
+        assert not alive
+        budgets.append(gpu and gpu.free_bytes)
         engine = build_engine(stored, plan, retained, gpu, check_cancelled)
-        if len(attempts) == 1:
+        if len(budgets) <= overruns:
             alive.add(engine)
             error = OutOfMemory("")  # this frame and the error hold each other, as a future's do
             raise error
         return engine
 
-    monkeypatch.setattr(loader, "build_engine", overrunning_once)
-    assert (encode(Host(2**31)) - expected).norm() < 0.02 * expected.norm()
-    assert attempts[:2] == [(2**31 + 2**20, 0), (2**30 + 2**20, 0)]
-    assert "encoded on the CPU" not in caplog.text
+    monkeypatch.setattr(loader, "build_engine", overrunning)
+    assert (encode(host) - expected).norm() < 0.02 * expected.norm()
+    assert budgets[1] <= budgets[0] - 2**29
+    assert (bool(host.asked), "encoded on the CPU" in caplog.text) == (is_asked, is_on_the_cpu)
 
 
 def test_a_prompt_that_the_cpu_has_taken_over_can_be_cancelled(encode):

@@ -10,11 +10,12 @@ from flux2_te.checkpoint.tensors import Stored
 from flux2_te.config.run_settings import GpuMemory
 from flux2_te.hosts.transformers.put_off import PutOffQuantizer
 from flux2_te.hosts.transformers.weights.streamed_ops import LARGEST_PIECE_BYTES
-from flux2_te.hosts.transformers.weights.weight import Weight
+from flux2_te.hosts.transformers.weights.weight import Weight, Written
 from flux2_te.hosts.trunk.trunk import Trunk
 from flux2_te.planning.machine import probe
 
 _FOR_ACTIVATIONS = 2**30  # of a card that copies would otherwise fill
+_FOR_STREAMING = 3 * 2**30  # beside a vision tower. The largest model's layers stream in 2.5 GB.
 
 
 class ModelMemory:
@@ -72,8 +73,8 @@ class ModelMemory:
         """
         if not self.is_shrunk:
             return False
-        is_in_tower = not weight.name and weight.stored is not self._head
-        return self.put_off.is_offloaded or not is_in_tower
+        may_be_head = weight.stored is self._head or isinstance(weight.stored, Written)
+        return self.put_off.is_offloaded or bool(weight.name) or may_be_head
 
     def _may_keep(self, weight: Weight) -> bool:
         if self._is_too_large_to_keep(weight):
@@ -89,7 +90,8 @@ class ModelMemory:
                 return False
         self.make_room_for(weight)
         gpu = probe(str(weight.device)).gpu if weight.device.type == "cuda" else None
-        return gpu is None or gpu.free_bytes > weight.size + _FOR_ACTIVATIONS
+        spare = _FOR_STREAMING if self.is_shrunk else _FOR_ACTIVATIONS
+        return gpu is None or gpu.free_bytes > weight.size + spare
 
     def make_room_for(self, weight: Weight) -> None:
         """Takes the engine off the card, if the card would hold this weight twice."""
