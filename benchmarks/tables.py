@@ -116,7 +116,7 @@ LEFT_OUT = {
     "memory": ("With the embedding table",),
     "packed": ("Times the copy",),
     "ai_toolkit": ("First step, s",),
-    "ai_toolkit_page": ("With mapped files, GiB",),
+    "ai_toolkit_page": ("With mapped files, GiB", "In the second epoch, ms"),
     # Its models lay in a RAM disk, whose pages count as the process's own.
     "ai_toolkit_edit": ("Model", "Main memory, GiB", "With mapped files, GiB"),
     "stand_in": ("Relative to the first row",),

@@ -3,7 +3,7 @@
 A call writes 100 tokens with the default sampling, and its whole time is divided by them. The long
 prompt has about 3,500 tokens, and there the time of a call for one token is taken off, since that
 is the reading of the prompt. Each time is the median of five calls, and no prompt comes twice.
-The kinds of call take turns, and a long prompt drops the graphs that a short one has left.
+The kinds of call take turns.
 """
 
 import statistics
