@@ -219,5 +219,5 @@ class ServedTokenizer(PromptTokenizer):
     def count(self, prompts: Sequence[str]) -> list[int]:
         return self._service.count(prompts)
 
-    def lost(self, prompt: str) -> None:
-        return None
+    def lost(self, prompts: Sequence[str]) -> Iterator[None]:
+        return (None for _ in prompts)

@@ -12,7 +12,7 @@ from flux2_te.cached_property import cached_property
 from flux2_te.config.options import Options
 from flux2_te.errors import Flux2TEError, log, printable, size_text, warn
 from flux2_te.prompts.prompt import ARGUMENT, Prompt
-from flux2_te.tokenizer.tokens import PromptTokenizer
+from flux2_te.tokenizer.tokens import Cut, PromptTokenizer
 
 _CUTS_SHOWN = 20
 _CHARACTERS_QUOTED = 200
@@ -73,8 +73,9 @@ class Preflight:
     def _cuts(self, most: int) -> tuple[list[str], int]:
         """Describes up to `most` cut prompts, and counts them all."""
         pairs = zip(self.job.prompts, self.token_counts, strict=True)
-        cut = [(prompt, count) for prompt, count in pairs if count > self.tokenizer.limit]
-        return [self.tokenizer.describe_cut(p.text, p.where, n) for p, n in cut[:most]], len(cut)
+        limit = self.tokenizer.limit
+        cuts = [Cut(prompt.text, prompt.where, count) for prompt, count in pairs if count > limit]
+        return list(self.tokenizer.describe_cuts(cuts[:most])), len(cuts)
 
     @cached_property
     def disks(self) -> list[Disk]:

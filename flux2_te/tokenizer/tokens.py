@@ -29,6 +29,12 @@ class Tokens(NamedTuple):
     uncut: int  # how many there were
 
 
+class Cut(NamedTuple):
+    prompt: str
+    where: str
+    tokens: int  # with the template, and before the cut
+
+
 def quote(prompt: str) -> str:
     """The start of a prompt for a message: on one line, with no control characters."""
     return repr(prompt if len(prompt) <= 40 else prompt[:37] + "...")
@@ -51,6 +57,12 @@ def places_of(texts: Iterable[str]) -> dict[str, list[int]]:
     for number, text in enumerate(texts):
         places.setdefault(text, []).append(number)
     return places
+
+
+def _step(prompts: Sequence[str]) -> int:
+    """Returns how many of these to tokenize at once."""
+    longest = max(map(len, prompts), default=0)
+    return min(max(_CHARACTERS_AT_ONCE // max(longest, 1), 1), 1024)
 
 
 def _open(definition: bytes) -> tuple[Any, Callable[..., list[Any]]]:
@@ -180,16 +192,22 @@ class PromptTokenizer:
     def count(self, prompts: Sequence[str]) -> list[int]:
         """Counts each prompt's tokens, with the template and before any cut."""
         distinct = list(dict.fromkeys(prompts))
-        longest = max(map(len, distinct), default=0)
-        step = min(max(_CHARACTERS_AT_ONCE // max(longest, 1), 1), 1024)
-        counts = {tokens.text: tokens.uncut for tokens in self.in_steps(distinct, step)}
+        counts = {tokens.text: tokens.uncut for tokens in self.in_steps(distinct, _step(distinct))}
         return [counts[prompt] for prompt in prompts]
 
-    def lost(self, prompt: str) -> str | None:
-        """Returns the end of a prompt that its cut takes, or None where that is not known."""
-        ids = self._ids(self._recipe.render(prompt))[self.limit - len(self.kept_end) :]
+    def lost(self, prompts: Sequence[str]) -> Iterator[str | None]:
+        """Yields the end of each prompt that its cut takes, or None where that is not known."""
+        step = _step(prompts)
+        for first in range(0, len(prompts), step):
+            some = prompts[first : first + step]
+            texts = [self._recipe.render(prompt) for prompt in some]
+            encoded = self._encode_batch(texts, add_special_tokens=False)
+            for prompt, encoding in zip(some, encoded, strict=True):
+                yield self._end_of(prompt, encoding.ids[self.limit - len(self.kept_end) :])
+
+    def _end_of(self, prompt: str, last_ids: Sequence[int]) -> str:
         # A token's name has one character for each of its bytes.
-        size = sum(len(self._tokenizer.id_to_token(each)) for each in ids)
+        size = len("".join(map(self._tokenizer.id_to_token, last_ids)))
         size -= len(self._recipe.after.encode())
         if size <= 0:
             return ""
@@ -198,15 +216,22 @@ class PromptTokenizer:
             kept = kept[: kept.rindex(" ")]  # the word that is cut into is quoted whole
         return prompt[len(kept) :].lstrip()
 
-    def describe_cut(self, prompt: str, where: str, count: int) -> str:
-        cut = f"has {count} tokens with the template, and is cut to {self.limit}"
-        lost = self.lost(prompt)
-        if lost is None:
-            return f"{where} ({quote(prompt)}) {cut}"
-        return f"{where} {cut}. It loses {quote(lost) if lost else 'the end of the template'}"
+    def describe_cuts(self, cuts: Sequence[Cut]) -> Iterator[str]:
+        losses = self.lost([cut.prompt for cut in cuts])
+        for (prompt, where, count), lost in zip(cuts, losses, strict=True):
+            cut = f"has {count} tokens with the template, and is cut to {self.limit}"
+            if lost is None:
+                yield f"{where} ({quote(prompt)}) {cut}"
+            else:
+                end = quote(lost) if lost else "the end of the template"
+                yield f"{where} {cut}. It loses {end}"
 
     def warn_of_cuts(self, counted: Iterable[tuple[str, int]], noun: str) -> None:
         """Warns of each prompt that is cut. The warnings point at the caller's caller."""
-        for number, (prompt, count) in enumerate(counted, 1):
-            if count > self.limit:
-                warn(self.describe_cut(prompt, f"{noun} {number}", count), stacklevel=3)
+        cuts = [
+            Cut(prompt, f"{noun} {number}", count)
+            for number, (prompt, count) in enumerate(counted, 1)
+            if count > self.limit
+        ]
+        for message in self.describe_cuts(cuts):
+            warn(message, stacklevel=3)

@@ -10,7 +10,7 @@ from flux2_te.checkpoint.containers.synthetic import SHAPES, byte_tokenizer
 from flux2_te.config.options import Options
 from flux2_te.config.recipes import KLEIN, KREA_2, QWEN_IMAGE
 from flux2_te.spec import resolve
-from flux2_te.tokenizer.tokens import PromptTokenizer
+from flux2_te.tokenizer.tokens import Cut, PromptTokenizer
 
 
 def make(definition, config=SHAPES["tiny"]):
@@ -96,14 +96,26 @@ def test_a_cut_names_the_words_that_are_lost(recipe, prompt, lost):
     model = "tiny" if recipe == "klein" else "tiny-vl"
     tokenize = resolve(Options(model, recipe=recipe, max_length=40)).tokenize
     ending = repr(lost) if lost else "the end of the template"
-    assert tokenize.describe_cut(prompt, "it", 99).endswith(f"It loses {ending}")
+    (message,) = tokenize.describe_cuts([Cut(prompt, "it", 99)])
+    assert message.endswith(f"It loses {ending}")
+
+
+def test_each_of_many_cuts_names_its_own_words(monkeypatch):
+    monkeypatch.setattr("flux2_te.tokenizer.tokens._CHARACTERS_AT_ONCE", 100)  # two at a time
+    tokenize = resolve(Options("tiny", max_length=40)).tokenize
+    prompts = ["a", *(f"{'a' * 34} word{number}" for number in range(2, 7))]
+    with pytest.warns(match="is cut to 40") as warned:
+        tokenize.warn_of_cuts(zip(prompts, tokenize.count(prompts), strict=True), "row")
+    for number, warning in zip(range(2, 7), warned, strict=True):
+        assert str(warning.message).startswith(f"row {number} has")
+        assert str(warning.message).endswith(f"It loses 'word{number}'")
 
 
 def test_what_is_lost_is_an_end_of_the_prompt_at_any_length():
     rng, tokenize = random.Random(0), make(byte_tokenizer())
     for length in range(1, 60):
         for prompt in ("", "".join(rng.choices("ab 狐🦊\n", k=12))):
-            lost = tokenize.variant(length, KLEIN).lost(prompt)
+            (lost,) = tokenize.variant(length, KLEIN).lost([prompt])
             kept = prompt.removesuffix(lost).rstrip()
             assert prompt.endswith(lost)
             assert not kept or len((KLEIN.before + kept).encode()) - len("<|im_start|>") < length
