@@ -16,7 +16,8 @@ shift 2
 mkdir -p build "$results"
 
 script() { python -m "benchmarks.$1" "${@:2}"; }
-save() { script "$name" "$@" >"build/$name.json" && mv "build/$name.json" "$results"; }
+save_from() { script "$@" >"build/$name.json" && mv "build/$name.json" "$results"; }
+save() { save_from "$name" "$@"; }
 bench() { python -m flux2_te bench --file "$prompts" --json "$results/$name.json" --overwrite "$@"; }
 compiling() { TRITON_CACHE_DIR=$(mktemp -d -p "$PWD/build") "$@"; } # as on a machine's first run
 need_model() {
@@ -68,9 +69,13 @@ for name in "$@"; do
       ;;
     comfyui_cpu) need_for_comfyui 4b-bf16 4b-fp8 && save "$COMFYUI" "$prompts" build ;;
     comfyui) # COMFYUI names its folder, and CASES may choose among the files.
-      read -ra cases <<<"${CASES:-8b-int8 8b-int8@12 8b-nvfp4_awq 8b-w4a8 4b-bf16@32 4b-bf16}"
+      read -ra cases <<<"${CASES:-8b-int8 8b-int8@12 8b-nvfp4_awq 8b-w4a8 4b-bf16}"
       need_for_comfyui "${cases[@]}" klein-{4b,9b}-image
       in_comfyui save "$COMFYUI" "$prompts" build "${cases[@]}"
+      ;;
+    comfyui_large_card)
+      need_for_comfyui 4b-bf16 klein-4b-image
+      in_comfyui save_from comfyui "$COMFYUI" "$prompts" build 4b-bf16@32
       ;;
     comfyui_images)
       need_for_comfyui 8b-int8 klein-9b-image && in_comfyui save "$COMFYUI" "$prompts" build

@@ -127,6 +127,11 @@ LEFT_OUT = {
         "Main memory, GiB",
         "The first 32 tokens, s",
     ),
+    "comfyui_large_card": (
+        "The slowest of those, s",
+        "The first 32 tokens, s",
+        "32 tokens again, s",
+    ),
     "largest": ("The first prompt, s", "With the image model", "Its copy, s", "Times the copy"),
     "dataset": ("Prompts a second",),
     "workers": ("After the last, s",),
