@@ -111,13 +111,13 @@ def test_a_load_that_overruns_is_freed_and_planned_again_with_less(
     encode, monkeypatch, caplog, host, overruns, is_asked, is_on_the_cpu
 ):
     expected = encode(None, device="cpu")
-    build_engine, alive, budgets = loader.build_engine, weakref.WeakSet(), []
+    build_engine, alive, left_free = loader.build_engine, weakref.WeakSet(), []
 
     def overrunning(stored, plan, retained, gpu, check_cancelled):
         assert not alive
-        budgets.append(gpu and gpu.free_bytes)
+        left_free.append(gpu and 2**20 + host.evictable - gpu.free_bytes)
         engine = build_engine(stored, plan, retained, gpu, check_cancelled)
-        if len(budgets) <= overruns:
+        if len(left_free) <= overruns:
             alive.add(engine)
             error = OutOfMemory("")  # this frame and the error hold each other, as a future's do
             raise error
@@ -125,7 +125,7 @@ def test_a_load_that_overruns_is_freed_and_planned_again_with_less(
 
     monkeypatch.setattr(loader, "build_engine", overrunning)
     assert (encode(host) - expected).norm() < 0.02 * expected.norm()
-    assert budgets[1] <= budgets[0] - 2**29
+    assert left_free[:2] == [0, 2**30]
     assert (bool(host.asked), "encoded on the CPU" in caplog.text) == (is_asked, is_on_the_cpu)
 
 
