@@ -167,16 +167,18 @@ class PromptTokenizer:
         if self._config.vocabulary - last > max(self._config.vocabulary // 10, 1024):
             raise self._misfit(f"it has {last + 1} tokens, and the model {self._config.vocabulary}")
 
-    def __call__(self, prompts: Sequence[str]) -> list[Tokens]:
+    def _uncut_ids(self, prompts: Sequence[str]) -> Iterator[list[int]]:
+        """Returns each prompt's ids, with the template."""
         texts = [self._recipe.render(prompt) for prompt in prompts]
+        return (encoding.ids for encoding in self._encode_batch(texts, add_special_tokens=False))
+
+    def __call__(self, prompts: Sequence[str]) -> list[Tokens]:
         image = self._recipe.image_token
         if image:
             for prompt in (prompt for prompt in prompts if image in prompt):
                 raise Flux2TEError(f"{quote(prompt)} holds {image}, and {NO_IMAGES}")
         tokens = []
-        encoded = self._encode_batch(texts, add_special_tokens=False)
-        for prompt, encoding in zip(prompts, encoded, strict=True):
-            own = encoding.ids
+        for prompt, own in zip(prompts, self._uncut_ids(prompts), strict=True):
             self._check_id(max(own))  # a vocabulary with gaps passes `_check_fit`
             ids = array("i", own)
             uncut = len(ids)
@@ -200,10 +202,8 @@ class PromptTokenizer:
         step = _step(prompts)
         for first in range(0, len(prompts), step):
             some = prompts[first : first + step]
-            texts = [self._recipe.render(prompt) for prompt in some]
-            encoded = self._encode_batch(texts, add_special_tokens=False)
-            for prompt, encoding in zip(some, encoded, strict=True):
-                yield self._end_of(prompt, encoding.ids[self.limit - len(self.kept_end) :])
+            for prompt, ids in zip(some, self._uncut_ids(some), strict=True):
+                yield self._end_of(prompt, ids[self.limit - len(self.kept_end) :])
 
     def _end_of(self, prompt: str, last_ids: Sequence[int]) -> str:
         # A token's name has one character for each of its bytes.
