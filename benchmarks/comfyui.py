@@ -22,6 +22,7 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -33,6 +34,7 @@ LATER_PROMPTS = 4
 TOKENS = 32
 THEIRS, OURS, WITHOUT_TRITON = "Load CLIP", "flux2-te", "without Triton"
 COMPILING = "once, while Triton compiles"  # it fills an empty cache, which ours then finds
+RESIDENT = "with `gpu_memory` all"
 
 
 class Case(NamedTuple):
@@ -42,16 +44,15 @@ class Case(NamedTuple):
     card: int = 16
     writes: bool = False
     comfyui_reads_it: bool = True
+    variant: str = WITHOUT_TRITON  # the node's second row
 
 
 CASES = {
     "8b-int8": Case("Qwen3-VL-8B, `int8_convrot`", writes=True),
     "8b-int8@12": Case("The same, on 12 GB", card=12, writes=True),
     "8b-nvfp4_awq": Case("Qwen3-VL-8B, `nvfp4_awq`", writes=True),
-    "8b-fp8": Case("Qwen3-VL-8B, FP8"),
     "8b-w4a8": Case("Qwen3-VL-8B, W4A8", comfyui_reads_it=False),
-    "8b-bf16": Case("Qwen3-VL-8B, bf16"),
-    "4b-bf16@32": Case("Qwen3-4B, bf16, on 32 GB", "flux2", "klein-4b", 32),
+    "4b-bf16@32": Case("Qwen3-4B, bf16, on 32 GB", "flux2", "klein-4b", 32, variant=RESIDENT),
     "4b-bf16": Case("Qwen3-4B, bf16, on 12 GB", "flux2", "klein-4b", 12),
 }
 
@@ -85,7 +86,9 @@ def run(name: str, loader: str, prompts: list[str], cache: str) -> Run:
     case, texts = CASES[name], iter(prompts)
     file = file_of(name)
     os.environ["TRITON_CACHE_DIR"] = f"{cache}/{file}"
-    loading, _ = timed(in_comfyui.load_clip, loader != THEIRS, file, case.clip_type)
+    settings = {"gpu_memory": "all"} if loader == RESIDENT else {}
+    load = partial(in_comfyui.load_clip, loader != THEIRS, file, case.clip_type, **settings)
+    loading, _ = timed(load)
     first, rows = timed(in_comfyui.encode, next(texts))
     if loader == COMPILING:
         first_text = timed(in_comfyui.generate, next(texts), TOKENS)[0] if case.writes else None
@@ -134,7 +137,7 @@ def rows_of(name: str, runs: dict[str, Run], copy: float) -> list[dict[str, obje
         base = dict.fromkeys(figures(runs[OURS]))
         base |= {"A new prompt, s": copy, "The slowest of those, s": copy}
     rows = [{"File": CASES[name].title, "Loader": against} | base]
-    for loader in filter(runs.get, (OURS, WITHOUT_TRITON, COMPILING)):
+    for loader in filter(runs.get, (OURS, CASES[name].variant, COMPILING)):
         row = {"File": None, "Loader": loader}
         for key, value in figures(runs[loader]).items():
             row[key] = f"{value:#.3g} ({value / base[key]:.2f})" if value and base[key] else value
@@ -145,17 +148,19 @@ def rows_of(name: str, runs: dict[str, Run], copy: float) -> list[dict[str, obje
 def check_values(name: str, runs: dict[str, Run]) -> None:
     import numpy as np
 
-    assert np.array_equal(runs[OURS].rows, runs[WITHOUT_TRITON].rows), f"{name}: Triton matters"
+    if WITHOUT_TRITON in runs:
+        assert np.array_equal(runs[OURS].rows, runs[WITHOUT_TRITON].rows), f"{name}: Triton matters"
     if THEIRS in runs and "awq" not in name:  # ComfyUI 0.29 leaves out pre_quant_scale
-        ours, theirs = runs[OURS].rows, runs[THEIRS].rows
-        error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
-        assert error < 0.1, f"{name}: the loaders differ by {error}"
+        theirs = runs[THEIRS].rows
+        for loader in (OURS, CASES[name].variant):
+            error = np.linalg.norm(runs[loader].rows - theirs) / np.linalg.norm(theirs)
+            assert error < 0.1, f"{name}, {loader}: the loaders differ by {error}"
 
 
 def loaders_of(name: str) -> list[str]:
     loaders = [] if "bf16" in name or "@" in name else [COMPILING]
     loaders += [THEIRS] if CASES[name].comfyui_reads_it else []
-    return [*loaders, OURS, WITHOUT_TRITON]
+    return [*loaders, OURS, CASES[name].variant]
 
 
 def started(root: str, folder: str, loaders: dict[object, str]) -> dict:

@@ -66,9 +66,9 @@ def node(name: str, **inputs: object):
     return output
 
 
-def load_clip(is_ours: bool, file: str, kind: str) -> None:
+def load_clip(is_ours: bool, file: str, kind: str, **settings: str) -> None:
     if is_ours:
-        held["clip"] = node("Flux2TELoader", clip_name=file, recipe=kind)
+        held["clip"] = node("Flux2TELoader", clip_name=file, recipe=kind, **settings)
     else:
         held["clip"] = node("CLIPLoader", clip_name=file, type=kind)
 
