@@ -183,16 +183,14 @@ def main(root: str, file: str, folder: str, *names: str) -> None:
     prompts = list(dict.fromkeys(prompt.text for prompt in read_prompts(file)))[:16]
     loaders = {(name, loader): loader for name in names for loader in loaders_of(name)}
     children = started(root, str(Path(folder).absolute()), loaders)
+    sizes = {name: layer_bytes(Path(folder, file_of(name))) for name in names}
+    copies = {name: in_comfyui.copy_seconds(size) for name, size in sizes.items()}
     runs = {name: {} for name in names}
     with TemporaryDirectory() as cache:
         for (name, loader), child in children.items():
             with small_card(CASES[name].card), child:
                 runs[name][loader] = child.submit(run, name, loader, prompts, cache).result()
-    rows = []
-    for name in names:
-        copy = in_comfyui.copy_seconds(layer_bytes(Path(folder, file_of(name))))
-        rows += rows_of(name, runs[name], copy)
-    record(rows)
+    record([row for name in names for row in rows_of(name, runs[name], copies[name])])
     for name in names:
         check_values(name, runs[name])
 

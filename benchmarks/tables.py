@@ -98,13 +98,11 @@ def int8() -> Rows:
 
 
 def comfyui() -> Rows:
-    """Leaves out the ratios, and two files that behave as the others do."""
-    table, file = [], ""
-    for row in result("comfyui")["rows"]:
-        file = row["File"] or file
-        if file not in ("Qwen3-VL-8B, FP8", "Qwen3-VL-8B, bf16"):
-            table.append({key: re.sub(r" \(.*", "", cell(value)) for key, value in row.items()})
-    return table
+    """Leaves out the ratios."""
+    return [
+        {key: re.sub(r" \(.*", "", cell(value)) for key, value in row.items()}
+        for row in result("comfyui")["rows"]
+    ]
 
 
 JOINED = {make.__name__: make for make in (klein, int8, library, headline, comfyui)}
