@@ -128,7 +128,7 @@ def figures(one: Run) -> dict[str, float | None]:
     }
 
 
-def rows_of(name: str, runs: dict[str, Run], copy: float) -> list[dict[str, object]]:
+def rows_of(name: str, runs: dict[str, Run], copy: float | None) -> list[dict[str, object]]:
     """Returns the baseline's figures, and then ours with their ratios to those."""
     if THEIRS in runs:
         against, base = THEIRS, figures(runs[THEIRS])
@@ -183,14 +183,17 @@ def main(root: str, file: str, folder: str, *names: str) -> None:
     prompts = list(dict.fromkeys(prompt.text for prompt in read_prompts(file)))[:16]
     loaders = {(name, loader): loader for name in names for loader in loaders_of(name)}
     children = started(root, str(Path(folder).absolute()), loaders)
-    sizes = {name: layer_bytes(Path(folder, file_of(name))) for name in names}
-    copies = {name: in_comfyui.copy_seconds(size) for name, size in sizes.items()}
+    copies = {
+        name: in_comfyui.copy_seconds(layer_bytes(Path(folder, file_of(name))))
+        for name in names
+        if not CASES[name].comfyui_reads_it
+    }
     runs = {name: {} for name in names}
     with TemporaryDirectory() as cache:
         for (name, loader), child in children.items():
             with small_card(CASES[name].card), child:
                 runs[name][loader] = child.submit(run, name, loader, prompts, cache).result()
-    record([row for name in names for row in rows_of(name, runs[name], copies[name])])
+    record([row for name in names for row in rows_of(name, runs[name], copies.get(name))])
     for name in names:
         check_values(name, runs[name])
 
