@@ -2,7 +2,7 @@
 
 A table stands between `<!-- table: NAME -->` and `<!-- end -->`. NAME is a file in `results/`, or
 one of the tables below that are put together from such files. The pages leave out the columns in
-`LEFT_OUT`, which the files still hold.
+`LEFT_OUT` and the ratios in brackets, which the files still hold.
 """
 
 import json
@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = (ROOT / "README.md", ROOT / "docs/performance.md")
 PEAK = "GPU peak, GiB"
 OURS, MATMULS = "flux2-te bf16", "bare matmuls"
+RATIO = re.compile(r" \(\d+\.\d+\)$")  # after a figure, as in "1.78 (0.48)"
 
 Rows = list[dict[str, Any]]
 
@@ -97,15 +98,7 @@ def int8() -> Rows:
     ]
 
 
-def comfyui() -> Rows:
-    """Leaves out the ratios."""
-    return [
-        {key: re.sub(r" \(.*", "", cell(value)) for key, value in row.items()}
-        for row in result("comfyui")["rows"]
-    ]
-
-
-JOINED = {make.__name__: make for make in (klein, int8, library, headline, comfyui)}
+JOINED = {make.__name__: make for make in (klein, int8, library, headline)}
 LEFT_OUT = {
     "recipes": ("The job's bare matmuls",),
     "decoding": ("Times the reading", "Peak under a cap of 6.5 GiB"),
@@ -139,7 +132,9 @@ LEFT_OUT = {
 def cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if value >= 100 or value == 0 else f"{value:#.3g}"
-    return f"{value:,}" if isinstance(value, int) else str(value or "")
+    if isinstance(value, int):
+        return f"{value:,}"
+    return RATIO.sub("", str(value or ""))
 
 
 def table(name: str) -> str:
