@@ -2,6 +2,7 @@
 
 Run it with ai-toolkit's Python. klein 4B and Ideogram 4 each train with their own encoder and with
 ours, from one seed. Each job has a process, and the processes take their steps one at a time.
+Each also has an empty home folder, so that none finds the kernels that another has compiled.
 
 The models are random. Both networks are to be quantised to FP8, and images have 512, 768 and 1024
 pixels a side. Unlike the page, a job has 12 steps, one sample of two steps at each end, and no LoRA
@@ -114,6 +115,10 @@ def page_job(name: str, model: str, quantises: bool) -> dict:
 
 def train(config_of, model: str, encoder: str, all_loaded, turn) -> dict[str, object]:
     os.dup2(2, 1)  # stdout is for the result
+    name = str(os.getpid())
+    home = Path(f"home-{name}").absolute()
+    home.mkdir()
+    os.environ["HOME"] = str(home)
     own_peak = [0.0]
     threading.Thread(target=watch_own_memory, args=(own_peak,), daemon=True).start()
     quantises, is_ours = ENCODERS[encoder]
@@ -128,7 +133,6 @@ def train(config_of, model: str, encoder: str, all_loaded, turn) -> dict[str, ob
         random.seed(0)
         torch.manual_seed(0)
 
-    name = str(os.getpid())
     shutil.copytree("images", f"images-{name}")  # ai-toolkit writes into a dataset's folder
     job = get_job(config_of(name, model, quantises))
     trainer = job.process[0]

@@ -4,7 +4,7 @@ Each call reads 300 new tokens and samples 200, and its whole time is divided by
 
 Sampling has a temperature, top-k, top-p, min-p and a repetition penalty. The time is the median of
 three calls. The first row is loaded first, so it also pays for opening the card. In the stored run,
-Triton's cache held some of our kernels. The time that transformers takes to compile is not counted.
+Triton's cache held some of our kernels.
 """
 
 import statistics
@@ -32,7 +32,6 @@ from flux2_te.spec import resolve
 from flux2_te.text.upsampling import Upsampling
 
 READ, WRITTEN, SMALL_CARD, FLOOR = 300, 200, 6.5 * 2**30, "Reading the bf16 weights once"
-PEER = "transformers, compiled with a static cache"
 HOW = {"temperature": 0.7, "top_k": 64, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.05}
 tokenizer, file = sys.argv[1:]
 card, config = torch.device("cuda"), SHAPES["klein-4b"]
@@ -80,13 +79,12 @@ other = Card(89, 99 * 1024, card_of(card).multiprocessors)
 with patch("flux2_te.kernels.warmup.card_of", lambda _: other):
     enter("flux2-te bf16, as on other cards", partial(ours, "bf16"))
 whole_spec = resolve(Options(tokenizer=tokenizer, layers=(config.depth,)), spec.checkpoint)
-enter(PEER, theirs)
+enter("transformers, compiled with a static cache", theirs)
 count = config.depth * config.layer_parameters + config.vocabulary * config.hidden
 parts = torch.randn(count, dtype=torch.bfloat16, device=card).split(2**29)
 once = graphed(lambda: [part.sum() for part in parts], card)
 enter(FLOOR, lambda: lambda: [once() for _ in range(WRITTEN)])
-for baseline in (PEER, FLOOR):
-    rows[baseline]["Loading and a first call, s"] = None
+rows[FLOOR]["Loading and a first call, s"] = None
 times = {n: statistics.median(s) for n, s in time_each_call(works, card, 3, 1, 0.1).items()}
 for name, row in rows.items():
     row |= {
