@@ -108,8 +108,7 @@ LEFT_OUT = {
     "packed": ("Times the copy",),
     "ai_toolkit": ("First step, s",),
     "ai_toolkit_page": ("With mapped files, GiB", "In the second epoch, ms"),
-    # Its models lay in a RAM disk, whose pages count as the process's own.
-    "ai_toolkit_edit": ("Model", "Main memory, GiB", "With mapped files, GiB"),
+    "ai_toolkit_edit": ("Model", "With mapped files, GiB"),
     "stand_in": ("Relative to the first row",),
     "fallback": ("A plain call and such a one, ms", "Their GPU peak, GiB"),
     "comfyui": (
