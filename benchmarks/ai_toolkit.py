@@ -5,7 +5,8 @@ random klein 4B with no text cache. The processes take their steps one at a time
 
 The LoRA has rank 32, and trains in bf16 at 512 x 512 with gradient checkpointing, for two epochs of
 10 images. The peak is the most that torch reserved in the whole job. The first step includes
-loading our layers. The stored run is of ai-toolkit's commit 27a03a9.
+loading our layers. The processes share their caches of compiled kernels, so whichever takes that
+step first may compile for the others. The stored run is of ai-toolkit's commit 27a03a9.
 """
 
 import multiprocessing

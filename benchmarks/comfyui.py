@@ -4,10 +4,10 @@ Run it with ComfyUI's Python. FOLDER holds CASE.safetensors and the image models
 a new process, and this one takes the rest of the card's memory.
 
 It leaves a card's size less 0.8 GiB free. ComfyUI has dynamic VRAM and comfy-kitchen's CUDA
-kernels, the files are in main memory, and the node has its defaults. cuDNN's attention is turned
-off, since torch would choose it on Hopper, where it slows Load CLIP further. Qwen3-VL is loaded as
-Boogu's encoder, which reads all 36 layers. After each prompt, a random klein in bf16 samples 1024 x
-1024 in 4 steps. That is klein 9B, or 4B for Qwen3-4B.
+kernels, and the files are in main memory. The node has its defaults unless a row names a setting.
+cuDNN's attention is turned off, since torch would choose it on Hopper, where it slows Load CLIP
+further. Qwen3-VL is loaded as Boogu's encoder, which reads all 36 layers. After each prompt, a
+random klein in bf16 samples 1024 x 1024 in 4 steps. That is klein 9B, or 4B for Qwen3-4B.
 
 The first prompt includes loading the encoder. A new prompt's time is the median of the next four.
 Generate Text then writes 32 tokens twice, with a step of sampling between. Most of our time for so
